@@ -1,0 +1,84 @@
+"""One call takes a PyTorch model to an accelerator: the same answers, or exactly why not."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hal.errors import (
+    ArtifactError,
+    BackendNotFoundError,
+    CompileError,
+    CompilerCrashError,
+    CompileTimeoutError,
+    ConfigError,
+    ExecutionError,
+    HalError,
+    HalWarning,
+    IncompatibleConfigError,
+    InputError,
+    ModelLoadError,
+    PluginError,
+    UnavailableError,
+    UnsupportedOperatorError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from hal.config.schema import Config
+    from hal.contract.records import Device
+    from hal.facade.checking import check
+    from hal.facade.compiled import CompiledModel, compile
+    from hal.facade.reports import CheckReport, Report
+    from hal.registry.discovery import devices
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArtifactError",
+    "BackendNotFoundError",
+    "CheckReport",
+    "CompileError",
+    "CompileTimeoutError",
+    "CompiledModel",
+    "CompilerCrashError",
+    "Config",
+    "ConfigError",
+    "Device",
+    "ExecutionError",
+    "HalError",
+    "HalWarning",
+    "IncompatibleConfigError",
+    "InputError",
+    "ModelLoadError",
+    "PluginError",
+    "Report",
+    "UnavailableError",
+    "UnsupportedOperatorError",
+    "VerificationError",
+    "check",
+    "compile",
+    "devices",
+]
+
+# Imported on first use, so that `import hal` loads neither torch nor any plugin.
+_LAZY = {
+    "CheckReport": "hal.facade.reports",
+    "CompiledModel": "hal.facade.compiled",
+    "Config": "hal.config.schema",
+    "Device": "hal.contract.records",
+    "Report": "hal.facade.reports",
+    "check": "hal.facade.checking",
+    "compile": "hal.facade.compiled",
+    "devices": "hal.registry.discovery",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hal' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

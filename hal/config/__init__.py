@@ -1,0 +1,1 @@
+"""The config: its fields, its files and its input specs."""

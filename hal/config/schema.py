@@ -1,0 +1,109 @@
+"""The `Config` class."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Dict, Literal, Optional, Sequence, TypeVar
+
+from pydantic import Field, ValidationError, field_validator
+
+from hal.config.specs import check_specs
+from hal.contract.options import Options, explain
+from hal.errors import ConfigError, HalError
+
+ErrorT = TypeVar("ErrorT", bound=HalError)
+
+_PRECISION_ALIASES = {
+    "fp32": "float32",
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+}
+
+
+class Config(Options):
+    """How to compile. Building one checks its fields, and touches neither plugins nor hardware."""
+
+    backend: str = Field("mhlo", description="a backend's name from `hal devices`")
+    device: Optional[str] = Field(None, description="a device's name from `hal devices`, such as 'cpu'")
+    inputs: Any = Field(None, description="a tensor, a tuple or a dict, of tensors or specs", repr=False)
+    precision: Optional[Literal["float32", "bfloat16", "float16"]] = Field(
+        None, description="the floating-point type to compute in"
+    )
+    options: Dict[str, Any] = Field(default_factory=dict, description="a table of the backend's options")
+    verify: bool = Field(True, description="true to compare with eager PyTorch after each compilation")
+    rtol: Optional[float] = Field(None, ge=0, description="relative tolerance, 0 or more")
+    atol: Optional[float] = Field(None, ge=0, description="absolute tolerance, 0 or more")
+    fallback: bool = Field(False, description="true to run operators that the backend lacks in PyTorch")
+    recompile: bool = Field(True, description="true to compile a variant for each new input signature")
+    max_variants: int = Field(32, ge=1, description="how many variants to keep, 1 or more")
+    cache: bool = Field(True, description="true to let the backend keep compiled programs on disk")
+    timeout: Optional[float] = Field(None, gt=0, description="seconds for a native compiler, above 0")
+    training: bool = Field(False, description="true to make each call a training step")
+    optimizer: Any = Field(None, description="a torch optimizer over the model's parameters", repr=False)
+    source: Optional[str] = Field(None, description="where the config came from, for errors to name")
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as failure:
+            raise first_of(config_errors(failure, fields.get("source"))) from failure
+
+    @field_validator("backend", "device", mode="before")
+    @classmethod
+    def _name(cls, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.device):
+            return str(value)
+        if value is not None and not (isinstance(value, str) and value.strip()):
+            raise ValueError("it must be a name")
+        return value and value.strip().lower()
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _precision(cls, value: Any) -> Any:
+        name = str(value).lower().replace("torch.", "")
+        return None if value is None else _PRECISION_ALIASES.get(name, name)
+
+    @field_validator("rtol", "atol", "max_variants", "timeout", mode="before")
+    @classmethod
+    def _number(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("it must be a number")
+        return value
+
+    @field_validator("options", mode="before")
+    @classmethod
+    def _options(cls, value: Any) -> Any:
+        if isinstance(value, Options):
+            return value.model_dump(exclude_unset=True)
+        return {} if value is None else value
+
+    @field_validator("inputs")
+    @classmethod
+    def _inputs(cls, value: Any) -> Any:
+        check_specs(value)
+        return value
+
+
+def config_errors(failure: ValidationError, source: object) -> list[ConfigError]:
+    """Every error in a config's own fields."""
+    return [from_source(error, source) for error in explain(failure, Config, "config field")]
+
+
+def from_source(error: ErrorT, source: object) -> ErrorT:
+    """Add to an error where its config came from."""
+    note = f"the config came from {source}"
+    if source and note not in error.notes:
+        error.notes.append(note)
+    error.stage = error.stage or "config"
+    return error
+
+
+def first_of(errors: Sequence[ErrorT]) -> ErrorT:
+    """The first error, with the others as its notes, so that one run shows them all."""
+    first, *others = errors
+    first.notes += [f"also: {other.message}" + (f" ({other.help})" if other.help else "") for other in others]
+    return first

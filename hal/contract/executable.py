@@ -1,0 +1,35 @@
+"""What a backend's compilation returns."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Sequence
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hal.contract.request import Request
+
+
+class Executable(ABC):
+    """A compiled function from flat tensors to flat tensors. Only `run` is required."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return what `request.module(*inputs)` would.
+
+        The inputs are contiguous and match the examples in shape and dtype. Do not write to them,
+        nor to the results of an earlier call.
+        """
+
+    def ir(self, stage: str) -> str | None:
+        """The program's text at one of the backend's `ir_stages`."""
+        return None
+
+    def refresh(self, request: Request) -> bool:
+        """Take the weights of `request.module` and return True. On False, the core compiles again."""
+        return False
+
+    def close(self) -> None:
+        """Release the device."""
+        return

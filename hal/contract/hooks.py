@@ -1,0 +1,67 @@
+"""The hooks. A backend implements `hal_backend`, `hal_devices` and `hal_compile`; the rest are optional."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Iterable, Mapping
+
+import pluggy
+
+if TYPE_CHECKING:
+    from hal.contract.executable import Executable
+    from hal.contract.records import Backend, Batching, Device, Finding
+    from hal.contract.request import Request
+
+CONTRACT_VERSION = 1
+REQUIRED_HOOKS = ("hal_backend", "hal_devices", "hal_compile")
+
+hookspec = pluggy.HookspecMarker("hal")
+hookimpl = pluggy.HookimplMarker("hal")
+
+
+@hookspec(firstresult=True)
+def hal_backend() -> Backend | None:
+    """Describe the backend. Import no SDK here: every hal command calls this."""
+
+
+@hookspec(firstresult=True)
+def hal_devices() -> Iterable[Device] | None:
+    """List the devices, best first, and claim none. Raise `UnavailableError` if there are none."""
+
+
+@hookspec(firstresult=True)
+def hal_read_config(source: str) -> Mapping[str, Any] | None:
+    """Return `Config` fields if `source` names a config in the vendor's own format, or else None."""
+
+
+@hookspec
+def hal_validate_config(request: Request) -> Iterable[Finding] | None:
+    """Yield every error and warning about this config and model, and any table worth showing.
+
+    This must work without the SDK. It runs before any input is known, with `request.inputs` as None,
+    or with the examples; then again for each new input signature.
+    """
+
+
+@hookspec(firstresult=True)
+def hal_batching(request: Request) -> Batching | None:
+    """Say how the device splits a batch, if it does, so that eager references are run the same way."""
+
+
+@hookspec
+def hal_assert_available(request: Request) -> None:
+    """Raise `UnavailableError`, with reason and remedy, unless this request can run here."""
+
+
+@hookspec(firstresult=True)
+def hal_routes(request: Request) -> Iterable[str] | None:
+    """Name the ways to compile, best first. Each is tried as `request.route` until one verifies."""
+
+
+@hookspec
+def hal_dry_run(request: Request) -> None:
+    """For `hal.check`: raise what `hal_compile` would, as far as that is known without slow work."""
+
+
+@hookspec(firstresult=True)
+def hal_compile(request: Request) -> Executable | None:
+    """Compile `request.module` for the shapes and dtypes of `request.inputs`."""

@@ -1,0 +1,77 @@
+"""What plugins tell the core about themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Callable, Literal, Sequence, Union
+
+from hal.contract.options import Options
+from hal.errors import HalError, HalWarning
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Status = Literal["ready", "simulated", "compile-only", "busy", "unavailable"]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A backend's name and abilities."""
+
+    name: str
+    description: str = ""
+    aliases: tuple[str, ...] = ()
+    contract: int = 1
+    """The version of the plugin contract that the backend was written for."""
+    options: type[Options] = Options
+    precisions: tuple[str, ...] = ("float32",)
+    """The values of `Config.precision` that it accepts."""
+    device_kinds: tuple[str, ...] = ()
+    """Kinds of device it could have, such as "cuda": naming one that is absent is not a misspelling."""
+    ir_stages: tuple[str, ...] = ()
+    """The stages that `Executable.ir` can print."""
+    training: bool = False
+    fallback: bool = False
+    """Whether it accepts `fallback=True`."""
+    thread_safe: bool = False
+    """Whether `Executable.run` may be entered by several threads. If not, calls take turns."""
+    fork_safe: bool = False
+    timeout: float = 600.0
+    """Seconds that a native compiler may take, unless the config says otherwise."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """One row of `hal devices`. `reason` says why a device is not ready, and `help` what to do."""
+
+    name: str
+    status: Status = "ready"
+    reason: str | None = None
+    help: str | None = None
+    description: str = ""
+    backend: str = ""
+    """Filled in by the core."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Facts for `hal check` to show. A float cell is a share of 1, drawn as a bar."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str | int | float]]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The device cuts every input into `factor` equal micro-batches along dimension 0."""
+
+    factor: int
+    join: Callable[[Sequence[Tensor]], Tensor]
+    """Makes one result from that result of each micro-batch."""
+    explanation: str = ""
+    """Where the factor comes from, for the error about a batch that it does not divide."""
+
+
+Finding = Union[HalError, HalWarning, Table]

@@ -1,0 +1,68 @@
+"""The one argument of most hooks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable, Collection, Mapping
+
+from hal.errors import PluginError
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from hal.config.schema import Config
+    from hal.contract.records import Device
+    from hal.graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A model, its config and, once they are known, its example inputs."""
+
+    model: nn.Module
+    """A copy of the caller's model, in eval mode and in the config's precision. A backend may change its
+    modules or move it, but must not write into its tensors: their memory is the caller's."""
+    config: Config
+    options: Any
+    """An instance of the backend's `Options` class."""
+    device: Device | None
+    """None only before availability is asserted, when the backend has no such device."""
+    timeout: float
+    inputs: tuple[Tensor, ...] | None = None
+    """Flat, contiguous examples that share no memory. For one micro-batch, if the backend batches."""
+    input_names: tuple[str, ...] = ()
+    route: str | None = None
+    """One of the names from `hal_routes`."""
+    shared: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """For what all variants share, such as weights on the device. It is a new dict when weights change."""
+    _module: nn.Module | None = field(default=None, repr=False)
+    _graphs: dict[Any, Graph] = field(default_factory=dict, repr=False)
+
+    @property
+    def module(self) -> nn.Module:
+        """`model`, as its child "model", behind a forward from flat tensors to a tuple of tensors.
+
+        It has no side effects: whatever the model mutates is an extra input and an extra result.
+        """
+        if self._module is None:
+            raise PluginError(
+                "request.module was read before the inputs were known",
+                help="use request.model while request.inputs is None",
+            )
+        return self._module
+
+    def graph(
+        self,
+        decompose: Mapping[Any, Callable[..., Any]] | None = None,
+        keep: Collection[Any] = (),
+    ) -> Graph:
+        """`module` as a functional Core ATen graph, with weights as arguments. Captured once for all routes.
+
+        `decompose` adds decompositions, and the operators in `keep` stay whole.
+        """
+        from hal.graph import capture
+
+        key = (frozenset((decompose or {}).items()), frozenset(keep))
+        if key not in self._graphs:
+            self._graphs[key] = capture(self.module, self.inputs or (), self.input_names, decompose, keep)
+        return self._graphs[key]

@@ -1,0 +1,131 @@
+"""Running native tools in child processes that cannot take the caller down or outlive it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import IO, Mapping, Sequence
+
+from hal.errors import CompileError, CompilerCrashError, CompileTimeoutError, UnavailableError
+
+_STDERR_BYTES = 64_000
+_SHOWN_LINES = 12
+
+# Reads the running tool's process group from stdin. The pipe closes however the parent dies, even by
+# SIGKILL, and then this cleans up in its place.
+_WATCHDOG = """
+while read -r line; do group=$line; done
+[ -n "$group" ] && kill -s KILL -- "-$group"
+rm -rf -- "$1"
+"""
+
+
+class Workspace:
+    """A temporary folder, `path`, in which tools run. Leaving the `with` block removes it."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+
+    def __enter__(self) -> Workspace:
+        self.path = Path(tempfile.mkdtemp(prefix="hal-"))
+        try:
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG, "hal-watchdog", str(self.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                bufsize=0,
+            )
+        except BaseException:
+            shutil.rmtree(self.path, ignore_errors=True)
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        self._watchdog.kill()
+        self._watchdog.communicate()
+
+    def run(self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+        """Run a tool in the folder and return its stdout. `name` is how errors call it.
+
+        Raises `CompilerCrashError` if a signal ends it, `CompileTimeoutError` if it runs past the timeout,
+        and `CompileError` if it exits with a failure.
+        """
+        environment = {**os.environ, "TMPDIR": str(self.path), **(env or {})}
+        with tempfile.TemporaryFile(dir=self.path) as stdout, tempfile.TemporaryFile(dir=self.path) as stderr:
+            try:
+                process = subprocess.Popen(
+                    command,
+                    cwd=self.path,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise UnavailableError(
+                    f"{name} could not be started: {error}",
+                    code="sdk-broken",
+                    help=f"reinstall the package that provides {command[0]}",
+                ) from error
+            status = self._wait(process, name)
+            if status != 0:
+                raise _failure(name, status, _ends(stderr))
+            stdout.seek(0)
+            return stdout.read().decode(errors="replace")
+
+    def _wait(self, process: subprocess.Popen[bytes], name: str) -> int:
+        try:
+            self._watch(str(process.pid))
+            return process.wait(self.timeout)
+        except subprocess.TimeoutExpired:
+            raise CompileTimeoutError(
+                f"{name} did not finish in {self.timeout:g} s",
+                help="raise `timeout` in the config (--timeout), or compile a smaller part of the model",
+            ) from None
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            self._watch("")
+
+    def _watch(self, group: str) -> None:
+        if self._watchdog.stdin is not None:
+            with contextlib.suppress(BrokenPipeError):
+                self._watchdog.stdin.write(f"{group}\n".encode())
+
+
+def _ends(stream: IO[bytes]) -> str:
+    """A long log's start and end, which hold the first diagnostic and the last words."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    if size <= _STDERR_BYTES:
+        return stream.read().decode(errors="replace")
+    start = stream.read(_STDERR_BYTES // 2)
+    stream.seek(-_STDERR_BYTES // 2, os.SEEK_END)
+    return (start + b"\n...\n" + stream.read()).decode(errors="replace")
+
+
+def _failure(name: str, status: int, stderr: str) -> CompileError:
+    lines = [line[:300] for line in stderr.splitlines() if line.strip()]
+    shown = lines[-_SHOWN_LINES:] if "Traceback (most recent call last):" in lines else lines[:_SHOWN_LINES]
+    notes = ["\n".join(["its stderr:", *shown])] if shown else []
+    remedy = "try another route or backend, and report the model to the backend's authors"
+    if status > 0:
+        return CompileError(
+            f"{name} failed with exit status {status}", code="compiler-failed", notes=notes, help=remedy
+        )
+    signal_name = {member.value: member.name for member in signal.Signals}.get(-status, f"signal {-status}")
+    if -status == signal.SIGKILL:
+        remedy = "the system may have run out of memory: free some, or compile a smaller model"
+    crash = CompilerCrashError(f"{name} was killed by {signal_name}", notes=notes, help=remedy)
+    crash.signal, crash.stderr = signal_name, stderr
+    return crash

@@ -1,0 +1,199 @@
+"""The error family: one shape for every failure."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any, Iterable, NamedTuple, Sequence
+
+
+class HalError(Exception):
+    """A failure with a stable `code`, the cause in `message`, context in `notes` and the fix in `help`."""
+
+    code = "error"
+    exit_code = 1
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        help: str | None = None,
+        notes: Iterable[str] = (),
+        backend: str | None = None,
+        stage: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or type(self).code
+        self.help = help
+        self.notes = list(notes)
+        self.backend = backend
+        self.stage = stage
+
+    def __str__(self) -> str:
+        return _render("error", self.code, self.message, self.notes, self.help)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The error as JSON data."""
+        fields = ("code", "message", "help", "notes", "backend", "stage")
+        return {"type": type(self).__name__, **{name: getattr(self, name) for name in fields}}
+
+
+class ConfigError(HalError, ValueError):
+    """The config is wrong on its own."""
+
+    code = "config"
+    exit_code = 2
+
+
+class IncompatibleConfigError(ConfigError):
+    """The config does not fit this model."""
+
+    code = "incompatible-config"
+
+
+class BackendNotFoundError(HalError):
+    """No plugin provides the named backend."""
+
+    code = "backend-not-found"
+    exit_code = 2
+
+
+class ModelLoadError(HalError):
+    """The model could not be found or loaded."""
+
+    code = "model-load"
+    exit_code = 2
+
+
+class InputError(HalError):
+    """The inputs do not suit the model or the compiled program."""
+
+    code = "input"
+    exit_code = 2
+
+
+class IndexRangeError(InputError, IndexError):
+    """An index is out of range. It is an IndexError too, as in eager PyTorch."""
+
+    code = "index-range"
+
+
+class ArtifactError(HalError):
+    """A file that hal writes or reads back cannot be used."""
+
+    code = "artifact"
+    exit_code = 2
+
+
+class UnavailableError(HalError):
+    """The SDK or the device is missing, wrong or busy."""
+
+    code = "unavailable"
+    exit_code = 3
+
+
+class CompileError(HalError):
+    """The model could not be compiled."""
+
+    code = "compile"
+    exit_code = 4
+
+
+class Operator(NamedTuple):
+    """One use of an operator: its name, its graph node, and where the model calls it."""
+
+    name: str
+    node: str
+    module: str
+    source: str
+    reason: str = ""
+
+    def __str__(self) -> str:
+        reason = f" ({self.reason})" if self.reason else ""
+        source = f", at {self.source}" if self.source else ""
+        return f"{self.name}{reason} in {self.module or 'the top module'}{source}"
+
+
+class UnsupportedOperatorError(CompileError):
+    """The backend lacks operators that the model uses; `operators` lists every use."""
+
+    code = "unsupported-operator"
+
+    def __init__(self, message: str, *, operators: Iterable[Operator] = (), **details: Any) -> None:
+        super().__init__(message, **details)
+        self.operators = list(operators)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "operators": [operator._asdict() for operator in self.operators]}
+
+
+class CompilerCrashError(CompileError):
+    """A native compiler died. `signal`, `compiler_pass` and `stderr` say how and where."""
+
+    code = "compiler-crash"
+    signal: str | None = None
+    compiler_pass: str | None = None
+    stderr = ""
+
+
+class CompileTimeoutError(CompileError):
+    """A native compiler ran past the config's `timeout`."""
+
+    code = "compile-timeout"
+
+
+class VerificationError(HalError):
+    """The compiled model disagrees with eager PyTorch."""
+
+    code = "verification"
+    exit_code = 5
+
+
+class ExecutionError(HalError):
+    """A run failed."""
+
+    code = "execution"
+
+
+class PluginError(HalError):
+    """A plugin broke the contract."""
+
+    code = "plugin"
+
+
+class HalWarning(UserWarning):
+    """Something that the user should know, but that does not stop the work."""
+
+    def __init__(self, message: str, *, code: str = "warning", help: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.help = help
+
+    def __str__(self) -> str:
+        return _render("warning", self.code, self.message, (), self.help)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The warning as JSON data."""
+        return {"code": self.code, "message": self.message, "help": self.help}
+
+
+def _render(severity: str, code: str, message: str, notes: Sequence[str], help: str | None) -> str:
+    details = [f"note: {note}" for note in notes] + ([f"help: {help}"] if help else [])
+    return "\n  ".join([f"{severity}[{code}]: {message}", *(d.replace("\n", "\n        ") for d in details)])
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """Help for an unknown name: the nearest choice, or else all of them."""
+    known = sorted(set(choices))
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    if nearest:
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from: {', '.join(known)}" if known else "remove it: there is nothing to choose from"
+
+
+def summarize(error: BaseException) -> str:
+    """A foreign exception on one line."""
+    lines = (error.message if isinstance(error, HalError) else str(error)).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

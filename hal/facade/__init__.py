@@ -1,0 +1,1 @@
+"""The flow from a config to a compiled model."""

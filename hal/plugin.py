@@ -1,0 +1,31 @@
+"""Everything a plugin imports. Importing it loads no torch."""
+
+from hal.config.files import read_mapping
+from hal.contract.executable import Executable
+from hal.contract.hooks import CONTRACT_VERSION, hookimpl
+from hal.contract.options import Options
+from hal.contract.records import Backend, Batching, Device, Finding, Table
+from hal.contract.request import Request
+from hal.contract.stages import stage
+from hal.contract.workspace import Workspace
+from hal.errors import IndexRangeError, Operator, suggest, summarize
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "Backend",
+    "Batching",
+    "Device",
+    "Executable",
+    "Finding",
+    "IndexRangeError",
+    "Operator",
+    "Options",
+    "Request",
+    "Table",
+    "Workspace",
+    "hookimpl",
+    "read_mapping",
+    "stage",
+    "suggest",
+    "summarize",
+]

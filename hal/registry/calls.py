@@ -1,0 +1,138 @@
+"""Typed calls of one backend's hooks. Results are checked, and nothing is raised bare."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Iterable, Iterator, Mapping, TypeVar, get_args
+
+import pluggy
+
+from hal.contract.executable import Executable
+from hal.contract.records import Backend, Batching, Device, Finding, Status, Table
+from hal.contract.request import Request
+from hal.contract.stages import stage
+from hal.errors import CompileError, HalError, HalWarning, PluginError, UnavailableError, summarize
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A loaded backend."""
+
+    backend: Backend
+    origin: str
+    implementation: object
+    manager: pluggy.PluginManager
+
+    def devices(self) -> list[Device]:
+        """The backend's devices, each marked with its name."""
+        with self.translating("discovery", UnavailableError):
+            found = self._each("hal_devices", self._call("hal_devices"), Device)
+            for device in found:
+                if not isinstance(device.name, str) or device.status not in get_args(Status):
+                    raise self._breach("hal_devices", device, f"a name, and a status from {get_args(Status)}")
+            return [replace(device, backend=self.backend.name) for device in found]
+
+    def read_config(self, source: str) -> Mapping[str, Any] | None:
+        """Config fields, if the source is in this vendor's own format."""
+        with self.translating("config", PluginError):
+            fields = self._call("hal_read_config", source=source)
+            if fields is not None and not isinstance(fields, Mapping):
+                raise self._breach("hal_read_config", fields, "a mapping or None")
+            return fields
+
+    def validate(self, request: Request) -> list[Finding]:
+        """Every finding about the request. An error that is raised counts as one more."""
+        findings: list[Finding] = []
+        with self.translating("validate", PluginError):
+            try:
+                for answer in self._call("hal_validate_config", request=request):
+                    for finding in answer:
+                        if not isinstance(finding, (HalError, HalWarning, Table)):
+                            raise self._breach("hal_validate_config", finding, "errors, warnings and tables")
+                        findings.append(finding)
+            except HalError as error:
+                findings.append(error)
+        for finding in findings:
+            if isinstance(finding, HalError):
+                finding.backend, finding.stage = self.backend.name, finding.stage or "validate"
+        return findings
+
+    def batching(self, request: Request) -> Batching | None:
+        """How the device splits a batch."""
+        with self.translating("validate", PluginError):
+            batching = self._call("hal_batching", request=request)
+            if batching is not None and not isinstance(batching, Batching):
+                raise self._breach("hal_batching", batching, "a Batching or None")
+            return batching
+
+    def assert_available(self, request: Request) -> None:
+        """Raise unless the request can run here."""
+        with self.translating("availability", UnavailableError):
+            self._call("hal_assert_available", request=request)
+
+    def routes(self, request: Request) -> list[str]:
+        """The ways to compile; empty if there is only one."""
+        with self.translating("compile", PluginError):
+            return self._each("hal_routes", self._call("hal_routes", request=request), str)
+
+    def dry_run(self, request: Request) -> None:
+        """Raise what compiling would, as far as the backend can tell quickly."""
+        with self.translating("compile", CompileError):
+            self._call("hal_dry_run", request=request)
+
+    def compile(self, request: Request) -> Executable:
+        """Compile the request."""
+        with self.translating("compile", CompileError):
+            executable = self._call("hal_compile", request=request)
+            if not isinstance(executable, Executable):
+                raise self._breach("hal_compile", executable, "a hal.plugin.Executable")
+            return executable
+
+    @contextmanager
+    def translating(self, name: str, kind: type[HalError]) -> Iterator[None]:
+        """Run plugin code as the stage `name`; a foreign exception becomes the cause of a `kind`."""
+        with stage(name):
+            try:
+                yield
+            except (Exception, SystemExit) as error:
+                raise self.translate(error, kind, name)  # noqa: B904 - translate() sets the cause
+
+    def translate(self, error: BaseException, kind: type[HalError], name: str) -> HalError:
+        """The error as one of hal's, marked with this backend and the stage `name`."""
+        if isinstance(error, HalError):
+            translated = error
+        else:
+            translated = kind(
+                f"the {self.backend.name} backend failed at the {name} stage: {summarize(error)}",
+                help=f"see the chained exception (--debug on the command line); the plugin is from {self.origin}",
+            )
+            translated.__cause__ = error
+        translated.backend = translated.backend or self.backend.name
+        translated.stage = translated.stage or name
+        return translated
+
+    def _call(self, hook: str, **arguments: object) -> Any:
+        # Only the other backends are left out, so that plugins which wrap hooks still take part.
+        backends = [impl.plugin for impl in self.manager.hook.hal_backend.get_hookimpls()]
+        others = [plugin for plugin in backends if plugin is not self.implementation]
+        return self.manager.subset_hook_caller(hook, others)(**arguments)
+
+    def _each(self, hook: str, answer: object, kind: type[T]) -> list[T]:
+        if answer is None:
+            return []
+        if isinstance(answer, str) or not isinstance(answer, Iterable):
+            raise self._breach(hook, answer, f"a list of {kind.__name__}")
+        items = list(answer)
+        for item in items:
+            if not isinstance(item, kind):
+                raise self._breach(hook, item, f"a list of {kind.__name__}")
+        return items
+
+    def _breach(self, hook: str, answer: object, expected: str) -> PluginError:
+        return PluginError(
+            f"{hook} of the {self.backend.name} backend gave {answer!r:.200}; the contract asks for {expected}",
+            help=f"upgrade {self.origin}, or report this to its authors",
+        )
