@@ -1,0 +1,67 @@
+"""`hal.check`: a dry run that lists every problem."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+from torch import nn
+
+from hal.contract.records import Finding
+from hal.errors import HalError, HalWarning
+from hal.facade.compiled import source_model
+from hal.facade.concurrency import compiling
+from hal.facade.configuring import ConfigLike, every_error, resolve_config
+from hal.facade.program import Program
+from hal.facade.reports import CheckReport
+from hal.facade.target import resolve_target
+from hal.model.isolation import isolated
+
+
+def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CheckReport:
+    """Check a config against a model without compiling. It needs neither the SDK nor the device."""
+    report = CheckReport()
+    try:
+        target = resolve_target(resolve_config(config, overrides))
+        report.backend = target.plugin.backend.name
+        report.device = target.device.name if target.device else None
+        _record(report, target.problems)
+        if target.options is not None:
+            program = Program(source_model(model), target)
+            with compiling(program.backend), isolated():
+                _check_program(program, report)
+    except HalError as error:
+        _record(report, every_error(error) if report.backend is None else [error])
+    for problem in report.problems:
+        problem.backend = problem.backend or report.backend
+    return report
+
+
+def _check_program(program: Program, report: CheckReport) -> None:
+    target = program.target
+    _record(report, target.validate(program.bare_request))
+    if not target.problems:
+        try:
+            target.assert_available(program.bare_request)
+            report.available = True
+        except HalError as error:
+            _record(report, [HalWarning(f"it cannot run here: {error.message}", code=error.code, help=error.help)])
+    if target.config.inputs is None:
+        return
+    _, trial = program.try_in_eager(*program.examples())
+    request = trial.request()
+    _record(report, [*program.warnings_from(trial), *target.validate(request)])
+    if report.available:
+        target.plugin.dry_run(request)
+
+
+def _record(report: CheckReport, findings: Iterable[Finding]) -> None:
+    """Validation runs without the inputs and then with them, so findings repeat."""
+    for finding in findings:
+        if isinstance(finding, HalError):
+            if all(known.message != finding.message for known in report.problems):
+                report.problems.append(finding)
+        elif isinstance(finding, HalWarning):
+            if all(known.message != finding.message for known in report.warnings):
+                report.warnings.append(finding)
+        else:
+            report.tables = [*(table for table in report.tables if table.title != finding.title), finding]

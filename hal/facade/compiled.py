@@ -1,0 +1,181 @@
+"""`hal.compile`, and the module that it returns."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from typing import Any, Callable, Mapping, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from hal.config.schema import first_of
+from hal.errors import ConfigError, ExecutionError, HalWarning, suggest
+from hal.facade.configuring import ConfigLike, resolve_config
+from hal.facade.program import Program
+from hal.facade.reports import Report
+from hal.facade.snapshot import unwrapped
+from hal.facade.target import resolve_target
+
+_SHARED_WITH_MODEL = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CompiledModel:
+    """Compile `model`, and verify it against eager PyTorch.
+
+    `config` is a `Config`, a dict of its fields, or a config file; keywords override its fields.
+    Raises a `HalError` that says why, if the model cannot be compiled or gives other answers.
+    """
+    target = resolve_target(resolve_config(config, overrides))
+    if target.problems:
+        raise first_of(target.problems)
+    program = Program(source_model(model), target)
+    program.start()
+    return CompiledModel(program)
+
+
+def source_model(model: nn.Module) -> nn.Module:
+    """The plain module behind any compiled wrapper."""
+    return model.original if isinstance(model, CompiledModel) else unwrapped(model)
+
+
+class UncompiledMethodError(ExecutionError, AttributeError):
+    """A method of the model was asked for, which would run uncompiled. `hasattr` takes it as absent."""
+
+    code = "uncompiled-method"
+
+
+class CompiledModel(nn.Module):
+    """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.training = program.target.config.training
+        vars(self).update({name: vars(program.model)[name] for name in _SHARED_WITH_MODEL})
+        vars(self).update(_program=program, forward=_forward_of(program))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Not inherited: while another thread traces a model, nn.Module.__call__ is the tracer's.
+        return self._call_impl(*args, **kwargs)
+
+    @property
+    def report(self) -> Report:
+        """The latest compilation: backend, device, verification and times."""
+        return self._own.report
+
+    @property
+    def original(self) -> nn.Module:
+        """The uncompiled model."""
+        return self._own.model
+
+    def ir(self, stage: str) -> str:
+        """The text, at `stage`, of the variant that was used last."""
+        backend = self._own.backend
+        text = self._own.ir(stage.lower()) if stage.lower() in backend.ir_stages else None
+        if text is None:
+            raise unknown_stage(stage, backend.name, backend.ir_stages)
+        return text
+
+    def refresh(self) -> None:
+        """Read the model again. Needed after edits through `.data`, or to Python attributes."""
+        self._own.refresh()
+
+    def close(self) -> None:
+        """Release the device. Later calls raise."""
+        self._own.close()
+
+    def __enter__(self) -> CompiledModel:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's state dict."""
+        return self.original.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Load weights into the model, and into the compiled program."""
+        result = self.original.load_state_dict(state_dict, *args, **kwargs)
+        self.refresh()
+        return result
+
+    def train(self, mode: bool = True) -> CompiledModel:
+        """The mode is fixed by the config, so this changes nothing, and warns if asked to."""
+        if mode != self.training:
+            purpose = "training" if self.training else "inference"
+            message = f"the model was compiled for {purpose}, and stays so"
+            help = f"compile it again with training={mode}"
+            warnings.warn(HalWarning(message, code="fixed-mode", help=help), stacklevel=2)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> CompiledModel:
+        kinds = {(tensor.dtype, tensor.device) for tensor in (*self.parameters(), *self.buffers())}
+        for dtype, device in kinds or {(torch.get_default_dtype(), torch.device("cpu"))}:
+            try:
+                moved = fn(torch.empty(0, dtype=dtype, device=device))
+            except Exception as error:
+                raise self._immovable() from error
+            if (moved.dtype, moved.device) != (dtype, device):
+                raise self._immovable()
+        return self
+
+    def _immovable(self) -> ConfigError:
+        return ConfigError(
+            "a compiled model cannot move to another dtype or device",
+            code="cannot-move",
+            help="compile again, with `precision` or `device` in the config",
+            backend=self.report.backend,
+            stage="run",
+        )
+
+    @property
+    def _own(self) -> Program:
+        program: Program = vars(self)["_program"]
+        return program
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_program" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self.original, name)
+        if inspect.ismethod(value) and value.__self__ is self.original:
+            raise UncompiledMethodError(
+                f"{name}() would run the uncompiled model: only forward is compiled",
+                help=f"call the compiled model itself; or .original.{name}(), if eager is what you want",
+                backend=self.report.backend,
+                stage="run",
+            )
+        return value
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ExecutionError(
+            "a compiled model cannot be pickled or copied",
+            code="not-supported",
+            help="copy its .original, and compile that",
+            backend=self.report.backend,
+        )
+
+    def __repr__(self) -> str:
+        report = self.report
+        return f"CompiledModel({type(self.original).__name__}, backend={report.backend!r}, device={report.device!r})"
+
+
+def unknown_stage(stage: str, backend: str, stages: tuple[str, ...]) -> ConfigError:
+    """The error for asking for IR that a backend does not have."""
+    return ConfigError(
+        f"the {backend} backend has no IR stage {stage!r}",
+        code="unknown-stage",
+        help=suggest(stage, stages) if stages else "use a backend that has IR",
+        backend=backend,
+        stage="emit",
+    )
+
+
+def _forward_of(program: Program) -> Callable[..., Any]:
+    """A forward with the model's own signature, which libraries inspect to decide what to pass."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return program(args, kwargs)
+
+    vars(forward)["__signature__"] = program.signature
+    return forward

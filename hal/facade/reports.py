@@ -1,0 +1,100 @@
+"""What `hal.compile` and `hal.check` found."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from hal.contract.records import Table
+from hal.errors import HalError, HalWarning
+
+
+@dataclass
+class Report:
+    """The latest compilation of a compiled model."""
+
+    backend: str
+    device: str
+    route: str | None = None
+    precision: str | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    verified: bool | None = None
+    """True, or None with a `reason`. A model that disagrees with eager is never returned."""
+    reason: str | None = None
+    max_abs_error: float | None = None
+    max_scaled_error: float | None = None
+    second_input: str | None = None
+    fallback_ops: list[str] = field(default_factory=list)
+    cache_hit: bool = False
+    rejected_routes: dict[str, str] = field(default_factory=dict)
+    warnings: list[HalWarning] = field(default_factory=list)
+    times: dict[str, float] = field(default_factory=dict)
+    """Seconds by stage."""
+    compilations: int = 0
+    """How many variants this model has compiled so far."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
+        data = {item.name: getattr(self, item.name) for item in fields(self)}
+        return {**data, "warnings": [warning.to_dict() for warning in self.warnings]}
+
+    def __str__(self) -> str:
+        rows = [
+            ("backend", self.backend),
+            ("device", self.device),
+            ("route", self.route),
+            *(("rejected", f"{route}: {why}") for route, why in self.rejected_routes.items()),
+            ("precision", self.precision),
+            ("inputs", ", ".join(f"{name}={spec}" for name, spec in self.inputs.items())),
+            ("verified", self._verdict()),
+            ("second input", self.second_input),
+            ("fallback", ", ".join(self.fallback_ops)),
+            ("time", self._times()),
+        ]
+        return "\n".join(f"{label:<13}{text}" for label, text in rows if text)
+
+    def _verdict(self) -> str:
+        if not self.verified:
+            return f"no: {self.reason}"
+        return f"yes: within {self.max_abs_error:.2g} of eager ({self.max_scaled_error:.2g} of a typical value)"
+
+    def _times(self) -> str:
+        stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.times.items() if seconds >= 0.05)
+        return f"{sum(self.times.values()):.1f} s" + (f" ({stages})" if stages else "") if self.times else ""
+
+
+@dataclass
+class CheckReport:
+    """The result of a dry run. That this machine lacks the device is a warning, not a problem."""
+
+    backend: str | None = None
+    device: str | None = None
+    available: bool = False
+    problems: list[HalError] = field(default_factory=list)
+    warnings: list[HalWarning] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether no problem was found."""
+        return not self.problems
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
+        return {
+            "ok": self.ok,
+            "backend": self.backend,
+            "device": self.device,
+            "available": self.available,
+            "problems": [problem.to_dict() for problem in self.problems],
+            "warnings": [warning.to_dict() for warning in self.warnings],
+            "tables": [asdict(table) for table in self.tables],
+        }
+
+    def summary(self) -> str:
+        """One line."""
+        count = len(self.problems)
+        return f"{count} problem{'s' * (count > 1)} found" if count else "ok: no problem found"
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.problems), *map(str, self.warnings), self.summary()])

@@ -1,0 +1,109 @@
+"""One input signature, tried in eager: all that is known about a variant before it is compiled."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from hal.contract.records import Batching
+from hal.contract.request import Request
+from hal.contract.stages import stage
+from hal.errors import InputError, ModelLoadError
+from hal.facade.snapshot import Snapshot, converted
+from hal.facade.target import Target
+from hal.model.calls import Call, Form, plain, refuse_exotic, spec_of
+from hal.model.flat import FlatModule, Outcome
+from hal.model.probe import probe
+from hal.model.shadow import slots
+from hal.verify.tolerance import coarsest
+from hal.verify.verifier import Verifier
+
+
+class Trial:
+    """Copies of a call's inputs, and what eager PyTorch does with them."""
+
+    def __init__(self, target: Target, snapshot: Snapshot, call: Call, batching: Batching | None) -> None:
+        self.target = target
+        self.snapshot = snapshot
+        self.form = call.form
+        self.batching = batching
+        with stage("eager"):
+            _refuse_weightless(snapshot)
+            refuse_exotic(call)
+            self.inputs = [plain(tensor).clone(memory_format=torch.contiguous_format) for tensor in call.tensors]
+            self.examples = self.micro_batches(self.inputs)[0]
+            self.probe = probe(snapshot.reference, call.form, self.examples)
+
+    def request(self) -> Request:
+        """A request to compile this signature."""
+        return make_request(self.target, self.snapshot, self.form, self.probe.outcome, self.examples)
+
+    def verifier(self) -> Verifier:
+        """Eager's side of verification."""
+        weights = [slot.tensor for slot in slots(self.snapshot.reference).values()]
+        dtypes = [tensor.dtype for tensor in (*weights, *self.inputs)]
+        precision, config = self.target.precision, self.target.config
+        own = coarsest(dtypes)
+        working = own if precision is None else coarsest([own, precision])
+        return Verifier(
+            eager=self.eager,
+            examples=self.inputs,
+            expected=self.probe.results if self.batching is None else self.eager(self.inputs, None),
+            input_names=self.form.tensor_names(),
+            output_names=self.probe.outcome.names,
+            working=working,
+            lowered=working != own,
+            rtol=config.rtol,
+            atol=config.atol,
+            random=self.probe.random,
+        )
+
+    def eager(self, inputs: Sequence[Tensor], precision: torch.dtype | None) -> Sequence[Tensor]:
+        """Eager's flat results, batched as the device batches."""
+        module = self.probe.reference
+        if precision is not None:
+            model = converted(self.snapshot.reference, precision)
+            module = FlatModule(model, self.form, self.probe.outcome, precision)
+        results = [module.compute(batch) for batch in self.micro_batches(inputs)]
+        return results[0] if self.batching is None else [self.batching.join(parts) for parts in zip(*results)]
+
+    def micro_batches(self, inputs: Sequence[Tensor]) -> list[list[Tensor]]:
+        """The inputs, cut as the device cuts them."""
+        if self.batching is None or self.batching.factor == 1:
+            return [list(inputs)]
+        factor = self.batching.factor
+        for name, tensor in zip(self.form.tensor_names(), inputs):
+            size = len(tensor) if tensor.dim() else 0
+            if size == 0 or size % factor:
+                raise InputError(
+                    f"the batch of {name}={spec_of(tensor)} is not a multiple of the config's batch factor, {factor}",
+                    code="batch-size",
+                    notes=[self.batching.explanation] if self.batching.explanation else [],
+                    help=f"use a batch of {(size // factor + 1) * factor}, or lower the factor",
+                )
+        return [[tensor.chunk(factor)[index] for tensor in inputs] for index in range(factor)]
+
+
+def make_request(
+    target: Target, snapshot: Snapshot, form: Form, outcome: Outcome, examples: Sequence[Tensor]
+) -> Request:
+    """A request over a new shadow of the snapshot."""
+    model = snapshot.for_backend()
+    return target.request(
+        model,
+        inputs=tuple(examples),
+        input_names=form.tensor_names(),
+        shared=snapshot.shared,
+        _module=FlatModule(model, form, outcome, target.precision),
+    )
+
+
+def _refuse_weightless(snapshot: Snapshot) -> None:
+    for name, slot in slots(snapshot.reference).items():
+        if slot.tensor.is_meta:
+            raise ModelLoadError(
+                f"{name} is on the meta device, so the model cannot be run",
+                help="load the weights; or, to check the config alone, give no inputs",
+            )

@@ -1,0 +1,66 @@
+"""A config's `inputs` as real arguments."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hal.config.specs import Spec, looks_like_spec, parse_spec
+from hal.model.calls import Binder
+
+_INTEGER_BOUND = 10
+
+
+class Defaults(NamedTuple):
+    """Inputs that came with a model rather than from the user, so their batch may be scaled to fit a device."""
+
+    inputs: Any
+
+
+def example_arguments(inputs: Any, model: nn.Module, batch_factor: int) -> tuple[list[Any], dict[str, Any]]:
+    """Positional and keyword arguments, with a seeded tensor in place of each spec."""
+    generator = torch.Generator().manual_seed(0)
+    scale = batch_factor if isinstance(inputs, Defaults) else 1
+    inputs = inputs.inputs if isinstance(inputs, Defaults) else inputs
+
+    def realize(name: str, value: Any) -> Any:
+        if looks_like_spec(value):
+            value = _tensor(name.lower(), parse_spec(value), model, generator)
+        if isinstance(value, Tensor) and value.dim() and len(value) % scale:
+            value = torch.cat([value] * scale)
+        return value
+
+    if isinstance(inputs, Mapping):
+        return [], {name: realize(name, value) for name, value in inputs.items()}
+    values = inputs if type(inputs) in (tuple, list) else [inputs]
+    return [realize(name, value) for name, value in zip(Binder(model).names(len(values)), values)], {}
+
+
+def _tensor(name: str, spec: Spec, model: nn.Module, generator: torch.Generator) -> Tensor:
+    dtype: torch.dtype = getattr(torch, spec.dtype)
+    if "mask" in name:
+        # Padding masks mark what to ignore, and other masks what to keep.
+        values = torch.zeros(spec.shape) if "padding" in name else torch.ones(spec.shape)
+    elif dtype.is_floating_point or dtype.is_complex:
+        values = torch.randn(spec.shape, generator=generator, dtype=dtype if dtype.is_complex else torch.float32)
+    elif "position" in name and spec.shape:
+        values = torch.arange(spec.shape[-1]).expand(spec.shape).contiguous()
+    elif "type_id" in name:
+        values = torch.zeros(spec.shape)
+    else:
+        bound = 2 if dtype == torch.bool else min(_index_bound(name, model), torch.iinfo(dtype).max)
+        values = torch.randint(bound, spec.shape, generator=generator)
+    weight = next(model.parameters(), None)
+    return values.to("cpu" if weight is None or weight.is_meta else weight.device, dtype)
+
+
+def _index_bound(name: str, model: nn.Module) -> int:
+    """Integers are most often indices, so they stay inside the model's tables."""
+    sizes = [m.num_embeddings for m in model.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+    if "label" in name or "target" in name:
+        return 2
+    if not sizes:
+        return _INTEGER_BOUND
+    return max(sizes) if name.endswith("input_ids") and hasattr(model, "get_input_embeddings") else min(sizes)

@@ -1,0 +1,79 @@
+"""How far a result may be from eager's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterable
+
+import torch
+from torch import Tensor
+
+# Each is both the relative tolerance and the share of the output's scale that is the absolute one.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+NOISE_ALLOWANCE = 4
+"""A result may be this many times as far from a more precise run as eager PyTorch itself is."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one result differs from its reference."""
+
+    largest: float
+    scale: float
+    wrong: int
+    """The number of elements outside the tolerance."""
+    worst: tuple[int, ...] = ()
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The least precise floating-point type among these; float32 if there is none."""
+    real = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+    known = [dtype for dtype in (real.get(dtype, dtype) for dtype in dtypes) if dtype in TOLERANCES]
+    return max(known, key=TOLERANCES.__getitem__, default=torch.float32)
+
+
+def numbers(tensor: Tensor) -> Tensor:
+    """The values on the CPU: integers as they are, and floats in a type that has every operator."""
+    tensor = tensor.detach().cpu().to_dense().resolve_conj()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+def scale_of(expected: Tensor) -> float:
+    """The size of a typical element: the median, so that outliers and masked-out positions do not set it."""
+    sizes = expected.flatten()
+    # An odd stride keeps the sample from falling into step with the columns.
+    sizes = sizes[:: sizes.numel() // 200_000 | 1].abs()
+    sizes = sizes[(sizes > 0) & sizes.isfinite()]
+    if not sizes.numel():
+        return 0.0
+    unfilled = sizes[sizes < sizes.max()]
+    return float((unfilled if unfilled.numel() else sizes).median())
+
+
+def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, slack: float = 0.0) -> Difference:
+    """Compare tensors of one shape. With `atol` as None it is `rtol` times the scale; `slack` adds to it."""
+    actual, expected = numbers(actual), numbers(expected)
+    if actual.numel() == 0:
+        return Difference(0.0, 0.0, 0)
+    if expected.is_floating_point():
+        scale = scale_of(expected)
+        error = (actual - expected).abs()
+        if not error.isfinite().all():
+            error = error.nan_to_num(torch.inf, torch.inf)
+            error[(actual == expected) | (actual.isnan() & expected.isnan())] = 0
+        allowed = rtol * expected.abs().nan_to_num(0, 0) + ((rtol * scale if atol is None else atol) + slack)
+    else:
+        scale = 1.0
+        error = torch.where(actual == expected, 0.0, (actual.double() - expected.double()).abs().clamp(min=1))
+        allowed = torch.zeros(())
+    outside = error > allowed
+    wrong = int(outside.sum())
+    worst: list[int] = []
+    if wrong:
+        position = int(torch.where(outside, error, 0).argmax())
+        for size in reversed(error.shape):
+            position, index = divmod(position, size)
+            worst.insert(0, index)
+    return Difference(float(error.max()), scale, wrong, tuple(worst))

@@ -1,0 +1,74 @@
+"""The `torch` backend: PyTorch's own eager mode and Inductor, on the devices PyTorch has."""
+
+from __future__ import annotations
+
+from typing import Iterator, Literal, Optional
+
+from pydantic import Field
+
+from hal import ConfigError
+from hal.plugin import Backend, Device, Executable, Finding, Options, Request, hookimpl
+
+__all__ = ["TorchOptions"]
+
+
+class TorchOptions(Options):
+    """Options of the `torch` backend."""
+
+    compiler: Literal["eager", "inductor"] = Field("eager", description="run eagerly, or compile with Inductor")
+    mode: Optional[Literal["default", "max-autotune-no-cudagraphs"]] = Field(
+        None, description="Inductor's mode, as in torch.compile"
+    )
+
+
+@hookimpl
+def hal_backend() -> Backend:
+    return Backend(
+        name="torch",
+        description="PyTorch's eager mode, or Inductor",
+        options=TorchOptions,
+        precisions=("float32", "bfloat16", "float16"),
+        device_kinds=("cpu", "cuda", "xpu", "mps"),
+        fallback=True,
+        thread_safe=True,
+        fork_safe=True,
+    )
+
+
+@hookimpl
+def hal_devices() -> Iterator[Device]:
+    import torch
+
+    # Counting claims nothing, whereas asking for a GPU's name would start the driver.
+    for kind in ("cuda", "xpu"):
+        if hasattr(torch, kind):
+            for index in range(getattr(torch, kind).device_count()):
+                yield Device(f"{kind}:{index}")
+    if torch.backends.mps.is_available():
+        yield Device("mps")
+    yield Device("cpu", description=f"torch {torch.__version__}")
+
+
+@hookimpl
+def hal_validate_config(request: Request) -> Iterator[Finding]:
+    if request.options.mode is not None and request.options.compiler != "inductor":
+        yield ConfigError(
+            "the option mode applies to Inductor only",
+            code="invalid-value",
+            help='set compiler="inductor", or remove mode',
+        )
+
+
+@hookimpl
+def hal_assert_available(request: Request) -> None:
+    from hal_native.executable import assert_inductor_can_build
+
+    if request.options.compiler == "inductor" and request.device is not None and request.device.name == "cpu":
+        assert_inductor_can_build()
+
+
+@hookimpl
+def hal_compile(request: Request) -> Executable:
+    from hal_native.executable import TorchExecutable
+
+    return TorchExecutable(request)

@@ -1,0 +1,82 @@
+"""Running the flat module in PyTorch."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import types
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hal import UnavailableError
+from hal.plugin import Executable, IndexRangeError, Request, stage, summarize
+
+
+class TorchExecutable(Executable):
+    """The request's own module, moved to the device."""
+
+    def __init__(self, request: Request) -> None:
+        self._device = torch.device(request.device.name if request.device else "cpu")
+        self._module = request.module
+        self._take_weights(request)
+        if request.options.compiler == "inductor":
+            forward = _own_code(self._module.get_submodule("model").forward)
+            compiled = torch.compile(forward, dynamic=False, mode=request.options.mode)
+            vars(self._module.get_submodule("model"))["forward"] = compiled
+            with stage("inductor"):
+                self.run(request.inputs or ())
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        try:
+            with torch.no_grad():
+                results: Sequence[Tensor] = self._module.forward(*[tensor.to(self._device) for tensor in inputs])
+        except IndexError as error:
+            raise IndexRangeError(summarize(error), help="keep indices inside the tensors they index") from error
+        # A result that is a view of a weight must not follow later changes to that weight.
+        return [r.clone() if _memory(r) in self._weight_memory else r for r in results]
+
+    def refresh(self, request: Request) -> bool:
+        self._take_weights(request)
+        return True
+
+    def _take_weights(self, request: Request) -> None:
+        """Point the module's tensors at the request's, of which all variants share one copy on the device."""
+        mine = _weights(self._module)
+        for name, tensor in _weights(request.module).items():
+            if name not in request.shared:
+                request.shared[name] = tensor.detach().to(self._device)
+            mine[name].data = request.shared[name]
+        self._weight_memory = {_memory(tensor) for tensor in mine.values()}
+
+
+def assert_inductor_can_build() -> None:
+    """Inductor compiles C++ for the CPU."""
+    compiler = os.environ.get("CXX")
+    if not any(map(shutil.which, [compiler] if compiler else ["g++", "clang++", "cl"])):
+        raise UnavailableError(
+            f"Inductor needs a C++ compiler, and {compiler or 'g++'} was not found",
+            code="sdk-missing",
+            help='install g++ or point CXX at a compiler; or use compiler="eager"',
+        )
+
+
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _own_code(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A caller of `forward` with a code object of its own.
+
+    Dynamo caches by code object, and after a few entries silently runs eagerly; each variant needs its own.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    return types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
