@@ -1,0 +1,119 @@
+"""Capturing a flat module with torch.export."""
+
+from __future__ import annotations
+
+import io
+import logging
+import warnings
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+
+from hal.contract.stages import stage
+from hal.errors import CompileError, HalError, UnavailableError, summarize
+from hal.graph.graph import Graph, Weight
+from hal.model.frames import source_of
+from hal.model.shadow import shadow
+
+log = logging.getLogger("hal")
+
+
+def capture(
+    module: nn.Module,
+    inputs: Sequence[Tensor],
+    input_names: Sequence[str],
+    decompose: Mapping[Any, Callable[..., Any]] | None = None,
+    keep: Collection[Any] = (),
+) -> Graph:
+    """Export `module` to Core ATen, with `decompose` added and the operators in `keep` left whole."""
+    with stage("export"):
+        if not hasattr(getattr(torch, "export", None), "default_decompositions"):
+            raise UnavailableError(
+                f"graph capture needs a recent torch.export, which torch {torch.__version__} lacks",
+                code="sdk-version",
+                help="upgrade torch, or use a backend that works on the module",
+            )
+        try:
+            with _quiet():
+                # Tracing leaves fake tensors in whatever the model caches, so it gets a throwaway.
+                program = torch.export.export(shadow(module), tuple(inputs), strict=False)
+                table = torch.export.default_decompositions()
+                table.update(dict(decompose or {}))
+                for operator in keep:
+                    table.pop(operator, None)
+                program = program.run_decompositions(table)
+        except HalError:
+            raise
+        except Exception as error:
+            raise _export_error(error) from error
+        return _as_graph(program, module, tuple(input_names))
+
+
+def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:
+    signature, graph = program.graph_signature, program.graph
+    mutated = [spec.target for spec in signature.output_specs if spec.kind.name not in ("USER_OUTPUT", "TOKEN")]
+    if mutated:
+        raise CompileError(
+            f"forward writes to a tensor that is no argument and no attribute of a module: {mutated[0]}",
+            code="python-state",
+            help="make it a buffer, with register_buffer",
+        )
+    if any(spec.kind.name in ("TOKEN", "CUSTOM_OBJ") for spec in signature.input_specs):
+        raise CompileError(
+            "the model uses an operator with side effects, or a TorchScript object",
+            code="export",
+            help="remove it from forward, or use a backend that works on the module",
+        )
+    named = {*dict(module.named_parameters(remove_duplicate=False)), *dict(module.named_buffers(remove_duplicate=False))}
+    weights, first_use = [], {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
+        if spec.kind.name == "USER_INPUT":
+            continue
+        weight = Weight(spec.target, None if spec.target in named else program.constants[spec.target])
+        tensor = weight.read(module)
+        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if not tensor.is_sparse else node
+        if view in first_use:
+            node.replace_all_uses_with(first_use[view])
+        if not node.users:
+            graph.erase_node(node)
+            continue
+        first_use[view] = node
+        weights.append(weight)
+    return Graph(fx.GraphModule(program.graph_module, graph), tuple(weights), input_names)
+
+
+def _export_error(error: Exception) -> CompileError:
+    place = source_of(error)
+    notes = [f"at {place}"] if place else []
+    text = f"{type(error).__name__} {error}"
+    if any(sign in text for sign in ("DataDependent", "data-dependent", "data dependent")):
+        return CompileError(
+            "the model cannot be exported: its Python code depends on the values in a tensor",
+            code="data-dependent",
+            notes=notes,
+            help="use torch.where or torch.cond instead of branching, and keep values in tensors",
+        )
+    return CompileError(
+        f"the model cannot be exported: {summarize(error)}",
+        code="export",
+        notes=notes,
+        help="keep forward to torch operators on tensors, or use a backend that works on the module",
+    )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed export prints its partial graph and logs tracebacks; these go to hal's debug log instead."""
+    chatter = io.StringIO()
+    with ExitStack() as stack:
+        stack.callback(lambda: chatter.tell() and log.debug("torch.export said:\n%s", chatter.getvalue()))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(redirect_stderr(chatter))
+        for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes"):
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield

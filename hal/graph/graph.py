@@ -1,0 +1,36 @@
+"""A captured graph, with its weights outside it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor, fx, nn
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A leading argument of a graph: one of the module's tensors, by name, or a constant from its code."""
+
+    name: str
+    constant: Tensor | None = field(default=None, repr=False)
+
+    def read(self, module: nn.Module) -> Tensor:
+        """Its current value in `module`, which is a request's."""
+        if self.constant is not None:
+            return self.constant.detach()
+        parent, _, key = self.name.rpartition(".")
+        tensor: Tensor = getattr(module.get_submodule(parent), key)
+        return tensor.detach()
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A functional ATen graph: `module(*weights, *inputs)` gives the flat results as a tuple.
+
+    Nothing in it is mutated or aliased. A tied weight stands once and an unused one not at all.
+    Each node's `meta["val"]` has its shape and dtype. Routes share the graph, so edit only a copy.
+    """
+
+    module: fx.GraphModule
+    weights: tuple[Weight, ...]
+    input_names: tuple[str, ...]

@@ -1,0 +1,199 @@
+"""Walking a captured graph, and lowering each node to primitives."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from dataclasses import dataclass
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map
+
+from hal.graph import Graph, Weight, unsupported
+from hal.plugin import summarize
+from hal_mhlo.lowering import primitives, scalars
+from hal_mhlo.lowering.dispatch import Dispatcher, is_constant, on_cpu
+from hal_mhlo.lowering.tracing import Guard, Tracer, Unsupported, Value
+from hal_mhlo.options import Route
+from hal_mhlo.rules import randomness, strides
+
+log = logging.getLogger("hal.mhlo")
+
+
+@dataclass
+class Lowered:
+    """A graph of primitives. Its arguments are the weights, constants, inputs and draws, in that order.
+
+    Its results are those of the captured graph that are not empty, then one flag for each guard, in one vector.
+    """
+
+    graph: fx.Graph
+    weights: list[Weight]
+    constants: list[Tensor]
+    inputs: list[int]
+    """The positions of the inputs that are not empty."""
+    draws: list[Callable[[], Tensor]]
+    results: list[Tensor]
+    """A meta tensor for each result of the captured graph."""
+    guards: list[Guard]
+
+
+class _Unknown:
+    """The result of a node that could not be lowered, where not even its shape is known."""
+
+
+def lower_graph(graph: Graph, route: Route) -> Lowered:
+    """Lower every node, or raise an `UnsupportedOperatorError` that lists all which cannot be."""
+    tracer = Tracer(Dispatcher(), route)
+    placeholders = graph.module.graph.find_nodes(op="placeholder")
+    arguments = [_stand_in(tracer, node.meta["val"]) for node in placeholders]
+    failures: dict[fx.Node, str] = {}
+    results = _Walker(tracer, failures).run(graph.module, arguments)
+    if failures:
+        raise unsupported("mhlo", failures)
+
+    outputs = [_as_node(tracer, result) for result in results if result.numel()]
+    if tracer.guards:
+        flags = primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0)
+        outputs.append(tracer.lift(flags).node)
+    tracer.graph.output(tuple(outputs))
+    for node in reversed(tracer.graph.nodes):
+        if node.op != "output" and not node.users and node.op != "placeholder":
+            tracer.graph.erase_node(node)
+
+    count = len(graph.weights)
+    weights = {v.node: w for v, w in zip(arguments, graph.weights) if isinstance(v, Value) and v.node.users}
+    constants = {node: tensor for node, tensor in tracer.constants.items() if node.users}
+    inputs = {value.node: index for index, value in enumerate(arguments[count:]) if isinstance(value, Value)}
+    _order_arguments(tracer.graph, [*weights, *constants, *inputs, *tracer.draws])
+    return Lowered(
+        tracer.graph,
+        [*weights.values()],
+        [*constants.values()],
+        [*inputs.values()],
+        [*tracer.draws.values()],
+        [torch.empty(result.shape, dtype=result.dtype, device="meta") for result in results],
+        [*tracer.guards.values()],
+    )
+
+
+class _Walker:
+    """After a node fails, it goes on with a stand-in for the result, so that one run finds every failure."""
+
+    def __init__(self, tracer: Tracer, failures: dict[fx.Node, str] | None) -> None:
+        self._tracer = tracer
+        self._failures = failures
+        self._values: dict[fx.Node, Any] = {}
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        remaining = iter(arguments)
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                self._values[node] = next(remaining)
+            elif node.op == "get_attr":
+                self._values[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "call_function":
+                self._values[node] = self._attempt(node)
+        return fx.node.map_arg(module.graph.output_node().args[0], self._values.__getitem__)
+
+    def _attempt(self, node: fx.Node) -> Any:
+        expected = node.meta.get("val")
+        try:
+            return _conform(self._lower(node), expected)
+        except Exception as error:
+            if self._failures is None:
+                raise
+            if not isinstance(error, Unsupported):
+                log.debug("lowering %s failed", node.target, exc_info=True)
+            self._failures[node] = str(error) if isinstance(error, Unsupported) else summarize(error)
+            return tree_map(lambda leaf: _stand_in(self._tracer, leaf), expected)
+
+    def _lower(self, node: fx.Node) -> Any:
+        op: Any = node.target
+        args: Any = fx.node.map_arg(node.args, self._values.__getitem__)
+        kwargs: Any = fx.node.map_arg(node.kwargs, self._values.__getitem__)
+        if op is operator.getitem:
+            return args[0][args[1]]
+        if any(map(_is_dynamic, tree_leaves(node.meta.get("val")))):
+            raise Unsupported("its shape depends on values")
+        if any(isinstance(leaf, _Unknown) for leaf in tree_leaves((args, kwargs))):
+            raise Unsupported("it takes a tensor whose shape depends on values")
+        if op is torch.ops.higher_order.cond:
+            return self._cond(*args)
+        if not hasattr(op, "_schema"):
+            return scalars.apply(op, args)
+        self._tracer.place = node
+        if op in strides.OPERATORS:
+            return strides.lower(node, self._values)
+        if randomness.draws_numbers(op, args, kwargs):
+            return randomness.lower(self._tracer, op, args, kwargs, node.meta["val"])
+        if is_constant((args, kwargs)) and op.namespace in ("aten", "prims"):
+            constant = op(*args, **on_cpu(kwargs))
+            # Uninitialized memory would make the program differ from one compilation to the next.
+            return constant.zero_() if "empty" in op.name() else constant
+        return self._tracer.apply(op, args, on_cpu(kwargs))
+
+    def _cond(self, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> Any:
+        """Both branches are computed, and the predicate selects."""
+        if not isinstance(predicate, Value):
+            return _Walker(self._tracer, None).run(if_true if predicate else if_false, operands)
+        taken, outer = predicate.bool().reshape(()), self._tracer.unless
+        draws, branches = len(self._tracer.draws), []
+        try:
+            for branch, skipped in ((if_true, ~taken), (if_false, taken)):
+                self._tracer.unless = skipped if outer is None else skipped | outer
+                branches.append(_Walker(self._tracer, None).run(branch, operands))
+        finally:
+            self._tracer.unless = outer
+        if len(self._tracer.draws) != draws:
+            raise Unsupported("a branch draws random numbers")
+        return [torch.where(taken, first, second) for first, second in zip(*branches)]
+
+
+def _conform(result: Any, expected: Any) -> Any:
+    """Hold a lowering to the shape that export recorded, and round it to the dtype."""
+    if isinstance(expected, (list, tuple)):
+        return [_conform(item, like) for item, like in zip(result, expected)]
+    if not isinstance(expected, Tensor) or not isinstance(result, Tensor) or _is_dynamic(expected):
+        return result
+    if expected.layout != torch.strided:
+        raise Unsupported("its result is sparse")
+    if result.shape != expected.shape:
+        if expected.numel() == 0:
+            return torch.empty(expected.shape, dtype=expected.dtype)
+        raise Unsupported(f"its lowering has the shape {list(result.shape)}, not {list(expected.shape)}")
+    return primitives.convert(result, expected.dtype)
+
+
+def _is_dynamic(example: Any) -> bool:
+    return isinstance(example, Tensor) and not all(isinstance(size, int) for size in example.shape)
+
+
+def _stand_in(tracer: Tracer, example: Any) -> Any:
+    if isinstance(example, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return tracer.argument("number", (), scalars.DTYPES[type(example)])
+    if not isinstance(example, Tensor):
+        return example
+    dtype = example.dtype.to_real() if example.is_complex() else example.dtype
+    if _is_dynamic(example) or example.layout != torch.strided or dtype not in primitives.DTYPES:
+        return _Unknown()
+    if example.numel() == 0:
+        return torch.empty(example.shape, dtype=example.dtype)
+    return tracer.argument("argument", example.shape, example.dtype)
+
+
+def _as_node(tracer: Tracer, result: Tensor) -> fx.Node:
+    if result.is_complex() and not isinstance(result, Value):
+        result = torch.view_as_real(result.resolve_conj())
+    return tracer.lift(result).node
+
+
+def _order_arguments(graph: fx.Graph, arguments: list[fx.Node]) -> None:
+    for node in set(graph.find_nodes(op="placeholder")).difference(arguments):
+        graph.erase_node(node)
+    for node in reversed(arguments):
+        first = next(iter(graph.nodes))
+        if first is not node:
+            first.prepend(node)

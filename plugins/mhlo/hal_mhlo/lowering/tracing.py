@@ -1,0 +1,149 @@
+"""Symbolic tensors that record primitives into a graph.
+
+Rules are ordinary torch code. A `Value` stands for something computed at run time; any other tensor is a
+constant, so whatever depends on constants alone is simply computed, now, by PyTorch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Callable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, fx
+from torch.fx.passes.shape_prop import TensorMetadata
+from torch.utils._pytree import tree_leaves
+
+from hal_mhlo.options import Route
+
+aten = torch.ops.aten
+
+
+class Unsupported(Exception):
+    """An operator, or this use of it, has no lowering. The message, if any, says why."""
+
+
+class Guard(NamedTuple):
+    """A condition that eager PyTorch would check. The program returns whether each one held."""
+
+    message: str
+    is_index: bool
+    place: fx.Node | None
+
+
+class Value(Tensor):
+    """A tensor with a shape and a dtype, a graph node, and no data. It is never empty."""
+
+    tracer: Tracer
+    node: fx.Node
+    aliased = False
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, tracer: Tracer, node: fx.Node, shape: Sequence[int], dtype: torch.dtype) -> Value:  # noqa: PLW0211
+        value: Value = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")  # type: ignore[assignment]
+        value.tracer, value.node = tracer, node
+        return value
+
+    def twin(self) -> Value:
+        """Another object for the same value, as the dispatcher wants a new one from each operator."""
+        return Value(self.tracer, self.node, self.shape, self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return values_in((args, kwargs))[0].tracer.apply(op, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Value({self.dtype}, {list(self.shape)})"
+
+
+def values_in(arguments: Any) -> list[Value]:
+    """The values among nested arguments."""
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
+
+
+class Tracer:
+    """The graph being built, with its constants, random draws and guards."""
+
+    def __init__(self, apply: Callable[[Any, Sequence[Any], dict[str, Any]], Any], route: Route) -> None:
+        self.apply = apply
+        self.route = route
+        self.graph = fx.Graph()
+        self.constants: dict[fx.Node, Tensor] = {}
+        self.draws: dict[fx.Node, Callable[[], Tensor]] = {}
+        self.guards: dict[fx.Node, Guard] = {}
+        self.place: fx.Node | None = None
+        """The captured node that is being lowered."""
+        self.unless: Tensor | None = None
+        """True when the branch being lowered is not taken, so that its guards do not count."""
+        self._known: dict[Any, fx.Node] = {}
+
+    def argument(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        """A new argument of the program."""
+        return Value(self, _typed(self.graph.placeholder(name), shape, dtype), shape, dtype)
+
+    def draw(self, make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Value:
+        """An argument that `make` fills before each call, from PyTorch's generator."""
+        value = self.argument(f"random_{len(self.draws)}", shape, dtype)
+        self.draws[value.node] = make
+        return value
+
+    def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int], dtype: torch.dtype) -> Value:
+        """Add a primitive, unless the graph already has the same one."""
+        arguments = tuple(self._argument(arg) for arg in args)
+        key = (op, *(tuple(argument) if isinstance(argument, list) else argument for argument in arguments))
+        if key not in self._known:
+            self._known[key] = _typed(self.graph.call_function(op, arguments, kwargs), shape, dtype)
+        return Value(self, self._known[key], shape, dtype)
+
+    def lift(self, tensor: Tensor, opaque: bool = False) -> Value:
+        """A constant as a value: a literal if all its elements are alike and it may be seen, or else an argument."""
+        if isinstance(tensor, Value):
+            return tensor
+        core = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+        core = core.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+        data = torch.as_strided(core, (core.numel(),), (1,)).view(torch.uint8).view(core.numel(), -1)
+        if bool((data == data[:1]).all()):
+            core, data = core.flatten()[0].clone(), data[:1]
+        key = (opaque, core.dtype, core.shape, hashlib.blake2b(data.numpy().data).digest())
+        if key not in self._known:
+            if core.dim() == 0 and not opaque:
+                node = self.graph.call_function(aten.lift_fresh_copy.default, (carried(core),))
+            else:
+                node = self.graph.placeholder(f"constant_{len(self.constants)}")
+                self.constants[node] = core
+            self._known[key] = _typed(node, core.shape, core.dtype)
+        value = Value(self, self._known[key], core.shape, core.dtype)
+        if core.shape == tensor.shape:
+            return value
+        return self.record(aten.broadcast_to.default, (value, list(tensor.shape)), {}, tensor.shape, tensor.dtype)
+
+    def _argument(self, arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            if arg.is_complex():
+                raise Unsupported("on complex numbers")
+            return self.lift(arg).node
+        if arg is torch.uint8:
+            return torch.int8
+        return [self._argument(item) for item in arg] if isinstance(arg, (list, tuple)) else arg
+
+
+def carried(tensor: Tensor) -> Tensor:
+    """A tensor as programs take it: uint8 as int8, and complex numbers as pairs in a last dimension."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor.view(torch.int8) if tensor.dtype == torch.uint8 else tensor
+
+
+def uncarried(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `carried`."""
+    return torch.view_as_complex(tensor) if dtype.is_complex else tensor.view(dtype)
+
+
+def _typed(node: fx.Node, shape: Sequence[int], dtype: torch.dtype) -> fx.Node:
+    if dtype.is_complex:
+        shape, dtype = [*shape, 2], dtype.to_real()
+    dtype = torch.int8 if dtype == torch.uint8 else dtype
+    node.meta["tensor_meta"] = TensorMetadata(torch.Size(shape), dtype, False, (), None, False, {})
+    return node

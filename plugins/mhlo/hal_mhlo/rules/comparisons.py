@@ -1,0 +1,96 @@
+"""Comparing and selecting, with eager's treatment of NaN."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hal_mhlo.lowering import primitives
+from hal_mhlo.lowering.dispatch import rule
+from hal_mhlo.lowering.primitives import convert, elementwise, scalar
+from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.rules.promotion import common_dtype, promoted
+
+
+def _comparison(packet: Any) -> None:
+    rule(packet.Tensor, packet.Scalar)(lambda a, b: elementwise(packet.Tensor, *promoted(a, b)[0], dtype=torch.bool))
+
+
+for _packet in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge):
+    _comparison(_packet)
+
+
+@rule(aten.isnan.default)
+def is_nan(x: Tensor) -> Tensor:
+    return x != x if x.is_floating_point() else torch.zeros((), dtype=torch.bool).expand(x.shape)
+
+
+@rule(aten.isinf.default)
+def is_infinite(x: Tensor) -> Tensor:
+    return x.abs() == torch.inf if x.is_floating_point() else is_nan(x)
+
+
+@rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+def where(condition: Tensor, chosen: Any, other: Any) -> Tensor:
+    dtype = common_dtype(chosen, other)
+    return primitives.where(convert(condition, torch.bool), scalar(chosen, dtype), scalar(other, dtype))
+
+
+@rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return primitives.where(convert(mask, torch.bool), scalar(value, x.dtype), x)
+
+
+@rule(aten.maximum.default)
+def maximum(a: Any, b: Any) -> Tensor:
+    return _extreme(aten.maximum.default, a, b)
+
+
+@rule(aten.minimum.default)
+def minimum(a: Any, b: Any) -> Tensor:
+    return _extreme(aten.minimum.default, a, b)
+
+
+def _extreme(op: Any, a: Any, b: Any) -> Tensor:
+    (a, b), dtype = promoted(a, b)
+    result = elementwise(op, a, b)
+    if isinstance(result, Value) and result.tracer.route.lowering == "linalg":
+        result = primitives.where(a.isnan(), a, result)  # That route drops a NaN in the first operand.
+    return convert(result, dtype)
+
+
+@rule(aten.fmax.default)
+def maximum_of_numbers(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a.isnan() | (b > a), b, a)
+
+
+@rule(aten.fmin.default)
+def minimum_of_numbers(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a.isnan() | (b < a), b, a)
+
+
+@rule(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    dtype = common_dtype(x, *(bound for bound in (low, high) if bound is not None))
+    x = convert(x, dtype)
+    x = x if low is None else maximum(scalar(_in_range(low, dtype), dtype), x)
+    return x if high is None else minimum(scalar(_in_range(high, dtype), dtype), x)
+
+
+@rule(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_above(x: Tensor, high: Any) -> Tensor:
+    return clamp(x, None, high)
+
+
+@rule(aten.hardtanh.default)
+def hard_tanh(x: Tensor, low: Any, high: Any) -> Tensor:
+    return clamp(x, low, high) if x.is_floating_point() else clamp(x, int(low), int(high))
+
+
+def _in_range(bound: Any, dtype: torch.dtype) -> Any:
+    """A bound past an integer type's range must not wrap."""
+    if isinstance(bound, Tensor) or dtype.is_floating_point or dtype == torch.bool:
+        return bound
+    return max(torch.iinfo(dtype).min, min(bound, torch.iinfo(dtype).max))

@@ -1,0 +1,130 @@
+"""Products, normalizations, activations and attention, kept out of float64."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from hal_mhlo.lowering.dispatch import rule
+from hal_mhlo.lowering.primitives import convert, matmul
+from hal_mhlo.lowering.tracing import aten
+from hal_mhlo.rules.promotion import widen
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def product(a: Tensor, b: Tensor) -> Tensor:
+    return convert(matmul(widen(a), widen(b)), a.dtype)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def product_plus(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    result = matmul(widen(a), widen(b))
+    result = result if alpha == 1 else result * widen(alpha, result.dtype)
+    return convert(result if beta == 0 else torch.add(result, widen(bias), alpha=beta), a.dtype)
+
+
+@rule(aten.linear.default)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.dim() != 2 or x.numel() == 0 or weight.numel() == 0:
+        return NotImplemented  # type: ignore[no-any-return]
+    result = matmul(widen(x).reshape(-1, x.shape[-1]), widen(weight).t()).view(*x.shape[:-1], len(weight))
+    return convert(result if bias is None else result + widen(bias), x.dtype)
+
+
+@rule(aten.relu.default)
+def relu(x: Tensor) -> Tensor:
+    return x.clamp(min=0)
+
+
+@rule(aten.gelu.default)
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    wide = widen(x)
+    if approximate == "tanh":
+        gate = (math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide))).tanh()
+    else:
+        gate = (wide * math.sqrt(0.5)).erf()
+    return convert(wide * 0.5 * (gate + 1), x.dtype)
+
+
+@rule(aten._softmax.default)
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    powers = (widen(x) - widen(x).amax(dim, keepdim=True)).exp()
+    return convert(powers / powers.sum(dim, keepdim=True), torch.float32 if half_to_float else x.dtype)
+
+
+@rule(aten._log_softmax.default)
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = widen(x) - widen(x).amax(dim, keepdim=True)
+    return convert(shifted - shifted.exp().sum(dim, keepdim=True).log(), torch.float32 if half_to_float else x.dtype)
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    result, mean, scale = _standardize(widen(x), list(range(x.dim() - len(shape), x.dim())), epsilon)
+    return convert(_affine(result, weight, bias, shape), x.dtype), mean, scale
+
+
+@rule(aten.native_group_norm.default)
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    result, mean, scale = _standardize(widen(x).reshape(batch, groups, channels // groups * area), [2], epsilon)
+    result = _affine(result.view(x.shape), weight, bias, [channels] + [1] * (x.dim() - 2))
+    return convert(result, x.dtype), mean.squeeze(2), scale.squeeze(2)
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    wide, shape = widen(x), [-1] + [1] * (x.dim() - 2)
+    scale = _affine((widen(variance, wide.dtype) + epsilon).rsqrt(), weight, None, [-1])
+    shift = _affine(-widen(mean, wide.dtype) * scale, None, bias, [-1])
+    return convert(_affine(wide, scale, shift, shape), x.dtype), torch.empty(0), torch.empty(0)
+
+
+def _standardize(x: Tensor, dims: list[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    mean = x.mean(dims, keepdim=True)
+    scale = ((x - mean).square().mean(dims, keepdim=True) + epsilon).rsqrt()
+    return (x - mean) * scale, mean, scale
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
+    x = x if weight is None else x * convert(weight, x.dtype).reshape(shape)
+    return x if bias is None else x + convert(bias, x.dtype).reshape(shape)
+
+
+@rule(aten.scaled_dot_product_attention.default)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (_share_heads(tensor, query.shape[-3]) for tensor in (key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = (widen(query) * scale) @ widen(key).transpose(-2, -1)
+    if is_causal:
+        scores = torch.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), scores, -math.inf)
+    if mask is not None:
+        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + widen(mask)
+    # A row that is wholly masked gives zeros, as in eager.
+    peak = scores.amax(-1, keepdim=True)
+    powers = (scores - torch.where(peak == -math.inf, 0, peak)).exp()
+    total = powers.sum(-1, keepdim=True)
+    return convert((powers @ widen(value)) / torch.where(total == 0, 1, total), query.dtype)
+
+
+def _share_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)

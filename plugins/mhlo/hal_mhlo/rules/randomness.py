@@ -1,0 +1,47 @@
+"""Random operators. PyTorch's generator draws their numbers before each call, so `torch.manual_seed` holds."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from hal_mhlo.lowering.dispatch import complete, is_constant, on_cpu
+from hal_mhlo.lowering.primitives import guard
+from hal_mhlo.lowering.tracing import Tracer, Unsupported, Value, aten
+
+# Of their first operand, these read only the shape and the dtype.
+_SHAPED = frozenset(
+    {aten.rand_like, aten.randn_like, aten.randint_like, aten.uniform, aten.normal_functional, aten.random}
+    | {aten.exponential, aten.cauchy, aten.geometric, aten.log_normal}
+)
+
+
+def draws_numbers(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether this call uses the generator."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    positional, keywords = complete(op, args, kwargs)
+    named = {**dict(zip((argument.name for argument in op._schema.arguments), positional)), **keywords}
+    return all(named.get(switch, True) not in (False, 0.0) for switch in ("dropout_p", "train", "training"))
+
+
+def lower(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> Any:
+    """Lower a call for which `draws_numbers` holds."""
+    kwargs = on_cpu(kwargs)
+    if op is aten.native_dropout.default:
+        x, chance = args[:2]
+        kept = lower(tracer, aten.bernoulli.p, (x, 1 - chance), {}, x)
+        return x * kept * (1 / (1 - chance) if chance < 1 else 0.0), kept.bool()
+    if op is aten.bernoulli.default and isinstance(args[0], Value):
+        guard((args[0] >= 0) & (args[0] <= 1), "a probability is outside [0, 1]")
+        return lower(tracer, aten.rand_like.default, args, {}, expected) < args[0]
+    shaped = op.overloadpacket in _SHAPED or op is aten.bernoulli.p
+    if not is_constant((args[1:] if shaped else args, kwargs)) or not isinstance(expected, Tensor):
+        raise Unsupported("its distribution is known only at run time")
+    if expected.numel() == 0:
+        return torch.empty(expected.shape, dtype=expected.dtype)
+    blank = tree_map_only(Value, lambda value: torch.empty(value.shape, dtype=value.dtype), args)
+    return tracer.draw(lambda: op(*blank, **kwargs), expected.shape, expected.dtype)

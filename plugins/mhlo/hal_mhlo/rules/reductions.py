@@ -1,0 +1,107 @@
+"""Sums, extremes and moments."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from hal_mhlo.lowering.dispatch import rule
+from hal_mhlo.lowering.primitives import convert, narrow, pad, reduce, reshape
+from hal_mhlo.lowering.tracing import aten
+from hal_mhlo.rules.promotion import axes, axis, positions, widen
+
+Dims = Any  # None, one dimension, or a list of them.
+
+
+def total_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """Integers add up and multiply as int64."""
+    return dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
+
+
+def _reduced(op: Any, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+    return _shaped(convert(reduce(op, widen(x), dims), x.dtype), x, dims, keepdim)
+
+
+def _shaped(result: Tensor, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+    return reshape(result, [1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims])
+
+
+@rule(aten.sum.dim_IntList, aten.sum.default)
+def total(x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    return _reduced(aten.sum.dim_IntList, convert(x, total_dtype(x, dtype)), axes(x, dims), keepdim)
+
+
+@rule(aten.mean.dim, aten.mean.default)
+def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    count = math.prod(x.shape[dim] for dim in axes(x, dims))
+    return convert(total(widen(x, dtype), dims, keepdim) / count, dtype or x.dtype)
+
+
+@rule(aten.prod.dim_int, aten.prod.default)
+def product(x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = total_dtype(x, dtype)
+    factors, dim = (widen(x, dtype).reshape(-1), 0) if dims is None or not x.dim() else (widen(x, dtype), axis(x, dims))
+    while factors.shape[dim] > 1:
+        half = (factors.shape[dim] + 1) // 2
+        factors = pad(factors, dim, 0, factors.shape[dim] % 2, 1)
+        factors = narrow(factors, dim, 0, half, 2) * narrow(factors, dim, 1, half, 2)
+    return _shaped(convert(factors, dtype), x, axes(x, dims), keepdim)
+
+
+@rule(aten.amax.default, aten.max.default)
+def largest(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduced(aten.amax.default, x, axes(x, dims), keepdim)
+
+
+@rule(aten.amin.default, aten.min.default)
+def smallest(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduced(aten.amin.default, x, axes(x, dims), keepdim)
+
+
+@rule(aten.any.default, aten.any.dim, aten.any.dims)
+def any_true(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return x.bool() if dims in ([], ()) else largest(x.bool(), dims, keepdim)
+
+
+@rule(aten.all.default, aten.all.dim, aten.all.dims)
+def all_true(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return ~any_true(~x.bool(), dims, keepdim)
+
+
+def _extreme(find: Any, with_index: Any, index_only: Any) -> None:
+    @rule(with_index)
+    def value_and_index(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+        if x.dim() == 0:
+            return x, torch.zeros((), dtype=torch.int64)
+        dim = axis(x, dim)
+        best = find(x, dim, True)
+        # The first of equals wins, and NaN beats everything.
+        index = smallest(torch.where((x == best) | x.isnan(), positions(x, dim), x.shape[dim] - 1), dim, keepdim)
+        return _shaped(best, x, [dim], keepdim), index
+
+    @rule(index_only)
+    def index(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        if dim is None:
+            return _shaped(value_and_index(x.reshape(-1), 0, False)[1], x, range(x.dim()), keepdim)
+        return value_and_index(x, dim, keepdim)[1]
+
+
+_extreme(largest, aten.max.dim, aten.argmax.default)
+_extreme(smallest, aten.min.dim, aten.argmin.default)
+
+
+@rule(aten.var_mean.correction)
+def variance_and_mean(x: Tensor, dims: Dims, *, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    wide, covered = widen(x), axes(x, dims)
+    center = mean(wide, covered, True)
+    freedom = math.prod(x.shape[dim] for dim in covered) - (1 if correction is None else correction)
+    variance = total((wide - center).square(), covered, keepdim) / max(freedom, 0)
+    return convert(variance, x.dtype), _shaped(convert(center, x.dtype), x, covered, keepdim)
+
+
+@rule(aten.var.correction)
+def variance(x: Tensor, dims: Dims, **options: Any) -> Tensor:
+    return variance_and_mean(x, dims, **options)[0]

@@ -1,0 +1,1 @@
+"""Native compilers, and the runtimes that run what they make."""

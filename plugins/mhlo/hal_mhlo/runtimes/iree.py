@@ -1,0 +1,94 @@
+"""linalg, compiled to native code by IREE."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import threading
+from typing import Any, NamedTuple, Sequence
+
+import iree.compiler.version
+import iree.runtime as rt
+import numpy
+import torch
+from torch import Tensor
+
+from hal.plugin import Workspace
+from hal_mhlo.mlir import run_mlir_tool
+from hal_mhlo.runtimes.runtime import ALIGNMENT
+
+_FLAGS = [
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--iree-input-demote-f64-to-f32=false",
+    # Reductions in transformers need more than the default.
+    "--iree-llvmcpu-stack-allocation-limit=1048576",
+]
+_TYPES = rt.HalElementType
+_ELEMENT_TYPES = {
+    torch.float64: _TYPES.FLOAT_64,
+    torch.float32: _TYPES.FLOAT_32,
+    torch.float16: _TYPES.FLOAT_16,
+    torch.bfloat16: _TYPES.BFLOAT_16,
+    torch.int64: _TYPES.INT_64,
+    torch.int32: _TYPES.INT_32,
+    torch.int16: _TYPES.INT_16,
+    torch.int8: _TYPES.INT_8,
+    torch.bool: _TYPES.BOOL_8,
+}
+
+
+class _Buffer(NamedTuple):
+    view: Any
+    owner: Tensor
+
+
+class IreeRuntime:
+    """Calls take turns, because a context is not safe for threads; each call uses every core."""
+
+    def __init__(self, workspace: Workspace, linalg: str, results: Sequence[Tensor]) -> None:
+        # IREE's copy of this dialect has the attribute as a property.
+        text = re.sub(r"tm_tensor\.scatter (\{.*?\})", r"tm_tensor.scatter <\1>", linalg)
+        (workspace.path / "program.mlir").write_text(text)
+        tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
+        # linalg has no scatter, so that one operator stays in the dialect it came from.
+        input_type = next((name for name in ("tm_tensor", "stablehlo") if f"{name}.scatter" in text), "none")
+        command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={input_type}", *_FLAGS]
+        run_mlir_tool(workspace, "iree-compile", command)
+        instance, self._device = _open_device()
+        module = rt.VmModule.copy_buffer(instance, (workspace.path / "program.vmfb").read_bytes())
+        self._context = rt.VmContext(instance, [rt.create_hal_module(instance, self._device), module])
+        self._main = module.lookup_function("main")
+        self._results = results
+        self._turn = threading.Lock()
+
+    def upload(self, tensor: Tensor) -> Any:
+        """A buffer over a contiguous tensor's memory."""
+        tensor = tensor.cpu()
+        if tensor.data_ptr() % ALIGNMENT:
+            tensor = tensor.clone()
+        memory = torch.as_strided(tensor, (tensor.numel(),), (1,)).view(torch.uint8).numpy()
+        buffer = self._device.allocator.import_host_allocation(memory, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT)
+        return _Buffer(rt.HalBufferView(buffer, list(tensor.shape), _ELEMENT_TYPES[tensor.dtype]), tensor)
+
+    def execute(self, buffers: Sequence[Any]) -> list[Tensor]:
+        """Run to the end."""
+        arguments, returned = rt.VmVariantList(len(buffers)), rt.VmVariantList(len(self._results))
+        for buffer in buffers:
+            arguments.push_ref(buffer.view)
+        with self._turn:
+            self._context.invoke(self._main, arguments, returned)
+        return [_copy_out(returned.get_as_object(i, rt.HalBufferView), like) for i, like in enumerate(self._results)]
+
+
+def _copy_out(view: Any, like: Tensor) -> Tensor:
+    """A copy, since a result may be an argument's own buffer."""
+    memory = torch.from_numpy(view.map().asarray([like.numel() * like.element_size()], numpy.dtype("uint8")).copy())
+    return (memory & 1 if like.dtype == torch.bool else memory).view(like.dtype).view(like.shape)
+
+
+@functools.lru_cache(maxsize=None)
+def _open_device() -> tuple[Any, Any]:
+    return rt.VmInstance(), rt.get_device("local-task")

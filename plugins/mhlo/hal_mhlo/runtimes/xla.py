@@ -1,0 +1,86 @@
+"""StableHLO on XLA."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from typing import Any, Sequence
+
+import jax
+from jaxlib import _jax, xla_client
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from hal import CompilerCrashError, HalError
+from hal.plugin import Workspace
+from hal_mhlo.mlir import name_pass
+from hal_mhlo.runtimes import xla_child
+
+_open_device = functools.lru_cache(maxsize=None)(xla_child.open_device)
+_TRACE_PASSES = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "hlo_pass_pipeline=1"}
+
+
+class XlaRuntime:
+    """Calls jaxlib's DLPack functions directly: jax's public ones cost four times as much per call."""
+
+    def __init__(self, workspace: Workspace, stablehlo: str, device: str) -> None:
+        self._on_cpu = device == "cpu"
+        self._host = _open_device("cpu")
+        if not self._on_cpu:
+            stablehlo = _in_full_precision(stablehlo)
+        if device.startswith("tpu"):  # Only one process at a time can open a TPU.
+            self._device = _open_device(device)
+            self._executable = xla_child.compile_text(self._device, stablehlo)
+            return
+        compiled = _compile_in_child(workspace, stablehlo, device)
+        self._device = _open_device(device)
+        devices = xla_client.DeviceList((self._device,))
+        options = xla_child.compile_options(self._device)
+        self._executable = self._device.client.deserialize_executable(compiled, devices, options)
+
+    def upload(self, tensor: Tensor) -> Any:
+        """A buffer for a contiguous tensor."""
+        if 1 in tensor.shape:  # Such a dimension may have any stride, from which XLA would infer another layout.
+            tensor = tensor.view(-1).view(tensor.shape)
+        # Without this switch, which is local to the thread, 64-bit values are narrowed.
+        with jax.enable_x64(True):
+            buffer = _jax.dlpack_managed_tensor_to_buffer(to_dlpack(tensor.cpu()), self._host, None)
+            return buffer if self._on_cpu else jax.device_put(buffer, self._device).block_until_ready()
+
+    def execute(self, buffers: Sequence[Any]) -> list[Tensor]:
+        """Run to the end."""
+        with jax.enable_x64(True):
+            results = self._executable.execute(buffers)
+            if not self._on_cpu:
+                results = jax.device_put(results, self._host)
+            return [from_dlpack(_jax.buffer_to_dlpack_managed_tensor(r.block_until_ready())) for r in results]
+
+
+def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> bytes:
+    (workspace.path / "program.mlir").write_text(stablehlo)
+    # -P keeps the script's folder, whose modules are named like the SDKs, off the path.
+    command = [sys.executable, "-P", xla_child.__file__, device, "program.mlir", "program.xla"]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
+        "TF_CPP_MIN_LOG_LEVEL": "1",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    try:
+        workspace.run("XLA", command, environment)
+    except CompilerCrashError as crash:
+        try:
+            workspace.run("XLA", command, {**environment, **_TRACE_PASSES})
+        except HalError as again:
+            for compiler_pass in re.findall(r"HLO pass ([\w-]+)$", getattr(again, "stderr", ""), re.M)[-1:]:
+                name_pass(crash, compiler_pass)
+        raise
+    return (workspace.path / "program.xla").read_bytes()
+
+
+def _in_full_precision(stablehlo: str) -> str:
+    """Accelerators otherwise round the operands of float32 products to fewer bits."""
+    highest = "#stablehlo<precision HIGHEST>"
+    text = re.sub(r"(= stablehlo\.dot(?:_general)? .*?) : \(", r"\1, precision = [HIGHEST, HIGHEST] : (", stablehlo)
+    return re.sub(r"(feature_group_count = \d+ : i64)", rf"\1, precision_config = [{highest}, {highest}]", text)
