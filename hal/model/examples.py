@@ -61,6 +61,7 @@ def _index_bound(name: str, model: nn.Module) -> int:
     sizes = [m.num_embeddings for m in model.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
     if "label" in name or "target" in name:
         return 2
-    if not sizes:
-        return _INTEGER_BOUND
-    return max(sizes) if name.endswith("input_ids") and hasattr(model, "get_input_embeddings") else min(sizes)
+    vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
+    if name.endswith("input_ids") and vocabulary in sizes:
+        return int(vocabulary)
+    return min(sizes, default=_INTEGER_BOUND)

@@ -125,6 +125,10 @@ class _WriteGuard(TorchDispatchMode):
         self._addresses = addresses
         self.tripped = False
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports Dynamo, which takes seconds, just to switch it off.
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for position, argument in enumerate(op._schema.arguments):

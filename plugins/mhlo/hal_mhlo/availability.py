@@ -14,7 +14,7 @@ from hal.plugin import Device, Workspace, summarize
 # For each part: the module, a name that a real install has, and the distribution.
 _PARTS = {
     "torch-mlir": [("torch_mlir.ir", "Context", "torch-mlir")],
-    "xla": [("jaxlib.xla_client", "make_cpu_client", "jax")],
+    "xla": [("jax", "enable_x64", "jax")],
     "iree": [
         ("iree.compiler.version", "VERSION", "iree-base-compiler"),
         ("iree.runtime", "VmContext", "iree-base-runtime"),

@@ -1,0 +1,129 @@
+"""The commands and their flags. Whatever needs torch is imported inside a command, so --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import List, Optional
+
+import typer
+
+import hal
+from hal.cli.terminal import Terminal
+
+app = typer.Typer(
+    help="Take a PyTorch model to an accelerator: the same answers, or exactly why not.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+MODEL = typer.Argument(
+    metavar="MODEL", help="file.py:name, package.module:name, hf:ID, a Hugging Face model folder or a .pt2 file."
+)
+BACKEND = typer.Option(None, "--backend", "-b", help="A backend from `hal devices`. The default is mhlo.")
+DEVICE = typer.Option(None, "--device", "-d", help="A device from `hal devices`. The default is the first real one.")
+CONFIG = typer.Option(None, "--config", "-c", metavar="FILE", help="A TOML, JSON or YAML config. Flags override it.")
+INPUT = typer.Option(
+    None,
+    "--input",
+    "-i",
+    metavar="[NAME=]SPEC|FILE",
+    help="An example input: a spec such as 'int64[1,128]', or a .npy, .npz or .safetensors file. Repeatable.",
+)
+SET = typer.Option(None, "--set", "-s", metavar="KEY=VALUE", help="A backend option. Repeatable.")
+PRECISION = typer.Option(None, "--precision", help="float32, bfloat16 or float16. The default is the model's own.")
+FALLBACK = typer.Option(None, "--fallback/--no-fallback", help="Run operators that the backend lacks in PyTorch.")
+VERIFY = typer.Option(None, "--verify/--no-verify", help="Compare with eager PyTorch. On by default.")
+TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for a native compiler.")
+TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle files and run downloaded code.")
+EMIT = typer.Option(None, "--emit", metavar="STAGE", help="Print the IR: torch, stablehlo (or mhlo) or linalg.")
+OUTPUT = typer.Option(None, "--output", "-o", metavar="OUT", help="Write the IR to this file instead.")
+JSON = typer.Option(False, "--json", help="Print the result, or the error, as JSON.")
+DEBUG = typer.Option(False, "--debug", help="Show tracebacks and hal's log.")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hal {hal.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
+) -> None:
+    pass
+
+
+@app.command()
+def devices(json: bool = JSON, debug: bool = DEBUG) -> None:
+    """List each backend's devices, and why any cannot be used."""
+    with Terminal(json, debug) as terminal:
+        terminal.show_devices(hal.devices())
+
+
+@app.command()
+def compile(
+    model: str = MODEL,
+    backend: Optional[str] = BACKEND,
+    device: Optional[str] = DEVICE,
+    config: Optional[str] = CONFIG,
+    inputs: Optional[List[str]] = INPUT,
+    settings: Optional[List[str]] = SET,
+    precision: Optional[str] = PRECISION,
+    fallback: Optional[bool] = FALLBACK,
+    verify: Optional[bool] = VERIFY,
+    timeout: Optional[float] = TIMEOUT,
+    trust: bool = TRUST,
+    emit: Optional[str] = EMIT,
+    output: Optional[Path] = OUTPUT,
+    json: bool = JSON,
+    debug: bool = DEBUG,
+) -> None:
+    """Compile a model, and verify it against eager PyTorch."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.jobs import Job
+
+        fields = {"backend": backend, "device": device, "precision": precision, "fallback": fallback}
+        job = Job(model, config, inputs or [], settings or [], trust, {**fields, "verify": verify, "timeout": timeout})
+        terminal.show_compiled(*job.compile(emit, output))
+
+
+@app.command()
+def check(
+    model: str = MODEL,
+    backend: Optional[str] = BACKEND,
+    device: Optional[str] = DEVICE,
+    config: Optional[str] = CONFIG,
+    inputs: Optional[List[str]] = INPUT,
+    settings: Optional[List[str]] = SET,
+    precision: Optional[str] = PRECISION,
+    fallback: Optional[bool] = FALLBACK,
+    verify: Optional[bool] = VERIFY,
+    timeout: Optional[float] = TIMEOUT,
+    trust: bool = TRUST,
+    json: bool = JSON,
+    debug: bool = DEBUG,
+) -> None:
+    """List every problem with a model and a config, without compiling. It needs no SDK or device."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.jobs import Job
+
+        fields = {"backend": backend, "device": device, "precision": precision, "fallback": fallback}
+        job = Job(model, config, inputs or [], settings or [], trust, {**fields, "verify": verify, "timeout": timeout})
+        terminal.show_check(job.check())
+
+
+def main() -> None:
+    """Run the command line."""
+    if "--json" not in sys.argv[1:]:
+        app(prog_name="hal")
+        return
+    try:
+        sys.exit(app(prog_name="hal", standalone_mode=False))
+    except Exception as error:
+        # typer's usage errors are of a class that it does not export in every version.
+        if not hasattr(error, "format_message"):
+            raise
+        with Terminal(as_json=True, debug=False):
+            raise hal.ConfigError(error.format_message(), code="usage", help="see hal --help") from error

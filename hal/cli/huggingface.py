@@ -1,0 +1,107 @@
+"""Hugging Face models, with example inputs worked out from their configs."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Iterator, NoReturn
+
+import torch
+from torch import nn
+
+from hal.errors import HalError, ModelLoadError, summarize
+
+_TOKENS, _DECODER_TOKENS, _PIXELS, _AUDIO_SAMPLES = 128, 16, 224, 16_000
+
+
+def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] | None]:
+    """The class that the checkpoint names, with its weights, and specs for its inputs."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise ModelLoadError(
+            f"Hugging Face models need transformers: {summarize(error)}",
+            help="pip install transformers, or install hal with its extra: pip install '.[hf]'",
+        ) from error
+    if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
+        raise ModelLoadError(f"the folder {name} has no config.json", help="name a folder made by save_pretrained")
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        with nullcontext() if trust else _no_unpickling(name):
+            model = _from_pretrained(transformers, name, trust)
+    except HalError:
+        raise
+    except Exception as error:
+        if not trust and "trust_remote_code" in str(error):
+            raise _untrusted(name, "comes with code of its own") from error
+        if not trust and "safetensors" in str(error) and isinstance(error, OSError):
+            raise _untrusted(name, "has no safetensors weights, and other formats are pickles") from error
+        raise ModelLoadError(
+            f"the Hugging Face model {name!r} failed to load: {summarize(error)}",
+            help="check its name or folder, and that the hub can be reached; a private model needs HF_TOKEN",
+        ) from error
+    return model.eval(), _example_specs(model)
+
+
+def _from_pretrained(transformers: Any, name: str, trust: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    kernels = [value for key, value in vars(config).items() if "implementation" in key and "/" in str(value)]
+    if kernels and not trust:
+        raise _untrusted(name, f"asks for kernels from the hub ({kernels[0]})")
+    options: dict[str, Any] = {"config": config} if trust else {"config": config, "use_safetensors": True}
+    architecture = next(iter(config.architectures or ()), "")
+    remote = [auto for auto, code in getattr(config, "auto_map", {}).items() if str(code).endswith(f".{architecture}")]
+    known = getattr(transformers, architecture, None)
+    if inspect.isclass(known) and issubclass(known, transformers.PreTrainedModel) and not (remote and trust):
+        return known.from_pretrained(name, **options)
+    auto = getattr(transformers, remote[0] if remote else "AutoModel")
+    return auto.from_pretrained(name, trust_remote_code=trust, **options)
+
+
+def _untrusted(name: str, reason: str) -> ModelLoadError:
+    return ModelLoadError(f"{name} {reason}", code="untrusted", help="add --trust if you trust its source")
+
+
+@contextmanager
+def _no_unpickling(name: str) -> Iterator[None]:
+    """A checkpoint's config or index can name pickled files even when safetensors are asked for."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise _untrusted(name, "keeps weights in a pickle")
+
+    original, torch.load = torch.load, refuse
+    try:
+        yield
+    finally:
+        torch.load = original
+
+
+def _example_specs(model: Any) -> dict[str, str] | None:
+    config, parameters = model.config, inspect.signature(model.forward).parameters
+    floats = str(model.dtype).replace("torch.", "")
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    main = {model.main_input_name}
+    if hasattr(config, "vision_config") and hasattr(config, "text_config"):
+        main |= {"input_ids", "pixel_values"}
+    specs = {}
+    if "input_ids" in main:
+        specs["input_ids"] = specs["attention_mask"] = f"int64[1,{_length(config, _TOKENS)}]"
+    if "pixel_values" in main:
+        size = getattr(vision, "image_size", _PIXELS)
+        height, width = (size, size) if isinstance(size, int) else size
+        specs["pixel_values"] = f"{floats}[1,{getattr(vision, 'num_channels', 3)},{height},{width}]"
+    if "input_features" in main and hasattr(config, "num_mel_bins"):
+        specs["input_features"] = f"{floats}[1,{config.num_mel_bins},{2 * config.max_source_positions}]"
+    if "input_values" in main:
+        specs["input_values"] = f"{floats}[1,{_AUDIO_SAMPLES}]"
+    if specs and getattr(config, "is_encoder_decoder", False):
+        specs["decoder_input_ids"] = f"int64[1,{_length(config, _DECODER_TOKENS)}]"
+    return {name: spec for name, spec in specs.items() if name in parameters} or None
+
+
+def _length(config: Any, wanted: int) -> int:
+    text = getattr(config, "text_config", None) or config
+    limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions")]
+    # Some models reserve the first two positions.
+    return min([wanted, *(limit - 2 for limit in limits if isinstance(limit, int) and limit > 2)])
