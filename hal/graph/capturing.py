@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import re
 import warnings
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from hal.contract.stages import stage
 from hal.errors import CompileError, HalError, UnavailableError, summarize
 from hal.graph.graph import Graph, Weight
 from hal.model.frames import source_of
-from hal.model.shadow import shadow
+from hal.model.shadow import shadow, slots
 
 log = logging.getLogger("hal")
 
@@ -37,8 +38,7 @@ def capture(
             )
         try:
             with _quiet():
-                # Tracing leaves fake tensors in whatever the model caches, so it gets a throwaway.
-                program = torch.export.export(shadow(module), tuple(inputs), strict=False)
+                program = torch.export.export(_for_export(module), tuple(inputs), strict=False)
                 table = torch.export.default_decompositions()
                 table.update(dict(decompose or {}))
                 for operator in keep:
@@ -49,6 +49,30 @@ def capture(
         except Exception as error:
             raise _export_error(error) from error
         return _as_graph(program, module, tuple(input_names))
+
+
+class _Nameless(nn.Module):
+    """Hides a module's tree from the tracer, which then takes its weights as constants."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._run = lambda inputs: module.forward(*inputs)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self._run(inputs)
+
+
+def _for_export(module: nn.Module) -> nn.Module:
+    throwaway = shadow(module)  # Tracing leaves fake tensors in whatever the model caches.
+    # torch.fx pastes names into Python source without escaping them.
+    if all(re.fullmatch(r"[\w. -]*", name) for name in (*slots(module), *dict(module.named_modules()))):
+        return throwaway
+    return _Nameless(throwaway.requires_grad_(False))
+
+
+def _view(tensor: Tensor) -> Any:
+    dense = tensor.layout == torch.strided
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else id(tensor)
 
 
 def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:
@@ -66,21 +90,22 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
             code="export",
             help="remove it from forward, or use a backend that works on the module",
         )
-    named = {*dict(module.named_parameters(remove_duplicate=False)), *dict(module.named_buffers(remove_duplicate=False))}
+    tensors = {name: slot.tensor for name, slot in slots(module).items()}
+    names = {_view(tensor): name for name, tensor in tensors.items()}
     weights, first_use = [], {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
         if spec.kind.name == "USER_INPUT":
             continue
-        weight = Weight(spec.target, None if spec.target in named else program.constants[spec.target])
-        tensor = weight.read(module)
-        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if not tensor.is_sparse else node
+        constant = None if spec.target in tensors else program.constants[spec.target]
+        view = _view(tensors[spec.target] if constant is None else constant)
         if view in first_use:
             node.replace_all_uses_with(first_use[view])
         if not node.users:
             graph.erase_node(node)
             continue
         first_use[view] = node
-        weights.append(weight)
+        # A weight that is reached through a closure looks like a constant, but must follow new weights.
+        weights.append(Weight(names[view]) if view in names else Weight(spec.target, constant))
     return Graph(fx.GraphModule(program.graph_module, graph), tuple(weights), input_names)
 
 

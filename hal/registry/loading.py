@@ -120,7 +120,10 @@ def _inspect(implementation: object) -> Backend | None:
     if inspect.isclass(implementation):
         raise PluginError("its entry point names a class; it must name a module or an instance")
     manager = _new_manager()
-    manager.register(implementation, "plugin")
+    try:
+        manager.register(implementation, getattr(implementation, "__name__", "plugin"))
+    except pluggy.PluginValidationError as error:
+        raise PluginError(" ".join(str(error).split())) from error
     implemented = {caller.name for caller in manager.get_hookcallers(implementation) or ()}
     backend = manager.hook.hal_backend() if "hal_backend" in implemented else None
     if isinstance(backend, Backend) and backend.contract > hooks.CONTRACT_VERSION:

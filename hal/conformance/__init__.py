@@ -1,0 +1,1 @@
+"""The conformance suite: does a backend give eager PyTorch's answers?"""

@@ -1,0 +1,24 @@
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support.plugins import Site
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# On Python 3.8 the backend reports itself unavailable, which tests/core checks.
+collect_ignore = ["benchmarks"] + (["mhlo"] if sys.version_info < (3, 11) else [])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder on the path, into which a test installs plugins."""
+    return Site(tmp_path / "site", monkeypatch)

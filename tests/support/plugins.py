@@ -1,0 +1,60 @@
+"""Plugins that tests install through real entry points."""
+
+import itertools
+import os
+import textwrap
+
+from hal.registry import loading
+
+_numbers = itertools.count()
+
+PRELUDE = """
+import hal
+from hal.plugin import *
+
+@hookimpl
+def hal_backend():
+    return Backend({name!r}, precisions=("float32", "bfloat16"))
+
+@hookimpl
+def hal_devices():
+    return [Device("chip")]
+
+def alter(results, inputs, request):
+    return results
+
+class Eager(Executable):
+    def __init__(self, request):
+        self.request = request
+
+    def run(self, inputs):
+        return alter([result.detach() for result in self.request.module(*inputs)], inputs, self.request)
+
+@hookimpl
+def hal_compile(request):
+    return Eager(request)
+"""
+
+
+class Site:
+    def __init__(self, path, monkeypatch):
+        self.path = path
+        self._monkeypatch = monkeypatch
+        path.mkdir()
+        monkeypatch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
+
+    def install(self, name, source):
+        """Install `source` as the entry point `name`. Returns its module's name."""
+        module = f"hal_test_plugin_{next(_numbers)}"
+        (self.path / f"{module}.py").write_text(textwrap.dedent(source))
+        info = self.path / f"{module}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[hal]\n{name} = {module}\n")
+        self._monkeypatch.syspath_prepend(self.path)
+        self._monkeypatch.setattr(loading, "_registry", None)
+        return module
+
+    def backend(self, name, changes=""):
+        """Install a working backend that runs eagerly; `changes` redefines any part of it."""
+        return self.install(name, PRELUDE.format(name=name) + textwrap.dedent(changes))
