@@ -18,7 +18,8 @@ app = typer.Typer(
 )
 
 MODEL = typer.Argument(
-    metavar="MODEL", help="file.py:name, package.module:name, hf:ID, a Hugging Face model folder or a .pt2 file."
+    metavar="MODEL",
+    help="file.py:name, package.module:name, hf:ID, a Hugging Face model folder or a .pt2 file.",
 )
 BACKEND = typer.Option(None, "--backend", "-b", help="A backend from `hal devices`. The default is mhlo.")
 DEVICE = typer.Option(None, "--device", "-d", help="A device from `hal devices`. The default is the first real one.")
@@ -85,7 +86,14 @@ def compile(
         from hal.cli.jobs import Job
 
         fields = {"backend": backend, "device": device, "precision": precision, "fallback": fallback}
-        job = Job(model, config, inputs or [], settings or [], trust, {**fields, "verify": verify, "timeout": timeout})
+        job = Job(
+            model,
+            config,
+            inputs or [],
+            settings or [],
+            trust,
+            {**fields, "verify": verify, "timeout": timeout},
+        )
         terminal.show_compiled(*job.compile(emit, output))
 
 
@@ -110,7 +118,14 @@ def check(
         from hal.cli.jobs import Job
 
         fields = {"backend": backend, "device": device, "precision": precision, "fallback": fallback}
-        job = Job(model, config, inputs or [], settings or [], trust, {**fields, "verify": verify, "timeout": timeout})
+        job = Job(
+            model,
+            config,
+            inputs or [],
+            settings or [],
+            trust,
+            {**fields, "verify": verify, "timeout": timeout},
+        )
         terminal.show_check(job.check())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Iterator, NoReturn
@@ -35,7 +36,7 @@ def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] |
     except Exception as error:
         if not trust and "trust_remote_code" in str(error):
             raise _untrusted(name, "comes with code of its own") from error
-        if not trust and "safetensors" in str(error) and isinstance(error, OSError):
+        if not trust and isinstance(error, OSError) and re.search(r"file named|cannot be loaded with", str(error)):
             raise _untrusted(name, "has no safetensors weights, and other formats are pickles") from error
         raise ModelLoadError(
             f"the Hugging Face model {name!r} failed to load: {summarize(error)}",
@@ -52,8 +53,8 @@ def _from_pretrained(transformers: Any, name: str, trust: bool) -> Any:
     options: dict[str, Any] = {"config": config} if trust else {"config": config, "use_safetensors": True}
     architecture = next(iter(config.architectures or ()), "")
     remote = [auto for auto, code in getattr(config, "auto_map", {}).items() if str(code).endswith(f".{architecture}")]
-    known = getattr(transformers, architecture, None)
-    if inspect.isclass(known) and issubclass(known, transformers.PreTrainedModel) and not (remote and trust):
+    known: Any = getattr(transformers, architecture, None)
+    if transformers.PreTrainedModel in getattr(known, "__mro__", ()) and not (remote and trust):
         return known.from_pretrained(name, **options)
     auto = getattr(transformers, remote[0] if remote else "AutoModel")
     return auto.from_pretrained(name, trust_remote_code=trust, **options)

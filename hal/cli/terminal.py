@@ -96,7 +96,12 @@ class Terminal(logging.Handler):
         for device in devices:
             details = [device.description, device.reason, device.help and f"help: {device.help}"]
             status = _text(device.status, _STATUS_STYLES.get(device.status, "red"))
-            table.add_row(_text(device.backend), _text(device.name), status, _text("\n".join(map(str, filter(None, details)))))
+            table.add_row(
+                _text(device.backend),
+                _text(device.name),
+                status,
+                _text("\n".join(map(str, filter(None, details)))),
+            )
         self._results.append(_dump([asdict(device) for device in devices]) if self._json else table)
 
     def show_compiled(self, report: Report, ir: str | None) -> None:
@@ -147,7 +152,9 @@ def _text(content: str, style: str = "") -> Text:
 
 
 def _table(columns: Sequence[str]) -> RichTable:
-    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, title_justify="left", caption_justify="left")
+    table = RichTable(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, title_justify="left", caption_justify="left"
+    )
     for column in columns:
         table.add_column(_text(column), overflow="fold")
     return table

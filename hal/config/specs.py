@@ -14,8 +14,16 @@ _SPEC = re.compile(r"\s*(?:torch\.)?(\w+)\s*\[([^\[\]]*)\]\s*")
 _DTYPES = {
     **{name: name for name in ("float64", "float32", "float16", "bfloat16", "complex64", "complex128")},
     **{name: name for name in ("int64", "int32", "int16", "int8", "uint8", "bool")},
-    **{"double": "float64", "float": "float32", "half": "float16", "long": "int64"},
-    **{"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "i64": "int64", "i32": "int32"},
+    "double": "float64",
+    "float": "float32",
+    "half": "float16",
+    "long": "int64",
+    "f64": "float64",
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "i64": "int64",
+    "i32": "int32",
 }
 
 

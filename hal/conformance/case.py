@@ -90,6 +90,9 @@ def require(condition: object, problem: str) -> None:
 
 
 def _expect_tensor(actual: Tensor, expected: Tensor, name: str) -> None:
-    require(spec_of(actual) == spec_of(expected), f"{name} is {spec_of(actual)}, but eager gives {spec_of(expected)}")
+    require(
+        spec_of(actual) == spec_of(expected),
+        f"{name} is {spec_of(actual)}, but eager gives {spec_of(expected)}",
+    )
     difference = compare(actual, expected, TOLERANCES[coarsest([expected.dtype])], None)
     require(not difference.wrong, f"{name} has {difference.wrong} wrong values, by up to {difference.largest:.3g}")

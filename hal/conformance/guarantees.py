@@ -47,7 +47,11 @@ def strided_inputs(subject: Subject) -> None:
 
     compiled, x = subject.compile(function, torch.randn(2, 4, 4, 4)), torch.randn(2, 4, 4, 4)
     views = [x.transpose(1, 3), x.contiguous(memory_format=torch.channels_last), x[:1].expand(2, 4, 4, 4)]
-    views += [torch.randn(2, 4, 4, 9)[..., 1::2], torch.randn(129)[1:].view(2, 4, 4, 4), x.clone().requires_grad_()]
+    views += [
+        torch.randn(2, 4, 4, 9)[..., 1::2],
+        torch.randn(129)[1:].view(2, 4, 4, 4),
+        x.clone().requires_grad_(),
+    ]
     for view in views:
         expect(compiled(view), function(view))
 
@@ -68,7 +72,10 @@ def keywords_none_and_scalars(subject: Subject) -> None:
     compiled = subject.compile(model, {"a": a, "b": b})
     expect([compiled(b=b, a=a), compiled(a, b, None), compiled(b, b=a)], [a - b, a - b, b - a])
     require(compiled.report.compilations == 1, "the same signature was compiled again")
-    expect([compiled(a, b, scale=2.0), compiled(a, b, scale=3.0), compiled(a, b, b)], [(a - b) * 2, (a - b) * 3, a + b])
+    expect(
+        [compiled(a, b, scale=2.0), compiled(a, b, scale=3.0), compiled(a, b, b)],
+        [(a - b) * 2, (a - b) * 3, a + b],
+    )
 
 
 class _Pair(NamedTuple):

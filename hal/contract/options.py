@@ -24,7 +24,7 @@ class Options(BaseModel):
         if not isinstance(values, Mapping):
             return values
         names = {name.lower(): name for name in cls.model_fields}
-        folded: dict[str, Any] = {}
+        folded: dict[Any, Any] = {}
         for key, value in values.items():
             name = key if key in cls.model_fields else names.get(str(key).strip().lower(), key)
             if name in folded:

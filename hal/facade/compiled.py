@@ -56,7 +56,7 @@ class CompiledModel(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not inherited: while another thread traces a model, nn.Module.__call__ is the tracer's.
-        return self._call_impl(*args, **kwargs)
+        return self._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     @property
     def report(self) -> Report:

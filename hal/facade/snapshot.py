@@ -48,7 +48,10 @@ def unwrapped(model: object) -> nn.Module:
         if isinstance(module, torch.jit.ScriptModule):
             problem, remedy = "is TorchScript", "pass the Python module that it was made from"
         elif any(map(nn.parameter.is_lazy, [*module.parameters(False), *module.buffers(False)])):
-            problem, remedy = "has lazy parameters with no shape yet", "call the model once before compiling it"
+            problem, remedy = (
+                "has lazy parameters with no shape yet",
+                "call the model once before compiling it",
+            )
         else:
             continue
         raise ModelLoadError(f"{name or 'the model'} {problem}", help=remedy, stage="load")

@@ -56,10 +56,10 @@ class _Nameless(nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self._run = lambda inputs: module.forward(*inputs)
+        self._forward = module.forward
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self._run(inputs)
+        return self._forward(*inputs)
 
 
 def _for_export(module: nn.Module) -> nn.Module:
@@ -92,7 +92,8 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         )
     tensors = {name: slot.tensor for name, slot in slots(module).items()}
     names = {_view(tensor): name for name, tensor in tensors.items()}
-    weights, first_use = [], {}
+    weights = []
+    first_use: dict[Any, fx.Node] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
         if spec.kind.name == "USER_INPUT":
             continue
@@ -133,11 +134,15 @@ def _quiet() -> Iterator[None]:
     """A failed export prints its partial graph and logs tracebacks; these go to hal's debug log instead."""
     chatter = io.StringIO()
     with ExitStack() as stack:
-        stack.callback(lambda: chatter.tell() and log.debug("torch.export said:\n%s", chatter.getvalue()))
+        stack.callback(lambda: log.debug("torch.export printed: %s", chatter.getvalue() or "nothing"))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(redirect_stderr(chatter))
-        for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes"):
+        for name in (
+            "torch._subclasses.fake_tensor",
+            "torch.fx.experimental",
+            "torch.fx.experimental.symbolic_shapes",
+        ):
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)

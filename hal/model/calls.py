@@ -82,9 +82,7 @@ class Binder:
         rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
         return (named + [f"{rest}[{index}]" for index in range(count)])[:count]
 
-    def bind(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], state: Mapping[str, Slot], mutating: bool
-    ) -> Call:
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], state: Mapping[str, Slot], mutating: bool) -> Call:
         """Take a call apart. A repeated tensor counts as separate inputs, unless the model is `mutating`."""
         shape = (len(args), *kwargs)
         binding = self._bindings.get(shape) or self._bindings.setdefault(shape, self._plan(args, kwargs))
@@ -176,7 +174,8 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 
 def _merge_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
     places: dict[Any, int] = {}
-    unique, positions = [], []
+    unique: list[Tensor] = []
+    positions: list[int] = []
     for tensor in tensors:
         dense = tensor.layout == torch.strided and tensor.numel() > 0
         view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else len(positions)

@@ -90,7 +90,12 @@ def blueprint(model: nn.Module, ignore: Collection[str]) -> Any:
     """Everything that a compiled program depends on, apart from the values of the weights."""
     first_names: dict[int, str] = {}
     weights = {
-        name: (slot.tensor.shape, slot.tensor.dtype, slot.tensor.device, first_names.setdefault(id(slot.tensor), name))
+        name: (
+            slot.tensor.shape,
+            slot.tensor.dtype,
+            slot.tensor.device,
+            first_names.setdefault(id(slot.tensor), name),
+        )
         for name, slot in slots(model).items()
         if name not in ignore
     }

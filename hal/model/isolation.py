@@ -14,7 +14,11 @@ def random_state() -> Any:
     """The global generators' states, as a comparable value."""
     kind, keys, *rest = numpy.random.get_state()
     generators = [torch.get_rng_state(), *(torch.cuda.get_rng_state(device) for device in _gpus_in_use())]
-    return random.getstate(), (kind, numpy.array(keys).tobytes(), *rest), [g.numpy().tobytes() for g in generators]
+    return (
+        random.getstate(),
+        (kind, numpy.array(keys).tobytes(), *rest),
+        [g.numpy().tobytes() for g in generators],
+    )
 
 
 @contextmanager

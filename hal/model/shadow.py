@@ -121,7 +121,7 @@ class _WriteGuard(TorchDispatchMode):
     """Stops an operator before it writes to protected memory."""
 
     def __init__(self, addresses: set[int]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._addresses = addresses
         self.tripped = False
 

@@ -100,7 +100,7 @@ def _new_manager() -> pluggy.PluginManager:
 
 def _entry_points() -> list[tuple[metadata.EntryPoint, str]]:
     """hal's own first, so that a stranger cannot take a bundled backend's name; then by name."""
-    found = {}
+    found: dict[tuple[bool, str, str], tuple[metadata.EntryPoint, str]] = {}
     for distribution in metadata.distributions():
         for point in distribution.entry_points:
             if point.group == ENTRY_POINT_GROUP:

@@ -103,13 +103,16 @@ def test_python_state_is_refused_but_a_cache_is_not():
             self.table = self.table or [torch.arange(4)]
             return x + self.table[0]
 
-    with pytest.raises(hal.CompileError, match="Python attributes.*calls"):
+    with pytest.raises(hal.CompileError, match=r"Python attributes.*calls"):
         compile(Counting().eval())
     assert compile(Caching().eval()).report.verified
 
 
 def test_overlapping_views_of_a_mutated_input_are_refused():
-    compiled, x = compile(Function(lambda a, b: a.add_(1) + b), (torch.zeros(3), torch.zeros(3))), torch.zeros(4)
+    compiled, x = (
+        compile(Function(lambda a, b: a.add_(1) + b), (torch.zeros(3), torch.zeros(3))),
+        torch.zeros(4),
+    )
     with pytest.raises(hal.InputError, match="shares memory"):
         compiled(x[1:], x[:-1])
 

@@ -121,13 +121,22 @@ def test_torch_objects_name_devices_and_precisions():
 def test_check_lists_every_problem():
     report = hal.check(mlp(), backend="torch", device="cpuu", training=True, options={"a": 1, "b": 2})
     assert not report.ok
-    assert sorted(p.code for p in report.problems) == ["not-supported", "unknown-device", "unknown-key", "unknown-key"]
+    assert sorted(p.code for p in report.problems) == [
+        "not-supported",
+        "unknown-device",
+        "unknown-key",
+        "unknown-key",
+    ]
     assert len(hal.check(mlp(), {"rtol": -1, "atol": -1}).problems) == 2
     assert hal.check(mlp(), backend="torch", inputs="float32[2,4]").ok
     assert [p.code for p in hal.check(mlp(), backend="torch", inputs="float32[2,5]").problems] == ["input"]
 
 
-@given(st.sampled_from(["float32", "int64", "bool"]), st.lists(st.integers(0, 99), max_size=4), st.sampled_from(["", " "]))
+@given(
+    st.sampled_from(["float32", "int64", "bool"]),
+    st.lists(st.integers(0, 99), max_size=4),
+    st.sampled_from(["", " "]),
+)
 def test_specs_round_trip(dtype, shape, gap):
     assert parse_spec(f"{dtype}{gap}[{f',{gap}'.join(map(str, shape))}]") == (dtype, tuple(shape))
 

@@ -45,7 +45,11 @@ def test_faulty_plugin_gets_a_row_and_harms_no_other(site, monkeypatch, fault):
     ("source", "kind", "stage"),
     [
         ("@hookimpl\ndef hal_validate_config(request): raise KeyError('boom')", hal.PluginError, "validate"),
-        ("@hookimpl\ndef hal_assert_available(request): raise KeyError('boom')", hal.UnavailableError, "availability"),
+        (
+            "@hookimpl\ndef hal_assert_available(request): raise KeyError('boom')",
+            hal.UnavailableError,
+            "availability",
+        ),
         ("@hookimpl\ndef hal_compile(request): raise KeyError('boom')", hal.CompileError, "compile"),
         ("def alter(*arguments): raise KeyError('boom')", hal.ExecutionError, "run"),
     ],
@@ -89,7 +93,7 @@ def test_validation_comes_before_availability(site):
                 yield hal.IncompatibleConfigError("second")
         """,
     )
-    with pytest.raises(hal.IncompatibleConfigError, match="(?s)first.*second"):
+    with pytest.raises(hal.IncompatibleConfigError, match=r"(?s)first.*second"):
         hal.compile(mlp()[:2], backend="acme")
     with pytest.raises(hal.UnavailableError, match="no SDK"):
         hal.compile(mlp(), backend="acme")

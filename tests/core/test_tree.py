@@ -11,7 +11,14 @@ from hal.model.tree import Builder, Flattener
 
 Point = collections.namedtuple("Point", "x y")
 
-LEAVES = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=3), st.builds(torch.ones, st.just(1)))
+LEAVES = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.floats(),
+    st.text(max_size=3),
+    st.builds(torch.ones, st.just(1)),
+)
 TREES = st.recursive(
     LEAVES,
     lambda inner: st.one_of(

@@ -34,7 +34,7 @@ def test_abort_names_the_signal_and_keeps_stderr():
 
 
 def test_failure_is_not_a_crash():
-    with Workspace(60) as workspace, pytest.raises(hal.CompileError, match="(?s)status 3.*bad op") as caught:
+    with Workspace(60) as workspace, pytest.raises(hal.CompileError, match=r"(?s)status 3.*bad op") as caught:
         workspace.run("cc", ["sh", "-c", "echo bad op >&2; exit 3"])
     assert not isinstance(caught.value, hal.CompilerCrashError)
 

@@ -13,6 +13,7 @@ import hal
 import hal.demo
 from hal.conformance.case import Function, expect
 from hal_mhlo import mlir
+from hal_mhlo.lowering.tracing import Tracer
 from hal_mhlo.options import ROUTES
 from hal_mhlo.runtimes import xla
 from support.commands import run_hal, run_python
@@ -41,12 +42,22 @@ def test_ir_parses_and_names_its_arguments():
     model = mlp()
     model.register_module('new\nline"', nn.Linear(3, 3))
     compiled = hal.compile(model, inputs=X)
-    for stage, operator in [("torch", "torch.aten.mm"), ("mhlo", "stablehlo.dot_general"), ("linalg", "linalg.matmul")]:
+    for stage, operator in [
+        ("torch", "torch.aten.mm"),
+        ("mhlo", "stablehlo.dot_general"),
+        ("linalg", "linalg.matmul"),
+    ]:
         text = compiled.ir(stage)
         assert operator in text
         assert '// %arg0: weight "0.weight"' in text
         assert '// %arg6: input "input"' in text
-        subprocess.run([Path(sys.executable).with_name("torch-mlir-opt")], input=text, text=True, check=True, capture_output=True)
+        subprocess.run(
+            [Path(sys.executable).with_name("torch-mlir-opt")],
+            input=text,
+            text=True,
+            check=True,
+            capture_output=True,
+        )
     with pytest.raises(hal.ConfigError, match="did you mean 'linalg'"):
         compiled.ir("linlag")
 
@@ -96,20 +107,24 @@ def test_branch_on_a_value_names_the_line(capfd, tmp_path):
 
 def test_pt2_file_and_emit(capfd, tmp_path):
     torch.export.save(torch.export.export(mlp(), (X,)), tmp_path / "model.pt2")
-    result = run_hal(capfd, "compile", tmp_path / "model.pt2", "--trust", "--emit", "stablehlo", "-o", tmp_path / "a.mlir")
+    result = run_hal(
+        capfd, "compile", tmp_path / "model.pt2", "--trust", "--emit", "stablehlo", "-o", tmp_path / "a.mlir"
+    )
     assert (result.code, "yes" in result.out) == (0, True)
     assert "stablehlo.dot_general" in (tmp_path / "a.mlir").read_text()
 
 
 def test_crash_in_a_real_mlir_pass_is_named(monkeypatch):
-    # A limit on file size kills the real tool with a signal.
-    original = mlir.run_mlir_tool
-    limited = lambda w, name, command: original(w, name, ["sh", "-c", 'ulimit -c 0; ulimit -f 1; exec "$@"', "-", *command])  # noqa: E731
-    monkeypatch.setattr(mlir, "run_mlir_tool", limited)
-    with pytest.raises(hal.CompilerCrashError) as caught:
-        hal.compile(mlp(), inputs=X, options={"runtime": "xla"})
-    assert caught.value.signal == "SIGXFSZ"
-    assert caught.value.compiler_pass in caught.value.message
+    # Joining tensors of different ranks makes torch-mlir read out of bounds.
+    tracer = Tracer(None, None)
+    parts = [tracer.argument("a", [2, 3], torch.float32), tracer.argument("b", [], torch.int64)]
+    tracer.graph.output((tracer.record(torch.ops.aten.cat.default, (parts, 1), {}, [2, 3], torch.float32).node,))
+    fatal = mlir.import_graph(tracer.graph)
+    monkeypatch.setattr(mlir, "import_graph", lambda graph: fatal)
+    with pytest.raises(hal.CompilerCrashError, match="SIGSEGV in the pass canonicalize") as caught:
+        hal.compile(mlp(), inputs=X)
+    assert (caught.value.signal, caught.value.compiler_pass) == ("SIGSEGV", "canonicalize")
+    assert caught.value.stderr
 
 
 def test_crash_in_xla_falls_through_to_the_next_route(monkeypatch, tmp_path):

@@ -31,7 +31,10 @@ def test_tokenizer_output_of_two_lengths(name):
 
 @pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_processor_output(name):
-    model, processor = load_pretrained(name, trust=False)[0], transformers.AutoImageProcessor.from_pretrained(name)
+    model, processor = (
+        load_pretrained(name, trust=False)[0],
+        transformers.AutoImageProcessor.from_pretrained(name),
+    )
     batch = processor(Image.radial_gradient("L").convert("RGB"), return_tensors="pt")
     with torch.no_grad():
         expect(hal.compile(model, inputs=batch)(**batch), model(**batch))

@@ -33,6 +33,11 @@ def run_hal(capfd, *arguments):
 def run_python(source, **options):
     """As a script on stdin: no file, and no __main__ guard."""
     done = subprocess.run(
-        [sys.executable, "-"], input=textwrap.dedent(source), capture_output=True, text=True, timeout=240, **options
+        [sys.executable, "-"],
+        input=textwrap.dedent(source),
+        capture_output=True,
+        text=True,
+        timeout=240,
+        **options,
     )
     return Result(done.returncode, done.stdout, done.stderr)

@@ -80,6 +80,13 @@ def _accelerators() -> tuple[Device, ...]:
             printed = workspace.run("jax", command, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
     except HalError as error:
         reason = f"jax's accelerator plugin does not start: {error.message}"
-        return (Device("accelerator", "unavailable", reason, help="see why with: python -c 'import jax; jax.devices()'"),)
+        return (
+            Device(
+                "accelerator",
+                "unavailable",
+                reason,
+                help="see why with: python -c 'import jax; jax.devices()'",
+            ),
+        )
     found = json.loads(printed.splitlines()[-1])
     return tuple(Device(f"{kind}:{index}", description=model) for index, (kind, model) in enumerate(found))

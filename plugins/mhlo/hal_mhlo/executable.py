@@ -55,7 +55,7 @@ class MhloExecutable(Executable):
         ]
 
     def refresh(self, request: Request) -> bool:
-        buffers = []
+        buffers: list[Any] = []
         for weight in self._weights:
             # Constants are named by their order in one graph, so other variants' names mean other things.
             key = (self._route.runtime, weight.name if weight.constant is None else weight)
@@ -85,7 +85,9 @@ class MhloExecutable(Executable):
         if not all(flags):
             message, is_index, place = self._guards[flags.index(0)]
             raise (IndexRangeError if is_index else InputError)(
-                message, notes=[place] if place else [], help="check the inputs' values: eager PyTorch refuses them too"
+                message,
+                notes=[place] if place else [],
+                help="check the inputs' values: eager PyTorch refuses them too",
             )
 
 
@@ -103,5 +105,7 @@ def _header(lowered: Lowered, input_names: Sequence[str]) -> str:
     roles += ["random numbers"] * len(lowered.draws)
     lines = [f"// %arg{index}: {role}\n" for index, role in enumerate(roles)]
     if lowered.guards:
-        lines.append(f"// The last result holds {len(lowered.guards)} checks, such as of index ranges: 0 is a failure.\n")
+        lines.append(
+            f"// The last result holds {len(lowered.guards)} checks, such as of index ranges: 0 is a failure.\n"
+        )
     return "".join(lines)

@@ -167,7 +167,7 @@ def reduce(op: Any, x: Tensor, dims: Sequence[int]) -> Tensor:
     """Sum, amax or amin over `dims`, which are dropped, in a working dtype."""
     shape = [size for dim, size in enumerate(x.shape) if dim not in dims]
     if not isinstance(x, Value):
-        return op(x, list(dims), False).to(x.dtype) if dims else x  # type: ignore[no-any-return]
+        return op(x, list(dims), False).to(x.dtype) if dims else x
     dims = sorted(dim for dim in dims if x.shape[dim] != 1)
     if not dims:
         return reshape(x, shape)
@@ -181,7 +181,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return emit(op, (a, b), [*a.shape[:-1], b.shape[-1]], a.dtype)
 
 
-def convolve(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int) -> Tensor:
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
     """A plain 2-D convolution with no bias, in a working dtype."""
     sizes = [
         (size + 2 * p - d * (k - 1) - 1) // s + 1

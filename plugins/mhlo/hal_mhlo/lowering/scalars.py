@@ -13,7 +13,7 @@ from hal_mhlo.lowering.dispatch import is_constant, rule
 from hal_mhlo.lowering.primitives import guard, reshape, scalar
 from hal_mhlo.lowering.tracing import Unsupported, aten
 
-DTYPES = {
+DTYPES: dict[Any, torch.dtype] = {
     **dict.fromkeys((torch.SymInt, int), torch.int64),
     **dict.fromkeys((torch.SymFloat, float), torch.float64),
     **dict.fromkeys((torch.SymBool, bool), torch.bool),

@@ -7,7 +7,7 @@ constant, so whatever depends on constants alone is simply computed, now, by PyT
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence, cast
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from hal_mhlo.options import Route
 
 aten = torch.ops.aten
+_CPU = torch.device("cpu")
 
 
 class Unsupported(Exception):
@@ -41,8 +42,8 @@ class Value(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, tracer: Tracer, node: fx.Node, shape: Sequence[int], dtype: torch.dtype) -> Value:  # noqa: PLW0211
-        value: Value = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")  # type: ignore[assignment]
+    def __new__(cls, tracer: Tracer, node: fx.Node, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        value = cast(Value, Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU))
         value.tracer, value.node = tracer, node
         return value
 
@@ -89,7 +90,9 @@ class Tracer:
         self.draws[value.node] = make
         return value
 
-    def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int], dtype: torch.dtype) -> Value:
+    def record(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int], dtype: torch.dtype
+    ) -> Value:
         """Add a primitive, unless the graph already has the same one."""
         arguments = tuple(self._argument(arg) for arg in args)
         key = (op, *(tuple(argument) if isinstance(argument, list) else argument for argument in arguments))

@@ -52,17 +52,25 @@ def _spread(x: Tensor, dim: int, stride: int) -> Tensor:
 
 
 def _convolve(
-    x: Tensor, kernel: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+    x: Tensor,
+    kernel: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
 ) -> Tensor:
     if x.dim() == 3:
-        return convolve(x.unsqueeze(2), kernel.unsqueeze(2), [1, *stride], [0, *padding], [1, *dilation], groups).squeeze(2)
+        return convolve(
+            x.unsqueeze(2), kernel.unsqueeze(2), [1, *stride], [0, *padding], [1, *dilation], groups
+        ).squeeze(2)
     if x.dim() == 4:
         return convolve(x, kernel, stride, padding, dilation, groups)
     # Each depth of the kernel convolves the matching planes, which join the batch.
     x = pad(x, 2, padding[0], padding[0], 0)
     depth = (x.shape[2] - dilation[0] * (kernel.shape[2] - 1) - 1) // stride[0] + 1
-    layers = []
+    layers: list[Tensor] = []
     for index in range(kernel.shape[2]):
         planes = narrow(x, 2, index * dilation[0], depth, stride[0]).transpose(1, 2).flatten(0, 1)
         layers.append(convolve(planes, kernel[:, :, index], stride[1:], padding[1:], dilation[1:], groups))
-    return sum(layers[1:], layers[0]).unflatten(0, (len(x), depth)).transpose(1, 2)
+    total = sum(layers[1:], layers[0])
+    return total.view(len(x), depth, *total.shape[1:]).transpose(1, 2)

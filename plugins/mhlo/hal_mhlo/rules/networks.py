@@ -71,7 +71,14 @@ def layer_norm(
 
 @rule(aten.native_group_norm.default)
 def group_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, epsilon: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    epsilon: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     result, mean, scale = _standardize(widen(x).reshape(batch, groups, channels // groups * area), [2], epsilon)
     result = _affine(result.view(x.shape), weight, bias, [channels] + [1] * (x.dim() - 2))
@@ -80,7 +87,13 @@ def group_norm(
 
 @rule(aten._native_batch_norm_legit_no_training.default)
 def batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, epsilon: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    epsilon: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide, shape = widen(x), [-1] + [1] * (x.dim() - 2)
     scale = _affine((widen(variance, wide.dtype) + epsilon).rsqrt(), weight, None, [-1])

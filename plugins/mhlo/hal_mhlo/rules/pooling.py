@@ -44,7 +44,9 @@ def _adaptive(x: Tensor, counts: Sequence[int]) -> list[Windows]:
     return windows
 
 
-def _fold(x: Tensor, windows: list[Windows], filler: float, pair: Callable[..., Tensor], many: Callable[..., Tensor]) -> Tensor:
+def _fold(
+    x: Tensor, windows: list[Windows], filler: float, pair: Callable[..., Tensor], many: Callable[..., Tensor]
+) -> Tensor:
     for dim, taps in reversed(list(enumerate(windows, x.dim() - len(windows)))):
         before, after = max(-int(taps.min()), 0), max(int(taps.max()) + 1 - x.shape[dim], 0)
         padded = pad(x, dim, before, after, filler)

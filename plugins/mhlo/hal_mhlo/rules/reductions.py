@@ -26,7 +26,9 @@ def _reduced(op: Any, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
 
 
 def _shaped(result: Tensor, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
-    return reshape(result, [1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims])
+    return reshape(
+        result, [1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims]
+    )
 
 
 @rule(aten.sum.dim_IntList, aten.sum.default)

@@ -99,7 +99,7 @@ def slice_of(x: Tensor, dim: int, start: int | None, end: int | None, step: int)
 @rule(aten.select.int)
 def select(x: Tensor, dim: int, index: Any) -> Tensor:
     if isinstance(index, Value):
-        return x[(*[slice(None)] * axis(x, dim), index.unsqueeze(0))].squeeze(dim)
+        return x.movedim(dim, 0)[index.unsqueeze(0)].squeeze(0)
     return narrow(x, axis(x, dim), index % x.shape[dim], 1).squeeze(dim)
 
 
@@ -180,7 +180,9 @@ def replace_diagonal(x: Tensor, source: Tensor, offset: int, first: int, second:
     moved = x.movedim((first, second), (-2, -1))
     rows, columns = torch.arange(moved.shape[-2])[:, None], torch.arange(moved.shape[-1])
     spread = take(source, source.dim() - 1, torch.minimum(rows, columns).clamp(max=source.shape[-1] - 1))
-    return primitives.where(columns - rows == offset, convert(spread, x.dtype), moved).movedim((-2, -1), (first, second))
+    return primitives.where(columns - rows == offset, convert(spread, x.dtype), moved).movedim(
+        (-2, -1), (first, second)
+    )
 
 
 @rule(aten.slice_scatter.default)

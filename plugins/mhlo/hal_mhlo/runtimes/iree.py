@@ -70,7 +70,9 @@ class IreeRuntime:
         if tensor.data_ptr() % ALIGNMENT:
             tensor = tensor.clone()
         memory = torch.as_strided(tensor, (tensor.numel(),), (1,)).view(torch.uint8).numpy()
-        buffer = self._device.allocator.import_host_allocation(memory, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT)
+        buffer = self._device.allocator.import_host_allocation(
+            memory, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
+        )
         return _Buffer(rt.HalBufferView(buffer, list(tensor.shape), _ELEMENT_TYPES[tensor.dtype]), tensor)
 
     def execute(self, buffers: Sequence[Any]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from typing import Any, Sequence
 import jax
 from jaxlib import _jax, xla_client
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch._C import _from_dlpack, _to_dlpack
 
 from hal import CompilerCrashError, HalError
 from hal.plugin import Workspace
@@ -46,7 +46,7 @@ class XlaRuntime:
             tensor = tensor.view(-1).view(tensor.shape)
         # Without this switch, which is local to the thread, 64-bit values are narrowed.
         with jax.enable_x64(True):
-            buffer = _jax.dlpack_managed_tensor_to_buffer(to_dlpack(tensor.cpu()), self._host, None)
+            buffer = _jax.dlpack_managed_tensor_to_buffer(_to_dlpack(tensor.cpu()), self._host, None)
             return buffer if self._on_cpu else jax.device_put(buffer, self._device).block_until_ready()
 
     def execute(self, buffers: Sequence[Any]) -> list[Tensor]:
@@ -55,7 +55,7 @@ class XlaRuntime:
             results = self._executable.execute(buffers)
             if not self._on_cpu:
                 results = jax.device_put(results, self._host)
-            return [from_dlpack(_jax.buffer_to_dlpack_managed_tensor(r.block_until_ready())) for r in results]
+            return [_from_dlpack(_jax.buffer_to_dlpack_managed_tensor(r.block_until_ready())) for r in results]
 
 
 def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> bytes:
