@@ -4,7 +4,7 @@ from hal.config.files import read_mapping
 from hal.contract.executable import Executable
 from hal.contract.hooks import CONTRACT_VERSION, hookimpl
 from hal.contract.options import Options
-from hal.contract.records import Backend, Batching, Device, Finding, Table
+from hal.contract.records import Backend, Batching, Device, Finding, Table, Training
 from hal.contract.request import Request
 from hal.contract.stages import stage
 from hal.contract.workspace import Workspace
@@ -22,6 +22,7 @@ __all__ = [
     "Options",
     "Request",
     "Table",
+    "Training",
     "Workspace",
     "hookimpl",
     "read_mapping",

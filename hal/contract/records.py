@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Callable, Literal, Sequence, Union
+from typing import TYPE_CHECKING, Callable, Literal, Mapping, Sequence, Union
 
 from hal.contract.options import Options
 from hal.errors import HalError, HalWarning
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.optim import Optimizer
 
 Status = Literal["ready", "simulated", "compile-only", "busy", "unavailable"]
 
@@ -72,6 +73,20 @@ class Batching:
     """Makes one result from that result of each micro-batch."""
     explanation: str = ""
     """Where the factor comes from, for the error about a batch that it does not divide."""
+    updates: int = 1
+    """In training, the weight updates in one call. Each takes the mean gradient of its share of the micro-batches."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a training step works on. `Executable.run` takes the step, and writes the new values into `tensors`."""
+
+    optimizer: Optimizer
+    """Its settings may change between calls."""
+    tensors: Mapping[str, Tensor]
+    """By their names in `request.model`: the parameters that the optimizer holds, and the buffers."""
+    loss: int = 0
+    """The position of the loss among the flat results, once the inputs are known."""
 
 
 Finding = Union[HalError, HalWarning, Table]

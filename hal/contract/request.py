@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from hal.config.schema import Config
-    from hal.contract.records import Device
+    from hal.contract.records import Device, Training
     from hal.graph import Graph
 
 
@@ -20,8 +20,10 @@ class Request:
     """A model, its config and, once they are known, its example inputs."""
 
     model: nn.Module
-    """A copy of the caller's model, in eval mode and in the config's precision. A backend may change its
-    modules or move it, but must not write into its tensors: their memory is the caller's."""
+    """A copy of the caller's model, in the config's precision and, unless it trains, in eval mode.
+
+    A backend may change its modules or move it, but must not write into its tensors: their memory is the caller's.
+    """
     config: Config
     options: Any
     """An instance of the backend's `Options` class."""
@@ -29,8 +31,9 @@ class Request:
     """None only before availability is asserted, when the backend has no such device."""
     timeout: float
     inputs: tuple[Tensor, ...] | None = None
-    """Flat, contiguous examples that share no memory. For one micro-batch, if the backend batches."""
+    """Flat, contiguous examples that share no memory."""
     input_names: tuple[str, ...] = ()
+    training: Training | None = None
     route: str | None = None
     """One of the names from `hal_routes`."""
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)

@@ -38,7 +38,7 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
 
 def _check_program(program: Program, report: CheckReport) -> None:
     target = program.target
-    _record(report, target.validate(program.bare_request))
+    _record(report, program.findings())
     if not target.problems:
         try:
             target.assert_available(program.bare_request)

@@ -17,10 +17,12 @@ from hal.contract.stages import timed
 from hal.errors import ExecutionError, HalError, HalWarning, InputError
 from hal.facade.concurrency import Gate, compiling, refuse_after_fork
 from hal.facade.reports import Report
+from hal.facade.routes import compile_variant
 from hal.facade.snapshot import Snapshot
 from hal.facade.target import Target
+from hal.facade.training import DEFAULT_LEARNING_RATE, training_of
 from hal.facade.trial import Trial
-from hal.facade.variant import Variant, compile_variant
+from hal.facade.variant import Variant
 from hal.model.calls import Binder, Call
 from hal.model.changes import blueprint
 from hal.model.examples import example_arguments
@@ -51,25 +53,33 @@ class Program:
         self._gate = Gate()
         self._turn = threading.RLock()
         self._closed = False
+        self._optimizer = target.config.optimizer
         with isolated():
-            self._snapshot = Snapshot(model, target.precision, ())
-        self.bare_request = target.request(self._snapshot.for_backend())
+            self._take(self._read())
 
     def start(self) -> None:
         """Validate the config; then compile the examples, or at least see that the device is there."""
         with self._working():
-            self._heed(self.target.validate(self.bare_request))
+            self._heed(self.findings())
             if self.target.config.inputs is None:
                 self.target.assert_available(self.bare_request)
                 self.report.warnings = list(self._warnings.values())
             else:
                 self._compile(*self.examples())
 
+    def findings(self) -> list[Finding]:
+        """What there is to say about the config and the model, before any input is known."""
+        found = self.target.validate(self.bare_request)
+        if self.target.config.training and self.target.config.optimizer is None:
+            message = f"no optimizer was given, so training uses SGD with a learning rate of {DEFAULT_LEARNING_RATE}"
+            found.append(HalWarning(message, code="default-optimizer", help="pass optimizer=..."))
+        return found
+
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the variant for these arguments, compiling it first if need be."""
         refuse_after_fork(self.backend)
         while True:
-            together = self.backend.thread_safe and not self._state
+            together = self.backend.thread_safe and not self._state and self._optimizer is None
             with nullcontext() if together else self._turn, self._gate:
                 if together and self._state:  # Another thread has just found that the model has state.
                     continue
@@ -78,7 +88,10 @@ class Program:
                     variant = self._variants.get(call.signature)
                     if variant is not None:
                         variant.last_used = next(self._clock)
-                        return variant(call, self._state)
+                        result = variant(call, self._state)
+                        if self._snapshot.training is not None:
+                            self._snapshot.watch.accept()
+                        return result
             with self._working():
                 if self._snapshot.watch.changed():
                     self._reread()
@@ -116,19 +129,20 @@ class Program:
         while True:
             call = self._bind(args, kwargs)
             trial = Trial(self.target, self._snapshot, call, batching)
-            written = trial.probe.written
+            written = trial.probe.written if self._snapshot.training is None else []  # Training updates buffers itself.
             if not written and (self._mutating or not trial.probe.outcome.mutated):
                 return call, trial
             with self._gate.alone():
                 self._drop(self._variants)
                 self._mutating = True
                 self._state = {n: slot for n, slot in slots(self.model).items() if n in {*self._state, *written}}
-                self._snapshot = Snapshot(self.model, self.target.precision, self._state)
+                self._take(self._read())
 
     def warnings_from(self, trial: Trial) -> list[HalWarning]:
         """What the eager run gives cause to warn of."""
         found = list(trial.probe.warnings)
-        training = self._first is None and any(module.training for module in self.model.modules())
+        first_inference = self._first is None and self._snapshot.training is None
+        training = first_inference and any(module.training for module in self.model.modules())
         if training and differs_in_training(self.model, trial.form, trial.examples, trial.probe):
             message = "the model is in training mode, and behaves differently there; it is compiled as in eval()"
             found.append(HalWarning(message, code="eval-mode", help="call model.eval() first"))
@@ -198,7 +212,7 @@ class Program:
         with self._gate.alone():
             every = slots(self.model)
             self._state = {name: every[name] for name in self._state if name in every}
-            snapshot = Snapshot(self.model, self.target.precision, self._state)
+            snapshot = self._read()
             stale = dict(self._variants)
             try:
                 if snapshot.blueprint == self._snapshot.blueprint:
@@ -207,9 +221,17 @@ class Program:
                             del stale[signature]
             finally:
                 self._drop(stale)
-                self._snapshot = snapshot
+                self._take(snapshot)
                 self._binder = Binder(self.model)
-                self.bare_request = self.target.request(snapshot.for_backend())
+
+    def _read(self) -> Snapshot:
+        training = training_of(self.model, self._optimizer) if self.target.config.training else None
+        self._optimizer = training and training.optimizer
+        return Snapshot(self.model, self.target.precision, self._state, training)
+
+    def _take(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.bare_request = self.target.request(snapshot.for_backend(), training=snapshot.training)
 
     def _drop(self, signatures: Iterable[Any]) -> None:
         for signature in list(signatures):

@@ -7,6 +7,7 @@ from typing import Any, Collection
 import torch
 from torch import nn
 
+from hal.contract.records import Training
 from hal.errors import ModelLoadError
 from hal.model.changes import Watch, blueprint
 from hal.model.flat import in_precision
@@ -16,10 +17,13 @@ from hal.model.shadow import in_eval, shadow
 class Snapshot:
     """Shadows of the model, and the means to notice that it has changed since. `state` may change freely."""
 
-    def __init__(self, model: nn.Module, precision: torch.dtype | None, state: Collection[str]) -> None:
+    def __init__(
+        self, model: nn.Module, precision: torch.dtype | None, state: Collection[str], training: Training | None
+    ) -> None:
         self.watch = Watch(model, state)
         self.blueprint = blueprint(model, state)
-        self.reference = in_eval(model)
+        self.training = training
+        self.reference = in_eval(model) if training is None else shadow(model)
         self.shared: dict[Any, Any] = {}
         self._converted = self.reference if precision is None else converted(self.reference, precision)
 

@@ -100,4 +100,8 @@ def _beyond_abilities(config: Config, backend: Backend) -> list[HalError]:
         able = [name for name, plugin in registry().backends.items() if plugin.backend.training]
         others = f", or use a backend that trains: {', '.join(able)}" if able else ""
         refuse("does not support training", f"remove training and optimizer{others}")
+    elif config.optimizer is not None and not config.training:
+        problems.append(
+            ConfigError("an optimizer is given, but training is off", code="invalid-value", help="add training=True")
+        )
     return problems

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Sequence
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from hal.contract.records import Batching
 from hal.contract.request import Request
 from hal.contract.stages import stage
-from hal.errors import InputError, ModelLoadError
+from hal.errors import IncompatibleConfigError, InputError, ModelLoadError
 from hal.facade.snapshot import Snapshot, converted
 from hal.facade.target import Target
+from hal.facade.training import find_loss
 from hal.model.calls import Call, Form, plain, refuse_exotic, spec_of
 from hal.model.flat import FlatModule, Outcome
 from hal.model.probe import probe
@@ -35,13 +37,19 @@ class Trial:
             self.inputs = [plain(tensor).clone(memory_format=torch.contiguous_format) for tensor in call.tensors]
             self.examples = self.micro_batches(self.inputs)[0]
             self.probe = probe(snapshot.reference, call.form, self.examples)
+            self.loss = 0 if snapshot.training is None else find_loss(self.probe.outcome.names, self.probe.results)
+            self._refuse_unfollowable_writes()
 
-    def request(self) -> Request:
+    def request(self, snapshot: Snapshot | None = None) -> Request:
         """A request to compile this signature."""
-        return make_request(self.target, self.snapshot, self.form, self.probe.outcome, self.examples)
+        return make_request(
+            self.target, snapshot or self.snapshot, self.form, self.probe.outcome, self.inputs, self.loss
+        )
 
-    def verifier(self) -> Verifier:
-        """Eager's side of verification."""
+    def verifier(self, expected: Sequence[Tensor] | None = None) -> Verifier:
+        """Eager's side of verification, with results that are `expected` if those are known."""
+        if expected is None:
+            expected = self.probe.results if self.batching is None else self.eager(self.inputs, None)
         weights = [slot.tensor for slot in slots(self.snapshot.reference).values()]
         dtypes = [tensor.dtype for tensor in (*weights, *self.inputs)]
         precision, config = self.target.precision, self.target.config
@@ -50,7 +58,7 @@ class Trial:
         return Verifier(
             eager=self.eager,
             examples=self.inputs,
-            expected=self.probe.results if self.batching is None else self.eager(self.inputs, None),
+            expected=expected,
             input_names=self.form.tensor_names(),
             output_names=self.probe.outcome.names,
             working=working,
@@ -85,16 +93,33 @@ class Trial:
                 )
         return [[tensor.chunk(factor)[index] for tensor in inputs] for index in range(factor)]
 
+    def _refuse_unfollowable_writes(self) -> None:
+        written, batching = self.probe.written, self.batching
+        if self.snapshot.training is not None:
+            tensors = self.snapshot.training.tensors
+            refused, why = [name for name in written if isinstance(tensors[name], torch.nn.Parameter)], "in training"
+        else:
+            refused, why = written if batching and batching.factor > 1 else [], "when the batch is split"
+        for index in self.probe.outcome.mutated if batching else ():
+            if batching and batching.join([self.examples[index]] * batching.factor).shape != self.inputs[index].shape:
+                refused, why = [self.form.tensor_names()[index]], "unless every micro-batch's results come back"
+        if refused:
+            raise IncompatibleConfigError(
+                f"forward writes to {refused[0]}, which cannot be followed {why}",
+                help="return the new value instead of writing it",
+            )
+
 
 def make_request(
-    target: Target, snapshot: Snapshot, form: Form, outcome: Outcome, examples: Sequence[Tensor]
+    target: Target, snapshot: Snapshot, form: Form, outcome: Outcome, inputs: Sequence[Tensor], loss: int
 ) -> Request:
     """A request over a new shadow of the snapshot."""
     model = snapshot.for_backend()
     return target.request(
         model,
-        inputs=tuple(examples),
+        inputs=tuple(inputs),
         input_names=form.tensor_names(),
+        training=snapshot.training and replace(snapshot.training, loss=loss),
         shared=snapshot.shared,
         _module=FlatModule(model, form, outcome, target.precision),
     )

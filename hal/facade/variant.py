@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -13,8 +12,6 @@ from torch import Tensor
 
 from hal.contract.executable import Executable
 from hal.contract.records import Device
-from hal.contract.request import Request
-from hal.contract.stages import stage
 from hal.errors import (
     CompileError,
     ExecutionError,
@@ -23,14 +20,12 @@ from hal.errors import (
     UnavailableError,
     VerificationError,
 )
-from hal.facade.reports import Report
 from hal.facade.snapshot import Snapshot
 from hal.facade.trial import Trial, make_request
 from hal.model.calls import Call, plain, refuse_overlap
 from hal.model.shadow import Slot
 from hal.model.tree import Builder
 from hal.registry.calls import Plugin
-from hal.verify.verifier import Verdict
 
 log = logging.getLogger("hal")
 
@@ -45,7 +40,8 @@ class Variant:
         self._plugin = trial.target.plugin
         self._form = trial.form
         self._outcome = trial.probe.outcome
-        self._examples = trial.examples
+        self._inputs = trial.inputs
+        self._loss = trial.loss
         self._route = route
         self._device = device
         self.close = weakref.finalize(self, _close, self._plugin, executable)
@@ -106,7 +102,7 @@ class Variant:
 
     def refresh(self, snapshot: Snapshot) -> bool:
         """Give the executable new weights; False if it cannot take them."""
-        request = make_request(self._target, snapshot, self._form, self._outcome, self._examples)
+        request = make_request(self._target, snapshot, self._form, self._outcome, self._inputs, self._loss)
         with self._plugin.translating("refresh", ExecutionError):
             return self.executable.refresh(replace(request, route=self._route))
 
@@ -122,40 +118,6 @@ class Variant:
             backend=self._device.backend,
             stage="run",
         )
-
-
-def compile_variant(trial: Trial, request: Request, device: Device) -> tuple[Variant, Report]:
-    """Take the backend's first route that compiles and verifies."""
-    plugin, config = trial.target.plugin, trial.target.config
-    unverified = None
-    if not config.verify:
-        unverified = Verdict(reason="verification was switched off")
-    elif device.status == "compile-only":
-        unverified = Verdict(reason=f"the device {device.name!r} can only compile")
-    failures: dict[str | None, HalError] = {}
-    routes: Sequence[str | None] = plugin.routes(request)
-    for route in routes or [None]:
-        try:
-            with ExitStack() as undo:
-                variant = Variant(trial, plugin.compile(replace(request, route=route)), route, device)
-                undo.callback(variant.close)
-                with stage("verify"):
-                    verdict = unverified or trial.verifier().verify(variant.run_to_verify)
-                undo.pop_all()
-        except (CompileError, VerificationError, ExecutionError, UnavailableError) as error:
-            failures[route] = error
-            if error.stage == "export":  # Every route starts from the same graph.
-                break
-            log.info("route %s was rejected: %s", route, error.message)
-            continue
-        rejected = {str(name): error.message for name, error in failures.items()}
-        report = Report(plugin.backend.name, device.name, route, config.precision, rejected_routes=rejected)
-        return variant, replace(report, **asdict(verdict))
-    (first_route, first), *others = failures.items()
-    if first_route is not None and first.stage != "export":
-        first.notes.append(f"on the route {first_route}")
-        first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
-    raise first
 
 
 def _write(tensor: Tensor, value: Tensor) -> None:

@@ -41,6 +41,10 @@ class Watch:
             or sum(map(len, self._parents)) != self._children
         )
 
+    def accept(self) -> None:
+        """Take writes so far as known: a training step's own are no news to the backend."""
+        self._versions = list(map(_version, self._tensors))
+
     def moved(self) -> bool:
         """Whether a tensor's memory was swapped, as by `model.half()` or `weight.data = ...`."""
         return self._read_addresses() != self._addresses

@@ -12,10 +12,11 @@ from torch import Tensor
 from hal.errors import HalError, PluginError, VerificationError, summarize
 from hal.model.calls import spec_of
 from hal.verify.second_input import second_input
-from hal.verify.tolerance import NOISE_ALLOWANCE, TOLERANCES, Difference, coarsest, compare, numbers
+from hal.verify.tolerance import NOISE_ALLOWANCE, TOLERANCES, Difference, coarsest, compare, numbers, scale_of
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
+_RUINED = 0.1
 _REMEDY = "try another route or backend; if a difference of this size is acceptable, set rtol and atol"
 
 
@@ -74,12 +75,12 @@ class Verifier:
                 raise _breach("a later call overwrote an earlier result")
             differences += self._judge(actual, expected, varied, "a second input")
             second = "checked"
-        return Verdict(
-            verified=True,
-            max_abs_error=max((d.largest for d in differences), default=0.0),
-            max_scaled_error=max((d.largest / d.scale for d in differences if d.scale), default=0.0),
-            second_input=second,
-        )
+        return _passed(differences, second)
+
+    def verify_once(self, run: Run) -> Verdict:
+        """As `verify`, on the examples alone: a training step changes the model that a second would meet."""
+        differences = self._judge(self._run(run, self.examples), self.expected, self.examples, "the examples")
+        return _passed(differences, "not used in training")
 
     def _run(self, run: Run, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         copies = [tensor.clone() for tensor in inputs]
@@ -110,7 +111,9 @@ class Verifier:
             difference = compare(got, want, rtol, self.atol)
             if difference.wrong and not overridden:
                 rounding = rounding or self._eager_rounding(inputs, expected)
-                if _is_rounding(got, rounding[0][index], rounding[1][index], working, inputs):
+                coarse, precise = rounding[0][index], rounding[1][index]
+                excusable = not (self.lowered and _is_ruined(coarse, precise))
+                if excusable and _is_rounding(got, coarse, precise, working, inputs):
                     differences.append(difference)
                     continue
             if difference.wrong:
@@ -149,6 +152,24 @@ class Verifier:
             notes=notes,
             help=remedy,
         )
+
+
+def _passed(differences: list[Difference], second: str) -> Verdict:
+    return Verdict(
+        verified=True,
+        max_abs_error=max((d.largest for d in differences), default=0.0),
+        max_scaled_error=max((d.largest / d.scale for d in differences if d.scale), default=0.0),
+        second_input=second,
+    )
+
+
+def _is_ruined(coarse: Tensor, precise: Tensor) -> bool:
+    """Whether eager itself, at a lowered precision, is too far off to excuse anything."""
+    coarse, precise = numbers(coarse), numbers(precise)
+    if not precise.is_floating_point() or coarse.shape != precise.shape:
+        return False
+    usable = precise.abs() < 1e4 * (scale_of(precise) or 1)
+    return not (coarse - precise)[usable].norm() <= _RUINED * precise[usable].norm()
 
 
 def _is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtype, inputs: Sequence[Tensor]) -> bool:

@@ -5,10 +5,10 @@ import pytest
 from hal.conformance.case import Subject
 from hal.conformance.guarantees import CASES
 
-BACKENDS = ["torch"] + (["mhlo"] if sys.version_info >= (3, 11) else [])
+BACKENDS = [("torch", "cpu"), ("ipu", "emulator")] + [("mhlo", "cpu")] * (sys.version_info >= (3, 11))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("backend", "device"), BACKENDS)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_guarantee(case, backend):
-    case.run(Subject({"backend": backend}))
+def test_guarantee(case, backend, device):
+    case.run(Subject({"backend": backend, "device": device}))

@@ -1,0 +1,1 @@
+"""The options, and Graphcore's ipu_config.json."""

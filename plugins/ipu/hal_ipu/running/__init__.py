@@ -1,0 +1,1 @@
+"""Running a plan: through PopTorch, or on the emulator."""
