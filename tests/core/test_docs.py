@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 import hal
+from hal_ipu import IpuOptions
+from hal_mhlo import MhloOptions
+from hal_native import TorchOptions
 from support.models import mlp
 
 ROOT = Path(__file__).parents[2]
@@ -24,8 +27,10 @@ def test_error_codes_are_documented_and_none_is_stale():
     assert {code for code in documented if f'"{code}"' not in source} == set()
 
 
-def test_every_config_field_is_documented():
-    assert [name for name in hal.Config.model_fields if f"`{name}`" not in DOCS] == []
+@pytest.mark.parametrize("schema", [hal.Config, IpuOptions, MhloOptions, TorchOptions])
+def test_every_field_and_option_is_documented(schema):
+    names = {re.sub("^inference_", "", name) for name in schema.model_fields}
+    assert [name for name in names if f"`{name}`" not in DOCS] == []
 
 
 if sys.version_info >= (3, 11):

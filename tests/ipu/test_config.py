@@ -83,11 +83,11 @@ def test_published_config_plans_for_its_architecture(tmp_path, name):
 
 
 def test_file_folder_and_hub_read_alike(tmp_path, monkeypatch):
-    path = write(tmp_path, {"layers_per_ipu": [1, 2]}, "IPU_Config.JSON")
+    path = write(tmp_path, {"Layers_Per_IPU": [1.0, 2.0]}, "IPU_Config.JSON")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name: str(path))
     for source in (path, tmp_path, "hf:some/config"):
         config = resolve_config(source, {})
-        assert (config.backend, config.options["layers_per_ipu"]) == ("ipu", [1, 2])
+        assert (config.backend, settings(config).layers_per_ipu) == ("ipu", [1, 2])
 
 
 def test_plain_keys_of_a_graphcore_file_are_for_training_but_options_serve_both(tmp_path):

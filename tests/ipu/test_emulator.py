@@ -89,7 +89,7 @@ def test_training_matches_eager_step_for_step(kind, tied, serialization):
     optimizers = [kind(each.parameters(), lr=0.01, weight_decay=0.1) for each in (model, eager)]
     schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in optimizers]
     options = {"layers_per_ipu": [1, 1], "gradient_accumulation_steps": 7, "device_iterations": 2, **serialization}
-    options.update(replication_factor=2, output_mode="all")
+    options.update(replication_factor=2, output_mode="all", execution="sharded")
     compiled = emulate(model, (tokens(28), tokens(28)), options, training=True, optimizer=optimizers[0])
     assert compiled.report.verified
     torch.testing.assert_close(model.state_dict(), eager.state_dict(), rtol=0, atol=0)

@@ -72,7 +72,7 @@ def test_list_that_upstream_ignores_gets_a_warning():
 @pytest.mark.parametrize("splits", [[0, 2, 2, -1], [0, 0], [0, 3, 0, 2]])
 @pytest.mark.parametrize("layer", ["embedding", "projection"])
 def test_bad_splits(layer, splits):
-    with pytest.raises(ValueError, match="splits_per_ipu.* is invalid"):
+    with pytest.raises(ValueError, match=r"splits_per_ipu.* is invalid"):
         compile(4, **{f"serialized_{layer}_splits_per_ipu": splits})
 
 

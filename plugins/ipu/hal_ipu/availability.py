@@ -87,7 +87,7 @@ def _sdk_trouble(found: dict[str, Any]) -> UnavailableError:
         return UnavailableError(
             "PopTorch is not installed",
             code="sdk-missing",
-            help=f"pip install the poptorch wheel from Graphcore's Poplar SDK, on Python 3.8 with torch 2.0.1{_REHEARSE}",
+            help=f"install the poptorch wheel of Graphcore's Poplar SDK, on Python 3.8 with torch 2.0.1{_REHEARSE}",
         )
     if found["state"] == "wrong-torch":
         return UnavailableError(

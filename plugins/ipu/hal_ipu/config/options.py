@@ -96,7 +96,9 @@ class IpuOptions(Options):
             return values
         names = {key: str(key).strip().lower() for key in values}
         pod = next((str(values[key] or "default").lower() for key in values if names[key] == "pod_type"), "default")
-        current = {key: _for_pod(key, value, pod) for key, value in values.items() if names[key] not in UNUSED_KEYS}
+        current = {
+            key: _whole(_for_pod(key, value, pod)) for key, value in values.items() if names[key] not in UNUSED_KEYS
+        }
         unused = [name for name in names.values() if name in UNUSED_KEYS]
         if unused and isinstance(current.get("unused_keys", []), list):
             current["unused_keys"] = [*current.get("unused_keys", []), *unused]
@@ -127,3 +129,10 @@ def _for_pod(key: Any, value: Any, pod: str) -> Any:
     if pod not in entries:
         raise ValueError(f"{key} has no entry for {pod!r}; set pod_type to one of: {', '.join(entries)}")
     return entries[pod]
+
+
+def _whole(value: Any) -> Any:
+    """Some tools write 4 as 4.0."""
+    if isinstance(value, (list, tuple)):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
