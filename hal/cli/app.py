@@ -1,8 +1,9 @@
 """The commands and their flags. Whatever needs torch is imported inside a command, so --help is quick."""
 
+import os
 import sys
 from pathlib import Path
-from typing import List, Optional
+from typing import Any, Dict, List, Optional
 
 import typer
 
@@ -23,6 +24,7 @@ MODEL = typer.Argument(
 )
 BACKEND = typer.Option(None, "--backend", "-b", help="A backend from `hal devices`. The default is mhlo.")
 DEVICE = typer.Option(None, "--device", "-d", help="A device from `hal devices`. The default is the first real one.")
+ROUTE = typer.Option(None, "--route", help="One of the backend's routes. The default is the first that verifies.")
 CONFIG = typer.Option(None, "--config", "-c", metavar="FILE", help="A TOML, JSON or YAML config. Flags override it.")
 INPUT = typer.Option(
     None,
@@ -40,7 +42,9 @@ TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle
 EMIT = typer.Option(None, "--emit", metavar="STAGE", help="Print the IR: torch, stablehlo (or mhlo) or linalg.")
 OUTPUT = typer.Option(None, "--output", "-o", metavar="OUT", help="Write the IR to this file instead.")
 JSON = typer.Option(False, "--json", help="Print the result, or the error, as JSON.")
-DEBUG = typer.Option(False, "--debug", help="Show tracebacks and hal's log.")
+DEBUG = typer.Option(
+    False, "--debug", help="Show tracebacks and hal's log; find the operator at fault in a wrong result."
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -68,6 +72,7 @@ def compile(
     model: str = MODEL,
     backend: Optional[str] = BACKEND,
     device: Optional[str] = DEVICE,
+    route: Optional[str] = ROUTE,
     config: Optional[str] = CONFIG,
     inputs: Optional[List[str]] = INPUT,
     settings: Optional[List[str]] = SET,
@@ -85,14 +90,14 @@ def compile(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields = {"backend": backend, "device": device, "precision": precision, "fallback": fallback}
+        fields = {"backend": backend, "device": device, "route": route, "precision": precision, "fallback": fallback}
         job = Job(
             model,
             config,
             inputs or [],
             settings or [],
             trust,
-            {**fields, "verify": verify, "timeout": timeout},
+            {**fields, "verify": verify, "timeout": timeout, "debug": debug or None},
         )
         terminal.show_compiled(*job.compile(emit, output))
 
@@ -102,6 +107,7 @@ def check(
     model: str = MODEL,
     backend: Optional[str] = BACKEND,
     device: Optional[str] = DEVICE,
+    route: Optional[str] = ROUTE,
     config: Optional[str] = CONFIG,
     inputs: Optional[List[str]] = INPUT,
     settings: Optional[List[str]] = SET,
@@ -117,7 +123,7 @@ def check(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields = {"backend": backend, "device": device, "precision": precision, "fallback": fallback}
+        fields = {"backend": backend, "device": device, "route": route, "precision": precision, "fallback": fallback}
         job = Job(
             model,
             config,
@@ -127,6 +133,43 @@ def check(
             {**fields, "verify": verify, "timeout": timeout},
         )
         terminal.show_check(job.check())
+
+
+FILTER = typer.Option(None, "--filter", "-k", metavar="TEXT", help="Run the cases whose names hold this. Repeatable.")
+WIDE = typer.Option(False, "--wide", help="Run PyTorch's operator database instead of the suite's own cases.")
+DTYPE = typer.Option(None, "--dtype", help="A dtype for --wide. Repeatable. The default is float32.")
+JOBS = typer.Option(None, "--jobs", "-j", min=1, help="Worker processes. The default is one for each core, up to 8.")
+CASE_TIMEOUT = typer.Option(120.0, "--timeout", metavar="SECONDS", help="The time limit for each case.")
+
+
+@app.command()
+def conformance(
+    backend: Optional[str] = BACKEND,
+    device: Optional[str] = DEVICE,
+    route: Optional[str] = ROUTE,
+    settings: Optional[List[str]] = SET,
+    patterns: Optional[List[str]] = FILTER,
+    wide: bool = WIDE,
+    dtypes: Optional[List[str]] = DTYPE,
+    jobs: Optional[int] = JOBS,
+    timeout: float = CASE_TIMEOUT,
+    json: bool = JSON,
+    debug: bool = DEBUG,
+) -> None:
+    """Compare a backend with eager PyTorch on operators, modules, models and the calling guarantees."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.jobs import parse_settings
+        from hal.conformance import Suite
+
+        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route}
+        given = {name: value for name, value in fields.items() if value is not None}
+        suite = Suite(
+            wide=dtypes or ["float32"] * wide, timeout=timeout, options=parse_settings(settings or []), **given
+        )
+        chosen = suite.select(patterns or [])
+        with terminal.counting(len(chosen)) as advance:
+            report = suite.run(chosen, jobs or min(os.cpu_count() or 1, 8), advance)
+        terminal.show_conformance(report)
 
 
 def main() -> None:

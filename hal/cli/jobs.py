@@ -76,7 +76,7 @@ class Job:
 
     def _config(self) -> Config:
         overrides = {name: value for name, value in self.fields.items() if value is not None}
-        options = dict(map(_setting, self.settings))
+        options = parse_settings(self.settings)
         return resolve_config(self.config_file, {**overrides, **({"options": options} if options else {})})
 
     def _load(self, config: Config) -> tuple[nn.Module, Any]:
@@ -93,6 +93,11 @@ class Job:
         if config.inputs is not None or defaults is None:
             return model, config.inputs
         return model, Defaults(defaults)
+
+
+def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
+    """The values of --set as options."""
+    return dict(map(_setting, settings))
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -12,21 +13,23 @@ import traceback
 import warnings
 from dataclasses import asdict
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from hal.errors import HalError, HalWarning, summarize
 
 if TYPE_CHECKING:
+    from hal.conformance import Result, SuiteReport
     from hal.contract.records import Device, Table
     from hal.facade.reports import CheckReport, Report
 
 _STATUS_STYLES = {"ready": "green", "simulated": "cyan", "compile-only": "cyan", "busy": "yellow"}
-_INSTANT_STAGES = {"config", "discovery", "availability", "compile"}
+_INSTANT_STAGES = {"config", "discovery", "availability", "compile", "conformance"}
 _BAR_WIDTH = 16
 _PIPED_WIDTH = 160
 
@@ -122,6 +125,38 @@ class Terminal(logging.Handler):
             self._results.append(_dump({**report.to_dict(), **first}))
         else:
             self._results += [*map(_facts, report.tables), _text(str(report)).plain]
+
+    @contextlib.contextmanager
+    def counting(self, total: int) -> Iterator[Callable[[Result], None]]:
+        """A progress bar over conformance cases; or, where stderr is no terminal, a line for each."""
+        if self._status is None:
+            done = itertools.count(1)
+            yield lambda result: self._say(f"[{next(done)}/{total}] {result.name}: {result.outcome}")
+            return
+        self._status.stop()
+        with Progress(
+            *Progress.get_default_columns(), MofNCompleteColumn(), console=self._errors, transient=True
+        ) as bar:
+            task = bar.add_task("conformance", total=total)
+            yield lambda result: bar.advance(task)
+
+    def show_conformance(self, report: SuiteReport) -> None:
+        """The result of `hal conformance`: every case that did not simply pass, then the counts."""
+        self._exit_code = 0 if report.ok else 1
+        if self._json:
+            self._results.append(_dump(report.to_dict()))
+            return
+        table = _table(["case", "outcome", "details"])
+        for result in report.results:
+            if result.problem or result.outcome not in ("pass", "excluded"):
+                known = result.known and f"known: {result.known}"
+                details = [result.problem and f"FAILED: {result.problem}", known or result.detail, result.stderr[:1000]]
+                outcome = _text(result.outcome, "red" if result.problem else "yellow")
+                table.add_row(_text(result.name), outcome, _text("\n".join(filter(None, details))))
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in report.counts.items())
+        self._results += [table] * bool(table.rows)
+        self._results += [_text(f"FAILED: the known failure {pattern!r} names no case") for pattern in report.stale]
+        self._results.append(f"{report.backend} on {report.device} {'conforms' if report.ok else 'fails'}: {counts}")
 
     def _fail(self, error: BaseException) -> None:
         if self._debug:

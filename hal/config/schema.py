@@ -28,6 +28,7 @@ class Config(Options):
 
     backend: str = Field("mhlo", description="a backend's name from `hal devices`")
     device: Optional[str] = Field(None, description="a device's name from `hal devices`, such as 'cpu'")
+    route: Optional[str] = Field(None, description="one of the backend's routes, to try that one alone")
     inputs: Any = Field(None, description="a tensor, a tuple or a dict, of tensors or specs", repr=False)
     precision: Optional[Literal["float32", "bfloat16", "float16"]] = Field(
         None, description="the floating-point type to compute in"
@@ -41,6 +42,7 @@ class Config(Options):
     max_variants: int = Field(32, ge=1, description="how many variants to keep, 1 or more")
     cache: bool = Field(True, description="true to let the backend keep compiled programs on disk")
     timeout: Optional[float] = Field(None, gt=0, description="seconds for a native compiler, above 0")
+    debug: bool = Field(False, description="true to look for the operator at fault after a wrong result or a crash")
     training: bool = Field(False, description="true to make each call a training step")
     optimizer: Any = Field(None, description="a torch optimizer over the model's parameters", repr=False)
     source: Optional[str] = Field(None, description="where the config came from, for errors to name")
@@ -51,7 +53,7 @@ class Config(Options):
         except ValidationError as failure:
             raise first_of(config_errors(failure, fields.get("source"))) from failure
 
-    @field_validator("backend", "device", mode="before")
+    @field_validator("backend", "device", "route", mode="before")
     @classmethod
     def _name(cls, value: Any) -> Any:
         torch = sys.modules.get("torch")

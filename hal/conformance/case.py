@@ -9,14 +9,19 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from hal.errors import summarize
 from hal.facade.compiled import CompiledModel, compile
 from hal.model.calls import spec_of
 from hal.model.tree import Flattener, paths
-from hal.verify.tolerance import TOLERANCES, coarsest, compare
+from hal.verify.tolerance import TOLERANCES, coarsest, compare, is_rounding, numbers
 
 
 class Wrong(AssertionError):
     """The compiled model did not do what eager PyTorch does."""
+
+
+class Excluded(Exception):
+    """The case says nothing about a backend, as when eager PyTorch cannot run it."""
 
 
 class Function(nn.Module):
@@ -47,15 +52,16 @@ class Subject:
 
     def agrees(self, model: Callable[..., Any], *calls: tuple[Any, ...]) -> None:
         """Compile for the first call; then each call's result, and what it mutates, must be eager's."""
-        eager = copy.deepcopy(model)
+        eager, expectations = copy.deepcopy(model), []
+        for arguments in map(copy.deepcopy, calls):
+            try:
+                with torch.no_grad():
+                    expectations.append(copy.deepcopy((eager(*arguments), arguments, _buffers(eager))))
+            except (RuntimeError, NotImplementedError) as error:
+                raise Excluded(f"eager PyTorch cannot run it here: {summarize(error)}") from error
         compiled = self.compile(model, calls[0])
-        for arguments in calls:
-            mine, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
-            with torch.no_grad():
-                expect(compiled(*mine), eager(*theirs))
-            expect(mine, theirs, "arguments")
-            if isinstance(eager, nn.Module):
-                expect(dict(compiled.named_buffers()), dict(eager.named_buffers()), "buffers")
+        for arguments, expected in zip(map(copy.deepcopy, calls), expectations):
+            expect((compiled(*arguments), arguments, _buffers(model)), expected, "(result, arguments, buffers)")
 
     def close(self) -> None:
         """Release everything that was compiled."""
@@ -72,15 +78,25 @@ class Case:
     basic: bool = False
 
 
-def expect(actual: Any, expected: Any, name: str = "result") -> None:
-    """Raise `Wrong` unless structure, shapes, dtypes and values agree."""
-    got, want = Flattener(), Flattener()
+def expect(actual: Any, expected: Any, name: str = "result", precise: Any = None) -> None:
+    """Raise `Wrong` unless structure, shapes, dtypes and values agree.
+
+    With eager's `precise` result in a finer type, a value may be about as far from that as `expected` is.
+    """
+    got, want, finer = Flattener(), Flattener(), Flattener()
     structure = want.visit(expected)
     if got.visit(actual) != structure:
         raise Wrong(f"{name} is {actual!r:.200}, but eager gives {expected!r:.200}")
+    finer.visit(expected if precise is None else precise)
     names = [path for path, node in paths(structure, name) if node.kind == "tensor"]
-    for path, mine, theirs in zip(names, got.tensors, want.tensors):
-        _expect_tensor(mine, theirs, path)
+    for path, mine, theirs, exact in zip(names, got.tensors, want.tensors, finer.tensors):
+        require(spec_of(mine) == spec_of(theirs), f"{path} is {spec_of(mine)}, but eager gives {spec_of(theirs)}")
+        working = coarsest([theirs.dtype])
+        difference = compare(mine, theirs, TOLERANCES[working], None)
+        if difference.wrong and (precise is None or not is_rounding(mine, theirs, exact, working, ())):
+            at = difference.worst
+            values = f"at {list(at)} it is {numbers(mine)[at].item():.7g}, not {numbers(theirs)[at].item():.7g}"
+            raise Wrong(f"{path} has {difference.wrong} wrong values: {values}")
 
 
 def require(condition: object, problem: str) -> None:
@@ -89,10 +105,5 @@ def require(condition: object, problem: str) -> None:
         raise Wrong(problem)
 
 
-def _expect_tensor(actual: Tensor, expected: Tensor, name: str) -> None:
-    require(
-        spec_of(actual) == spec_of(expected),
-        f"{name} is {spec_of(actual)}, but eager gives {spec_of(expected)}",
-    )
-    difference = compare(actual, expected, TOLERANCES[coarsest([expected.dtype])], None)
-    require(not difference.wrong, f"{name} has {difference.wrong} wrong values, by up to {difference.largest:.3g}")
+def _buffers(model: object) -> dict[str, Tensor]:
+    return dict(model.named_buffers()) if isinstance(model, nn.Module) else {}

@@ -63,5 +63,10 @@ def hal_dry_run(request: Request) -> None:
 
 
 @hookspec(firstresult=True)
+def hal_known_failures(request: Request) -> Mapping[str, str] | None:
+    """Conformance cases that fail with this config and device: wildcard patterns of names, each with why."""
+
+
+@hookspec(firstresult=True)
 def hal_compile(request: Request) -> Executable | None:
     """Compile `request.module` for the shapes and dtypes of `request.inputs`."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Iterable
 
 from torch import nn
 
 from hal.contract.records import Finding
-from hal.errors import HalError, HalWarning
+from hal.errors import HalError, HalWarning, UnsupportedOperatorError
 from hal.facade.compiled import source_model
 from hal.facade.concurrency import compiling
 from hal.facade.configuring import ConfigLike, every_error, resolve_config
 from hal.facade.program import Program
 from hal.facade.reports import CheckReport
+from hal.facade.routes import routes_of
 from hal.facade.target import resolve_target
 from hal.model.isolation import isolated
 
@@ -51,7 +53,14 @@ def _check_program(program: Program, report: CheckReport) -> None:
     request = trial.request()
     _record(report, [*program.warnings_from(trial), *target.validate(request)])
     if report.available:
-        target.plugin.dry_run(request)
+        try:
+            target.plugin.dry_run(replace(request, route=routes_of(target, request)[0]))
+        except UnsupportedOperatorError as error:
+            if not target.config.fallback:
+                raise
+            _record(
+                report, [HalWarning(f"{operator} will run in PyTorch", code="fallback") for operator in error.operators]
+            )
 
 
 def _record(report: CheckReport, findings: Iterable[Finding]) -> None:

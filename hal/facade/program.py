@@ -17,7 +17,7 @@ from hal.contract.stages import timed
 from hal.errors import ExecutionError, HalError, HalWarning, InputError
 from hal.facade.concurrency import Gate, compiling, refuse_after_fork
 from hal.facade.reports import Report
-from hal.facade.routes import compile_variant
+from hal.facade.routes import compile_variant, routes_of
 from hal.facade.snapshot import Snapshot
 from hal.facade.target import Target
 from hal.facade.training import DEFAULT_LEARNING_RATE, training_of
@@ -63,6 +63,7 @@ class Program:
             self._heed(self.findings())
             if self.target.config.inputs is None:
                 self.target.assert_available(self.bare_request)
+                routes_of(self.target, self.bare_request)
                 self.report.warnings = list(self._warnings.values())
             else:
                 self._compile(*self.examples())

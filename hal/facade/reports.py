@@ -25,6 +25,8 @@ class Report:
     max_scaled_error: float | None = None
     second_input: str | None = None
     fallback_ops: list[str] = field(default_factory=list)
+    compiled_share: float = 1.0
+    """The share of the graph's operators that the backend compiled."""
     cache_hit: bool = False
     rejected_routes: dict[str, str] = field(default_factory=dict)
     warnings: list[HalWarning] = field(default_factory=list)
@@ -48,7 +50,7 @@ class Report:
             ("inputs", ", ".join(f"{name}={spec}" for name, spec in self.inputs.items())),
             ("verified", self._verdict()),
             ("second input", self.second_input),
-            ("fallback", ", ".join(self.fallback_ops)),
+            ("fallback", self.fallback_ops and f"{', '.join(self.fallback_ops)} ({self.compiled_share:.0%} compiled)"),
             ("time", self._times()),
         ]
         return "\n".join(f"{label:<13}{text}" for label, text in rows if text)

@@ -5,48 +5,116 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import Sequence
+from typing import Any, Sequence
 
+from hal.contract.executable import Executable
 from hal.contract.records import Device, Training
 from hal.contract.request import Request
 from hal.contract.stages import stage
-from hal.errors import CompileError, ExecutionError, HalError, UnavailableError, VerificationError
+from hal.errors import (
+    CompileError,
+    CompilerCrashError,
+    ConfigError,
+    ExecutionError,
+    HalError,
+    UnavailableError,
+    UnsupportedOperatorError,
+    VerificationError,
+    suggest,
+    summarize,
+)
 from hal.facade.reports import Report
 from hal.facade.snapshot import Snapshot
+from hal.facade.target import Target
 from hal.facade.training import copied, eager_steps, verify_update
 from hal.facade.trial import Trial
 from hal.facade.variant import Variant
 from hal.model.flat import FlatModule
+from hal.registry.calls import Plugin
+from hal.verify.second_input import second_input
 from hal.verify.verifier import Verdict
 
 log = logging.getLogger("hal")
 
 
+def routes_of(target: Target, request: Request) -> Sequence[str | None]:
+    """The routes to try. A backend that has only one has no name for it."""
+    routes, forced = target.plugin.routes(request), target.config.route
+    if forced is not None and forced not in routes:
+        raise ConfigError(
+            f"the {target.plugin.backend.name} backend has no route {forced!r} for these options and this device",
+            code="invalid-value",
+            help=suggest(forced, routes),
+        )
+    return [forced] if forced is not None or not routes else routes
+
+
 def compile_variant(trial: Trial, request: Request, device: Device) -> tuple[Variant, Report]:
-    """Try each route in turn. If all fail, raise the first one's error."""
+    """Try each route whole; then, if allowed, with fallback. If all fail, raise the first one's error."""
     plugin, config = trial.target.plugin, trial.target.config
     failures: dict[str | None, HalError] = {}
-    routes: Sequence[str | None] = plugin.routes(request)
-    for route in routes or [None]:
+    attempts: list[tuple[str | None, HalError | None]] = [(route, None) for route in routes_of(trial.target, request)]
+    for route, refusal in attempts:
         try:
-            variant, verdict = _attempt(trial, replace(request, route=route), device)
+            variant, verdict = _attempt(trial, replace(request, route=route), device, refusal)
         except (CompileError, VerificationError, ExecutionError, UnavailableError) as error:
             failures[route] = error
             if error.stage == "export":  # Every route starts from the same graph.
                 break
+            if isinstance(error, UnsupportedOperatorError) and config.fallback and refusal is None and request._graphs:
+                attempts.append((route, error))
             log.info("route %s was rejected: %s", route, error.message)
             continue
-        rejected = {str(name): error.message for name, error in failures.items()}
-        report = Report(plugin.backend.name, device.name, route, config.precision, rejected_routes=rejected)
+        report = Report(plugin.backend.name, device.name, route, config.precision)
+        if refusal is None:
+            report.rejected_routes = {str(name): error.message for name, error in failures.items()}
+        else:
+            partitioned: Any = variant.executable
+            report.fallback_ops, report.compiled_share = partitioned.operators, partitioned.compiled_share
         return variant, replace(report, **asdict(verdict))
     (first_route, first), *others = failures.items()
-    if first_route is not None and first.stage != "export":
+    if first_route is not None and first.stage != "export" and not isinstance(first, UnsupportedOperatorError):
         first.notes.append(f"on the route {first_route}")
         first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
+    if request._graphs and (
+        isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
+    ):
+        _investigate(first, trial, replace(request, route=first_route))
     raise first
 
 
-def _attempt(trial: Trial, request: Request, device: Device) -> tuple[Variant, Verdict]:
+def _compile(plugin: Plugin, request: Request, refusal: HalError | None) -> Executable:
+    if not isinstance(refusal, UnsupportedOperatorError):
+        return plugin.compile(request)
+    from hal.graph.fallback import compile_partitioned
+
+    with plugin.translating("partition", CompileError):
+        return compile_partitioned(request, refusal, plugin.compile)
+
+
+def _investigate(error: HalError, trial: Trial, request: Request) -> None:
+    """Add the first operator at fault to the error, and a way to reproduce it."""
+    if not request.config.debug:
+        error.notes.append("debug=True (--debug) finds the first operator at fault")
+        return
+    from hal.graph import describe
+    from hal.graph.bisection import find_fault
+    from hal.graph.reproducer import write_reproducer
+
+    trials = [trial.inputs, second_input(trial.inputs, request.input_names)]
+    try:
+        with stage("bisect"):
+            fault = find_fault(request, trials, trial.target.plugin.compile)
+        if fault is None:
+            error.notes.append("bisection found no operator at fault: the backend agrees with the captured graph")
+            return
+        error.notes.insert(0, f"the first operator at fault is {describe(fault.node)}")
+        error.notes.insert(1, f"to reproduce it: {write_reproducer(fault, request)}")
+    except Exception as failure:  # The error that is being explained matters more than this one.
+        error.notes.append(f"looking for the operator at fault failed: {summarize(failure)}")
+
+
+def _attempt(trial: Trial, request: Request, device: Device, refusal: HalError | None) -> tuple[Variant, Verdict]:
     verdict = None
     if not request.config.verify:
         verdict = Verdict(reason="verification was switched off")
@@ -55,7 +123,7 @@ def _attempt(trial: Trial, request: Request, device: Device) -> tuple[Variant, V
     elif request.training is not None:
         verdict = _verify_training(trial, request.training, request.route, device)
     with ExitStack() as undo:
-        variant = Variant(trial, trial.target.plugin.compile(request), request.route, device)
+        variant = Variant(trial, _compile(trial.target.plugin, request, refusal), request.route, device)
         undo.callback(variant.close)
         with stage("verify"):
             verdict = verdict or trial.verifier().verify(variant.run_to_verify)

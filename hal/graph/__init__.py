@@ -3,5 +3,6 @@
 from hal.graph.capturing import capture
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe, unsupported
+from hal.graph.partitioning import Piece, partition
 
-__all__ = ["Graph", "Weight", "capture", "describe", "unsupported"]
+__all__ = ["Graph", "Piece", "Weight", "capture", "describe", "partition", "unsupported"]

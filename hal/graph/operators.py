@@ -35,5 +35,5 @@ def unsupported(backend: str, reasons: Mapping[fx.Node, str]) -> UnsupportedOper
         f"the {backend} backend cannot compile {', '.join(uses)}",
         operators=operators,
         notes=notes,
-        help="rewrite those lines with other operators, or use another backend",
+        help="set fallback=True (--fallback) to run them in PyTorch, or rewrite those lines",
     )

@@ -78,6 +78,14 @@ class Plugin:
         with self.translating("compile", PluginError):
             return self._each("hal_routes", self._call("hal_routes", request=request), str)
 
+    def known_failures(self, request: Request) -> Mapping[str, str]:
+        """Patterns of conformance cases that are known to fail, with reasons."""
+        with self.translating("conformance", PluginError):
+            known = self._call("hal_known_failures", request=request) or {}
+            if not isinstance(known, Mapping) or not all(isinstance(pattern, str) for pattern in known):
+                raise self._breach("hal_known_failures", known, "a mapping from patterns to reasons")
+            return known
+
     def dry_run(self, request: Request) -> None:
         """Raise what compiling would, as far as the backend can tell quickly."""
         with self.translating("compile", CompileError):

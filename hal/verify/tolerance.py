@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterable
+from typing import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -77,3 +77,19 @@ def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, s
             position, index = divmod(position, size)
             worst.insert(0, index)
     return Difference(float(error.max()), scale, wrong, tuple(worst))
+
+
+def is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtype, inputs: Sequence[Tensor]) -> bool:
+    """Whether `got` is about as near to a more precise run as eager at the same precision is."""
+    if eager.shape != got.shape or precise.shape != got.shape:
+        return False
+    rtol = TOLERANCES[working]
+    if not numbers(got).is_floating_point():
+        flips = compare(eager, precise, rtol, None).wrong
+        return compare(got, precise, rtol, None).wrong <= NOISE_ALLOWANCE * flips
+    noise = float((numbers(eager) - numbers(precise)).abs().nan_to_num(0, 0).max())
+    if not eager.count_nonzero():
+        # Terms that cancel exactly in eager leave a residue where a compiler fuses or reorders them.
+        sizes = [numbers(t).abs().nan_to_num(0, 0).max() for t in inputs if t.is_floating_point() and t.numel()]
+        noise = max(noise, torch.finfo(torch.float32).eps * min(1.0, float(max(sizes, default=0.0))))
+    return not compare(got, precise, rtol, None, slack=NOISE_ALLOWANCE * noise).wrong

@@ -12,7 +12,15 @@ from torch import Tensor
 from hal.errors import HalError, PluginError, VerificationError, summarize
 from hal.model.calls import spec_of
 from hal.verify.second_input import second_input
-from hal.verify.tolerance import NOISE_ALLOWANCE, TOLERANCES, Difference, coarsest, compare, numbers, scale_of
+from hal.verify.tolerance import (
+    TOLERANCES,
+    Difference,
+    coarsest,
+    compare,
+    is_rounding,
+    numbers,
+    scale_of,
+)
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -113,7 +121,7 @@ class Verifier:
                 rounding = rounding or self._eager_rounding(inputs, expected)
                 coarse, precise = rounding[0][index], rounding[1][index]
                 excusable = not (self.lowered and _is_ruined(coarse, precise))
-                if excusable and _is_rounding(got, coarse, precise, working, inputs):
+                if excusable and is_rounding(got, coarse, precise, working, inputs):
                     differences.append(difference)
                     continue
             if difference.wrong:
@@ -170,22 +178,6 @@ def _is_ruined(coarse: Tensor, precise: Tensor) -> bool:
         return False
     usable = precise.abs() < 1e4 * (scale_of(precise) or 1)
     return not (coarse - precise)[usable].norm() <= _RUINED * precise[usable].norm()
-
-
-def _is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtype, inputs: Sequence[Tensor]) -> bool:
-    """Whether `got` is about as near to a more precise run as eager at the same precision is."""
-    if eager.shape != got.shape or precise.shape != got.shape:
-        return False
-    rtol = TOLERANCES[working]
-    if not numbers(got).is_floating_point():
-        flips = compare(eager, precise, rtol, None).wrong
-        return compare(got, precise, rtol, None).wrong <= NOISE_ALLOWANCE * flips
-    noise = float((numbers(eager) - numbers(precise)).abs().nan_to_num(0, 0).max())
-    if not eager.count_nonzero():
-        # Terms that cancel exactly in eager leave a residue where a compiler fuses or reorders them.
-        sizes = [numbers(t).abs().nan_to_num(0, 0).max() for t in inputs if t.is_floating_point() and t.numel()]
-        noise = max(noise, torch.finfo(torch.float32).eps * min(1.0, float(max(sizes, default=0.0))))
-    return not compare(got, precise, rtol, None, slack=NOISE_ALLOWANCE * noise).wrong
 
 
 def _identical(first: Tensor, second: Tensor) -> bool:

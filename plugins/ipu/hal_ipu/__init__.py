@@ -60,6 +60,15 @@ def hal_assert_available(request: Request) -> None:
 
 
 @hookimpl
+def hal_known_failures(request: Request) -> dict[str, str]:
+    return {
+        "op/integers/64_bits": "an IPU has 32-bit integers",
+        "op/float64/*": "an IPU has no float64",
+        "op/bfloat16/*": "an IPU has no bfloat16",
+    }
+
+
+@hookimpl
 def hal_compile(request: Request) -> Executable:
     from hal_ipu.running.emulator import Emulator
     from hal_ipu.running.executor import PopTorchExecutable

@@ -12,8 +12,11 @@ from hal.plugin import Options
 MAX_IPUS = 64
 
 if TYPE_CHECKING:
-    Count = Index = IpuCount = int
-    Layers = Splits = List[int]
+    Count = int
+    Index = int
+    IpuCount = int
+    Layers = List[int]
+    Splits = List[int]
     Share = float
 else:
     Count = conint(strict=True, ge=1)

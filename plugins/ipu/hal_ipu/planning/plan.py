@@ -61,7 +61,8 @@ class Plan:
 
     def loads(self) -> list[int]:
         """Bytes on each IPU. A tied tensor counts once."""
-        loads, seen = [0] * len(self.counts), set()
+        loads = [0] * len(self.counts)
+        seen: set[int] = set()
         for unit in self.units:
             size = sum(self.costs[id(tensor)] for tensor in unit.tensors if id(tensor) not in seen)
             seen.update(map(id, unit.tensors))
@@ -139,7 +140,8 @@ def _from_list(plan: Plan, layers: int) -> list[int]:
 
 
 def _automatic(plan: Plan, model: nn.Module, layers: Sequence[str]) -> list[int]:
-    sizes, seen = [], set()
+    sizes: list[int] = []
+    seen: set[int] = set()
     for layer in layers:
         tensors = {id(t) for unit in plan.units if f"{unit.name}.".startswith(f"{layer}.") for t in unit.tensors}
         sizes.append(sum(plan.costs[tensor] for tensor in tensors - seen))

@@ -59,7 +59,8 @@ class Emulator(Executable):
         self, training: Training, batches: list[list[Tensor]], arithmetic: IpuArithmetic
     ) -> list[Sequence[Tensor]]:
         """Each device iteration is one update, by the mean gradient over its micro-batches and replicas."""
-        prepared, results = self._prepared, []
+        prepared = self._prepared
+        results: list[Sequence[Tensor]] = []
         size = len(batches) // self._settings.iterations
         trained = [piece for piece in prepared.pieces() if piece.tensor.requires_grad]
         buffers = [piece for piece in prepared.pieces() if not isinstance(piece.tensor, torch.nn.Parameter)]

@@ -101,8 +101,8 @@ class _Rows(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
-            return nn.functional.linear(x, self.weight)
-        local = x - self._start
+            return x @ self.weight.t()
+        local: Tensor = x - self._start
         mine = (local >= 0) & (local < len(self.weight))
         rows = nn.functional.embedding(local * mine, self.weight, self._padding)
         return rows * mine.unsqueeze(-1).to(rows.dtype)
@@ -117,13 +117,13 @@ class _Split(nn.Module):
         return torch.cat([part.get_parameter("weight") for part in self.parts])
 
 
-class _SplitEmbedding(_Split, nn.Embedding):  # type: ignore[misc]
+class _SplitEmbedding(_Split, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         found: list[Tensor] = [part(input) for part in self.parts]
         return sum(found[1:], found[0])
 
 
-class _SplitLinear(_Split, nn.Linear):  # type: ignore[misc]
+class _SplitLinear(_Split, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         result = torch.cat([part(input) for part in self.parts], -1)
         return result if self.bias is None else result + self.bias

@@ -15,13 +15,15 @@ from hal_mhlo.lowering.tracing import Unsupported, Value, aten, values_in
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+COMPLEX_RULES: dict[Any, Callable[..., Any]] = {}
+"""Used instead of `RULES` for a call in which anything is complex."""
 
 
-def rule(*operators: Any) -> Callable[[Rule], Rule]:
+def rule(*operators: Any, table: dict[Any, Callable[..., Any]] = RULES) -> Callable[[Rule], Rule]:
     """Register a lowering. It gets every argument of the schema, and may return NotImplemented."""
 
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(operators, function))
+        table.update(dict.fromkeys(operators, function))
         return function
 
     return register
@@ -38,9 +40,10 @@ class Dispatcher:
         if op._schema.is_mutable:
             return self._in_place(op, args, kwargs)
         result = NotImplemented
-        if op in RULES:
+        table = COMPLEX_RULES if any(map(_is_complex, tree_leaves((args, kwargs)))) else RULES
+        if op in table:
             positional, keywords = complete(op, args, kwargs)
-            result = RULES[op](*positional, **keywords)
+            result = table[op](*positional, **keywords)
         if result is NotImplemented:
             result = self._decompose(op, args, kwargs)
         result = tree_map_only(Value, lambda value: value.twin(), result)
@@ -101,3 +104,8 @@ def is_constant(arguments: Any) -> bool:
 def on_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for computing a constant here, wherever the model is."""
     return {name: torch.device("cpu") if name == "device" else value for name, value in kwargs.items()}
+
+
+def _is_complex(leaf: Any) -> bool:
+    dtype = leaf.dtype if isinstance(leaf, Tensor) else leaf
+    return dtype.is_complex if isinstance(dtype, torch.dtype) else isinstance(leaf, complex)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map
 
+from hal import CompileError
 from hal.graph import Graph, Weight, unsupported
 from hal.plugin import summarize
 from hal_mhlo.lowering import primitives, scalars
@@ -44,6 +45,10 @@ class _Unknown:
     """The result of a node that could not be lowered, where not even its shape is known."""
 
 
+class _Consequence(Unsupported):
+    """A node takes an `_Unknown`."""
+
+
 def lower_graph(graph: Graph, route: Route) -> Lowered:
     """Lower every node, or raise an `UnsupportedOperatorError` that lists all which cannot be."""
     tracer = Tracer(Dispatcher(), route)
@@ -53,6 +58,8 @@ def lower_graph(graph: Graph, route: Route) -> Lowered:
     results = _Walker(tracer, failures).run(graph.module, arguments)
     if failures:
         raise unsupported("mhlo", failures)
+    if any(isinstance(result, _Unknown) for result in results):
+        raise CompileError("a result has a type that the mhlo backend lacks", help="return tensors of ordinary dtypes")
 
     outputs = [_as_node(tracer, result) for result in results if result.numel()]
     if tracer.guards:
@@ -107,19 +114,21 @@ class _Walker:
                 raise
             if not isinstance(error, Unsupported):
                 log.debug("lowering %s failed", node.target, exc_info=True)
-            self._failures[node] = str(error) if isinstance(error, Unsupported) else summarize(error)
+            # Arithmetic on the sizes of what has failed already is no news to the user.
+            if not isinstance(error, _Consequence) or any(isinstance(leaf, Tensor) for leaf in tree_leaves(expected)):
+                self._failures[node] = str(error) if isinstance(error, Unsupported) else summarize(error)
             return tree_map(lambda leaf: _stand_in(self._tracer, leaf), expected)
 
     def _lower(self, node: fx.Node) -> Any:
         op: Any = node.target
         args: Any = fx.node.map_arg(node.args, self._values.__getitem__)
         kwargs: Any = fx.node.map_arg(node.kwargs, self._values.__getitem__)
-        if op is operator.getitem:
+        if op is operator.getitem and not isinstance(args[0], _Unknown):
             return args[0][args[1]]
         if any(map(_is_dynamic, tree_leaves(node.meta.get("val")))):
             raise Unsupported("its shape depends on values")
         if any(isinstance(leaf, _Unknown) for leaf in tree_leaves((args, kwargs))):
-            raise Unsupported("it takes a tensor whose shape depends on values")
+            raise _Consequence("its operand has a shape that depends on values, or a type that the backend lacks")
         if op is torch.ops.higher_order.cond:
             return self._cond(*args)
         if not hasattr(op, "_schema"):

@@ -7,7 +7,7 @@ constant, so whatever depends on constants alone is simply computed, now, by PyT
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Callable, NamedTuple, Sequence, cast
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -43,7 +43,7 @@ class Value(Tensor):
 
     @staticmethod
     def __new__(cls, tracer: Tracer, node: fx.Node, shape: Sequence[int], dtype: torch.dtype) -> Value:
-        value = cast(Value, Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU))
+        value = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
         value.tracer, value.node = tracer, node
         return value
 

@@ -3,12 +3,18 @@
 from hal_mhlo.rules import (  # noqa: F401
     arithmetic,
     comparisons,
+    complex_numbers,
     convolutions,
+    fourier,
     indexing,
     networks,
     pooling,
     reductions,
+    resampling,
+    scans,
     scattering,
     shapes,
+    sorting,
+    special,
     transcendentals,
 )

@@ -141,3 +141,14 @@ def attention(
 
 def _share_heads(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)
+
+
+@rule(aten._cdist_forward.default)
+def distances(a: Tensor, b: Tensor, power: float, mode: int | None) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), power, dim=-1)  # type: ignore[no-any-return]
+
+
+@rule(aten._pdist_forward.default)
+def distances_within(x: Tensor, power: float) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], power, dim=-1)  # type: ignore[no-any-return]

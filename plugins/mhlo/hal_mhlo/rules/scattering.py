@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, expand, put_rows, reshape, scalar
+from hal_mhlo.lowering.primitives import convert, expand, guard, pad, put_rows, reshape, scalar, take
 from hal_mhlo.lowering.tracing import Value, aten
 from hal_mhlo.rules.indexing import corner, flat_places, select
-from hal_mhlo.rules.promotion import widen
+from hal_mhlo.rules.promotion import axis, widen
+from hal_mhlo.rules.scans import scan
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default)
@@ -58,3 +59,88 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool = 
 @rule(aten.scatter_add.default)
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     return scatter(x, dim, index, source, accumulate=True)
+
+
+@rule(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Any, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if index.numel() == 0:
+        return x
+    places, values = scattered(x, dim, index, source)
+    flat = widen(x).reshape(-1)
+    counts = torch.zeros(len(flat), dtype=torch.int64).scatter_add(0, places, torch.ones_like(places))
+    if reduce in ("sum", "mean"):
+        result = (flat if include_self else torch.where(counts > 0, 0, flat)).scatter_add(0, places, values)
+        if reduce == "mean":
+            mode = None if x.is_floating_point() else "floor"
+            result = torch.div(result, (counts + int(include_self)).clamp(min=1), rounding_mode=mode)
+    else:
+        combine = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}[reduce]
+        reduced = _reduce_by_place(places, values, len(flat), combine)
+        result = torch.where(counts > 0, combine(flat, reduced) if include_self else reduced, flat)
+    return convert(result, x.dtype).view(x.shape)
+
+
+@rule(aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_with(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
+    return scatter_reduce(x, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+@rule(aten.index_reduce.default)
+def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool) -> Tensor:
+    if source.dim():
+        index = index.view([-1] + [1] * (source.dim() - axis(source, dim) - 1)).expand(source.shape)
+    return scatter_reduce(x, dim, index.reshape(source.shape), source, reduce, include_self=include_self)
+
+
+def _reduce_by_place(places: Tensor, values: Tensor, size: int, combine: Callable[..., Tensor]) -> Tensor:
+    """Runtimes scatter only by writing or adding: so sort by place, scan each run, and write the runs' ends."""
+    places, order = places.sort(stable=True)
+
+    def within_run(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> list[Tensor]:
+        return [later[0], torch.where(earlier[0] == later[0], combine(earlier[1], later[1]), later[1])]
+
+    running = scan([places, take(values, 0, order)], 0, within_run)[1]
+    ends = torch.where(places != pad(places, 0, -1, 1, -1), places, size)
+    return put_rows(torch.zeros(size + 1, 1, dtype=values.dtype), ends, running.unsqueeze(1), False)[:size, 0]
+
+
+@rule(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    guard(mask.sum() <= source.numel(), "masked_scatter has fewer values than its mask selects")
+    if source.numel() == 0:
+        return x
+    places = (mask.reshape(-1).cumsum(0) - 1).clamp(0, source.numel() - 1)
+    return torch.where(mask, take(source.reshape(-1), 0, places).view(x.shape), x)
+
+
+@rule(aten.put.default)
+def put_flat(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).view(x.shape)
+
+
+@rule(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    scale_gradient: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    include_last_offset: bool,
+    padding: int,
+) -> tuple[Tensor | None, ...]:
+    """The three further results are for the backward pass only."""
+    bags, width = len(offsets) - include_last_offset, table.shape[1]
+    result = torch.zeros(bags + 1, width, dtype=widen(table).dtype)
+    if index.numel():
+        guard((offsets[:1] == 0) & (offsets <= len(index)), "the offsets must start at 0, and stay inside the input")
+        rows = widen(torch.embedding(table, index))
+        rows = rows if weights is None else rows * widen(weights).unsqueeze(1)
+        bag = torch.searchsorted(offsets.long(), torch.arange(len(index)), right=True) - 1
+        bag = torch.where(index == padding, bags, bag).unsqueeze(1).expand(-1, width)
+        result = scatter_reduce(result, 0, bag, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return convert(result[:bags], table.dtype), None, None, None

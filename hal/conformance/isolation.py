@@ -1,0 +1,102 @@
+"""Running cases in a process of their own, where an abort or a hang costs one case."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Any, Mapping, Sequence
+
+from hal.conformance.outcomes import Result
+from hal.errors import ExecutionError
+
+_START_SECONDS = 300
+_STDERR_CHARACTERS = 4000
+
+
+class Worker:
+    """Starts a process when it needs one, and a new one after anything that may have damaged the last."""
+
+    def __init__(self, config: Mapping[str, Any], wide: Sequence[str], timeout: float) -> None:
+        self._job = json.dumps({"config": dict(config), "wide": list(wide)})
+        self._timeout = timeout
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, name: str, stopping: threading.Event) -> Result:
+        """Run a case. A failure in a used process may be an earlier case's doing, so a fresh one confirms it."""
+        while not stopping.is_set():
+            fresh = self._process is None
+            result = self._run_once(name)
+            if result.outcome not in ("crash", "timeout", "wrong"):
+                return result
+            self.stop()
+            if fresh:
+                return result
+        return Result(name, "excluded", "the run was stopped")
+
+    def kill(self) -> None:
+        """End the process and its children now. Any thread may call this."""
+        process = self._process
+        if process is not None and process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        """End the process, and clean up after it."""
+        self.kill()
+        process, self._process = self._process, None
+        if process is not None:
+            process.communicate()
+            self._stderr.close()
+
+    def _run_once(self, name: str) -> Result:
+        process = self._process or self._start()
+        self._stderr.truncate(0)
+        answer = self._ask(process, json.dumps(name), self._timeout)
+        if answer:
+            return Result(**json.loads(answer))
+        if answer is None:
+            return Result(
+                name, "timeout", f"no answer in {self._timeout:g} s", stderr=self._said(), seconds=self._timeout
+            )
+        self.kill()
+        status = process.wait()
+        name_of_signal = signal.Signals(-status).name if status < 0 else None
+        ending = f"was killed by {name_of_signal}" if name_of_signal else f"exited with status {status}"
+        return Result(name, "crash", f"the process {ending}", name_of_signal, self._said())
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the process
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "hal.conformance.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,
+        )
+        if not self._ask(self._process, self._job, _START_SECONDS):
+            said = self._said()
+            self.stop()
+            raise ExecutionError(
+                "a conformance worker did not start", notes=[said], help="mend the error that it printed"
+            )
+        return self._process
+
+    def _ask(self, process: Any, line: str, seconds: float) -> bytes | None:
+        """The answer; empty if the process ended, and None if the time did."""
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(f"{line}\n".encode())
+            process.stdin.flush()
+        ready = select.select([process.stdout], [], [], seconds)[0]
+        return process.stdout.readline() if ready else None
+
+    def _said(self) -> str:
+        self._stderr.seek(0)
+        return self._stderr.read().decode(errors="replace")[:_STDERR_CHARACTERS]

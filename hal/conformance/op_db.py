@@ -1,0 +1,147 @@
+"""The wide mode: PyTorch's own operator database. A case is one operator in one dtype."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from hal.conformance.case import Case, Excluded, Function, Subject, Wrong, expect
+from hal.errors import (
+    CompilerCrashError,
+    CompileTimeoutError,
+    ConfigError,
+    HalError,
+    UnavailableError,
+    suggest,
+    summarize,
+)
+from hal.model.isolation import random_state
+
+SAMPLES = 5
+DTYPES = ("float32", "int64", "bool", "bfloat16")
+
+
+class _Sample:
+    """One call, with its tensors as the only arguments."""
+
+    def __init__(self, info: Any, sample: Any) -> None:
+        self._operator = info.get_op()
+        self._leaves, self._structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        first, args, kwargs = tree_unflatten(leaves, self._structure)
+        return self._operator(first, *args, **kwargs)
+
+    def fresh(self) -> list[Tensor]:
+        """Copies that keep their strides."""
+        return [copy.deepcopy(tensor) for tensor in self.tensors]
+
+
+def cases(dtypes: Sequence[str]) -> list[Case]:
+    """A case for each operator that the CPU has in each dtype."""
+    for name in dtypes:
+        if not isinstance(getattr(torch, name, None), torch.dtype):
+            raise ConfigError(f"{name!r} is not a dtype", code="invalid-value", help=suggest(name, DTYPES))
+    try:
+        from torch.testing._internal.common_methods_invocations import op_db
+    except ImportError as error:
+        raise UnavailableError(
+            f"PyTorch's operator database does not import: {summarize(error)}",
+            code="sdk-missing",
+            help="pip install expecttest",
+        ) from error
+    return [
+        Case(
+            f"op_db/{name}/{info.name}{'.' * bool(info.variant_test_name)}{info.variant_test_name}",
+            functools.partial(_run, info, dtype),
+        )
+        for name, dtype in ((name, getattr(torch, name)) for name in dtypes)
+        for info in op_db
+        if dtype in info.supported_dtypes("cpu")
+    ]
+
+
+def _run(info: Any, dtype: torch.dtype, subject: Subject) -> None:
+    samples = _deterministic_samples(info, dtype)
+    try:
+        _check(samples, subject)
+    except (CompilerCrashError, CompileTimeoutError):
+        raise
+    except HalError:
+        # Only what torch.export itself refuses is left out of the count.
+        exportable = [sample for sample in samples if _exports(sample)]
+        if not exportable:
+            raise Excluded("no sample exports") from None
+        if len(exportable) == len(samples):
+            raise
+        _check(exportable, subject)
+
+
+def _deterministic_samples(info: Any, dtype: torch.dtype) -> list[_Sample]:
+    if "empty" in info.name or getattr(info, "has_nondeterministic_output", False):
+        raise Excluded("its result is not deterministic")
+    samples = []
+    for given in itertools.islice(info.sample_inputs("cpu", dtype), SAMPLES):
+        sample = _Sample(info, given)
+        try:
+            sample(*sample.fresh())
+        except Exception:
+            continue
+        samples.append(sample)
+    if not samples:
+        raise Excluded("eager runs no sample")
+    if any(map(_is_random, samples)):
+        raise Excluded("it is random")
+    return samples
+
+
+def _is_random(sample: _Sample) -> bool:
+    """The database seeds its random operators and puts the generator back; so watch for draws in between."""
+    from torch.testing._internal import common_methods_invocations as database
+
+    code = getattr(sample._operator, "__code__", None)
+    if code is not None and database.wrapper_set_seed.__name__ in code.co_names:
+        return True
+    before = random_state()
+    sample(*sample.fresh())
+    return bool(random_state() != before)
+
+
+def _exports(sample: _Sample) -> bool:
+    try:
+        torch.export.export(Function(sample), tuple(sample.fresh()), strict=False).run_decompositions()
+    except Exception:
+        return False
+    return True
+
+
+def _check(samples: list[_Sample], subject: Subject) -> None:
+    """All samples go in one model, which takes a fifth of the time."""
+
+    def run_all(*groups: Sequence[Tensor]) -> list[Any]:
+        return [sample(*group) for sample, group in zip(samples, groups)]
+
+    compiled = subject.compile(run_all)
+    results = compiled(*(sample.fresh() for sample in samples))
+    for index, (sample, actual) in enumerate(zip(samples, results)):
+        expected = sample(*sample.fresh())
+        try:
+            expect(actual, expected, f"sample {index}")
+        except Wrong:
+            expect(actual, expected, f"sample {index}", precise=_in_float64(sample))
+
+
+def _in_float64(sample: _Sample) -> Any:
+    try:
+        return sample(*tree_map(lambda t: t.double() if t.is_floating_point() else t, sample.fresh()))
+    except Exception:
+        return None

@@ -1,0 +1,83 @@
+"""Finding the first operator at which a backend goes wrong or crashes."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+from typing import Any, Callable, NamedTuple, Sequence
+
+from torch import Tensor, fx
+
+from hal.contract.executable import Executable
+from hal.contract.request import Request
+from hal.errors import HalError, UnsupportedOperatorError
+from hal.graph.partitioning import Piece, computing, extract, is_static_tensor
+from hal.graph.running import captured, evaluate_all, request_for
+from hal.verify.tolerance import TOLERANCES, coarsest, compare
+
+
+class Fault(NamedTuple):
+    """The node, and the shortest run of nodes up to it that fails, with all its arguments' values."""
+
+    node: fx.Node
+    piece: Piece
+    arguments: list[Tensor]
+
+
+def find_fault(
+    request: Request, trials: Sequence[Sequence[Tensor]], compile: Callable[[Request], Executable]
+) -> Fault | None:
+    """Bisect over the graph's beginnings, on the first of `trials` for which the whole graph fails."""
+    graph = captured(request)
+    nodes = [node for node in graph.module.graph.nodes if node.op == "call_function"]
+    ends = computing(nodes)
+
+    def piece_of(start: int, end: int) -> Piece:
+        run = nodes[nodes.index(ends[start]) if start else 0 : nodes.index(ends[end]) + 1]
+        chosen = {*run, *(user for node in run for user in node.users if user.target is operator.getitem)}
+        pending = list(chosen)
+        while pending:  # Only tensors can be passed in, so whatever makes anything else comes along.
+            needed = [a for a in pending.pop().all_input_nodes if a not in chosen and not is_static_tensor(a)]
+            chosen.update(needed)
+            pending += needed
+        return extract(graph, chosen)
+
+    for inputs in trials if ends else ():
+        values = evaluate_all(graph, request, inputs)
+
+        def fails(start: int, end: int, values: dict[fx.Node, Any] = values) -> bool:
+            return _fails(piece_of(start, end), request, values, compile)
+
+        if not fails(0, len(ends) - 1):
+            continue
+        end = bisect.bisect_left(range(len(ends) - 1), True, key=lambda end: fails(0, end))
+        starts = (max(end + 1 - 2**power, 0) for power in range(len(ends).bit_length() + 1))
+        piece = piece_of(next(start for start in starts if start == 0 or fails(start, end)), end)
+        weights = [weight.read(request.module) for weight in piece.graph.weights]
+        return Fault(ends[end], piece, [*weights, *(values[node] for node in piece.inputs)])
+    return None
+
+
+def _fails(
+    piece: Piece, request: Request, values: dict[fx.Node, Any], compile: Callable[[Request], Executable]
+) -> bool:
+    own = request_for(piece, request, [values[node] for node in piece.inputs])
+    try:
+        executable = compile(own)
+    except HalError as error:
+        return not isinstance(error, UnsupportedOperatorError)
+    try:
+        results = executable.run(own.inputs or ())
+    except Exception:
+        return True
+    finally:
+        executable.close()
+    expected = [values[node] for node in piece.outputs]
+    if [(tensor.shape, tensor.dtype) for tensor in results] != [(tensor.shape, tensor.dtype) for tensor in expected]:
+        return True
+    config = request.config
+    rtol = TOLERANCES[coarsest(values[node].dtype for node in piece.nodes if is_static_tensor(node))]
+    return any(
+        compare(a, b, rtol if config.rtol is None else config.rtol, config.atol).wrong
+        for a, b in zip(results, expected)
+    )

@@ -1,0 +1,127 @@
+"""Compiling what a backend can of a graph, and running the rest in PyTorch."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from hal.contract.executable import Executable
+from hal.contract.request import Request
+from hal.errors import IndexRangeError, InputError, UnsupportedOperatorError, summarize
+from hal.graph.graph import Graph
+from hal.graph.operators import describe
+from hal.graph.partitioning import Piece, computing, partition
+from hal.graph.running import captured, evaluate, evaluate_all, request_for
+from hal.model.calls import plain
+
+
+class Partitioned(Executable):
+    """Compiled pieces, with PyTorch's operators between them."""
+
+    def __init__(self, graph: Graph, steps: list[Piece | fx.Node], request: Request) -> None:
+        self._graph = graph
+        self._steps = steps
+        self._arguments = graph.module.graph.find_nodes(op="placeholder")
+        self._results = graph.module.graph.output_node().args[0]
+        self.pieces: dict[Piece, tuple[Executable, Request]] = {}
+        outside = computing([step for step in steps if isinstance(step, fx.Node)])
+        self.operators = list(dict.fromkeys(describe(node).name for node in outside))
+        self.compiled_share = 1 - len(outside) / max(len(computing(list(graph.module.graph.nodes))), 1)
+        self._take_weights(request)
+        last_use = {node: step for step in steps for node in _inputs(step) if node not in self._results}
+        self._finished = {step: [node for node in _inputs(step) if last_use.get(node) is step] for step in steps}
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        values: dict[fx.Node, Any] = {**self._weights, **dict(zip(self._arguments[len(self._graph.weights) :], inputs))}
+        given = {_memory(tensor) for tensor in values.values()}
+        with torch.no_grad():
+            for step in self._steps:
+                if isinstance(step, Piece):
+                    results = self.pieces[step][0].run([plain(values[node]) for node in step.inputs])
+                    values.update({node: _laid_out(r, node.meta["val"]) for node, r in zip(step.outputs, results)})
+                else:
+                    values[step] = self._evaluate(step, values)
+                for node in self._finished[step]:
+                    del values[node]
+        return [values[node].clone() if _memory(values[node]) in given else values[node] for node in self._results]
+
+    def refresh(self, request: Request) -> bool:
+        self._take_weights(request)
+        renewed = {"model": request.model, "shared": request.shared, "_module": request.module}
+        self.pieces = {piece: (code, replace(old, **renewed)) for piece, (code, old) in self.pieces.items()}  # type: ignore[arg-type]
+        return all(executable.refresh(own) for executable, own in self.pieces.values())
+
+    def ir(self, stage: str) -> str | None:
+        """The pieces in running order, with the separator that `--split-input-file` of MLIR's tools reads."""
+        texts = [executable.ir(stage) for executable, _ in self.pieces.values()]
+        return None if None in texts else "// -----\n".join(map(str, texts))
+
+    def close(self) -> None:
+        for executable, _ in self.pieces.values():
+            executable.close()
+
+    def _take_weights(self, request: Request) -> None:
+        needed = {*self._results, *(node for step in self._steps for node in _inputs(step))}
+        weights = {}
+        for node, weight in zip(self._arguments, self._graph.weights):
+            key = (Partitioned, weight.name if weight.constant is None else weight)
+            if node in needed and key not in request.shared:
+                request.shared[key] = weight.read(request.module).clone()
+            weights.update({node: request.shared[key]} if node in needed else {})
+        self._weights = weights
+
+    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        try:
+            return evaluate(self._graph, node, values)
+        except (IndexError, RuntimeError) as error:
+            raise (IndexRangeError if isinstance(error, IndexError) else InputError)(
+                f"PyTorch refuses these values: {summarize(error)}",
+                notes=[str(describe(node))],
+                help="check the inputs' values",
+            ) from error
+
+
+def compile_partitioned(
+    request: Request, refusal: UnsupportedOperatorError, compile: Callable[[Request], Executable]
+) -> Partitioned:
+    """Leave the refused nodes to PyTorch, and any more that the backend refuses in the pieces."""
+    graph = captured(request)
+    examples = evaluate_all(graph, request, request.inputs or ())
+    unsupported: set[str] = set()
+    while True:
+        refused = {operator.node for operator in refusal.operators} & {node.name for node in examples}
+        if refused <= unsupported:
+            raise refusal
+        unsupported |= refused
+        steps = partition(graph, unsupported)
+        partitioned = Partitioned(graph, steps, request)
+        try:
+            with ExitStack() as undo:
+                undo.callback(partitioned.close)
+                for piece in (step for step in steps if isinstance(step, Piece)):
+                    own = request_for(piece, request, [examples[node] for node in piece.inputs])
+                    partitioned.pieces[piece] = (compile(own), own)
+                undo.pop_all()
+            return partitioned
+        except UnsupportedOperatorError as error:
+            refusal = error
+
+
+def _inputs(step: Piece | fx.Node) -> Sequence[fx.Node]:
+    return step.inputs if isinstance(step, Piece) else step.all_input_nodes
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _laid_out(tensor: Tensor, example: Tensor) -> Tensor:
+    """With the strides and device that the rest of the graph was traced for."""
+    if tensor.stride() == example.stride() or not is_non_overlapping_and_dense_or_false(example):
+        return tensor.to(example.device)
+    return torch.empty_strided(tensor.shape, example.stride(), dtype=tensor.dtype, device=example.device).copy_(tensor)

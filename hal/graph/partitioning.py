@@ -1,0 +1,113 @@
+"""Cutting a graph into pieces."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Collection, Sequence
+
+import torch
+from graphlib import TopologicalSorter
+from torch import Tensor, fx
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+from torch.utils._pytree import tree_leaves
+
+from hal.graph.graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some nodes of a graph, as a graph of their own. `inputs` and `outputs` are nodes of the whole."""
+
+    graph: Graph
+    nodes: tuple[fx.Node, ...]
+    inputs: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+
+
+def extract(graph: Graph, nodes: Collection[fx.Node]) -> Piece:
+    """The piece that these nodes make. Its results are the tensors that anything outside it uses."""
+    chosen = set(nodes)
+    chosen |= {arg for node in chosen for arg in node.all_input_nodes if arg.op == "get_attr"}
+    ordered = [node for node in graph.module.graph.nodes if node in chosen]
+    weights = dict(zip(graph.module.graph.find_nodes(op="placeholder"), graph.weights))
+    needed = list(dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg not in chosen))
+    own_weights, inputs = [arg for arg in needed if arg in weights], [arg for arg in needed if arg not in weights]
+    outputs = [node for node in ordered if is_static_tensor(node) and not chosen.issuperset(node.users)]
+
+    piece, copies = fx.Graph(), {}
+    for arg in (*own_weights, *inputs):
+        copies[arg] = piece.placeholder(arg.name)
+        copies[arg].meta["val"] = arg.meta["val"]
+    for node in ordered:
+        copies[node] = piece.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name
+    piece.output(tuple(copies[node] for node in outputs))
+    own = Graph(
+        fx.GraphModule(graph.module, piece), tuple(map(weights.__getitem__, own_weights)), tuple(n.name for n in inputs)
+    )
+    return Piece(own, tuple(ordered), tuple(inputs), tuple(outputs))
+
+
+def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Node]:
+    """Steps in running order: the largest pieces that hold no node of these names, and single nodes for PyTorch.
+
+    A piece takes and gives only dense tensors of fixed shapes, so nodes that need anything else stay outside.
+    """
+    whole = graph.module.graph
+    outside = {node for node in whole.nodes if node.name in unsupported or not _can_be_inside(node)}
+    for node in reversed(whole.nodes):
+        # A piece's results are fresh copies, in which as_strided would not find the storage that it addresses.
+        if node in outside and (_is_view(node) or "as_strided" in str(node.target)) and _feeds_as_strided(node):
+            outside.update(arg for arg in node.all_input_nodes[:1] if _is_view(arg))
+    outside |= {node for node in whole.nodes if node.target is operator.getitem and node.args[0] in outside}
+    support = create_op_support(lambda modules, node: node.op == "call_function" and node not in outside)
+    proposed = CapabilityBasedPartitioner(graph.module, support, allows_single_node_partition=True).propose_partitions()
+
+    steps: dict[fx.Node, Piece | fx.Node] = {
+        node: node for node in whole.nodes if node.op in ("call_function", "get_attr")
+    }
+    for group in proposed:
+        piece = extract(graph, group.nodes)
+        steps.update(dict.fromkeys(piece.nodes, piece) if piece.outputs else {})
+    sorter: TopologicalSorter[Piece | fx.Node] = TopologicalSorter()
+    for node, step in steps.items():
+        sorter.add(step, *(steps[arg] for arg in node.all_input_nodes if steps.get(arg, step) is not step))
+    return list(sorter.static_order())
+
+
+def is_static_tensor(node: fx.Node) -> bool:
+    """Whether the node's value is one dense tensor of a fixed shape."""
+    return _is_static(node.meta.get("val"))
+
+
+def computing(nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    """The nodes that are operators on tensors, rather than bookkeeping."""
+    return [
+        node
+        for node in nodes
+        if node.op == "call_function"
+        and node.target is not operator.getitem
+        and any(isinstance(leaf, Tensor) for leaf in tree_leaves(node.meta.get("val")))
+    ]
+
+
+def _is_static(value: object) -> bool:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return dense and isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape)
+
+
+def _can_be_inside(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], fx.Node) and _can_be_inside(node.args[0])
+    results = [leaf for leaf in tree_leaves(node.meta.get("val")) if leaf is not None]
+    return bool(results) and all(map(_is_static, results)) and all(map(is_static_tensor, node.all_input_nodes))
+
+
+def _is_view(node: fx.Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
+def _feeds_as_strided(node: fx.Node) -> bool:
+    return "as_strided" in str(node.target) or (_is_view(node) and any(map(_feeds_as_strided, node.users)))

@@ -1,0 +1,70 @@
+"""Fourier transforms, as matrix products: one for a short length, and Cooley-Tukey steps for a long one."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from hal_mhlo.lowering.dispatch import rule
+from hal_mhlo.lowering.tracing import Unsupported, aten
+from hal_mhlo.rules.complex_numbers import join, on_complex, parts
+
+_DIRECT = 512
+_LARGEST_PRIME = 4096
+
+Parts = tuple[Tensor, Tensor]
+
+
+def _roots(rows: int, columns: int, size: int, sign: int, dtype: torch.dtype) -> Parts:
+    """exp(sign * 2 pi i * row * column / size), with exact zeros."""
+    turns = torch.outer(torch.arange(rows), torch.arange(columns)) % size
+    angles = turns.double() * (sign * 2 * math.pi / size)
+    real, imaginary = (torch.where(part.abs() < 1e-15, 0, part).to(dtype) for part in (angles.cos(), angles.sin()))
+    return real, imaginary
+
+
+def _transform(real: Tensor, imaginary: Tensor, sign: int) -> Parts:
+    """Along the last dimension, unscaled."""
+    size = real.shape[-1]
+    first = next(factor for factor in range(math.isqrt(size), 0, -1) if size % factor == 0)
+    if size <= _DIRECT or first == 1:
+        if size > _LARGEST_PRIME:
+            raise Unsupported(f"its length has the prime factor {size}, past the limit of {_LARGEST_PRIME}")
+        c, d = _roots(size, size, size, sign, real.dtype)
+        return real @ c - imaginary @ d, real @ d + imaginary @ c
+    second = size // first
+    columns = (part.reshape(*real.shape[:-1], first, second).mT for part in (real, imaginary))
+    a, b = _transform(next(columns), next(columns), sign)
+    c, d = _roots(second, first, size, sign, real.dtype)
+    a, b = _transform((a * c - b * d).mT, (a * d + b * c).mT, sign)
+    return a.mT.flatten(-2), b.mT.flatten(-2)
+
+
+@on_complex(aten._fft_c2c.default)
+def complex_to_complex(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
+    real, imaginary = parts(x, x.dtype.to_complex())
+    for dim in dims:
+        done = _transform(real.movedim(dim, -1), imaginary.movedim(dim, -1), -1 if forward else 1)
+        real, imaginary = (part.movedim(-1, dim) for part in done)
+    scale = math.prod(x.shape[dim] for dim in dims) ** (-normalization / 2)
+    return join(real * scale, imaginary * scale) if normalization else join(real, imaginary)
+
+
+@rule(aten._fft_r2c.default)
+def real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
+    result = complex_to_complex(x, dims[-1:], normalization, True)
+    result = result.narrow(dims[-1], 0, x.shape[dims[-1]] // 2 + 1) if onesided else result
+    return complex_to_complex(result, dims[:-1], normalization, True)
+
+
+@on_complex(aten._fft_c2r.default)
+def complex_to_real(x: Tensor, dims: Sequence[int], normalization: int, size: int) -> Tensor:
+    real, imaginary = parts(complex_to_complex(x, dims[:-1], normalization, False).movedim(dims[-1], -1))
+    # The other half of the spectrum is the mirrored conjugate of the given one.
+    places = torch.arange(size)
+    mirrored = torch.minimum(places, size - places)
+    whole = join(real[..., mirrored], imaginary[..., mirrored] * (size - 2 * places).sign() * (places > 0))
+    return parts(complex_to_complex(whole, [-1], normalization, False))[0].movedim(-1, dims[-1])
