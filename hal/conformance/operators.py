@@ -85,7 +85,11 @@ division = each("floor_divide remainder fmod")
 case("signs/integers", division, exactly([[-7], [7], [0], [6]]), exactly([2, -2, -1, 7]))
 case("signs/floats", division, exactly([[-7.5], [7.5], [6.0], [1e7]]), exactly([2.0, -2.0, 0.3]))
 case("signs/scalars", lambda x: (x // -2, x % -3, 5 % (x.abs() + 1), x.div(2, rounding_mode="trunc")), integers(9))
-case("signs/exact_quotients", lambda x: (x / 41).floor(), exactly([41.0 * n for n in range(1, 60)]))
+case(
+    "signs/exact_quotients",
+    lambda x: ((x / 41).floor(), (x / x[0]).long(), x // 41),
+    exactly([41.0 * n for n in range(1, 60)]),
+)
 case("integers/shifts", lambda x: (x >> 1, x << 2, x & 6, x | 1, x ^ 3, ~x), exactly([-8, -3, 5], torch.int32))
 case("integers/powers", lambda a, b: (a**2, a**b, 2**b), integers(6), integers(6, low=0, high=5))
 case("integers/products", lambda a, b: (a @ b, a.prod(1), a.cumsum(0)), integers(3, 4), integers(4, 2))
@@ -117,6 +121,7 @@ case("edges/unary", each("abs neg sign exp expm1 log log1p log2 sqrt rsqrt recip
 case("edges/trigonometry", each("sin cos tan asin acos atan sinh cosh asinh acosh atanh"), edges)
 case("edges/rounding", each("floor ceil round trunc isnan isinf isfinite relu nan_to_num"), edges)
 case("edges/binary", each("add mul div maximum minimum fmax pow atan2 fmod eq ne lt ge"), edge_column, edges)
+case("edges/identities", lambda x: (x == x, x >= x, x < x, x - x, x / x, x * 0, 0 / x, x.maximum(x), x + -x), edges)
 case("edges/reductions", lambda x: [each("amax amin argmax argmin sum")(r) for r in (x, x[:-1], x[-2:-1])], edges)
 case("edges/softmax", lambda x: (x.softmax(-1), x.logsumexp(-1)), exactly([[-math.inf, 1e4], [-math.inf] * 2]))
 
@@ -189,6 +194,13 @@ case(
 )
 case("ordinary/long_sort", lambda x: (x.round().sort(stable=True, descending=True), x.topk(5)), floats(2, 300))
 case("ordinary/search", lambda x, e: torch.searchsorted(e.sort().values, x), matrix, floats(7))
+case(
+    "ordinary/linear_systems",
+    lambda a, b: (a.inverse(), a.det(), torch.linalg.solve(a, b)),
+    lambda: torch.eye(3) * 4 + torch.randn(3, 3),
+    matrix,
+)
+case("ordinary/vector_products", lambda a, v: (v @ a.t(), a @ v, v @ v), matrix, floats(4))
 case("complex/rfft", lambda x: (torch.fft.rfft(x), torch.fft.irfft(torch.fft.rfft(x, dim=0), 3, 0)), floats(3, 8))
 case("complex/long_fft", lambda x: torch.fft.fft(x).abs(), floats(1200))
 

@@ -71,8 +71,10 @@ def judge(result: Result, case: Case, known_failures: Mapping[str, str]) -> Resu
         result.problem = "every backend must pass this case, without fallback"
     elif result.known is not None and result.outcome == "pass":
         result.problem = "unexpected pass: it is listed as a known failure"
-    elif (result.known is None and result.outcome in ("crash", "timeout")) or (result.known is None and result.outcome == "unsupported" and not case.name.startswith("op_db/")):
-        result.problem = "it is not listed as a known failure"
+    elif result.known is None and result.outcome in ("crash", "timeout", "unsupported"):
+        # The wide mode measures coverage, so there a clear refusal is no failure.
+        refusal_allowed = result.outcome == "unsupported" and case.name.startswith("op_db/")
+        result.problem = None if refusal_allowed else "it is not listed as a known failure"
     return result
 
 

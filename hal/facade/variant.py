@@ -22,7 +22,7 @@ from hal.errors import (
 )
 from hal.facade.snapshot import Snapshot
 from hal.facade.trial import Trial, make_request
-from hal.model.calls import Call, plain, refuse_overlap
+from hal.model.calls import Call, plain, refuse_overlap, refuse_views
 from hal.model.shadow import Slot
 from hal.model.tree import Builder
 from hal.registry.calls import Plugin
@@ -52,6 +52,8 @@ class Variant:
         outcome, tensors = self._outcome, call.tensors
         if outcome.mutated:
             refuse_overlap(call, outcome.mutated)
+        if outcome.reads_storage:
+            refuse_views(call)
         results = self.run([plain(tensor) for tensor in tensors])
         if len(results) != len(outcome.names):
             raise self._miscount(results, PluginError)

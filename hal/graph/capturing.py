@@ -77,16 +77,11 @@ def _view(tensor: Tensor) -> Any:
 
 def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:
     signature, graph = program.graph_signature, program.graph
-    mutated = [spec.target for spec in signature.output_specs if spec.kind.name not in ("USER_OUTPUT", "TOKEN")]
-    if mutated:
+    _inline_effects(graph)
+    _keep_user_results(graph, signature.output_specs)
+    if any(spec.kind.name == "CUSTOM_OBJ" for spec in signature.input_specs):
         raise CompileError(
-            f"forward writes to a tensor that is no argument and no attribute of a module: {mutated[0]}",
-            code="python-state",
-            help="make it a buffer, with register_buffer",
-        )
-    if any(spec.kind.name in ("TOKEN", "CUSTOM_OBJ") for spec in signature.input_specs):
-        raise CompileError(
-            "the model uses an operator with side effects, or a TorchScript object",
+            "the model uses a TorchScript object",
             code="export",
             help="remove it from forward, or use a backend that works on the module",
         )
@@ -95,7 +90,9 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
     weights = []
     first_use: dict[Any, fx.Node] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
-        if spec.kind.name == "USER_INPUT":
+        if spec.kind.name == "TOKEN":
+            graph.erase_node(node)
+        if spec.kind.name in ("USER_INPUT", "TOKEN"):
             continue
         constant = None if spec.target in tensors else program.constants[spec.target]
         view = _view(tensors[spec.target] if constant is None else constant)
@@ -108,6 +105,36 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         # A weight that is reached through a closure looks like a constant, but must follow new weights.
         weights.append(Weight(names[view]) if view in names else Weight(spec.target, constant))
     return Graph(fx.GraphModule(program.graph_module, graph), tuple(weights), input_names)
+
+
+def _inline_effects(graph: fx.Graph) -> None:
+    """Export threads a token through operators with side effects, such as error checks. Call them plainly."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, node.target, *arguments = node.args
+        node.args = tuple(arguments)
+        results = node.meta["val"][1:]
+        node.meta["val"] = results[0] if len(results) == 1 else results
+        for user in list(node.users):
+            if user.args[1] == 0 or len(results) == 1:
+                user.replace_all_uses_with(node if user.args[1] else token)
+                graph.erase_node(user)
+            else:
+                user.update_arg(1, user.args[1] - 1)
+
+
+def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
+    output = graph.output_node()
+    results: Any = output.args[0]
+    for result, spec in zip(results, specs):
+        # Batch norm declares writes to its statistics even where the probe saw that it makes none.
+        harmless = spec.kind.name in ("USER_OUTPUT", "TOKEN") or "batch_norm" in str(result.args[:1])
+        if not harmless:
+            raise CompileError(
+                f"forward writes to a tensor in a way that hal cannot follow: {spec.target}",
+                code="python-state",
+                help="make it a buffer, with register_buffer, and do not write to it through .data",
+            )
+    output.args = (tuple(result for result, spec in zip(results, specs) if spec.kind.name == "USER_OUTPUT"),)
 
 
 def _export_error(error: Exception) -> CompileError:

@@ -151,6 +151,16 @@ def refuse_exotic(call: Call) -> None:
             )
 
 
+def refuse_views(call: Call) -> None:
+    """For a model that uses as_strided: raise for an input that lies otherwise in its storage than a copy would."""
+    for index, tensor in enumerate(call.tensors):
+        if tensor.storage_offset() or not tensor.is_contiguous():
+            raise InputError(
+                f"the model uses as_strided, and {call.form.tensor_names()[index]} is a strided or offset view",
+                help="pass tensor.clone(memory_format=torch.contiguous_format)",
+            )
+
+
 def refuse_overlap(call: Call, mutated: Collection[int]) -> None:
     """Raise if a tensor that forward writes shares memory with a different view among the inputs."""
     spans = [_span(tensor) for tensor in call.tensors]

@@ -42,6 +42,7 @@ class Outcome:
     names: tuple[str, ...]
     dtypes: tuple[torch.dtype, ...]
     devices: tuple[torch.device, ...]
+    reads_storage: bool = False
 
 
 class FlatModule(nn.Module):

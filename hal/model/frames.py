@@ -15,6 +15,7 @@ _MACHINERY = (
     os.path.dirname(__file__) + os.sep,
     os.path.join(os.path.dirname(os.path.dirname(__file__)), "graph") + os.sep,
     os.path.dirname(os.__file__) + os.sep + "contextlib.py",
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), "conformance", "case.py"),
     "<eval_with_key>",
 )
 

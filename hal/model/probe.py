@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hal.errors import HalError, HalWarning, IndexRangeError, InputError, summarize
 from hal.model.calls import Form, spec_of
@@ -29,6 +30,16 @@ class Probe:
     """Tensors of the model that forward changed, and that the form does not yet pass as state."""
     random: bool
     warnings: list[HalWarning]
+
+
+class _StorageUse(TorchFunctionMode):
+    """Notices code that addresses a tensor's storage, and so sees more of an input than its values."""
+
+    seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen = self.seen or "as_strided" in getattr(function, "__name__", "")
+        return function(*args, **(kwargs or {}))
 
 
 def probe(model: nn.Module, form: Form, inputs: Sequence[Tensor]) -> Probe:
@@ -63,7 +74,7 @@ def _observe(model: nn.Module, scratch: nn.Module, form: Form, inputs: Sequence[
     marks = [_mark(tensor) for tensor in tensors]
     weights = {name: (slot, slot.tensor, _mark(slot.tensor)) for name, slot in slots(scratch).items()}
     python_state = attributes(scratch)
-    with same_random_state():
+    with same_random_state(), _StorageUse() as storage:
         generators = random_state()
         structure, leaves = invoke(scratch, form, tensors)
         random = random_state() != generators
@@ -76,6 +87,7 @@ def _observe(model: nn.Module, scratch: nn.Module, form: Form, inputs: Sequence[
     ]
     mutated = [i for i, tensor in enumerate(tensors) if _was_written(tensor, marks[i], inputs[i])]
     outcome, results = _outcome(structure, leaves, form, tensors, mutated)
+    outcome = replace(outcome, reads_storage=storage.seen)
     observed = Probe(outcome, results, FlatModule(scratch, form, outcome, None), written, random, [])
     if not written:
         new_tensors = sorted(slots(scratch).keys() - weights.keys())

@@ -117,6 +117,13 @@ def test_overlapping_views_of_a_mutated_input_are_refused():
         compiled(x[1:], x[:-1])
 
 
+def test_views_are_refused_where_the_model_addresses_storage():
+    compiled = compile(Function(lambda x: x.as_strided((2, 2), (1, 2), 1)), torch.arange(6))
+    assert compiled(torch.arange(6)).tolist() == [[1, 3], [2, 4]]
+    with pytest.raises(hal.InputError, match="as_strided"):
+        compiled(torch.arange(8)[2:])
+
+
 def test_looks_like_the_model():
     class Model(nn.Linear):
         config = "a config"

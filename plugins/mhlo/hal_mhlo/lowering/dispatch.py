@@ -75,9 +75,12 @@ class Dispatcher:
         """Decompositions update their temporaries in place, which is safe while nothing views them."""
         target, name = args[0], op.overloadpacket.__name__
         functional = getattr(getattr(aten, name[:-1], None), op._overloadname, None) if name[-1] == "_" else None
-        if functional is None or not isinstance(target, Value) or target.aliased:
+        if functional is None or not isinstance(target, Value) or (target.aliased and not functional.is_view):
             raise Unsupported(f"it needs {op}")
         result = convert(self(functional, args, kwargs), target.dtype)
+        if name in ("squeeze_", "unsqueeze_"):
+            with torch._C._DisableTorchDispatch():
+                op(*args, **kwargs)
         if result.shape != target.shape:
             raise Unsupported(f"it needs {op}")
         target.node = target.tracer.lift(result).node

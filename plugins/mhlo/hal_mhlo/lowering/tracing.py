@@ -100,8 +100,8 @@ class Tracer:
             self._known[key] = _typed(self.graph.call_function(op, arguments, kwargs), shape, dtype)
         return Value(self, self._known[key], shape, dtype)
 
-    def lift(self, tensor: Tensor, opaque: bool = False) -> Value:
-        """A constant as a value: a literal if all its elements are alike and it may be seen, or else an argument."""
+    def lift(self, tensor: Tensor) -> Value:
+        """A constant as a value: a literal if all its elements are alike, or else an argument."""
         if isinstance(tensor, Value):
             return tensor
         core = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
@@ -109,9 +109,9 @@ class Tracer:
         data = torch.as_strided(core, (core.numel(),), (1,)).view(torch.uint8).view(core.numel(), -1)
         if bool((data == data[:1]).all()):
             core, data = core.flatten()[0].clone(), data[:1]
-        key = (opaque, core.dtype, core.shape, hashlib.blake2b(data.numpy().data).digest())
+        key = (core.dtype, core.shape, hashlib.blake2b(data.numpy().data).digest())
         if key not in self._known:
-            if core.dim() == 0 and not opaque:
+            if core.dim() == 0:
                 node = self.graph.call_function(aten.lift_fresh_copy.default, (carried(core),))
             else:
                 node = self.graph.placeholder(f"constant_{len(self.constants)}")

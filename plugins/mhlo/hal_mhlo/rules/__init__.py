@@ -7,6 +7,7 @@ from hal_mhlo.rules import (  # noqa: F401
     convolutions,
     fourier,
     indexing,
+    linear_systems,
     networks,
     pooling,
     reductions,

@@ -46,9 +46,9 @@ def multiply(a: Any, b: Any) -> Tensor:
 def divide(a: Any, b: Any) -> Tensor:
     dtype = common_dtype(a, b, floating=True)
     a, b = widen(a, dtype), _factor(b, dtype)
-    if isinstance(a, Value) and not isinstance(b, Value) and b.numel() and not _is_power_of_two(b):
-        # Compilers multiply by a known divisor's reciprocal, and then floor(41 / 41) is 0.
-        b = a.tracer.lift(b, opaque=True)
+    if isinstance(a, Value) and (not isinstance(b, Value) or b.shape != a.shape) and not _is_power_of_two(b):
+        # XLA multiplies by the reciprocal of a known or broadcast divisor, and then floor(41 / 41) is 0.
+        b = torch.where(a.isnan(), a, b)
     return convert(elementwise(aten.div.Tensor, a, b), dtype)
 
 
@@ -58,8 +58,8 @@ def _factor(b: Any, dtype: torch.dtype) -> Tensor:
     return scalar(b, working_dtype(dtype)) if single and dtype.is_floating_point else widen(b, dtype)
 
 
-def _is_power_of_two(constant: Tensor) -> bool:
-    return constant.numel() == 1 and abs(math.frexp(constant.item())[0]) == 0.5
+def _is_power_of_two(x: Tensor) -> bool:
+    return not isinstance(x, Value) and x.numel() == 1 and abs(math.frexp(x.item())[0]) == 0.5
 
 
 @rule(aten.reciprocal.default)

@@ -15,7 +15,13 @@ from hal_mhlo.rules.promotion import common_dtype, promoted
 
 
 def _comparison(packet: Any) -> None:
-    rule(packet.Tensor, packet.Scalar)(lambda a, b: elementwise(packet.Tensor, *promoted(a, b)[0], dtype=torch.bool))
+    @rule(packet.Tensor, packet.Scalar)
+    def compare(a: Any, b: Any) -> Tensor:
+        (a, b), dtype = promoted(a, b)
+        itself = isinstance(a, Value) and isinstance(b, Value) and a.node is b.node
+        if itself and dtype.is_floating_point and packet in (aten.eq, aten.le, aten.ge):
+            return ~is_nan(a)  # torch-mlir takes every number to equal itself.
+        return elementwise(packet.Tensor, a, b, dtype=torch.bool)
 
 
 for _packet in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge):

@@ -52,7 +52,7 @@ def gelu(x: Tensor, *, approximate: str) -> Tensor:
 @rule(aten._softmax.default)
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     powers = (widen(x) - widen(x).amax(dim, keepdim=True)).exp()
-    return convert(powers / powers.sum(dim, keepdim=True), torch.float32 if half_to_float else x.dtype)
+    return convert(powers * powers.sum(dim, keepdim=True).reciprocal(), torch.float32 if half_to_float else x.dtype)
 
 
 @rule(aten._log_softmax.default)
@@ -136,7 +136,7 @@ def attention(
     peak = scores.amax(-1, keepdim=True)
     powers = (scores - torch.where(peak == -math.inf, 0, peak)).exp()
     total = powers.sum(-1, keepdim=True)
-    return convert((powers @ widen(value)) / torch.where(total == 0, 1, total), query.dtype)
+    return convert((powers @ widen(value)) * torch.where(total == 0, 0, total.reciprocal()), query.dtype)
 
 
 def _share_heads(x: Tensor, heads: int) -> Tensor:
@@ -152,3 +152,16 @@ def distances(a: Tensor, b: Tensor, power: float, mode: int | None) -> Tensor:
 def distances_within(x: Tensor, power: float) -> Tensor:
     first, second = torch.triu_indices(len(x), len(x), 1)
     return torch.linalg.vector_norm(x[first] - x[second], power, dim=-1)  # type: ignore[no-any-return]
+
+
+@rule(aten.addbmm.default)
+def summed_products_plus(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    return product_plus(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@rule(aten.bilinear.default)
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    pairs = (widen(a).unsqueeze(-1) * widen(b).unsqueeze(-2)).flatten(-2)
+    return convert(
+        torch.nn.functional.linear(pairs, widen(weight).flatten(1), None if bias is None else widen(bias)), a.dtype
+    )

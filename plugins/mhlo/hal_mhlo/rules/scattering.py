@@ -144,3 +144,24 @@ def embedding_bag(
         bag = torch.where(index == padding, bags, bag).unsqueeze(1).expand(-1, width)
         result = scatter_reduce(result, 0, bag, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return convert(result[:bags], table.dtype), None, None, None
+
+
+@rule(aten.histc.default)
+def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    flat = widen(x).reshape(-1)
+    if low == high:
+        low, high = flat.min(), flat.max()
+        guard(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
+        low, high = low - (low == high).int(), high + (low == high).int()
+    inside = (flat >= low) & (flat <= high)
+    place = torch.where(inside, (flat - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return torch.zeros(bins, dtype=torch.int64).scatter_add(0, place, inside.long()).to(x.dtype)
+
+
+@rule(aten.nonzero_static.default)
+def first_nonzeros(x: Tensor, *, size: int, fill_value: int) -> Tensor:
+    if x.dim() == 0:
+        return torch.empty(size, 0, dtype=torch.int64)
+    found = torch.searchsorted((x != 0).reshape(-1).cumsum(0), torch.arange(1, size + 1)).unsqueeze(1)
+    strides = torch.tensor([math.prod(x.shape[dim + 1 :]) for dim in range(x.dim())])
+    return torch.where(found < x.numel(), found // strides % torch.tensor(x.shape), fill_value)

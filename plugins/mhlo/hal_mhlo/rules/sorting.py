@@ -86,9 +86,9 @@ def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tu
 def _refuse_likely_ties(x: Tensor) -> None:
     """Which of equal values eager picks is an accident of its algorithm, and coarse types are full of equals."""
     place = x.tracer.place if isinstance(x, Value) else None
-    if place is not None and x.dtype not in (torch.float32, torch.float64):
-        if any(user.args[1:] != (0,) and user.users for user in place.users):
-            raise Unsupported(f"among equal {x.dtype} values, its indices would differ from eager's")
+    uses_indices = place is not None and any(user.args[1:] != (0,) and user.users for user in place.users)
+    if uses_indices and x.dtype not in (torch.float32, torch.float64):
+        raise Unsupported(f"among equal {x.dtype} values, its indices would differ from eager's")
 
 
 @rule(aten.sort.default, aten.sort.stable)

@@ -1,4 +1,4 @@
-"""The error, gamma and zeta functions, by series and continued fractions."""
+"""The error, gamma and Bessel functions, by series and continued fractions."""
 
 from __future__ import annotations
 
@@ -112,3 +112,22 @@ def _zeta(power: int, offset: Tensor) -> Tensor:
     terms = [b * math.perm(power + 2 * k - 2, 2 * k - 1) / math.factorial(2 * k) for k, b in enumerate(_BERNOULLI, 1)]
     tail = far**-power * (far / (power - 1) + 0.5 + polynomial(far**-2, terms[::-1]) / far)
     return ((offset.unsqueeze(-1) + torch.arange(_STEPS)) ** -power).sum(-1) + tail
+
+
+def _scaled_bessel(x: Tensor, order: int) -> Tensor:
+    """exp(-|x|) I(x) in float64: by its power series, and far out by its asymptotic one."""
+    size = x.double().abs()
+    near, far = size.clamp(max=20), size.clamp(min=20)
+    terms = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(40)]
+    series = polynomial(near * near / 4, terms[::-1]) * (near / 2) ** order * (-near).exp()
+    terms = [math.prod(((2 * j - 1) ** 2 - 4 * order**2) / (8 * j) for j in range(1, k + 1)) for k in range(14)]
+    asymptotic = polynomial(1 / far, terms[::-1]) * (2 * math.pi * far).rsqrt()
+    return torch.where(size <= 20, series, asymptotic) * x.sign() ** order
+
+
+floating(aten.special_i0e.default)(lambda x: _scaled_bessel(x, 0))
+floating(aten.special_i1e.default)(lambda x: _scaled_bessel(x, 1))
+floating(aten.i0.default, aten.special_modified_bessel_i0.default)(lambda x: _scaled_bessel(x, 0) * x.abs().exp())
+floating(aten.special_i1.default, aten.special_modified_bessel_i1.default)(
+    lambda x: _scaled_bessel(x, 1) * x.abs().exp()
+)

@@ -1,0 +1,97 @@
+"""Properties of the lowering, with its primitives run by PyTorch; the conformance suite runs them natively."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import hal
+from hal.conformance.case import Function, expect
+from hal_mhlo import rules  # noqa: F401
+from hal_mhlo.lowering.dispatch import Dispatcher
+from hal_mhlo.lowering.tracing import Tracer
+from hal_mhlo.options import ROUTES
+
+
+def lowered(function, *inputs, route="stablehlo-xla"):
+    tracer = Tracer(Dispatcher(), ROUTES[route])
+    arguments = [tracer.argument("x", tensor.shape, tensor.dtype) for tensor in inputs]
+    results = [tracer.lift(result) for result in function(*arguments)]
+    tracer.graph.output([result.node for result in results])
+    values = {**tracer.constants, **{argument.node: tensor for argument, tensor in zip(arguments, inputs)}}
+    return torch.fx.Interpreter(torch.nn.Module(), graph=tracer.graph).run(
+        initial_env=values, enable_io_processing=False
+    )
+
+
+def agrees(function, *inputs, **options):
+    expect(list(lowered(function, *inputs, **options)), list(function(*inputs)))
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+small = st.integers(1, 4)
+NUMBERS = st.floats(-1e6, 1e6, width=32, allow_subnormal=False) | st.sampled_from([float("nan"), float("inf"), -0.0])
+
+
+@given(st.integers(-(2**62), 2**62), st.integers(-50, 50).filter(bool))
+def test_integer_division(a, b):
+    agrees(lambda a, b: (a // b, a % b, a.fmod(b)), torch.tensor([a]), torch.tensor([b]))
+
+
+@given(st.integers(3, 9), small, small, st.integers(0, 2), st.integers(1, 2), st.booleans(), st.booleans())
+def test_pooling_windows(size, kernel, stride, padding, dilation, ceil, count_padding):
+    assume(2 * padding <= kernel and dilation * (kernel - 1) < size)
+    x = randn(1, 2, size, size + 1).round()
+    agrees(lambda x: F.max_pool2d(x, kernel, stride, padding, dilation, ceil, return_indices=True), x)
+    agrees(lambda x: [F.avg_pool2d(x, kernel, stride, padding, ceil, count_padding)], x)
+
+
+@given(st.lists(NUMBERS, min_size=2, max_size=40), st.sampled_from([1, 13]), st.booleans())
+@settings(max_examples=15)
+def test_sorting_is_stable_and_puts_nan_last(values, copies, descending):
+    agrees(lambda x: x.sort(stable=True, descending=descending), torch.tensor(values * copies))
+
+
+@given(st.integers(1, 9), st.integers(1, 20), st.sampled_from(["nearest", "nearest-exact", "bilinear", "bicubic"]))
+def test_interpolation(size, new, mode):
+    agrees(lambda x: [F.interpolate(x, (new, 5), mode=mode)], randn(1, 2, size, 4))
+
+
+@given(st.lists(NUMBERS, min_size=2, max_size=8, unique=True))
+@settings(max_examples=20)
+def test_functions_that_are_spelt_out_for_iree(values):
+    x = torch.tensor(values)
+    agrees(lambda x: (x.sin(), x.cos(), x.atan2(x.flip(0)), x.pow(x.flip(0).round())), x, route="linalg-iree")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["erfc", "erfinv", "lgamma", "digamma"])
+def test_special_functions(name, dtype):
+    x = torch.cat([torch.linspace(-9.03, 9, 200), torch.linspace(-1, 1, 41), torch.tensor([1e-8, 1e4])]).to(dtype)
+    (result,) = lowered(lambda x: [getattr(x, name)()], x)
+    rtol = 2e-5 if dtype == torch.float32 else 1e-9
+    torch.testing.assert_close(result, getattr(x.double(), name)().to(dtype), rtol=rtol, atol=0, equal_nan=True)
+
+
+def test_random_operators_follow_torchs_seed():
+    model, x = Function(lambda x: (x + torch.randn_like(x), F.dropout(x, 0.5), torch.rand(3))), torch.ones(50)
+    compiled = hal.compile(model, inputs=x)
+    results = []
+    for run in (compiled, model):
+        torch.manual_seed(7)
+        results.append([run(x), run(x)])
+    expect(*results)
+
+
+def test_cond_guards_only_the_branch_that_is_taken():
+    def function(x, i):
+        return torch.cond(i.max() < 3, lambda x, i: x[i] * 2, lambda x, i: x[i % 3] + 1, (x, i))
+
+    compiled, x = hal.compile(Function(function), verify=False), torch.arange(3.0)
+    assert [compiled(x, torch.tensor(i)).tolist() for i in ([0, 2], [4, 5])] == [[0, 4], [2, 3]]
+    with pytest.raises(IndexError):
+        compiled(x, torch.tensor([-9, 0]))
