@@ -106,10 +106,8 @@ def _deterministic_samples(info: Any, dtype: torch.dtype) -> list[_Sample]:
 
 def _is_random(sample: _Sample) -> bool:
     """The database seeds its random operators and puts the generator back; so watch for draws in between."""
-    from torch.testing._internal import common_methods_invocations as database
-
     code = getattr(sample._operator, "__code__", None)
-    if code is not None and database.wrapper_set_seed.__name__ in code.co_names:
+    if code is not None and "wrapper_set_seed" in code.co_names:
         return True
     before = random_state()
     sample(*sample.fresh())

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Callable, Sequence
 
 from torch import nn
@@ -62,7 +63,7 @@ class Suite:
         routes_of(target, request)
         self._backend = target.plugin.backend.name
         self._known = target.plugin.known_failures(request)
-        self._new_worker = lambda: Worker({**config, "backend": self._backend}, wide, timeout)
+        self._new_worker = partial(Worker, {**config, "backend": self._backend}, wide, timeout)
         self._worker: Worker | None = None
         self.cases = cases(wide)
         listed = [*cases(), *self.cases]

@@ -27,7 +27,7 @@ class Partitioned(Executable):
         self._graph = graph
         self._steps = steps
         self._arguments = graph.module.graph.find_nodes(op="placeholder")
-        self._results = graph.module.graph.output_node().args[0]
+        self._results: Any = graph.module.graph.output_node().args[0]
         self.pieces: dict[Piece, tuple[Executable, Request]] = {}
         outside = computing([step for step in steps if isinstance(step, fx.Node)])
         self.operators = list(dict.fromkeys(describe(node).name for node in outside))

@@ -63,7 +63,8 @@ def write_reproducer(fault: Fault, request: Request) -> str:
 
 def _anonymous(graph: fx.Graph) -> fx.Graph:
     """A copy whose arguments are numbered, since their names come from the user's."""
-    copy, nodes = fx.Graph(), {}
+    copy = fx.Graph()
+    nodes: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         is_argument = node.op == "placeholder"
         nodes[node] = (

@@ -7,7 +7,7 @@ import hal
 from hal.cli.huggingface import load_pretrained
 from hal.conformance.case import expect
 from support.commands import run_hal
-from support.hub import IMAGE_MODELS, TEXT_MODELS
+from support.hub import IMAGE_MODELS, MORE_MODELS, TEXT_MODELS
 
 pytestmark = pytest.mark.slow
 
@@ -17,6 +17,12 @@ pytestmark = pytest.mark.slow
 def test_command_line(capfd, name, runtime):
     report = run_hal(capfd, "compile", f"hf:{name}", "--set", f"runtime={runtime}", "--json").json
     assert (report["verified"], report["second_input"], report["fallback_ops"]) == (True, "checked", [])
+
+
+@pytest.mark.parametrize("name", MORE_MODELS)
+def test_more_architectures(capfd, name):
+    report = run_hal(capfd, "compile", f"hf:{name}", "--json").json
+    assert (report["verified"], report["route"], report["fallback_ops"]) == (True, "stablehlo-xla", [])
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)

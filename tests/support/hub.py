@@ -6,3 +6,10 @@ TEXT_MODELS = [
     "distilbert/distilgpt2",
 ]
 IMAGE_MODELS = ["microsoft/resnet-50", "google/vit-base-patch16-224"]
+MORE_MODELS = [
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-small",
+    "openai/whisper-tiny",
+    "facebook/dinov2-small",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]

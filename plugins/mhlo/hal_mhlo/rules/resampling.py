@@ -31,7 +31,7 @@ def _resample(x: Tensor, dim: int, along: Callable[[Tensor], Tensor], nearest: b
     factors = weights.gather(1, order)
     order = torch.where(factors == 0, order[:, :1], order)
     shape = [-1] + [1] * (x.dim() - dim - 1)
-    terms = [take(x, dim, index) * factor.view(shape) for index, factor in zip(order.t(), factors.t())]
+    terms: list[Tensor] = [take(x, dim, index) * factor.view(shape) for index, factor in zip(order.t(), factors.t())]
     return sum(terms[1:], terms[0])
 
 
@@ -53,7 +53,7 @@ def _register(packet: Any, rank: int, nearest: bool) -> None:
                 # Other dimensions are 2 wide, as some kernels mistake a single column.
                 spread = basis.view(1, len(basis), *only(-1, 1)).expand(1, len(basis), *only(-1, 2)).contiguous()
                 resampled: Tensor = packet.default(spread, only(sizes[index], 2), *corners, *only(scales[index], None))
-                return resampled[(0, slice(None), *only(slice(None), 0))]
+                return resampled[0].movedim(index + 1, 1).reshape(len(basis), sizes[index], -1)[..., 0]
 
             result = _resample(result, index + 2, along, nearest)
         return convert(result, x.dtype)
