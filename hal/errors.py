@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from typing import Any, Iterable, NamedTuple, Sequence
+from contextlib import contextmanager
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 
 class HalError(Exception):
@@ -197,3 +198,16 @@ def summarize(error: BaseException) -> str:
     """A foreign exception on one line."""
     lines = (error.message if isinstance(error, HalError) else str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
+
+
+@contextmanager
+def eager_errors(*notes: str) -> Iterator[None]:
+    """Around PyTorch operators that ran on the examples: what they raise now is about the inputs' values."""
+    try:
+        yield
+    except (IndexError, RuntimeError, AssertionError, ValueError) as error:
+        if isinstance(error, HalError) or "memory" in str(error):
+            raise
+        raise (IndexRangeError if isinstance(error, IndexError) else InputError)(
+            f"PyTorch refuses these inputs: {summarize(error)}", notes=notes, help="check the inputs' values"
+        ) from error

@@ -8,7 +8,7 @@ from hal.contract.records import Backend, Batching, Device, Finding, Table, Trai
 from hal.contract.request import Request
 from hal.contract.stages import stage
 from hal.contract.workspace import Workspace
-from hal.errors import IndexRangeError, Operator, suggest, summarize
+from hal.errors import IndexRangeError, Operator, eager_errors, suggest, summarize
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -24,6 +24,7 @@ __all__ = [
     "Table",
     "Training",
     "Workspace",
+    "eager_errors",
     "hookimpl",
     "read_mapping",
     "stage",

@@ -208,6 +208,30 @@ def buffer_reassigned(subject: Subject) -> None:
 
 
 @_case(basic=False)
+def buffer_written_through_data(subject: Subject) -> None:
+    def step(self: _Stateful, x: Tensor) -> Tensor:
+        self.cache.data[0].add_(x)
+        self.offset.data = self.offset + x
+        return self.cache.sum(0) + self.offset
+
+    subject.agrees(_Stateful(step), *[(torch.randn(3),) for _ in range(3)])
+
+
+@_case(basic=False)
+def hook_that_refers_to_the_model(subject: Subject) -> None:
+    seen: dict[str, Tensor] = {}
+    model: Any = _Stateful(lambda self, x: self.layer(x) + self.seen["features"] * scale)
+    scale, model.seen, model.layer = torch.ones(3), seen, nn.Linear(3, 3)
+    model.layer.register_forward_hook(lambda module, inputs, output: seen.update(features=output + model.offset))
+    x, y = torch.randn(2, 3), torch.randn(2, 3)
+    compiled = subject.compile(model, x)
+    require(not seen, "compiling ran a hook on the caller's model")
+    expect(compiled(y), model(y))
+    scale.mul_(3)
+    expect(compiled(x), model(x))
+
+
+@_case(basic=False)
 def mutated_input(subject: Subject) -> None:
     def function(a: Tensor, b: Tensor) -> Tensor:
         a[0].mul_(2)

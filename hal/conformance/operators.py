@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hal.conformance.case import Case, Subject, Wrong
-from hal.errors import InputError
+from hal.errors import ExecutionError, InputError
 
 CASES: list[Case] = []
 
@@ -51,7 +51,7 @@ def raises(name: str, function: Callable[..., Any], good: Any, *bad: Any) -> Non
         for values in bad:
             try:
                 compiled(torch.tensor(values))
-            except InputError:
+            except (InputError, ExecutionError):
                 continue
             raise Wrong(f"{values} gave a result, but eager raises")
 

@@ -147,6 +147,13 @@ class CompiledModel(nn.Module):
             )
         return value
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_program" not in vars(self) or name in vars(self) or name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.original, name, value)
+            self.refresh()
+
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise ExecutionError(
             "a compiled model cannot be pickled or copied",

@@ -26,6 +26,7 @@ from hal.facade.variant import Variant
 from hal.model.calls import Binder, Call
 from hal.model.changes import blueprint
 from hal.model.examples import example_arguments
+from hal.model.flat import python_state_error
 from hal.model.isolation import isolated
 from hal.model.probe import differs_in_training
 from hal.model.shadow import Slot, slots
@@ -79,12 +80,13 @@ class Program:
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the variant for these arguments, compiling it first if need be."""
         refuse_after_fork(self.backend)
+        current = False
         while True:
             together = self.backend.thread_safe and not self._state and self._optimizer is None
             with nullcontext() if together else self._turn, self._gate:
                 if together and self._state:  # Another thread has just found that the model has state.
                     continue
-                if not self._snapshot.watch.changed():
+                if current or not self._snapshot.watch.changed():
                     call = self._bind(args, kwargs)
                     variant = self._variants.get(call.signature)
                     if variant is not None:
@@ -98,6 +100,7 @@ class Program:
                     self._reread()
                 if self._bind(args, kwargs).signature not in self._variants:
                     self._compile(args, kwargs)
+            current = True
 
     def refresh(self) -> None:
         """Read the weights again."""
@@ -133,6 +136,8 @@ class Program:
             written = trial.probe.written if self._snapshot.training is None else []  # Training updates buffers itself.
             if not written and (self._mutating or not trial.probe.outcome.mutated):
                 return call, trial
+            if written and self._state.keys() >= set(written):
+                raise python_state_error([f"{name} (through a global that names the model)" for name in written])
             with self._gate.alone():
                 self._drop(self._variants)
                 self._mutating = True
@@ -170,7 +175,10 @@ class Program:
 
     def _compile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         snapshot = self._snapshot
-        if snapshot.watch.moved() or blueprint(self.model, self._state) != snapshot.blueprint:
+        if (
+            snapshot.watch.moved()
+            or blueprint(self.model, self._state, self.target.config.training) != snapshot.blueprint
+        ):
             self._reread()
         self._admit(self._bind(args, kwargs))
         with timed() as times:

@@ -20,8 +20,9 @@ class Snapshot:
     def __init__(
         self, model: nn.Module, precision: torch.dtype | None, state: Collection[str], training: Training | None
     ) -> None:
-        self.watch = Watch(model, state)
-        self.blueprint = blueprint(model, state)
+        self.watch = Watch(model, state, training is not None)
+        self.blueprint = blueprint(model, state, training is not None)
+        self.buffers = set(dict(model.named_buffers(remove_duplicate=False)))
         self.training = training
         self.reference = in_eval(model) if training is None else shadow(model)
         self.shared: dict[Any, Any] = {}

@@ -39,6 +39,12 @@ def training_of(model: nn.Module, optimizer: Any) -> Training:
         raise IncompatibleConfigError(
             "the optimizer holds parameters that are not this model's", help="build it from model.parameters()"
         )
+    hooked = [getattr(p, name, None) for p in parameters for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
+    if any([*hooked, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]):
+        raise IncompatibleConfigError(
+            "a parameter has a gradient hook, or the optimizer a step hook, and a compiled step cannot call them",
+            help="remove the hooks; act on the weights between calls instead",
+        )
     return Training(optimizer, {name: slot.tensor for name, slot in slots(model).items()})
 
 

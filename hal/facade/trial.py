@@ -97,7 +97,9 @@ class Trial:
         written, batching = self.probe.written, self.batching
         if self.snapshot.training is not None:
             tensors = self.snapshot.training.tensors
-            refused, why = [name for name in written if isinstance(tensors[name], torch.nn.Parameter)], "in training"
+            refused = [name for name in written if isinstance(tensors[name], torch.nn.Parameter)]
+            refused += [name for name in self.probe.reassigned if name in self.snapshot.buffers]
+            why = "in training, where only buffers may change, and only in place"
         else:
             refused, why = written if batching and batching.factor > 1 else [], "when the batch is split"
         for index in self.probe.outcome.mutated if batching else ():

@@ -11,6 +11,7 @@ from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from hal.contract.stages import stage
 from hal.errors import CompileError, HalError, UnavailableError, summarize
@@ -62,8 +63,27 @@ class _Nameless(nn.Module):
         return self._forward(*inputs)
 
 
+class _DataAsDetach(TorchFunctionMode):
+    """The tracer loses track of a tensor at `.data`; without gradients, `.detach()` means the same."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__":
+            return args[0].detach()
+        if getattr(function, "__self__", None) is Tensor.data and args[0].shape == args[1].shape:
+            args[0].copy_(args[1])
+            return None
+        return function(*args, **(kwargs or {}))
+
+
 def _for_export(module: nn.Module) -> nn.Module:
     throwaway = shadow(module)  # Tracing leaves fake tensors in whatever the model caches.
+    forward = throwaway.forward
+
+    def traceable(*inputs: Tensor) -> Any:
+        with _DataAsDetach():
+            return forward(*inputs)
+
+    vars(throwaway)["forward"] = traceable
     # torch.fx pastes names into Python source without escaping them.
     if all(re.fullmatch(r"[\w. -]*", name) for name in (*slots(module), *dict(module.named_modules()))):
         return throwaway
@@ -132,7 +152,7 @@ def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
             raise CompileError(
                 f"forward writes to a tensor in a way that hal cannot follow: {spec.target}",
                 code="python-state",
-                help="make it a buffer, with register_buffer, and do not write to it through .data",
+                help="make it a buffer, with register_buffer",
             )
     output.args = (tuple(result for result, spec in zip(results, specs) if spec.kind.name == "USER_OUTPUT"),)
 

@@ -12,7 +12,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from hal.contract.executable import Executable
 from hal.contract.request import Request
-from hal.errors import IndexRangeError, InputError, UnsupportedOperatorError, summarize
+from hal.errors import UnsupportedOperatorError, eager_errors
 from hal.graph.graph import Graph
 from hal.graph.operators import describe
 from hal.graph.partitioning import Piece, computing, partition
@@ -32,6 +32,7 @@ class Partitioned(Executable):
         outside = computing([step for step in steps if isinstance(step, fx.Node)])
         self.operators = list(dict.fromkeys(describe(node).name for node in outside))
         self.compiled_share = 1 - len(outside) / max(len(computing(list(graph.module.graph.nodes))), 1)
+        self._places = {step: str(describe(step)) for step in steps if isinstance(step, fx.Node)}
         self._take_weights(request)
         last_use = {node: step for step in steps for node in _inputs(step) if node not in self._results}
         self._finished = {step: [node for node in _inputs(step) if last_use.get(node) is step] for step in steps}
@@ -45,7 +46,8 @@ class Partitioned(Executable):
                     results = self.pieces[step][0].run([plain(values[node]) for node in step.inputs])
                     values.update({node: _laid_out(r, node.meta["val"]) for node, r in zip(step.outputs, results)})
                 else:
-                    values[step] = self._evaluate(step, values)
+                    with eager_errors(self._places[step]):
+                        values[step] = evaluate(self._graph, step, values)
                 for node in self._finished[step]:
                     del values[node]
         return [values[node].clone() if _memory(values[node]) in given else values[node] for node in self._results]
@@ -74,16 +76,6 @@ class Partitioned(Executable):
                 request.shared[key] = weight.read(request.module).clone()
             weights.update({node: request.shared[key]} if node in needed else {})
         self._weights = weights
-
-    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-        try:
-            return evaluate(self._graph, node, values)
-        except (IndexError, RuntimeError) as error:
-            raise (IndexRangeError if isinstance(error, IndexError) else InputError)(
-                f"PyTorch refuses these values: {summarize(error)}",
-                notes=[str(describe(node))],
-                help="check the inputs' values",
-            ) from error
 
 
 def compile_partitioned(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections import deque
 from typing import Any, Collection
 
 import torch
 from torch import Tensor, nn
 
+from hal.model.closures import enclosed_tensors, held
 from hal.model.shadow import slots
 
 _ATTRIBUTE_DEPTH = 5
@@ -19,26 +21,32 @@ _version = operator.attrgetter("_version")
 class Watch:
     """A check, cheap enough for every call, for replaced modules and tensors and for in-place writes."""
 
-    def __init__(self, model: nn.Module, ignore: Collection[str]) -> None:
+    def __init__(self, model: nn.Module, ignore: Collection[str], training: bool) -> None:
+        modules = list(model.modules())
         watched = [slot for name, slot in slots(model).items() if name not in ignore]
-        self._parents = [module._modules for module in model.modules() if module._modules]
         places: list[tuple[dict[str, Any], str]] = [(slot.holder, slot.key) for slot in watched]
-        places += [(children, key) for children in self._parents for key in children]
+        places += [(module._modules, key) for module in modules for key in module._modules]
+        places += [(h, key) for m in modules for h in (m._parameters, m._buffers) for key in h if h[key] is None]
+        places += [(vars(module), "training") for module in modules if training]
         self._holders = [holder for holder, _ in places]
         self._keys = [key for _, key in places]
         self._values = [holder[key] for holder, key in places]
-        self._children = sum(map(len, self._parents))
+        self._tables = [table for m in modules for table in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
+        self._entries = sum(map(len, self._tables))
+        tensors = [slot.tensor for slot in watched] + [value for value in held(model) if isinstance(value, Tensor)]
         # Tensors made in inference mode have no version counter.
-        self._tensors = [slot.tensor for slot in watched if not slot.tensor.is_inference()]
+        self._tensors = [tensor for tensor in tensors if not tensor.is_inference()]
         self._versions = list(map(_version, self._tensors))
         self._addresses = self._read_addresses()
+        self._trained = {parameter: parameter.requires_grad for parameter in model.parameters() if training}
 
     def changed(self) -> bool:
-        """Whether anything was replaced or written since the watch began."""
+        """Whether anything was replaced or written since the watch began; in training, also frozen or switched."""
         return (
             list(map(_version, self._tensors)) != self._versions
             or any(map(operator.is_not, map(dict.get, self._holders, self._keys), self._values))
-            or sum(map(len, self._parents)) != self._children
+            or sum(map(len, self._tables)) != self._entries
+            or any(parameter.requires_grad != was for parameter, was in self._trained.items())
         )
 
     def accept(self) -> None:
@@ -75,6 +83,8 @@ def attributes(model: nn.Module) -> dict[str, Any]:
             return frozenset(value)
         if hasattr(value, "tobytes") and not isinstance(value, type):
             return hash(value.tobytes())
+        if isinstance(value, types.FunctionType):
+            return id(value), describe(enclosed_tensors(value), depth)
         if callable(value) or not hasattr(value, "__dict__"):
             return id(value)
         if id(value) not in described:
@@ -90,7 +100,7 @@ def attributes(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def blueprint(model: nn.Module, ignore: Collection[str]) -> Any:
+def blueprint(model: nn.Module, ignore: Collection[str], training: bool) -> Any:
     """Everything that a compiled program depends on, apart from the values of the weights."""
     first_names: dict[int, str] = {}
     weights = {
@@ -104,4 +114,5 @@ def blueprint(model: nn.Module, ignore: Collection[str]) -> Any:
         if name not in ignore
     }
     classes = [(name, type(module)) for name, module in model.named_modules(remove_duplicate=False)]
-    return classes, weights, attributes(model)
+    modes = [module.training for module in model.modules()], [p.requires_grad for p in model.parameters()]
+    return classes, weights, attributes(model), training and modes

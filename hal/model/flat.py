@@ -70,13 +70,20 @@ class FlatModule(nn.Module):
         for index in outcome.mutated:
             tensors[index] = tensors[index].clone()
         structure, leaves = invoke(self.model, self._form, tensors)
-        if structure != outcome.structure:
+        if structure != outcome.structure and not _alike(structure, outcome.structure):
             raise CompileError(
                 "the structure of the model's result, or a Python value in it, depends on tensor values",
                 code="data-dependent",
                 help="return tensors, not numbers or lists read from them with .item() or .tolist()",
             )
         return (*(leaves[index] for index in outcome.picked), *(tensors[index] for index in outcome.mutated))
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """Equal but for dtypes, which a result such as a cache may record, and which follow the precision."""
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_alike, first, second))
+    return bool(first == second) or (isinstance(first, torch.dtype) and isinstance(second, torch.dtype))
 
 
 def in_precision(tensor: Tensor, precision: torch.dtype | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import re
@@ -10,12 +11,12 @@ from typing import Iterable
 
 import torch
 
+_HAL = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(__file__) + os.sep,
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), "graph") + os.sep,
-    os.path.dirname(os.__file__) + os.sep + "contextlib.py",
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), "conformance", "case.py"),
+    *(os.path.join(_HAL, package, "") for package in ("model", "graph", "facade", "contract", "registry")),
+    os.path.join(_HAL, "conformance", "case.py"),
+    contextlib.__file__,
     "<eval_with_key>",
 )
 
@@ -27,7 +28,10 @@ def source_of(error: BaseException) -> str:
 
 def source_in(stack_trace: str) -> str:
     """The same, from a printed stack such as a graph node keeps."""
-    return _innermost((file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', stack_trace))
+    frames = [(file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', stack_trace)]
+    # What called the flat module is the tracer and the backend, not the model.
+    start = max((index for index, (file, _) in enumerate(frames) if file.startswith(_MACHINERY[1])), default=0)
+    return _innermost(frames[start:])
 
 
 def _innermost(frames: Iterable[tuple[str, int]]) -> str:

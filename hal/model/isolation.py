@@ -21,6 +21,15 @@ def random_state() -> Any:
     )
 
 
+def reseed(seed: int, in_torch: bool) -> None:
+    """Seed Python's and NumPy's generators, and torch's too if `in_torch`. Use it inside `same_random_state`."""
+    random.seed(seed)
+    numpy.random.seed(seed)
+    if in_torch:
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in _gpus_in_use())):
+            generator.manual_seed(seed)
+
+
 @contextmanager
 def same_random_state() -> Iterator[None]:
     """Put the global generators back afterwards."""

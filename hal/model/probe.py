@@ -14,8 +14,10 @@ from hal.model.calls import Form, spec_of
 from hal.model.changes import attributes
 from hal.model.flat import FlatModule, Outcome, Structure, invoke, python_state_error
 from hal.model.frames import source_of
-from hal.model.isolation import random_state, same_random_state
+from hal.model.isolation import random_state, reseed, same_random_state
 from hal.model.shadow import on_scratch, slots
+
+_RETRIES = 3
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Probe:
     """The eager model, as it stands after that run."""
     written: list[str]
     """Tensors of the model that forward changed, and that the form does not yet pass as state."""
+    reassigned: list[str]
+    """Those of them that it replaced, rather than wrote to."""
     random: bool
     warnings: list[HalWarning]
 
@@ -77,7 +81,7 @@ def _observe(model: nn.Module, scratch: nn.Module, form: Form, inputs: Sequence[
     with same_random_state(), _StorageUse() as storage:
         generators = random_state()
         structure, leaves = invoke(scratch, form, tensors)
-        random = random_state() != generators
+        drew = random_state() != generators
 
     originals = slots(model)
     written = [
@@ -88,7 +92,10 @@ def _observe(model: nn.Module, scratch: nn.Module, form: Form, inputs: Sequence[
     mutated = [i for i, tensor in enumerate(tensors) if _was_written(tensor, marks[i], inputs[i])]
     outcome, results = _outcome(structure, leaves, form, tensors, mutated)
     outcome = replace(outcome, reads_storage=storage.seen)
-    observed = Probe(outcome, results, FlatModule(scratch, form, outcome, None), written, random, [])
+    reassigned = [name for name, (slot, tensor, _) in weights.items() if slot.tensor is not tensor]
+    observed = Probe(outcome, results, FlatModule(scratch, form, outcome, None), written, reassigned, drew, [])
+    if drew:
+        _check_randomness(observed, inputs)
     if not written:
         new_tensors = sorted(slots(scratch).keys() - weights.keys())
         _check_python_state(observed, inputs, python_state, new_tensors)
@@ -118,6 +125,24 @@ def _outcome(
     return outcome, results
 
 
+def _check_randomness(observed: Probe, inputs: Sequence[Tensor]) -> None:
+    """Drawing numbers need not make a model random: layer drop draws them in eval mode too."""
+    first = [result.clone() for result in observed.results]
+
+    def differs(seed: int, in_torch: bool) -> bool:
+        with same_random_state():
+            reseed(seed, in_torch)
+            try:
+                return not _agree(first, observed.reference(*inputs))
+            except Exception:
+                return True
+
+    observed.random = any(differs(seed, in_torch=True) for seed in range(_RETRIES))
+    if observed.random and not observed.written and any(differs(seed, in_torch=False) for seed in range(_RETRIES)):
+        message = "forward depends on Python's or NumPy's random numbers, which a compiler fixes at their first values"
+        observed.warnings.append(HalWarning(message, code="python-state", help="draw them with torch.rand"))
+
+
 def _check_python_state(
     observed: Probe, inputs: Sequence[Tensor], before: dict[str, object], new_tensors: list[str]
 ) -> None:
@@ -139,9 +164,29 @@ def _check_python_state(
     if not _agree(first, second):
         raise python_state_error(changed)
     restless = [name for name, value in attributes(scratch).items() if value != after.get(name)]
+    for name in restless:
+        if _counter_matters(observed, inputs, first, name):
+            raise python_state_error([name])
     if restless or new_tensors:
         message = f"forward sets attributes that the compiled model leaves alone: {', '.join(restless or changed):.300}"
         observed.warnings.append(HalWarning(message, code="python-state", help="return what you need to see"))
+
+
+def _counter_matters(observed: Probe, inputs: Sequence[Tensor], first: list[Tensor], name: str) -> bool:
+    """A count may show only after many calls, as in a warm-up; so try it far ahead."""
+    parent, _, key = name.rpartition(".")
+    state = vars(observed.reference.model.get_submodule(parent))
+    count = state[key]
+    if type(count) not in (int, float):
+        return False
+    try:
+        state[key] = count + 10**9
+        with same_random_state():
+            return not _agree(first, observed.reference(*inputs))
+    except Exception:
+        return True
+    finally:
+        state[key] = count
 
 
 def _resolve(model: nn.Module, name: str) -> object:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hal.model.closures import redirected
+
 T = TypeVar("T")
 
 
@@ -49,9 +51,11 @@ def shadow(model: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tensor
                 data = nn.Parameter(data, requires_grad=tensor.requires_grad and not data.is_inference())
             vars(data).update(vars(tensor))
             memo[id(tensor)] = data
+    with redirected(model, memo, lambda value: _copy(value, memo)):
+        for module in modules:
+            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in vars(module).items()})
     for module in modules:
         twin = memo[id(module)]
-        vars(twin).update({name: _copy(value, memo) for name, value in vars(module).items()})
         # Module.compile() leaves a closure over the original here.
         vars(twin).pop("_compiled_call_impl", None)
         for name in [name for name, value in vars(twin).items() if isinstance(value, Tensor)]:
@@ -66,7 +70,7 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
     if isinstance(value, torch.fx.Graph):
         return value
     if isinstance(value, (dict, set)) and not value and type(value).__module__ in ("builtins", "collections"):
-        return copy.copy(value)
+        return memo.setdefault(id(value), copy.copy(value))
     known = len(memo)
     try:
         return copy.deepcopy(value, memo)
@@ -74,8 +78,12 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         for half_built in list(memo)[known:]:
             del memo[half_built]
     if type(value) in (list, tuple):
-        return type(value)(_copy(item, memo) for item in value)
-    return copy.copy(value) if isinstance(value, dict) else value
+        return memo.setdefault(id(value), type(value)(_copy(item, memo) for item in value))
+    if isinstance(value, dict):
+        memo[id(value)] = twin = copy.copy(value)
+        twin.update({key: _copy(item, memo) for key, item in value.items()})
+        return twin
+    return value
 
 
 def on_scratch(model: nn.Module, action: Callable[[nn.Module], T]) -> T:

@@ -2,6 +2,7 @@ import copy
 import inspect
 import logging
 import multiprocessing
+import random
 import sys
 import threading
 import warnings
@@ -217,3 +218,63 @@ def test_use_after_fork_raises(site):
     process.start()
     process.join(60)
     assert "spawn" in answers.get().help
+
+
+def test_counter_that_shows_late_is_refused_but_an_idle_one_is_not():
+    class Counting(nn.Module):
+        def __init__(self, limit):
+            super().__init__()
+            self.calls, self.limit = 0, limit
+
+        def forward(self, x):
+            self.calls += 1
+            return x * (2 if self.calls > self.limit else 1)
+
+    with pytest.raises(hal.CompileError, match="calls"):
+        compile(Counting(100).eval())
+    with pytest.warns(hal.HalWarning, match="calls"):
+        assert compile(Counting(float("inf")).eval()).report.verified
+
+
+def test_pythons_random_numbers():
+    assert compile(Function(lambda x: x + (random.random() < 0))).report.verified
+    with pytest.warns(hal.HalWarning, match="torch.rand"):
+        assert compile(Function(lambda x: x * random.random())).report.verified is None
+
+
+def test_hook_that_names_the_model_as_a_global_writes_once_per_call():
+    names = {"model": mlp()}
+    model = names["model"]
+    model.register_buffer("calls", torch.zeros(()))
+    model[0].register_forward_hook(eval("lambda *arguments: [model.calls.add_(1), None][1]", names))
+    compiled = compile(model)
+    assert model.calls == 0
+    compiled(X)
+    assert model.calls == 1
+
+
+def test_later_changes_to_the_model_take_effect():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), Function(lambda x: x)).eval()
+    model[1].scales = scales = [torch.ones(4)]
+    model[1].function = lambda x: x * scales[0]
+    compiled = compile(model)
+    changes = [
+        lambda: setattr(model[0], "bias", nn.Parameter(torch.ones(4))),
+        lambda: model[0].register_forward_hook(lambda module, inputs, output: output * 2),
+        lambda: scales[0].mul_(3),
+    ]
+    for change in changes:
+        change()
+        torch.testing.assert_close(compiled(X), model(X))
+
+
+def test_setting_an_attribute_sets_the_models():
+    model = nn.LeakyReLU(0.1)
+    compiled = compile(model)
+    compiled.negative_slope = 0.5
+    assert model.negative_slope == 0.5
+    torch.testing.assert_close(compiled(X), model(X))
+
+
+def test_result_that_records_its_dtype_under_another_precision():
+    assert compile(Function(lambda x: (x + 1, x.dtype)), precision="bfloat16")(X)[1] == torch.float32

@@ -158,3 +158,29 @@ def test_training_mistakes(optimizer, said):
     model = chain(2)
     with pytest.raises(hal.ConfigError, match=said):
         emulate(model, "float32[2,4]", training=True, optimizer=optimizer(model))
+
+
+def test_training_follows_freezing_and_spectral_norm():
+    model, x = Regressor(nn.utils.spectral_norm(nn.Linear(4, 4))), torch.randn(8, 4)
+    eager = copy.deepcopy(model)
+    compiled, optimizer = emulate(model, x, training=True), torch.optim.SGD(eager.parameters(), lr=0.01)
+    for frozen in (False, True, False):
+        for each in (model, eager):
+            each.net[0].requires_grad_(not frozen)
+        compiled(x)
+        train_in_eager(eager, optimizer, [x], 1, 1)
+        torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_training_refuses_what_a_compiled_step_would_drop():
+    class Averaging(nn.BatchNorm1d):
+        def forward(self, x):
+            self.running_mean = self.running_mean + x.detach().mean(0)
+            return x
+
+    with pytest.raises(hal.IncompatibleConfigError, match="only in place"):
+        emulate(Regressor(Averaging(4)), torch.randn(8, 4), training=True)
+    model = Regressor(nn.Tanh())
+    model.net[0].weight.register_hook(torch.zeros_like)
+    with pytest.raises(hal.IncompatibleConfigError, match="gradient hook"):
+        emulate(model, training=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hal import UnavailableError
-from hal.plugin import Executable, IndexRangeError, Request, stage, summarize
+from hal.plugin import Executable, Request, eager_errors, stage
 
 
 class TorchExecutable(Executable):
@@ -26,14 +26,11 @@ class TorchExecutable(Executable):
             compiled = torch.compile(forward, dynamic=False, mode=request.options.mode)
             vars(self._module.get_submodule("model"))["forward"] = compiled
             with stage("inductor"):
-                self.run(request.inputs or ())
+                self._module.forward(*[tensor.to(self._device) for tensor in request.inputs or ()])
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        try:
-            with torch.no_grad():
-                results: Sequence[Tensor] = self._module.forward(*[tensor.to(self._device) for tensor in inputs])
-        except IndexError as error:
-            raise IndexRangeError(summarize(error), help="keep indices inside the tensors they index") from error
+        with torch.no_grad(), eager_errors():
+            results: Sequence[Tensor] = self._module.forward(*[tensor.to(self._device) for tensor in inputs])
         # A result that is a view of a weight must not follow later changes to that weight.
         return [r.clone() if _memory(r) in self._weight_memory else r for r in results]
 

@@ -37,7 +37,7 @@ def find_cuts(units: list[Unit], settings: Settings, hint: Hint) -> tuple[list[C
     found = [
         _Found(name, unit, module)
         for unit in units
-        if not unit.loose and (not unit.is_layer or unit is units[-1])
+        if not unit.loose and (not unit.is_layer or unit is units[-1] or unit.is_embedding)
         for name, module in unit.module.named_modules(prefix=unit.name)
         if isinstance(module, (nn.Embedding, nn.Linear))
     ]

@@ -73,6 +73,8 @@ class IpuArithmetic(TorchDispatchMode):
         in_half = any(t.dtype == torch.float16 for t in operands) or any(leaf is torch.float16 for leaf in leaves)
         if in_half and name not in _CONVERSIONS and torch.Tag.inplace_view not in op.tags:
             result = _through_float32(op, args, kwargs, leaves)
+        elif name.startswith("bitwise_"):  # torch 2.0.1 cannot pass a number back to their tensor overloads.
+            result = op.overloadpacket(*args, **kwargs)
         else:
             result = op(*args, **kwargs)
         for tensor in tree_flatten(result)[0] if "empty" not in name else ():

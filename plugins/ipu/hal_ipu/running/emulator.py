@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hal import HalWarning
-from hal.plugin import Executable, IndexRangeError, Request, Training, summarize
+from hal.plugin import Executable, Request, Training, eager_errors
 from hal_ipu.running.arithmetic import IpuArithmetic
 from hal_ipu.running.batches import micro_batches
 from hal_ipu.running.prepared import Prepared
@@ -36,14 +36,12 @@ class Emulator(Executable):
                 stack.enter_context(torch.random.fork_rng(devices=[]))
                 torch.set_rng_state(self._random_state)
                 stack.callback(lambda: setattr(self, "_random_state", torch.get_rng_state()))
-            try:
-                if self._training is None:
-                    with torch.no_grad(), arithmetic.watching(prepared.model):
-                        results = [prepared.module.forward(*batch) for batch in batches]
-                else:
-                    results = self._train(self._training, batches, arithmetic)
-            except IndexError as error:
-                raise IndexRangeError(summarize(error), help="keep indices inside the tensors they index") from error
+            stack.enter_context(eager_errors())
+            if self._training is None:
+                with torch.no_grad(), arithmetic.watching(prepared.model):
+                    results = [prepared.module.forward(*batch) for batch in batches]
+            else:
+                results = self._train(self._training, batches, arithmetic)
         if arithmetic.overflow and not self._warned:
             self._warned = True
             remedy = "rescale the values there, or keep that part of the model in float32"
@@ -72,20 +70,19 @@ class Emulator(Executable):
                 kept = [p.tensor.data.clone() for p in buffers] if index % self._settings.replicas else []
                 with torch.enable_grad(), arithmetic.watching(prepared.model):
                     outputs = prepared.module.forward(*batch)
-                    gradients = torch.autograd.grad(
-                        outputs[training.loss], [p.tensor for p in trained], allow_unused=True
-                    )
+                    outputs[training.loss].backward()
                 for piece, data in zip(buffers, kept):
                     piece.tensor.data = data
-                for (_, name, rows), gradient in zip(trained, gradients):
+                for tensor, name, rows in trained:
+                    gradient, tensor.grad = tensor.grad, None
                     if gradient is not None:
                         total = totals.setdefault(name, torch.zeros_like(training.tensors[name]))
                         total[rows] += gradient.to_dense().to(total) / size
                 results.append([output.detach() for output in outputs])
-            _step(training, totals)
             for tensor, name, _ in buffers:
                 if not torch.equal(tensor, training.tensors[name].to(tensor)):
                     training.tensors[name].data.copy_(tensor)
+            _step(training, totals)
         return results
 
 

@@ -7,7 +7,6 @@ import tempfile
 from collections import defaultdict
 from typing import Any, Callable, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from hal import InputError
@@ -80,11 +79,13 @@ class PopTorchExecutable(Executable):
             results = prepared.widened(self._executor(*(tensor.cpu() for tensor in inputs)))
             if self._training is not None:
                 self._executor.copyWeightsToHost()
-                for tensor, name, rows in prepared.pieces():
-                    mine = self._training.tensors[name]
-                    # What training left alone must not be rounded to the device's precision.
-                    if not torch.equal(tensor.data, mine.data[rows].to(tensor.data)):
-                        mine.data[rows] = tensor.data.to(mine)
+                # Only what changed, so that the rest is not rounded to the device's precision.
+                mine = self._training.tensors
+                changed = [
+                    p for p in prepared.pieces() if not p.tensor.data.equal(mine[p.name].data[p.rows].to(p.tensor.data))
+                ]
+                for tensor, name, rows in changed:
+                    mine[name].data[rows] = tensor.data.to(mine[name])
         return results
 
     def refresh(self, request: Request) -> bool:

@@ -1,0 +1,96 @@
+"""Functions that a model holds, such as hooks and lambdas, and that refer back to it.
+
+deepcopy shares functions, so in a copy of the model they would go on reading and writing the original.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from typing import Any, Callable, Iterator
+
+from torch import Tensor, nn
+
+_DEPTH = 4
+_MODULE_STATE = ("_parameters", "_buffers", "_modules")
+
+
+def held(model: nn.Module) -> list[Any]:
+    """The tensors and functions inside the modules' attributes: in containers, hooks and closures."""
+    found: dict[int, Any] = {}
+
+    def visit(value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            found[id(value)] = value
+        elif isinstance(value, types.FunctionType):
+            if id(value) not in found:
+                found[id(value)] = value
+                for inner in (*_enclosed(value), *(value.__defaults__ or ())):
+                    if isinstance(inner, (Tensor, types.FunctionType)):
+                        visit(inner, depth)
+        elif depth < _DEPTH and isinstance(value, (dict, list, tuple, functools.partial)):
+            parts = (value.func, value.args, value.keywords) if isinstance(value, functools.partial) else value
+            for inner in parts.values() if isinstance(parts, dict) else parts:
+                visit(inner, depth + 1)
+
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if name not in _MODULE_STATE and not isinstance(value, Tensor):
+                visit(value, 0)
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def redirected(model: nn.Module, memo: dict[int, Any], copy: Callable[[Any], Any]) -> Iterator[None]:
+    """Surrounds the copying of a model. Such functions get twins in `memo`, which then refer to the copy."""
+    functions = [value for value in held(model) if isinstance(value, types.FunctionType)]
+    modules = list(model.modules()) if functions else []
+    owned = {*memo, *(id(v) for m in modules for v in vars(m).values() if isinstance(v, (dict, list, set)))}
+
+    def is_owned(value: Any) -> bool:
+        return id(value.__self__ if isinstance(value, types.MethodType) else value) in owned
+
+    def is_private(value: Any) -> bool:
+        return isinstance(value, Tensor) or is_owned(value)
+
+    twins: list[tuple[Any, Any]] = []
+    for function in [*reversed(functions)] * 2:  # A wrapper needs a twin if what it wraps has one.
+        named = any(is_owned(function.__globals__.get(name)) for name in function.__code__.co_names)
+        if id(function) not in memo and (
+            named or any(map(is_private, (*_enclosed(function), *(function.__defaults__ or ()))))
+        ):
+            cells = tuple(
+                types.CellType() if is_private(_content(cell)) else cell for cell in function.__closure__ or ()
+            )
+            names = dict(function.__globals__) if named else function.__globals__
+            memo[id(function)] = twin = types.FunctionType(function.__code__, names, function.__name__, None, cells)
+            twin.__kwdefaults__ = function.__kwdefaults__
+            vars(twin).update(vars(function))
+            owned.add(id(function))
+            twins.append((function, twin))
+    yield
+    for function, twin in twins:
+        for old, new in zip(function.__closure__ or (), twin.__closure__ or ()):
+            if new is not old:
+                new.cell_contents = copy(old.cell_contents)
+        twin.__defaults__ = tuple(copy(v) if is_private(v) else v for v in function.__defaults__ or ())
+        for name in function.__code__.co_names if twin.__globals__ is not function.__globals__ else ():
+            if is_owned(function.__globals__.get(name)):
+                twin.__globals__[name] = copy(function.__globals__[name])
+
+
+def enclosed_tensors(function: types.FunctionType) -> list[Tensor]:
+    """The tensors that a function closes over."""
+    return [value for value in (*_enclosed(function), *(function.__defaults__ or ())) if isinstance(value, Tensor)]
+
+
+def _enclosed(function: types.FunctionType) -> list[Any]:
+    return [_content(cell) for cell in function.__closure__ or ()]
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not assigned yet.
+        return None
