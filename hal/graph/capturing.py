@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import operator
 import re
 import warnings
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -17,6 +18,7 @@ from hal.contract.stages import stage
 from hal.errors import CompileError, HalError, UnavailableError, summarize
 from hal.graph.graph import Graph, Weight
 from hal.model.frames import source_of
+from hal.model.isolation import with_mode
 from hal.model.shadow import shadow, slots
 
 log = logging.getLogger("hal")
@@ -39,11 +41,11 @@ def capture(
             )
         try:
             with _quiet():
-                program = torch.export.export(_for_export(module), tuple(inputs), strict=False)
+                program = with_mode(_DataAsDetach(), lambda mode: _export(module, inputs, mode))
                 table = torch.export.default_decompositions()
                 table.update(dict(decompose or {}))
-                for operator in keep:
-                    table.pop(operator, None)
+                for whole in keep:
+                    table.pop(whole, None)
                 program = program.run_decompositions(table)
         except HalError:
             raise
@@ -75,19 +77,19 @@ class _DataAsDetach(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _for_export(module: nn.Module) -> nn.Module:
+def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
     throwaway = shadow(module)  # Tracing leaves fake tensors in whatever the model caches.
     forward = throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
-        with _DataAsDetach():
+        with mode:
             return forward(*inputs)
 
     vars(throwaway)["forward"] = traceable
     # torch.fx pastes names into Python source without escaping them.
-    if all(re.fullmatch(r"[\w. -]*", name) for name in (*slots(module), *dict(module.named_modules()))):
-        return throwaway
-    return _Nameless(throwaway.requires_grad_(False))
+    if not all(re.fullmatch(r"[\w. -]*", name) for name in (*slots(module), *dict(module.named_modules()))):
+        throwaway = _Nameless(throwaway.requires_grad_(False))
+    return torch.export.export(throwaway, tuple(inputs), strict=False)
 
 
 def _view(tensor: Tensor) -> Any:
@@ -142,12 +144,18 @@ def _inline_effects(graph: fx.Graph) -> None:
                 user.update_arg(1, user.args[1] - 1)
 
 
+def _is_from_batch_norm(node: Any) -> bool:
+    while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
+        node = node.args[0]
+    return "batch_norm" in str(node.target)
+
+
 def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
     output = graph.output_node()
     results: Any = output.args[0]
     for result, spec in zip(results, specs):
         # Batch norm declares writes to its statistics even where the probe saw that it makes none.
-        harmless = spec.kind.name in ("USER_OUTPUT", "TOKEN") or "batch_norm" in str(result.args[:1])
+        harmless = spec.kind.name in ("USER_OUTPUT", "TOKEN") or _is_from_batch_norm(result)
         if not harmless:
             raise CompileError(
                 f"forward writes to a tensor in a way that hal cannot follow: {spec.target}",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import random
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Callable, Iterator, TypeVar
 
 import numpy
 import torch
+
+T = TypeVar("T")
 
 
 def random_state() -> Any:
@@ -62,3 +64,13 @@ def isolated() -> Iterator[None]:
 
 def _gpus_in_use() -> list[int]:
     return list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+
+
+def with_mode(mode: Any, action: Callable[[Any], T]) -> T:
+    """Run `action(mode)`; or with no mode, if the model uses Dynamo, as torch.cond does, and it cannot bear one."""
+    try:
+        return action(mode)
+    except Exception as error:
+        if not type(error).__module__.startswith("torch._dynamo"):
+            raise
+    return action(nullcontext())

@@ -14,7 +14,7 @@ from hal.model.calls import Form, spec_of
 from hal.model.changes import attributes
 from hal.model.flat import FlatModule, Outcome, Structure, invoke, python_state_error
 from hal.model.frames import source_of
-from hal.model.isolation import random_state, reseed, same_random_state
+from hal.model.isolation import random_state, reseed, same_random_state, with_mode
 from hal.model.shadow import on_scratch, slots
 
 _RETRIES = 3
@@ -49,7 +49,9 @@ class _StorageUse(TorchFunctionMode):
 def probe(model: nn.Module, form: Form, inputs: Sequence[Tensor]) -> Probe:
     """Run a copy of the model on copies of the inputs. If eager rejects them, that is an `InputError`."""
     try:
-        return on_scratch(model, lambda scratch: _observe(model, scratch, form, inputs))
+        return with_mode(
+            _StorageUse(), lambda mode: on_scratch(model, lambda copy: _observe(model, copy, form, inputs, mode))
+        )
     except HalError:
         raise
     except Exception as error:
@@ -73,12 +75,12 @@ def differs_in_training(model: nn.Module, form: Form, inputs: Sequence[Tensor], 
     return not trained.random and not _agree(trained.results, evaluated.results)
 
 
-def _observe(model: nn.Module, scratch: nn.Module, form: Form, inputs: Sequence[Tensor]) -> Probe:
+def _observe(model: nn.Module, scratch: nn.Module, form: Form, inputs: Sequence[Tensor], mode: Any) -> Probe:
     tensors = [tensor.clone() for tensor in inputs]
     marks = [_mark(tensor) for tensor in tensors]
     weights = {name: (slot, slot.tensor, _mark(slot.tensor)) for name, slot in slots(scratch).items()}
     python_state = attributes(scratch)
-    with same_random_state(), _StorageUse() as storage:
+    with same_random_state(), mode:
         generators = random_state()
         structure, leaves = invoke(scratch, form, tensors)
         drew = random_state() != generators
@@ -91,7 +93,7 @@ def _observe(model: nn.Module, scratch: nn.Module, form: Form, inputs: Sequence[
     ]
     mutated = [i for i, tensor in enumerate(tensors) if _was_written(tensor, marks[i], inputs[i])]
     outcome, results = _outcome(structure, leaves, form, tensors, mutated)
-    outcome = replace(outcome, reads_storage=storage.seen)
+    outcome = replace(outcome, reads_storage=getattr(mode, "seen", False))
     reassigned = [name for name, (slot, tensor, _) in weights.items() if slot.tensor is not tensor]
     observed = Probe(outcome, results, FlatModule(scratch, form, outcome, None), written, reassigned, drew, [])
     if drew:

@@ -134,6 +134,10 @@ class _WriteGuard(TorchDispatchMode):
         self.tripped = False
 
     @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise Dynamo gives up for good on code that it meets here, such as torch.cond's.
+
+    @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise torch imports Dynamo, which takes seconds, just to switch it off.
 

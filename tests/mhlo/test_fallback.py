@@ -49,7 +49,7 @@ def test_every_missing_operator_is_listed_with_its_module_and_line(model):
 def test_fallback_reports_what_ran_in_pytorch_and_takes_new_weights(model):
     compiled = hal.compile(model, inputs=X, fallback=True)
     report = compiled.report
-    assert (report.verified, sorted(report.fallback_ops), report.compiled_share) == (True, MISSING, 4 / 6)
+    assert (report.verified, sorted(report.fallback_ops), report.compiled_share) == (True, MISSING, 1 - 2 / 6)
     compiled.load_state_dict({name: torch.randn_like(tensor) for name, tensor in model.state_dict().items()})
     expect(compiled(X), model(X))
     assert compiled.report.compilations == 1

@@ -15,6 +15,7 @@ from hal_mhlo.rules.promotion import axis, promoted, widen
 # Up to this length, every pair is compared at once; longer rows go through a sorting network.
 _ALL_PAIRS = 256
 _FEW = 16
+_STABLE_IN_EAGER = 16
 
 
 def _precedes(a: Tensor, a_index: Tensor, b: Tensor, b_index: Tensor, descending: bool) -> Tensor:
@@ -83,17 +84,20 @@ def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tu
     return convert(values, x.dtype).view(shape).movedim(-1, dim), index.view(shape).movedim(-1, dim)
 
 
-def _refuse_likely_ties(x: Tensor) -> None:
+def _refuse_likely_ties(x: Tensor, remedy: str = "") -> None:
     """Which of equal values eager picks is an accident of its algorithm, and coarse types are full of equals."""
     place = x.tracer.place if isinstance(x, Value) else None
     uses_indices = place is not None and any(user.args[1:] != (0,) and user.users for user in place.users)
     if uses_indices and x.dtype not in (torch.float32, torch.float64):
-        raise Unsupported(f"among equal {x.dtype} values, its indices would differ from eager's")
+        raise Unsupported(f"among equal {x.dtype} values, its indices would differ from eager's{remedy}")
 
 
 @rule(aten.sort.default, aten.sort.stable)
 def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
-    return _ranked(x, dim, 0, x.shape[dim] if x.dim() else 1, descending)
+    size = x.shape[dim] if x.dim() else 1
+    if not stable and size > _STABLE_IN_EAGER:
+        _refuse_likely_ties(x, "; pass stable=True")
+    return _ranked(x, dim, 0, size, descending)
 
 
 @rule(aten.topk.default)
@@ -118,7 +122,7 @@ def _median(packet: Any, skip_nan: bool) -> None:
         numbers = (~x.isnan()).sum(dim, keepdim=True)
         middle = (numbers - 1).clamp(min=0) // 2
         place = middle if skip_nan else torch.where(numbers < x.shape[dim], numbers, middle)
-        picked = (part.gather(dim, place) for part in sort(x, axis(x, dim)))
+        picked = (part.gather(dim, place) for part in sort(x, axis(x, dim), stable=True))
         return tuple(part if keepdim else part.squeeze(dim) for part in picked)
 
     rule(packet.default)(lambda x: along(x.reshape(-1), 0, False)[0])
