@@ -202,7 +202,7 @@ case(
 )
 case("ordinary/vector_products", lambda a, v: (v @ a.t(), a @ v, v @ v), matrix, floats(4))
 case("complex/rfft", lambda x: (torch.fft.rfft(x), torch.fft.irfft(torch.fft.rfft(x, dim=0), 3, 0)), floats(3, 8))
-case("complex/long_fft", lambda x: torch.fft.fft(x).abs(), floats(1200))
+case("complex/long_fft", lambda x: (torch.fft.fft(x).abs(), torch.fft.irfft(torch.fft.rfft(x))), floats(1200))
 
 # Values that Python reads
 case("values/item", lambda x, s: x * s.item() + (s.item() > 0), matrix, floats())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from hal.plugin import Request, Workspace, stage
 from hal_mhlo import availability, mlir
 from hal_mhlo.executable import MhloExecutable, result_kinds
@@ -13,7 +15,7 @@ from hal_mhlo.runtimes.runtime import Runtime
 
 def lower_request(request: Request) -> Lowered:
     """The request's graph as primitives, for its route or else the first."""
-    graph = request.graph(keep=RULES)
+    graph = request.graph(keep=[op for op in RULES if isinstance(op, torch._ops.OpOverload)])
     with stage("lower"):
         return lower_graph(graph, _route(request))
 
@@ -28,6 +30,8 @@ def compile_request(request: Request) -> MhloExecutable:
             texts = {"torch": mlir.import_graph(lowered.graph)}
             needed = "stablehlo" if route.runtime == "xla" else "linalg"
             text = mlir.text_at(needed, texts, route, workspace)
+            if "stablehlo.scatter" in text:  # linalg has no scatter, so IREE lowers such a program itself.
+                text = texts["stablehlo"]
         with stage(route.runtime):
             runtime = _build(route, workspace, text, request, lowered) if result_kinds(lowered) else None
     with stage("weights"):

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hal_mhlo.lowering.primitives import convert
-from hal_mhlo.lowering.tracing import Unsupported, Value, aten, values_in
+from hal_mhlo.lowering.tracing import Unsupported, Value, values_in
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -74,7 +74,9 @@ class Dispatcher:
     def _in_place(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """Decompositions update their temporaries in place, which is safe while nothing views them."""
         target, name = args[0], op.overloadpacket.__name__
-        functional = getattr(getattr(aten, name[:-1], None), op._overloadname, None) if name[-1] == "_" else None
+        functional = (
+            getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None) if name[-1] == "_" else None
+        )
         if functional is None or not isinstance(target, Value) or (target.aliased and not functional.is_view):
             raise Unsupported(f"it needs {op}")
         result = convert(self(functional, args, kwargs), target.dtype)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.tracing import Guard, Unsupported, Value, aten, values_in
+from hal_mhlo.options import ROUTES
 
 DTYPES = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
@@ -160,6 +161,10 @@ def pad(x: Tensor, dim: int, before: int, after: int, value: Any) -> Tensor:
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     """Reverse along `dims`."""
     dims = sorted(dim for dim in dims if x.dim() and x.shape[dim] > 1)
+    if isinstance(x, Value) and x.tracer.route == ROUTES["stablehlo-iree"]:
+        for dim in dims:  # IREE rejects the linalg that StableHLO's reverse becomes.
+            x = take(x, dim, torch.arange(x.shape[dim] - 1, -1, -1))
+        return x
     return emit(aten.flip.default, (x, dims), x.shape, x.dtype) if dims else x
 
 

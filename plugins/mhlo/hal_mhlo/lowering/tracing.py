@@ -16,7 +16,22 @@ from torch.utils._pytree import tree_leaves
 
 from hal_mhlo.options import Route
 
-aten = torch.ops.aten
+
+class _Operators:
+    """`torch.ops.aten`, except that a name which this torch lacks gives a stand-in that no graph holds."""
+
+    def __init__(self, namespace: object) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._namespace, name, None)
+        result = found if isinstance(found, torch._ops.OpOverload) else _Operators(found)
+        setattr(self, name, result)
+        return result
+
+
+# Operators come and go between torch releases; a rule for one that is gone must not break the others.
+aten: Any = _Operators(torch.ops.aten)
 _CPU = torch.device("cpu")
 
 

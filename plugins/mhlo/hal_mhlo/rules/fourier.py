@@ -63,8 +63,15 @@ def real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided
 @on_complex(aten._fft_c2r.default)
 def complex_to_real(x: Tensor, dims: Sequence[int], normalization: int, size: int) -> Tensor:
     real, imaginary = parts(complex_to_complex(x, dims[:-1], normalization, False).movedim(dims[-1], -1))
+    if size <= _DIRECT:
+        count = size // 2 + 1
+        twice = 1 + (2 * torch.arange(count) % size != 0).unsqueeze(1)
+        c, d = (part * twice * size ** (-normalization / 2) for part in _roots(count, size, size, 1, real.dtype))
+        return (real[..., :count] @ c - imaginary[..., :count] @ d).movedim(-1, dims[-1])
     # The other half of the spectrum is the mirrored conjugate of the given one.
-    places = torch.arange(size)
-    mirrored = torch.minimum(places, size - places)
-    whole = join(real[..., mirrored], imaginary[..., mirrored] * (size - 2 * places).sign() * (places > 0))
+    given, inner = slice(size // 2 + 1), slice(1, (size + 1) // 2)
+    whole = join(
+        torch.cat([real[..., given], real[..., inner].flip(-1)], -1),
+        torch.cat([imaginary[..., given], -imaginary[..., inner].flip(-1)], -1),
+    )
     return parts(complex_to_complex(whole, [-1], normalization, False))[0].movedim(-1, dims[-1])

@@ -14,8 +14,8 @@ from hal_mhlo.lowering.tracing import Tracer, Unsupported, Value, aten
 
 # Of their first operand, these read only the shape and the dtype.
 _SHAPED = frozenset(
-    {aten.rand_like, aten.randn_like, aten.randint_like, aten.uniform, aten.normal_functional, aten.random}
-    | {aten.exponential, aten.cauchy, aten.geometric, aten.log_normal}
+    {"rand_like", "randn_like", "randint_like", "uniform", "normal_functional", "random"}
+    | {"exponential", "cauchy", "geometric", "log_normal"}
 )
 
 
@@ -38,7 +38,7 @@ def lower(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     if op is aten.bernoulli.default and isinstance(args[0], Value):
         guard((args[0] >= 0) & (args[0] <= 1), "a probability is outside [0, 1]")
         return lower(tracer, aten.rand_like.default, args, {}, expected) < args[0]
-    shaped = op.overloadpacket in _SHAPED or op is aten.bernoulli.p
+    shaped = op.overloadpacket.__name__ in _SHAPED or op is aten.bernoulli.p
     if not is_constant((args[1:] if shaped else args, kwargs)) or not isinstance(expected, Tensor):
         raise Unsupported("its distribution is known only at run time")
     if expected.numel() == 0:

@@ -53,7 +53,7 @@ class IreeRuntime:
         text = re.sub(r"tm_tensor\.scatter (\{.*?\})", r"tm_tensor.scatter <\1>", linalg)
         (workspace.path / "program.mlir").write_text(text)
         tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
-        # linalg has no scatter, so that one operator stays in the dialect it came from.
+        # A program with a scatter comes in a dialect that has one.
         input_type = next((name for name in ("tm_tensor", "stablehlo") if f"{name}.scatter" in text), "none")
         command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={input_type}", *_FLAGS]
         run_mlir_tool(workspace, "iree-compile", command)
