@@ -59,17 +59,17 @@ def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, s
         return Difference(0.0, 0.0, 0)
     if expected.is_floating_point():
         scale = scale_of(expected)
-        error = (actual - expected).abs()
-        if not error.isfinite().all():
+        error = (actual - expected).abs_()
+        if not error.max().isfinite():
             error = error.nan_to_num(torch.inf, torch.inf)
             error[(actual == expected) | (actual.isnan() & expected.isnan())] = 0
-        allowed = rtol * expected.abs().nan_to_num(0, 0) + ((rtol * scale if atol is None else atol) + slack)
+        allowed = expected.abs().nan_to_num_(0, 0).mul_(rtol).add_((rtol * scale if atol is None else atol) + slack)
     else:
         scale = 1.0
         error = torch.where(actual == expected, 0.0, (actual.double() - expected.double()).abs().clamp(min=1))
         allowed = torch.zeros(())
     outside = error > allowed
-    wrong = int(outside.sum())
+    wrong = int(outside.count_nonzero())
     worst: list[int] = []
     if wrong:
         position = int(torch.where(outside, error, 0).argmax())
