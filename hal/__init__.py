@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from hal.config.schema import Config
     from hal.contract.records import Device
     from hal.facade.checking import check
-    from hal.facade.compiled import CompiledModel, compile
+    from hal.facade.compiled import CompiledModel, compile, load
     from hal.facade.reports import CheckReport, Report
     from hal.registry.discovery import devices
 
@@ -59,6 +59,7 @@ __all__ = [
     "check",
     "compile",
     "devices",
+    "load",
 ]
 
 # Imported on first use, so that `import hal` loads neither torch nor any plugin.
@@ -71,6 +72,7 @@ _LAZY = {
     "check": "hal.facade.checking",
     "compile": "hal.facade.compiled",
     "devices": "hal.registry.discovery",
+    "load": "hal.facade.compiled",
 }
 
 

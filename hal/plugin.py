@@ -3,12 +3,14 @@
 from hal.config.files import read_mapping
 from hal.contract.executable import Executable
 from hal.contract.hooks import CONTRACT_VERSION, hookimpl
+from hal.contract.host import host_cpu, installed
 from hal.contract.options import Options
-from hal.contract.records import Backend, Batching, Device, Finding, Table, Training
+from hal.contract.records import Backend, Batching, Device, Finding, Table, Toolchain, Training
 from hal.contract.request import Request
 from hal.contract.stages import stage
 from hal.contract.workspace import Workspace
 from hal.errors import IndexRangeError, Operator, eager_errors, suggest, summarize
+from hal.store.cache import cache_folder
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -22,10 +24,14 @@ __all__ = [
     "Options",
     "Request",
     "Table",
+    "Toolchain",
     "Training",
     "Workspace",
+    "cache_folder",
     "eager_errors",
     "hookimpl",
+    "host_cpu",
+    "installed",
     "read_mapping",
     "stage",
     "suggest",

@@ -18,6 +18,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """An empty cache for each test, and never the user's."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("HAL_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """A folder on the path, into which a test installs plugins."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Dict, Literal, Optional, Sequence, TypeVar
+from typing import Any, Dict, List, Literal, Optional, Sequence, TypeVar
 
 from pydantic import Field, ValidationError, field_validator
 
+from hal.config.buckets import Buckets, parse_buckets
 from hal.config.specs import check_specs
 from hal.contract.options import Options, explain
 from hal.errors import ConfigError, HalError
@@ -26,7 +27,7 @@ _PRECISION_ALIASES = {
 class Config(Options):
     """How to compile. Building one checks its fields, and touches neither plugins nor hardware."""
 
-    backend: str = Field("mhlo", description="a backend's name from `hal devices`")
+    backend: str = Field("mhlo", description="a backend's name from `hal devices`, or 'auto' for the fastest")
     device: Optional[str] = Field(None, description="a device's name from `hal devices`, such as 'cpu'")
     route: Optional[str] = Field(None, description="one of the backend's routes, to try that one alone")
     inputs: Any = Field(None, description="a tensor, a tuple or a dict, of tensors or specs", repr=False)
@@ -40,7 +41,10 @@ class Config(Options):
     fallback: bool = Field(False, description="true to run operators that the backend lacks in PyTorch")
     recompile: bool = Field(True, description="true to compile a variant for each new input signature")
     max_variants: int = Field(32, ge=1, description="how many variants to keep, 1 or more")
-    cache: bool = Field(True, description="true to let the backend keep compiled programs on disk")
+    buckets: List[Buckets] = Field(
+        default_factory=list, description="tables of dims, sizes and pad, for lengths that vary"
+    )
+    cache: bool = Field(True, description="true to keep compiled programs on disk")
     timeout: Optional[float] = Field(None, gt=0, description="seconds for a native compiler, above 0")
     debug: bool = Field(False, description="true to look for the operator at fault after a wrong result or a crash")
     training: bool = Field(False, description="true to make each call a training step")
@@ -82,6 +86,11 @@ class Config(Options):
         if isinstance(value, Options):
             return value.model_dump(exclude_unset=True)
         return {} if value is None else value
+
+    @field_validator("buckets", mode="before")
+    @classmethod
+    def _buckets(cls, value: Any) -> Any:
+        return parse_buckets(value)
 
     @field_validator("inputs")
     @classmethod

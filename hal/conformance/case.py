@@ -41,7 +41,7 @@ class Subject:
     """The backend under test. It compiles without verification, so that a wrong result shows as one."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = {**config, "verify": False}
+        self.config = {**config, "verify": False, "cache": False}
         self.compiled: list[CompiledModel] = []
 
     def compile(self, model: Callable[..., Any], inputs: Any = None, **overrides: Any) -> CompiledModel:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,13 +22,20 @@ class Executable(ABC):
         nor to the results of an earlier call.
         """
 
-    def ir(self, stage: str) -> str | None:
+    def ir(self, request: Request, stage: str) -> str | None:
         """The program's text at one of the backend's `ir_stages`."""
         return None
 
     def refresh(self, request: Request) -> bool:
         """Take the weights of `request.module` and return True. On False, the core compiles again."""
         return False
+
+    def save(self) -> Mapping[str, bytes]:
+        """Files, by plain names, from which `hal_load` restores this. They go into artifacts and the cache.
+
+        Unless the backend `needs_model`, they must hold for any values of the weights.
+        """
+        return {}
 
     def close(self) -> None:
         """Release the device."""

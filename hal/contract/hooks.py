@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping
 
 import pluggy
 
 if TYPE_CHECKING:
     from hal.contract.executable import Executable
-    from hal.contract.records import Backend, Batching, Device, Finding
+    from hal.contract.records import Backend, Batching, Device, Finding, Toolchain
     from hal.contract.request import Request
 
 CONTRACT_VERSION = 1
@@ -57,6 +57,11 @@ def hal_routes(request: Request) -> Iterable[str] | None:
     """Name the ways to compile, best first. Each is tried as `request.route` until one verifies."""
 
 
+@hookspec(firstresult=True)
+def hal_decompositions() -> Mapping[Any, Callable[..., Any] | None] | None:
+    """Changes to the Core ATen of `request.graph()`: for an operator, a decomposition, or None to keep it whole."""
+
+
 @hookspec
 def hal_dry_run(request: Request) -> None:
     """For `hal.check`: raise what `hal_compile` would, as far as that is known without slow work."""
@@ -70,3 +75,13 @@ def hal_known_failures(request: Request) -> Mapping[str, str] | None:
 @hookspec(firstresult=True)
 def hal_compile(request: Request) -> Executable | None:
     """Compile `request.module` for the shapes and dtypes of `request.inputs`."""
+
+
+@hookspec(firstresult=True)
+def hal_toolchain(request: Request) -> Toolchain | None:
+    """Name the tools and the hardware that compiled code depends on. Saved code is loaded only where they are equal."""
+
+
+@hookspec(firstresult=True)
+def hal_load(request: Request, files: Mapping[str, bytes]) -> Executable | None:
+    """Restore an executable from what its `save` gave, with the weights of `request.module`."""

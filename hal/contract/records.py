@@ -27,6 +27,8 @@ class Backend:
     options: type[Options] = Options
     precisions: tuple[str, ...] = ("float32",)
     """The values of `Config.precision` that it accepts."""
+    mixed_precisions: tuple[str, ...] = ()
+    """Those of them that it applies itself, operator by operator. For the others, the core converts the model."""
     device_kinds: tuple[str, ...] = ()
     """Kinds of device it could have, such as "cuda": naming one that is absent is not a misspelling."""
     ir_stages: tuple[str, ...] = ()
@@ -34,6 +36,8 @@ class Backend:
     training: bool = False
     fallback: bool = False
     """Whether it accepts `fallback=True`."""
+    needs_model: bool = False
+    """Whether it cannot work from a model's graph. Its artifacts then hold the pickled model, and need trust."""
     thread_safe: bool = False
     """Whether `Executable.run` may be entered by several threads. If not, calls take turns."""
     fork_safe: bool = False
@@ -52,6 +56,16 @@ class Device:
     description: str = ""
     backend: str = ""
     """Filled in by the core."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """What compiled code depends on, beside the request."""
+
+    versions: Mapping[str, str]
+    """By tool; see `installed`."""
+    target: str = ""
+    """The kind of hardware; see `host_cpu`."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, Callable
 
 from hal.errors import PluginError
 
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from hal.config.schema import Config
     from hal.contract.records import Device, Training
     from hal.graph import Graph
+
+
+@dataclass
+class LazyGraph:
+    """A graph that is made on demand, once for all routes."""
+
+    make: Callable[[], Graph]
+    made: Graph | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +47,7 @@ class Request:
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)
     """For what all variants share, such as weights on the device. It is a new dict when weights change."""
     _module: nn.Module | None = field(default=None, repr=False)
-    _graphs: dict[Any, Graph] = field(default_factory=dict, repr=False)
+    _graph: LazyGraph | None = field(default=None, repr=False)
 
     @property
     def module(self) -> nn.Module:
@@ -48,24 +56,22 @@ class Request:
         It has no side effects: whatever the model mutates is an extra input and an extra result.
         """
         if self._module is None:
-            raise PluginError(
-                "request.module was read before the inputs were known",
-                help="use request.model while request.inputs is None",
-            )
+            raise _too_early("module")
         return self._module
 
-    def graph(
-        self,
-        decompose: Mapping[Any, Callable[..., Any]] | None = None,
-        keep: Collection[Any] = (),
-    ) -> Graph:
-        """`module` as a functional Core ATen graph, with weights as arguments. Captured once for all routes.
+    def graph(self) -> Graph:
+        """`module` as a functional Core ATen graph, with weights as arguments. See also `hal_decompositions`."""
+        if self._graph is None:
+            raise _too_early("graph()")
+        self._graph.made = self._graph.made or self._graph.make()
+        return self._graph.made
 
-        `decompose` adds decompositions, and the operators in `keep` stay whole.
-        """
-        from hal.graph import capture
+    @property
+    def _captured(self) -> Graph | None:
+        """The graph, if the backend has asked for it."""
+        return self._graph.made if self._graph else None
 
-        key = (frozenset((decompose or {}).items()), frozenset(keep))
-        if key not in self._graphs:
-            self._graphs[key] = capture(self.module, self.inputs or (), self.input_names, decompose, keep)
-        return self._graphs[key]
+
+def _too_early(name: str) -> PluginError:
+    message = f"request.{name} was read before the inputs were known"
+    return PluginError(message, help="use request.model while request.inputs is None")

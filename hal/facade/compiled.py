@@ -1,21 +1,31 @@
-"""`hal.compile`, and the module that it returns."""
+"""`hal.compile` and `hal.load`, and the module that they return."""
 
 from __future__ import annotations
 
+import functools
 import inspect
+import os
 import warnings
-from typing import Any, Callable, Mapping, NoReturn
+from pathlib import Path
+from typing import Any, Callable, Mapping
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from hal.config.schema import first_of
-from hal.errors import ConfigError, ExecutionError, HalWarning, suggest
+from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, suggest
+from hal.facade.auto import AUTO, Chooser
 from hal.facade.configuring import ConfigLike, resolve_config
+from hal.facade.loading import program_from
 from hal.facade.program import Program
 from hal.facade.reports import Report
+from hal.facade.saving import bundle_of
 from hal.facade.snapshot import unwrapped
 from hal.facade.target import resolve_target
+from hal.model.calls import Binder
+from hal.store import folder
+from hal.store.manifest import Bundle, Manifest
 
 _SHARED_WITH_MODEL = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
@@ -26,12 +36,27 @@ def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Co
     `config` is a `Config`, a dict of its fields, or a config file; keywords override its fields.
     Raises a `HalError` that says why, if the model cannot be compiled or gives other answers.
     """
-    target = resolve_target(resolve_config(config, overrides))
+    resolved = resolve_config(config, overrides)
+    if resolved.backend == AUTO:
+        return _wrapped(Chooser(source_model(model), resolved))
+    target = resolve_target(resolved)
     if target.problems:
         raise first_of(target.problems)
     program = Program(source_model(model), target)
     program.start()
-    return CompiledModel(program)
+    return _wrapped(program)
+
+
+def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = True, **overrides: Any) -> CompiledModel:
+    """Load what `CompiledModel.save` wrote. Keywords override the saved config, as `device` does.
+
+    Only with `trust` is anything unpickled. With `native=False`, the artifact's machine code is not used.
+    """
+    try:
+        return _wrapped(program_from(folder.read(Path(path).expanduser()), os.fspath(path), trust, native, overrides))
+    except HalError as error:
+        error.stage = error.stage or "load"
+        raise
 
 
 def source_model(model: nn.Module) -> nn.Module:
@@ -48,9 +73,9 @@ class UncompiledMethodError(ExecutionError, AttributeError):
 class CompiledModel(nn.Module):
     """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program | Chooser) -> None:
         super().__init__()
-        self.training = program.target.config.training
+        self.training = isinstance(program, Program) and program.target.config.training
         vars(self).update({name: vars(program.model)[name] for name in _SHARED_WITH_MODEL})
         vars(self).update(_program=program, forward=_forward_of(program))
 
@@ -70,8 +95,8 @@ class CompiledModel(nn.Module):
 
     def ir(self, stage: str) -> str:
         """The text, at `stage`, of the variant that was used last."""
-        backend = self._own.backend
-        text = self._own.ir(stage.lower()) if stage.lower() in backend.ir_stages else None
+        backend = self._decided().backend
+        text = self._decided().ir(stage.lower()) if stage.lower() in backend.ir_stages else None
         if text is None:
             raise unknown_stage(stage, backend.name, backend.ir_stages)
         return text
@@ -79,6 +104,16 @@ class CompiledModel(nn.Module):
     def refresh(self) -> None:
         """Read the model again. Needed after edits through `.data`, or to Python attributes."""
         self._own.refresh()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket."""
+        try:
+            folder.check_destination(Path(path).expanduser())
+            self._decided().prepare_buckets()
+            folder.write(bundle_of(self._decided(), with_model=False), Path(path).expanduser())
+        except HalError as error:
+            error.backend, error.stage = error.backend or self.report.backend, error.stage or "save"
+            raise
 
     def close(self) -> None:
         """Release the device. Later calls raise."""
@@ -130,9 +165,14 @@ class CompiledModel(nn.Module):
         )
 
     @property
-    def _own(self) -> Program:
-        program: Program = vars(self)["_program"]
-        return program
+    def _own(self) -> Program | Chooser:
+        program: Program | Chooser = vars(self)["_program"]
+        return program.chosen or program if isinstance(program, Chooser) else program
+
+    def _decided(self) -> Program:
+        if isinstance(self._own, Chooser):
+            raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
+        return self._own
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_program" not in vars(self):
@@ -154,13 +194,13 @@ class CompiledModel(nn.Module):
             setattr(self.original, name, value)
             self.refresh()
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise ExecutionError(
-            "a compiled model cannot be pickled or copied",
-            code="not-supported",
-            help="copy its .original, and compile that",
-            backend=self.report.backend,
-        )
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds the compiled variants, and the model too if that pickles, so that it can compile more."""
+        if isinstance(self._own, Chooser):
+            return compile, (self.original, self._own.config)
+        manifest, files, tensors = bundle_of(self._own, with_model=True)
+        # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
+        return _unpickled, (manifest, files, safetensors.torch.save(tensors), self._own.target.config.cache)
 
     def __repr__(self) -> str:
         report = self.report
@@ -178,11 +218,26 @@ def unknown_stage(stage: str, backend: str, stages: tuple[str, ...]) -> ConfigEr
     )
 
 
-def _forward_of(program: Program) -> Callable[..., Any]:
+def _wrapped(program: Program | Chooser) -> CompiledModel:
+    return _named(type(program.model).__name__)(program)
+
+
+@functools.lru_cache(maxsize=256)
+def _named(name: str) -> type[CompiledModel]:
+    """Libraries such as transformers tell what a model is for by the name of its class."""
+    return type(name, (CompiledModel,), {"__module__": __name__})
+
+
+def _unpickled(manifest: Manifest, files: dict[str, bytes], weights: bytes, cache: bool) -> CompiledModel:
+    bundle = Bundle(manifest, files, safetensors.torch.load(weights))
+    return _wrapped(program_from(bundle, "a pickle", trust=True, native=True, overrides={"cache": cache}))
+
+
+def _forward_of(program: Program | Chooser) -> Callable[..., Any]:
     """A forward with the model's own signature, which libraries inspect to decide what to pass."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return program(args, kwargs)
 
-    vars(forward)["__signature__"] = program.signature
+    vars(forward)["__signature__"] = Binder(program.model).signature
     return forward

@@ -10,6 +10,30 @@ from hal.errors import HalError, HalWarning
 
 
 @dataclass
+class Candidate:
+    """One way that `backend="auto"` could have compiled. `reason` says why it lost."""
+
+    backend: str
+    device: str
+    route: str | None = None
+    seconds: float | None = None
+    """The median time of a call."""
+    chosen: bool = False
+    reason: str | None = None
+    remembered: bool = False
+    """Whether this comes from an earlier run."""
+
+    @property
+    def name(self) -> str:
+        """The backend, the route and the device."""
+        return f"{self.backend}{f'/{self.route}' if self.route else ''} on {self.device}"
+
+    def __str__(self) -> str:
+        verdict = f"chosen{' in an earlier run' * self.remembered}" if self.chosen else self.reason
+        return f"{self.name}: {f'{self.seconds * 1e3:.3g} ms, ' if self.seconds else ''}{verdict}"
+
+
+@dataclass
 class Report:
     """The latest compilation of a compiled model."""
 
@@ -29,6 +53,8 @@ class Report:
     """The share of the graph's operators that the backend compiled."""
     cache_hit: bool = False
     rejected_routes: dict[str, str] = field(default_factory=dict)
+    candidates: list[Candidate] = field(default_factory=list)
+    """All that `backend="auto"` considered."""
     warnings: list[HalWarning] = field(default_factory=list)
     times: dict[str, float] = field(default_factory=dict)
     """Seconds by stage."""
@@ -38,7 +64,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
         data = {item.name: getattr(self, item.name) for item in fields(self)}
-        return {**data, "warnings": [warning.to_dict() for warning in self.warnings]}
+        warnings = [warning.to_dict() for warning in self.warnings]
+        return {**data, "warnings": warnings, "candidates": list(map(asdict, self.candidates))}
 
     def __str__(self) -> str:
         rows = [
@@ -46,11 +73,13 @@ class Report:
             ("device", self.device),
             ("route", self.route),
             *(("rejected", f"{route}: {why}") for route, why in self.rejected_routes.items()),
+            *(("candidate", str(candidate)) for candidate in self.candidates),
             ("precision", self.precision),
             ("inputs", ", ".join(f"{name}={spec}" for name, spec in self.inputs.items())),
             ("verified", self._verdict()),
             ("second input", self.second_input),
             ("fallback", self.fallback_ops and f"{', '.join(self.fallback_ops)} ({self.compiled_share:.0%} compiled)"),
+            ("cache", self.cache_hit and "hit"),
             ("time", self._times()),
         ]
         return "\n".join(f"{label:<13}{text}" for label, text in rows if text)

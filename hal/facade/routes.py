@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any, Sequence
 
-from hal.contract.executable import Executable
 from hal.contract.records import Device, Training
 from hal.contract.request import Request
 from hal.contract.stages import stage
@@ -23,14 +22,13 @@ from hal.errors import (
     suggest,
     summarize,
 )
-from hal.facade.reports import Report
+from hal.facade.building import build
 from hal.facade.snapshot import Snapshot
 from hal.facade.target import Target
 from hal.facade.training import copied, eager_steps, verify_update
 from hal.facade.trial import Trial
 from hal.facade.variant import Variant
 from hal.model.flat import FlatModule
-from hal.registry.calls import Plugin
 from hal.verify.second_input import second_input
 from hal.verify.verifier import Verdict
 
@@ -46,50 +44,48 @@ def routes_of(target: Target, request: Request) -> Sequence[str | None]:
             code="invalid-value",
             help=suggest(forced, routes),
         )
-    return [forced] if forced is not None or not routes else routes
+    if forced is not None or not routes:
+        return [forced]
+    return sorted(routes, key=lambda route: route != target.preferred_route)
 
 
-def compile_variant(trial: Trial, request: Request, device: Device) -> tuple[Variant, Report]:
+def compile_variant(trial: Trial, request: Request, device: Device) -> Variant:
     """Try each route whole; then, if allowed, with fallback. If all fail, raise the first one's error."""
-    plugin, config = trial.target.plugin, trial.target.config
+    config = trial.target.config
     failures: dict[str | None, HalError] = {}
     attempts: list[tuple[str | None, HalError | None]] = [(route, None) for route in routes_of(trial.target, request)]
     for route, refusal in attempts:
         try:
-            variant, verdict = _attempt(trial, replace(request, route=route), device, refusal)
+            variant = _attempt(trial, replace(request, route=route), device, refusal)
         except (CompileError, VerificationError, ExecutionError, UnavailableError) as error:
             failures[route] = error
             if error.stage == "export":  # Every route starts from the same graph.
                 break
-            if isinstance(error, UnsupportedOperatorError) and config.fallback and refusal is None and request._graphs:
+            if (
+                isinstance(error, UnsupportedOperatorError)
+                and config.fallback
+                and refusal is None
+                and request._captured
+            ):
                 attempts.append((route, error))
             log.info("route %s was rejected: %s", route, error.message)
             continue
-        report = Report(plugin.backend.name, device.name, route, config.precision)
+        report = variant.report
         if refusal is None:
             report.rejected_routes = {str(name): error.message for name, error in failures.items()}
         else:
             partitioned: Any = variant.executable
             report.fallback_ops, report.compiled_share = partitioned.operators, partitioned.compiled_share
-        return variant, replace(report, **asdict(verdict))
+        return variant
     (first_route, first), *others = failures.items()
     if first_route is not None and first.stage != "export" and not isinstance(first, UnsupportedOperatorError):
         first.notes.append(f"on the route {first_route}")
         first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
-    if request._graphs and (
+    if request._captured and (
         isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
     ):
         _investigate(first, trial, replace(request, route=first_route))
     raise first
-
-
-def _compile(plugin: Plugin, request: Request, refusal: HalError | None) -> Executable:
-    if not isinstance(refusal, UnsupportedOperatorError):
-        return plugin.compile(request)
-    from hal.graph.fallback import compile_partitioned
-
-    with plugin.translating("partition", CompileError):
-        return compile_partitioned(request, refusal, plugin.compile)
 
 
 def _investigate(error: HalError, trial: Trial, request: Request) -> None:
@@ -114,7 +110,7 @@ def _investigate(error: HalError, trial: Trial, request: Request) -> None:
         error.notes.append(f"looking for the operator at fault failed: {summarize(failure)}")
 
 
-def _attempt(trial: Trial, request: Request, device: Device, refusal: HalError | None) -> tuple[Variant, Verdict]:
+def _attempt(trial: Trial, request: Request, device: Device, refusal: HalError | None) -> Variant:
     verdict = None
     if not request.config.verify:
         verdict = Verdict(reason="verification was switched off")
@@ -123,12 +119,14 @@ def _attempt(trial: Trial, request: Request, device: Device, refusal: HalError |
     elif request.training is not None:
         verdict = _verify_training(trial, request.training, request.route, device)
     with ExitStack() as undo:
-        variant = Variant(trial, _compile(trial.target.plugin, request, refusal), request.route, device)
+        executable, cache_hit = build(trial.target.plugin, request, refusal)
+        variant = Variant(trial.target, trial.layout, executable, request, device)
         undo.callback(variant.close)
         with stage("verify"):
             verdict = verdict or trial.verifier().verify(variant.run_to_verify)
         undo.pop_all()
-    return variant, verdict
+    variant.report = replace(variant.report, cache_hit=cache_hit, **asdict(verdict))
+    return variant
 
 
 def _verify_training(trial: Trial, training: Training, route: str | None, device: Device) -> Verdict:
@@ -142,7 +140,7 @@ def _verify_training(trial: Trial, training: Training, route: str | None, device
         verifier = trial.verifier(eager_steps(module, expected, trial.micro_batches(trial.inputs), trial.batching))
         subject, actual = copied(model, training)
         request = replace(trial.request(Snapshot(subject, target.precision, (), actual)), route=route)
-        variant = Variant(trial, target.plugin.compile(request), route, device)
+        variant = Variant(target, trial.layout, target.plugin.compile(request), request, device)
         try:
             verdict = verifier.verify_once(variant.run_to_verify)
         finally:

@@ -30,11 +30,14 @@ class Target:
     absence: HalError | None = None
     """Why there is no device. It is raised only once the config is known to be right."""
     problems: list[HalError] = field(default_factory=list)
+    preferred_route: str | None = None
 
     @property
     def precision(self) -> torch.dtype | None:
-        """The config's precision as a dtype."""
-        return None if self.config.precision is None else getattr(torch, self.config.precision)
+        """The dtype that the core converts the model to, if any."""
+        precision = self.config.precision
+        mixed = precision in self.plugin.backend.mixed_precisions
+        return None if precision is None or mixed else getattr(torch, precision)
 
     def request(self, model: nn.Module, **fields: Any) -> Request:
         """A request for this target."""

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from hal.contract.records import Batching
-from hal.contract.request import Request
+from hal.contract.request import LazyGraph, Request
 from hal.contract.stages import stage
 from hal.errors import IncompatibleConfigError, InputError, ModelLoadError
 from hal.facade.snapshot import Snapshot, converted
 from hal.facade.target import Target
 from hal.facade.training import find_loss
-from hal.model.calls import Call, Form, plain, refuse_exotic, spec_of
-from hal.model.flat import FlatModule, Outcome
+from hal.model.calls import Call, plain, refuse_exotic, spec_of
+from hal.model.flat import FlatModule
+from hal.model.layout import Layout
 from hal.model.probe import probe
 from hal.model.shadow import slots
 from hal.verify.tolerance import coarsest
 from hal.verify.verifier import Verifier
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
 
 
 class Trial:
@@ -29,6 +33,7 @@ class Trial:
     def __init__(self, target: Target, snapshot: Snapshot, call: Call, batching: Batching | None) -> None:
         self.target = target
         self.snapshot = snapshot
+        self.call = call
         self.form = call.form
         self.batching = batching
         with stage("eager"):
@@ -37,14 +42,13 @@ class Trial:
             self.inputs = [plain(tensor).clone(memory_format=torch.contiguous_format) for tensor in call.tensors]
             self.examples = self.micro_batches(self.inputs)[0]
             self.probe = probe(snapshot.reference, call.form, self.examples)
-            self.loss = 0 if snapshot.training is None else find_loss(self.probe.outcome.names, self.probe.results)
+            loss = 0 if snapshot.training is None else find_loss(self.probe.outcome.names, self.probe.results)
+            self.layout = Layout(call.form, self.probe.outcome, self.inputs, loss)
             self._refuse_unfollowable_writes()
 
     def request(self, snapshot: Snapshot | None = None) -> Request:
         """A request to compile this signature."""
-        return make_request(
-            self.target, snapshot or self.snapshot, self.form, self.probe.outcome, self.inputs, self.loss
-        )
+        return make_request(self.target, snapshot or self.snapshot, self.layout)
 
     def verifier(self, expected: Sequence[Tensor] | None = None) -> Verifier:
         """Eager's side of verification, with results that are `expected` if those are known."""
@@ -52,9 +56,8 @@ class Trial:
             expected = self.probe.results if self.batching is None else self.eager(self.inputs, None)
         weights = [slot.tensor for slot in slots(self.snapshot.reference).values()]
         dtypes = [tensor.dtype for tensor in (*weights, *self.inputs)]
-        precision, config = self.target.precision, self.target.config
-        own = coarsest(dtypes)
-        working = own if precision is None else coarsest([own, precision])
+        config, own = self.target.config, coarsest(dtypes)
+        working = own if config.precision is None else coarsest([own, getattr(torch, config.precision)])
         return Verifier(
             eager=self.eager,
             examples=self.inputs,
@@ -113,17 +116,25 @@ class Trial:
 
 
 def make_request(
-    target: Target, snapshot: Snapshot, form: Form, outcome: Outcome, inputs: Sequence[Tensor], loss: int
+    target: Target, snapshot: Snapshot, layout: Layout, known_graph: Callable[[], Graph] | None = None
 ) -> Request:
     """A request over a new shadow of the snapshot."""
-    model = snapshot.for_backend()
+    model, names = snapshot.for_backend(), layout.form.tensor_names()
+    module = FlatModule(model, layout.form, layout.outcome, target.precision)
+
+    def captured() -> Graph:
+        from hal.graph.capturing import capture
+
+        return capture(module, layout.inputs, names, target.plugin.decompositions())
+
     return target.request(
         model,
-        inputs=tuple(inputs),
-        input_names=form.tensor_names(),
-        training=snapshot.training and replace(snapshot.training, loss=loss),
+        inputs=tuple(layout.inputs),
+        input_names=names,
+        training=snapshot.training and replace(snapshot.training, loss=layout.loss),
         shared=snapshot.shared,
-        _module=FlatModule(model, form, outcome, target.precision),
+        _module=module,
+        _graph=LazyGraph(known_graph or captured),
     )
 
 

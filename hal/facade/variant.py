@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import weakref
 from dataclasses import replace
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from hal.contract.executable import Executable
 from hal.contract.records import Device
+from hal.contract.request import Request
 from hal.errors import (
+    ArtifactError,
     CompileError,
     ExecutionError,
     HalError,
@@ -20,12 +22,17 @@ from hal.errors import (
     UnavailableError,
     VerificationError,
 )
+from hal.facade.reports import Report
 from hal.facade.snapshot import Snapshot
-from hal.facade.trial import Trial, make_request
+from hal.facade.target import Target
+from hal.facade.trial import make_request
 from hal.model.calls import Call, plain, refuse_overlap, refuse_views
+from hal.model.layout import Layout, conclude
 from hal.model.shadow import Slot
-from hal.model.tree import Builder
 from hal.registry.calls import Plugin
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
 
 log = logging.getLogger("hal")
 
@@ -33,44 +40,33 @@ log = logging.getLogger("hal")
 class Variant:
     """An executable, and how its flat results become the model's own."""
 
-    def __init__(self, trial: Trial, executable: Executable, route: str | None, device: Device) -> None:
+    def __init__(
+        self, target: Target, layout: Layout, executable: Executable, request: Request, device: Device
+    ) -> None:
         self.executable = executable
+        self.layout = layout
         self.last_used = 0
-        self._target = trial.target
-        self._plugin = trial.target.plugin
-        self._form = trial.form
-        self._outcome = trial.probe.outcome
-        self._inputs = trial.inputs
-        self._loss = trial.loss
-        self._route = route
+        self.report = Report(device.backend, device.name, request.route, target.config.precision)
+        self._target = target
+        self._plugin = target.plugin
+        self._outcome = layout.outcome
         self._device = device
+        self._graph = _kept_small(request._captured)
         self.close = weakref.finalize(self, _close, self._plugin, executable)
         self.close.atexit = False
 
-    def __call__(self, call: Call, state: Mapping[str, Slot]) -> Any:
+    def __call__(self, call: Call, state: Mapping[str, Slot], lengths: Sequence[int]) -> Any:
         """Run a call, apply its side effects, and return what the model would."""
-        outcome, tensors = self._outcome, call.tensors
+        outcome = self._outcome
         if outcome.mutated:
             refuse_overlap(call, outcome.mutated)
         if outcome.reads_storage:
             refuse_views(call)
-        results = self.run([plain(tensor) for tensor in tensors])
+        results = self.run([plain(tensor) for tensor in call.tensors])
         if len(results) != len(outcome.names):
             raise self._miscount(results, PluginError)
         results = [r if r.device == device else r.to(device) for r, device in zip(results, outcome.devices)]
-        if outcome.mutated:
-            with torch.no_grad():
-                for index, result in zip(outcome.mutated, results[len(outcome.picked) :]):
-                    _write(tensors[index], result)
-        pool = tensors + results
-        builder = Builder([pool[source] for source in outcome.sources], call.containers)
-        value = builder.build(outcome.structure.result)
-        for number, node in outcome.structure.edits:
-            builder.fill(call.containers[number], node)
-        for slot, tensor in zip(state.values(), builder.tensors):
-            if tensor is not slot.tensor:
-                slot.holder[slot.key] = tensor.clone()
-        return value
+        return conclude(self.layout, call, results, state, lengths)
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run the executable on flat tensors."""
@@ -102,16 +98,20 @@ class Variant:
             raise self._miscount(results, VerificationError)
         return results
 
+    def request(self, snapshot: Snapshot) -> Request:
+        """The request that this was compiled for, with the snapshot's weights."""
+        return replace(make_request(self._target, snapshot, self.layout, self._graph), route=self.report.route)
+
     def refresh(self, snapshot: Snapshot) -> bool:
         """Give the executable new weights; False if it cannot take them."""
-        request = make_request(self._target, snapshot, self._form, self._outcome, self._inputs, self._loss)
+        request = self.request(snapshot)
         with self._plugin.translating("refresh", ExecutionError):
-            return self.executable.refresh(replace(request, route=self._route))
+            return self.executable.refresh(request)
 
-    def ir(self, name: str) -> str | None:
+    def ir(self, snapshot: Snapshot, name: str) -> str | None:
         """The program's text at a stage."""
         with self._plugin.translating("emit", CompileError):
-            return self.executable.ir(name)
+            return self.executable.ir(self.request(snapshot), name)
 
     def _miscount(self, results: Sequence[Tensor], kind: type[HalError]) -> HalError:
         return kind(
@@ -122,10 +122,16 @@ class Variant:
         )
 
 
-def _write(tensor: Tensor, value: Tensor) -> None:
-    if tensor.shape != value.shape:
-        tensor.resize_(value.shape)
-    tensor.copy_(value)
+def _kept_small(graph: Graph | None) -> Callable[[], Graph] | None:
+    """A way to get the graph back. As text it takes a fraction of the memory."""
+    if graph is None:
+        return None
+    from hal.graph.serializing import restore
+
+    try:
+        return functools.partial(restore, graph.stored.text, graph.stored.constants)
+    except ArtifactError:
+        return None
 
 
 def _close(plugin: Plugin, executable: Executable) -> None:

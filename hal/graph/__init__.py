@@ -1,8 +1,7 @@
 """What graph compilers share. It needs a torch that has `torch.export`, so it is imported on demand."""
 
-from hal.graph.capturing import capture
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe, unsupported
 from hal.graph.partitioning import Piece, partition
 
-__all__ = ["Graph", "Piece", "Weight", "capture", "describe", "partition", "unsupported"]
+__all__ = ["Graph", "Piece", "Weight", "describe", "partition", "unsupported"]

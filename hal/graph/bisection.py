@@ -12,7 +12,7 @@ from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import HalError, UnsupportedOperatorError
 from hal.graph.partitioning import Piece, computing, extract, is_static_tensor
-from hal.graph.running import captured, evaluate_all, request_for
+from hal.graph.running import evaluate_all, request_for
 from hal.verify.tolerance import TOLERANCES, coarsest, compare
 
 
@@ -28,7 +28,7 @@ def find_fault(
     request: Request, trials: Sequence[Sequence[Tensor]], compile: Callable[[Request], Executable]
 ) -> Fault | None:
     """Bisect over the graph's beginnings, on the first of `trials` for which the whole graph fails."""
-    graph = captured(request)
+    graph = request.graph()
     nodes = [node for node in graph.module.graph.nodes if node.op == "call_function"]
     ends = computing(nodes)
 

@@ -8,7 +8,7 @@ import operator
 import re
 import warnings
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from typing import Any, Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
@@ -28,10 +28,9 @@ def capture(
     module: nn.Module,
     inputs: Sequence[Tensor],
     input_names: Sequence[str],
-    decompose: Mapping[Any, Callable[..., Any]] | None = None,
-    keep: Collection[Any] = (),
+    decompositions: Mapping[Any, Callable[..., Any] | None],
 ) -> Graph:
-    """Export `module` to Core ATen, with `decompose` added and the operators in `keep` left whole."""
+    """Export `module` to Core ATen, changed as `hal_decompositions` says."""
     with stage("export"):
         if not hasattr(getattr(torch, "export", None), "default_decompositions"):
             raise UnavailableError(
@@ -43,9 +42,11 @@ def capture(
             with _quiet():
                 program = with_mode(_DataAsDetach(), lambda mode: _export(module, inputs, mode))
                 table = torch.export.default_decompositions()
-                table.update(dict(decompose or {}))
-                for whole in keep:
-                    table.pop(whole, None)
+                for op, decomposition in decompositions.items():
+                    if decomposition is None:
+                        table.pop(op, None)
+                    else:
+                        table[op] = decomposition
                 program = program.run_decompositions(table)
         except HalError:
             raise

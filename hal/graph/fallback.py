@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -13,21 +14,24 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import UnsupportedOperatorError, eager_errors
-from hal.graph.graph import Graph
 from hal.graph.operators import describe
 from hal.graph.partitioning import Piece, computing, partition
-from hal.graph.running import captured, evaluate, evaluate_all, request_for
+from hal.graph.running import evaluate, evaluate_all, request_for
 from hal.model.calls import plain
+
+_UNSUPPORTED = "unsupported.json"
 
 
 class Partitioned(Executable):
     """Compiled pieces, with PyTorch's operators between them."""
 
-    def __init__(self, graph: Graph, steps: list[Piece | fx.Node], request: Request) -> None:
-        self._graph = graph
-        self._steps = steps
+    def __init__(self, request: Request, unsupported: set[str], make: Callable[[Piece], tuple[Executable, Request]]):
+        self._graph = graph = request.graph()
+        self._steps = steps = partition(graph, unsupported)
+        self._unsupported = sorted(unsupported)
         self._arguments = graph.module.graph.find_nodes(op="placeholder")
-        self._results: Any = graph.module.graph.output_node().args[0]
+        results: Any = graph.module.graph.output_node().args[0]
+        self._results: Sequence[fx.Node] = results
         self.pieces: dict[Piece, tuple[Executable, Request]] = {}
         outside = computing([step for step in steps if isinstance(step, fx.Node)])
         self.operators = list(dict.fromkeys(describe(node).name for node in outside))
@@ -36,6 +40,11 @@ class Partitioned(Executable):
         self._take_weights(request)
         last_use = {node: step for step in steps for node in _inputs(step) if node not in self._results}
         self._finished = {step: [node for node in _inputs(step) if last_use.get(node) is step] for step in steps}
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            for piece in (step for step in steps if isinstance(step, Piece)):
+                self.pieces[piece] = make(piece)
+            undo.pop_all()
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         values: dict[fx.Node, Any] = {**self._weights, **dict(zip(self._arguments[len(self._graph.weights) :], inputs))}
@@ -58,10 +67,15 @@ class Partitioned(Executable):
         self.pieces = {piece: (code, replace(old, **renewed)) for piece, (code, old) in self.pieces.items()}  # type: ignore[arg-type]
         return all(executable.refresh(own) for executable, own in self.pieces.values())
 
-    def ir(self, stage: str) -> str | None:
+    def ir(self, request: Request, stage: str) -> str | None:
         """The pieces in running order, with the separator that `--split-input-file` of MLIR's tools reads."""
-        texts = [executable.ir(stage) for executable, _ in self.pieces.values()]
+        texts = [executable.ir(own, stage) for executable, own in self.pieces.values()]
         return None if None in texts else "// -----\n".join(map(str, texts))
+
+    def save(self) -> dict[str, bytes]:
+        pieces = {_prefix(piece): executable.save() for piece, (executable, _) in self.pieces.items()}
+        files = {prefix + name: content for prefix, own in pieces.items() for name, content in own.items()}
+        return {**files, _UNSUPPORTED: json.dumps(self._unsupported).encode()} if all(pieces.values()) else {}
 
     def close(self) -> None:
         for executable, _ in self.pieces.values():
@@ -82,26 +96,41 @@ def compile_partitioned(
     request: Request, refusal: UnsupportedOperatorError, compile: Callable[[Request], Executable]
 ) -> Partitioned:
     """Leave the refused nodes to PyTorch, and any more that the backend refuses in the pieces."""
-    graph = captured(request)
+    graph = request.graph()
     examples = evaluate_all(graph, request, request.inputs or ())
     unsupported: set[str] = set()
+
+    def make(piece: Piece) -> tuple[Executable, Request]:
+        own = request_for(piece, request, [examples[node] for node in piece.inputs])
+        return compile(own), own
+
     while True:
         refused = {operator.node for operator in refusal.operators} & {node.name for node in examples}
         if refused <= unsupported:
             raise refusal
         unsupported |= refused
-        steps = partition(graph, unsupported)
-        partitioned = Partitioned(graph, steps, request)
         try:
-            with ExitStack() as undo:
-                undo.callback(partitioned.close)
-                for piece in (step for step in steps if isinstance(step, Piece)):
-                    own = request_for(piece, request, [examples[node] for node in piece.inputs])
-                    partitioned.pieces[piece] = (compile(own), own)
-                undo.pop_all()
-            return partitioned
+            return Partitioned(request, unsupported, make)
         except UnsupportedOperatorError as error:
             refusal = error
+
+
+def load_partitioned(
+    request: Request, files: Mapping[str, bytes], load: Callable[[Request, Mapping[str, bytes]], Executable]
+) -> Partitioned:
+    """The inverse of `Partitioned.save`."""
+
+    def make(piece: Piece) -> tuple[Executable, Request]:
+        examples = [node.meta["val"] for node in piece.inputs]
+        own = request_for(piece, request, [torch.zeros(like.shape, dtype=like.dtype) for like in examples])
+        prefix = _prefix(piece)
+        return load(own, {name[len(prefix) :]: data for name, data in files.items() if name.startswith(prefix)}), own
+
+    return Partitioned(request, set(json.loads(files[_UNSUPPORTED])), make)
+
+
+def _prefix(piece: Piece) -> str:
+    return f"{piece.graph.stored.fingerprint[:16]}."
 
 
 def _inputs(step: Piece | fx.Node) -> Sequence[fx.Node]:

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from torch import Tensor, fx, nn
+
+if TYPE_CHECKING:
+    from hal.graph.serializing import StoredGraph
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,3 +39,10 @@ class Graph:
     module: fx.GraphModule
     weights: tuple[Weight, ...]
     input_names: tuple[str, ...]
+
+    @cached_property
+    def stored(self) -> StoredGraph:
+        """The graph as data, with its `fingerprint`."""
+        from hal.graph.serializing import store
+
+        return store(self)

@@ -19,7 +19,8 @@ def describe(node: fx.Node, reason: str = "") -> Operator:
     # The flat module holds the user's as "model".
     module = paths[-1].partition(".")[2] if paths else ""
     name = str(node.target) if hasattr(node.target, "_schema") else getattr(node.target, "__name__", node.name)
-    return Operator(name, node.name, module, source_in(node.meta.get("stack_trace") or ""), reason)
+    module, source = node.meta.get("place") or (module, source_in(node.meta.get("stack_trace") or ""))
+    return Operator(name, node.name, module, source, reason)
 
 
 def unsupported(backend: str, reasons: Mapping[fx.Node, str]) -> UnsupportedOperatorError:

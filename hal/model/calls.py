@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hal.errors import InputError, suggest
 from hal.model.shadow import Slot
-from hal.model.tree import Flattener, Node, paths
+from hal.model.tree import Builder, Flattener, Node, paths
 
 _NO_DEFAULT = inspect.Parameter.empty
 
@@ -126,6 +126,13 @@ class Binder:
         defaults = [parameters[name].default if name in parameters else _NO_DEFAULT for name in names]
         simple = tuple(d if d is None or isinstance(d, bool) else _NO_DEFAULT for d in defaults)
         return _Binding(names, order, simple, frozenset(kwargs))
+
+
+def copied_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Arguments that share neither tensors nor containers with the caller's."""
+    flattener = Flattener()
+    node = flattener.visit((list(args), dict(kwargs)))
+    return Builder([tensor.detach().clone() for tensor in flattener.tensors]).build(node)
 
 
 def spec_of(tensor: Tensor) -> str:

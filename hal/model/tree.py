@@ -85,7 +85,7 @@ class Flattener:
         if isinstance(value, tuple):
             return Node("tuple", cls, None, tuple([self.visit(item, depth + 1) for item in value]))
         if _base(cls) is None:
-            return Node("constant", cls, _identity(value), (_Held(value),))
+            return constant(value)
         if id(value) in self._numbers:
             return Node("reference", None, self._numbers[id(value)])
         self._numbers[id(value)] = len(self.containers)
@@ -145,6 +145,17 @@ class Builder:
                 object.__setattr__(container, name, value)
             else:
                 vars(container)[name] = value
+
+
+def constant(value: Any) -> Node:
+    """The node of a value that is passed whole."""
+    cls = type(value)
+    return Node("plain", cls, value) if cls in _PLAIN else Node("constant", cls, _identity(value), (_Held(value),))
+
+
+def is_container(cls: type) -> bool:
+    """Whether a `Builder` can make instances of `cls`."""
+    return _base(cls) is not None
 
 
 def contents(container: Any) -> tuple[Keys, list[Any]]:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Iterable, Iterator, Mapping, TypeVar, get_args
 
 import pluggy
 
+import hal
 from hal.contract.executable import Executable
-from hal.contract.records import Backend, Batching, Device, Finding, Status, Table
+from hal.contract.host import installed
+from hal.contract.records import Backend, Batching, Device, Finding, Status, Table, Toolchain
 from hal.contract.request import Request
 from hal.contract.stages import stage
-from hal.errors import CompileError, HalError, HalWarning, PluginError, UnavailableError, summarize
+from hal.errors import ArtifactError, CompileError, HalError, HalWarning, PluginError, UnavailableError, summarize
 
 T = TypeVar("T")
 
@@ -25,6 +29,17 @@ class Plugin:
     origin: str
     implementation: object
     manager: pluggy.PluginManager
+
+    @property
+    def package(self) -> str:
+        """The top package of the plugin's code."""
+        implementation = self.implementation
+        module = implementation.__name__ if inspect.ismodule(implementation) else type(implementation).__module__
+        return module.partition(".")[0]
+
+    def implements(self, hook: str) -> bool:
+        """Whether the backend itself has this hook."""
+        return any(impl.plugin is self.implementation for impl in getattr(self.manager.hook, hook).get_hookimpls())
 
     def devices(self) -> list[Device]:
         """The backend's devices, each marked with its name."""
@@ -91,13 +106,42 @@ class Plugin:
         with self.translating("compile", CompileError):
             self._call("hal_dry_run", request=request)
 
+    def decompositions(self) -> Mapping[Any, Any]:
+        """How the backend wants its graph."""
+        with self.translating("export", PluginError):
+            table = self._call("hal_decompositions") or {}
+            if not isinstance(table, Mapping):
+                raise self._breach("hal_decompositions", table, "a mapping or None")
+            return table
+
     def compile(self, request: Request) -> Executable:
         """Compile the request."""
         with self.translating("compile", CompileError):
-            executable = self._call("hal_compile", request=request)
-            if not isinstance(executable, Executable):
-                raise self._breach("hal_compile", executable, "a hal.plugin.Executable")
-            return executable
+            return self._executable("hal_compile", request=request)
+
+    def toolchain(self, request: Request) -> Toolchain:
+        """The backend's own, with the device and the versions of hal, torch and the plugin."""
+        with self.translating("compile", PluginError):
+            own = self._call("hal_toolchain", request=request) or Toolchain({})
+            if not isinstance(own, Toolchain):
+                raise self._breach("hal_toolchain", own, "a Toolchain or None")
+            versions = {"hal": hal.__version__, **installed("torch"), "the plugin": self.origin, **own.versions}
+            kind = request.device.name.partition(":")[0] if request.device else ""
+            return Toolchain({str(tool): str(version) for tool, version in versions.items()}, str(own.target) or kind)
+
+    def save(self, executable: Executable) -> dict[str, bytes]:
+        """The executable's files, if it has any and the backend can load them."""
+        with self.translating("save", ArtifactError):
+            files = executable.save() if self.implements("hal_load") else {}
+            for name, content in files.items():
+                if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII) or not isinstance(content, bytes):
+                    raise self._breach("Executable.save", name, "bytes, under names of letters, digits, '.' and '-'")
+            return dict(files)
+
+    def load(self, request: Request, files: Mapping[str, bytes]) -> Executable:
+        """Restore an executable."""
+        with self.translating("load", ArtifactError):
+            return self._executable("hal_load", request=request, files=files)
 
     @contextmanager
     def translating(self, name: str, kind: type[HalError]) -> Iterator[None]:
@@ -127,6 +171,12 @@ class Plugin:
         backends = [impl.plugin for impl in self.manager.hook.hal_backend.get_hookimpls()]
         others = [plugin for plugin in backends if plugin is not self.implementation]
         return self.manager.subset_hook_caller(hook, others)(**arguments)
+
+    def _executable(self, hook: str, **arguments: object) -> Executable:
+        executable = self._call(hook, **arguments)
+        if not isinstance(executable, Executable):
+            raise self._breach(hook, executable, "a hal.plugin.Executable")
+        return executable
 
     def _each(self, hook: str, answer: object, kind: type[T]) -> list[T]:
         if answer is None:

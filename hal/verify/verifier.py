@@ -90,6 +90,15 @@ class Verifier:
         differences = self._judge(self._run(run, self.examples), self.expected, self.examples, "the examples")
         return _passed(differences, "not used in training")
 
+    def agree(self, actual: Sequence[Tensor], expected: Sequence[Tensor], where: str) -> None:
+        """Raise unless two of eager's own results are alike."""
+        self._check_kinds(actual, expected, where)
+        for name, got, want in zip(self.output_names, actual, expected):
+            rtol = TOLERANCES[coarsest([self.working, want.dtype])] if self.rtol is None else self.rtol
+            difference = compare(got, want, rtol, self.atol)
+            if difference.wrong:
+                raise self._mismatch(name, where, got, want, difference, rtol)
+
     def _run(self, run: Run, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         copies = [tensor.clone() for tensor in inputs]
         results = run(copies)

@@ -108,7 +108,7 @@ def test_half_precision_and_the_cache(double, tmp_path):
     assert compile(table, tokens(2), precision="float16")(tokens(2)).dtype == torch.float32
     executor = double.executors[-1]
     assert executor.options.Precision.partials == next(executor.model.parameters()).dtype == torch.float16
-    assert executor.options.cache == str(tmp_path / "cache" / "poptorch")
+    assert executor.options.cache == str(tmp_path / "cache" / "backends" / "ipu")
     compile(table, tokens(2), cache=False)
     assert double.executors[-1].options.cache is None
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
-from hal.plugin import Backend, Batching, Device, Executable, Finding, Request, hookimpl
+from hal.plugin import Backend, Batching, Device, Executable, Finding, Request, Toolchain, hookimpl, installed
 from hal_ipu import availability
 from hal_ipu.config.graphcore import read_graphcore_config
 from hal_ipu.config.options import IpuOptions
@@ -23,6 +23,7 @@ def hal_backend() -> Backend:
         precisions=("float32", "float16"),
         device_kinds=("ipu", "model", "offline", "emulator"),
         training=True,
+        needs_model=True,
     )
 
 
@@ -75,3 +76,17 @@ def hal_compile(request: Request) -> Executable:
 
     emulated = request.device is not None and request.device.name == "emulator"
     return Emulator(request) if emulated else PopTorchExecutable(request)
+
+
+@hookimpl
+def hal_toolchain(request: Request) -> Toolchain:
+    device = request.device.name if request.device else "ipu"
+    # What the offline target compiles is for the hardware.
+    return Toolchain(installed("poptorch"), "ipu" if device == "offline" else device.partition(":")[0])
+
+
+@hookimpl
+def hal_load(request: Request, files: Mapping[str, bytes]) -> Executable:
+    from hal_ipu.running.executor import PopTorchExecutable
+
+    return PopTorchExecutable(request, files)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+import os
+from typing import Any, Iterator, Mapping
 
 from hal import ConfigError
-from hal.plugin import Backend, Device, Executable, Finding, Request, hookimpl
+from hal.plugin import Backend, Device, Executable, Finding, Request, Toolchain, hookimpl, host_cpu, installed
 from hal_mhlo import availability
-from hal_mhlo.options import KNOWN_FAILURES, ROUTES, MhloOptions, routes_for
+from hal_mhlo.options import KNOWN_FAILURES, ROUTES, MhloOptions, device_of, routes_for
 
 __all__ = ["MhloOptions"]
 
@@ -51,7 +52,7 @@ def hal_validate_config(request: Request) -> Iterator[Finding]:
 
 @hookimpl
 def hal_assert_available(request: Request) -> None:
-    device = request.device.name if request.device else "cpu"
+    device = device_of(request)
     if not routes_for(request.options, device):
         raise ConfigError(
             f'runtime="iree" runs on the CPU only, and the default device here is {device}',
@@ -63,12 +64,19 @@ def hal_assert_available(request: Request) -> None:
 
 @hookimpl
 def hal_routes(request: Request) -> list[str]:
-    return routes_for(request.options, request.device.name if request.device else "cpu")
+    return routes_for(request.options, device_of(request))
+
+
+@hookimpl
+def hal_decompositions() -> dict[Any, None]:
+    from hal_mhlo.lowering.interpreter import kept_whole
+
+    return dict.fromkeys(kept_whole())
 
 
 @hookimpl
 def hal_dry_run(request: Request) -> None:
-    from hal_mhlo.compiling import lower_request
+    from hal_mhlo.lowering.interpreter import lower_request
 
     lower_request(request)
 
@@ -84,3 +92,18 @@ def hal_compile(request: Request) -> Executable:
     from hal_mhlo.compiling import compile_request
 
     return compile_request(request)
+
+
+@hookimpl
+def hal_toolchain(request: Request) -> Toolchain:
+    versions = installed("torch-mlir", "jaxlib", "iree-base-compiler", "iree-base-runtime")
+    flags = {"XLA_FLAGS": os.environ["XLA_FLAGS"]} if os.environ.get("XLA_FLAGS") else {}
+    accelerator = request.device.description if request.device and request.device.name != "cpu" else None
+    return Toolchain({**versions, **flags}, accelerator or host_cpu())
+
+
+@hookimpl
+def hal_load(request: Request, files: Mapping[str, bytes]) -> Executable:
+    from hal_mhlo.compiling import load_request
+
+    return load_request(request, files)

@@ -2,110 +2,102 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any, Sequence
+import hashlib
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from hal import InputError
 from hal.graph import describe
-from hal.plugin import Executable, IndexRangeError, Request, Workspace
-from hal_mhlo import mlir
-from hal_mhlo.lowering.interpreter import Lowered
+from hal.plugin import Executable, IndexRangeError, Request
+from hal_mhlo.emitting import emit
+from hal_mhlo.interface import Interface
+from hal_mhlo.lowering.preparing import Recipe, follow
 from hal_mhlo.lowering.tracing import carried, uncarried
-from hal_mhlo.options import Route
+from hal_mhlo.options import route_of
 from hal_mhlo.runtimes.runtime import Runtime
 
 
 class MhloExecutable(Executable):
-    """It keeps no graph: only what a call needs, and the text of each stage."""
+    """It keeps no graph: only what a call needs."""
 
-    def __init__(
-        self, request: Request, route: Route, lowered: Lowered, texts: dict[str, str], runtime: Runtime | None
-    ) -> None:
+    def __init__(self, request: Request, interface: Interface, runtime: Runtime | None) -> None:
         """`runtime` is None if every result is empty."""
-        self._route = route
-        self._texts = texts
-        self._timeout = request.timeout
+        self._interface = interface
         self._runtime = runtime
-        self._weights = lowered.weights
-        self._inputs = lowered.inputs
-        self._draws = lowered.draws
-        self._results = lowered.results
-        self._direct = all(result.numel() and carried(result) is result for result in lowered.results)
-        self._guards = [(g.message, g.is_index, str(describe(g.place)) if g.place else "") for g in lowered.guards]
-        self._header = _header(lowered, request.input_names)
-        self._constants = [self._upload(constant) for constant in lowered.constants]
+        self._inputs, self._draws = interface.inputs, interface.draws or ()
+        self._direct = all(result.numel() and carried(result) is result for result in interface.results)
+        graph = request.graph()
+        self._weights = graph.weights
+        guarded = {check.node for check in interface.checks}
+        self._places = {node.name: str(describe(node)) for node in graph.module.graph.nodes if node.name in guarded}
         self.refresh(request)
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        runtime, results = self._runtime, []
-        if runtime is not None:
-            fresh = [inputs[index] for index in self._inputs] + [draw().contiguous() for draw in self._draws]
-            results = runtime.execute(self._resident + [runtime.upload(carried(tensor)) for tensor in fresh])
-        if self._guards:
+        results = []
+        if self._runtime is not None:
+            fresh = [carried(inputs[index]) for index in self._inputs]
+            for draw in self._draws:
+                fresh.append(carried(draw().contiguous()))
+            results = self._runtime.execute(self._resident, fresh)
+        if self._interface.checks:
             self._enforce(results.pop().tolist())
         if self._direct:
             return results
         computed = iter(results)
         return [
             uncarried(next(computed), like.dtype) if like.numel() else torch.empty(like.shape, dtype=like.dtype)
-            for like in self._results
+            for like in self._interface.results
         ]
 
     def refresh(self, request: Request) -> bool:
-        buffers: list[Any] = []
-        for weight in self._weights:
-            # Constants are named by their order in one graph, so other variants' names mean other things.
-            key = (self._route.runtime, weight.name if weight.constant is None else weight)
-            buffer = request.shared.get(key) or [self._upload(weight.read(request.module))]
-            if weight.constant is None and self._runtime is not None:
-                request.shared[key] = buffer
-            buffers += buffer
-        self._resident = buffers + self._constants
+        runtime, recipes = self._runtime, self._interface.resident
+        self._resident = [self._buffer(runtime, recipe, request) for recipe in recipes] if runtime else []
         return True
 
-    def ir(self, stage: str) -> str:
-        with Workspace(self._timeout) as workspace:
-            name = "stablehlo" if stage == "mhlo" else stage
-            return self._header + mlir.text_at(name, self._texts, self._route, workspace)
+    def ir(self, request: Request, stage: str) -> str:
+        return emit(request, "stablehlo" if stage == "mhlo" else stage)
+
+    def save(self) -> Mapping[str, bytes]:
+        return {**self._interface.to_files(), "code": self._runtime.code if self._runtime else b""}
 
     def close(self) -> None:
-        self._runtime, self._resident, self._constants = None, [], []
+        self._runtime, self._resident = None, []
 
-    def _upload(self, tensor: Tensor) -> Any:
-        """A copy, so that the program's weights change only all at once, and lie aligned."""
-        if self._runtime is None:
-            return None
-        copy = tensor.resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        return self._runtime.upload(carried(copy))
+    def _buffer(self, runtime: Runtime, recipe: Recipe, request: Request) -> Any:
+        """Variants share what they make alike. It is a copy, so that weights change all at once, and lie aligned."""
+
+        def tensor(kind: str, position: int) -> Tensor:
+            found = self._interface.constants[position] if kind == "constant" else self._weights[position]
+            return carried((found if isinstance(found, Tensor) else found.read(request.module)).cpu().resolve_conj())
+
+        def identity(kind: str, position: int) -> Any:
+            if kind == "weight" and self._weights[position].constant is None:
+                return self._weights[position].name
+            values = tensor(kind, position)
+            return (
+                values.dtype,
+                values.shape,
+                hashlib.blake2b(values.flatten().clone().view(torch.uint8).numpy().data).digest(),
+            )
+
+        def upload() -> Any:
+            made = follow(recipe, tensor, lambda op, args: op(*args))
+            return runtime.upload(made.clone(memory_format=torch.contiguous_format))
+
+        if "constant" in recipe or ("weight" in recipe and self._weights[recipe["weight"]].constant is not None):
+            return upload()  # It is this variant's own, such as a mask, and must go when the variant does.
+        key = (route_of(request).runtime, repr(follow(recipe, identity, lambda op, args: (str(op), args))))
+        if key not in request.shared:
+            request.shared[key] = upload()
+        return request.shared[key]
 
     def _enforce(self, flags: list[int]) -> None:
         if not all(flags):
-            message, is_index, place = self._guards[flags.index(0)]
-            raise (IndexRangeError if is_index else InputError)(
-                message,
-                notes=[place] if place else [],
+            check = self._interface.checks[flags.index(0)]
+            raise (IndexRangeError if check.is_index else InputError)(
+                check.message,
+                notes=[self._places[check.node]] if check.node in self._places else [],
                 help="check the inputs' values: eager PyTorch refuses them too",
             )
-
-
-def result_kinds(lowered: Lowered) -> list[Tensor]:
-    """A meta tensor for each result of the program itself."""
-    flags = torch.empty(len(lowered.guards), dtype=torch.int32, device="meta")
-    return [carried(like) for like in (*lowered.results, flags) if like.numel()]
-
-
-def _header(lowered: Lowered, input_names: Sequence[str]) -> str:
-    """Comments that name the arguments. Names are quoted, as they are the user's text."""
-    roles = [f"weight {json.dumps(weight.name.partition('model.')[2] or weight.name)}" for weight in lowered.weights]
-    roles += ["constant"] * len(lowered.constants)
-    roles += [f"input {json.dumps(input_names[index])}" for index in lowered.inputs]
-    roles += ["random numbers"] * len(lowered.draws)
-    lines = [f"// %arg{index}: {role}\n" for index, role in enumerate(roles)]
-    if lowered.guards:
-        lines.append(
-            f"// The last result holds {len(lowered.guards)} checks, such as of index ranges: 0 is a failure.\n"
-        )
-    return "".join(lines)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Optional
 
 from pydantic import Field
 
-from hal.plugin import Options
+from hal.plugin import Options, Request
 
 
 class MhloOptions(Options):
@@ -52,3 +52,13 @@ def routes_for(options: MhloOptions, device: str) -> list[str]:
         and options.lowering in (None, route.lowering)
         and (route.runtime == "xla" or device.startswith("cpu"))
     ]
+
+
+def device_of(request: Request) -> str:
+    """The name of the request's device."""
+    return request.device.name if request.device else "cpu"
+
+
+def route_of(request: Request) -> Route:
+    """The request's route, or else the first."""
+    return ROUTES[request.route or routes_for(request.options, device_of(request))[0]]

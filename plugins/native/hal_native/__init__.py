@@ -15,7 +15,9 @@ __all__ = ["TorchOptions"]
 class TorchOptions(Options):
     """Options of the `torch` backend."""
 
-    compiler: Literal["eager", "inductor"] = Field("eager", description="run eagerly, or compile with Inductor")
+    compiler: Optional[Literal["eager", "inductor"]] = Field(
+        None, description="run eagerly, as by default, or compile with Inductor"
+    )
     mode: Optional[Literal["default", "max-autotune-no-cudagraphs"]] = Field(
         None, description="Inductor's mode, as in torch.compile"
     )
@@ -65,6 +67,11 @@ def hal_assert_available(request: Request) -> None:
 
     if request.options.compiler == "inductor" and request.device is not None and request.device.name == "cpu":
         assert_inductor_can_build()
+
+
+@hookimpl
+def hal_routes(request: Request) -> list[str]:
+    return [request.options.compiler] if request.options.compiler else ["eager", "inductor"]
 
 
 @hookimpl

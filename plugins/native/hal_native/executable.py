@@ -21,7 +21,9 @@ class TorchExecutable(Executable):
         self._device = torch.device(request.device.name if request.device else "cpu")
         self._module = request.module
         self._take_weights(request)
-        if request.options.compiler == "inductor":
+        if request.route == "inductor":
+            if self._device.type == "cpu":
+                assert_inductor_can_build()
             forward = _own_code(self._module.get_submodule("model").forward)
             compiled = torch.compile(forward, dynamic=False, mode=request.options.mode)
             vars(self._module.get_submodule("model"))["forward"] = compiled

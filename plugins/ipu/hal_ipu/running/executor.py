@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import tempfile
 from collections import defaultdict
-from typing import Any, Callable, Sequence
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -17,6 +18,8 @@ from hal_ipu.planning.structure import CONTAINERS
 from hal_ipu.running.failures import translating
 from hal_ipu.running.options import poptorch_options
 from hal_ipu.running.prepared import Prepared
+
+_EXECUTABLE = "executable.popef"
 
 
 class _Seat:
@@ -33,11 +36,12 @@ class _Seat:
 class PopTorchExecutable(Executable):
     """One PopTorch executor."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, saved: Mapping[str, bytes] | None = None) -> None:
         poptorch = import_poptorch()
         self._seat: _Seat = request.shared.setdefault(_Seat, _Seat())
         self._source = request.config.source
         self._training = request.training
+        self._simulated = request.device is not None and request.device.name == "model"
         if self._training is not None and self._seat.executor is not None:
             raise InputError(
                 "training on an IPU keeps one input signature, because the optimizer's state lies on the device",
@@ -64,7 +68,12 @@ class PopTorchExecutable(Executable):
                     step = _WithLoss(prepared.module, self._training.loss, poptorch.identity_loss)
                     self._executor = poptorch.trainingModel(step, options, self._optimizer)
                 self._seat.take(self._executor)
-                self._executor.compile(*(tensor.cpu() for tensor in request.inputs or ()))
+                if saved is None:
+                    self._executor.compile(*(tensor.cpu() for tensor in request.inputs or ()))
+                else:
+                    file = Path(self._scratch.name, _EXECUTABLE)
+                    file.write_bytes(saved[_EXECUTABLE])
+                    self._executor.loadExecutable(str(file))
         except BaseException:
             self.close()
             raise
@@ -99,6 +108,15 @@ class PopTorchExecutable(Executable):
             if self._executor.isAttachedToDevice():  # Otherwise attaching uploads them.
                 self._executor.copyWeightsToDevice()
         return True
+
+    def save(self) -> Mapping[str, bytes]:
+        if self._simulated:  # The IPU Model has no executable to export.
+            return {}
+        with tempfile.TemporaryDirectory(prefix="hal-") as folder:
+            file = Path(folder, _EXECUTABLE)
+            with translating(self._prepared.plan, self._source, building=False):
+                self._executor.save(str(file), export_model=False)
+            return {_EXECUTABLE: file.read_bytes()}
 
     def close(self) -> None:
         executor, self._executor = self._executor, None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import platformdirs
 import torch
 
+from hal.plugin import cache_folder
 from hal_ipu.planning.plan import Plan
 
 _POPART = {
@@ -73,5 +73,4 @@ def _for_training(poptorch: Any, options: Any, plan: Plan) -> None:
 def _cache_folder(given: str | None) -> str | None:
     if given is not None:
         return None if given in ("", "disabled") else os.path.expanduser(given)
-    own = os.path.join(os.environ.get("HAL_CACHE_DIR") or platformdirs.user_cache_dir("hal"), "poptorch")
-    return os.environ.get("POPTORCH_CACHE_DIR") or own
+    return os.environ.get("POPTORCH_CACHE_DIR") or str(cache_folder("ipu"))

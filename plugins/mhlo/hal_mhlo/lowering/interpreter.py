@@ -4,41 +4,23 @@ from __future__ import annotations
 
 import logging
 import operator
-from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from hal import CompileError
-from hal.graph import Graph, Weight, unsupported
-from hal.plugin import summarize
-from hal_mhlo.lowering import primitives, scalars
-from hal_mhlo.lowering.dispatch import Dispatcher, is_constant, on_cpu
-from hal_mhlo.lowering.tracing import Guard, Tracer, Unsupported, Value
-from hal_mhlo.options import Route
+from hal.graph import Graph, unsupported
+from hal.plugin import Request, stage, summarize
+from hal_mhlo.interface import Check, Interface
+from hal_mhlo.lowering import preparing, primitives, scalars
+from hal_mhlo.lowering.dispatch import RULES, Dispatcher, is_constant, on_cpu
+from hal_mhlo.lowering.tracing import Tracer, Unsupported, Value
+from hal_mhlo.options import route_of
 from hal_mhlo.rules import randomness, strides
 
 log = logging.getLogger("hal.mhlo")
-
-
-@dataclass
-class Lowered:
-    """A graph of primitives. Its arguments are the weights, constants, inputs and draws, in that order.
-
-    Its results are those of the captured graph that are not empty, then one flag for each guard, in one vector.
-    """
-
-    graph: fx.Graph
-    weights: list[Weight]
-    constants: list[Tensor]
-    inputs: list[int]
-    """The positions of the inputs that are not empty."""
-    draws: list[Callable[[], Tensor]]
-    results: list[Tensor]
-    """A meta tensor for each result of the captured graph."""
-    guards: list[Guard]
 
 
 class _Unknown:
@@ -49,11 +31,28 @@ class _Consequence(Unsupported):
     """A node takes an `_Unknown`."""
 
 
-def lower_graph(graph: Graph, route: Route) -> Lowered:
-    """Lower every node, or raise an `UnsupportedOperatorError` that lists all which cannot be."""
-    tracer = Tracer(Dispatcher(), route)
+def kept_whole() -> list[Any]:
+    """The operators that have a rule, which export must therefore not decompose."""
+    return [op for op in RULES if isinstance(op, torch._ops.OpOverload)]
+
+
+def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Interface]:
+    """The request's graph as primitives, or an `UnsupportedOperatorError` that lists every node which cannot be.
+
+    Without `prepare`, the program takes the weights as they are.
+    """
+    graph = request.graph()
+    with stage("lower"):
+        return _lower_graph(graph, Tracer(Dispatcher(), route_of(request)), prepare)
+
+
+def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph, Interface]:
     placeholders = graph.module.graph.find_nodes(op="placeholder")
     arguments = [_stand_in(tracer, node.meta["val"]) for node in placeholders]
+    count = len(graph.weights)
+    weights = {value.node: {"weight": i} for i, value in enumerate(arguments[:count]) if isinstance(value, Value)}
+    for node in weights:
+        node.meta["fixed"] = True
     failures: dict[fx.Node, str] = {}
     results = _Walker(tracer, failures).run(graph.module, arguments)
     if failures:
@@ -66,24 +65,33 @@ def lower_graph(graph: Graph, route: Route) -> Lowered:
         flags = primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0)
         outputs.append(tracer.lift(flags).node)
     tracer.graph.output(tuple(outputs))
-    for node in reversed(tracer.graph.nodes):
-        if node.op != "output" and not node.users and node.op != "placeholder":
-            tracer.graph.erase_node(node)
-
-    count = len(graph.weights)
-    weights = {v.node: w for v, w in zip(arguments, graph.weights) if isinstance(v, Value) and v.node.users}
-    constants = {node: tensor for node, tensor in tracer.constants.items() if node.users}
+    _prune(tracer.graph)
+    used = {node: tensor for node, tensor in tracer.constants.items() if node.users}
+    constants = [*used.values()]
+    resident: dict[fx.Node, Any] = {**weights, **{node: {"constant": i} for i, node in enumerate(used)}}
+    if prepare:
+        resident.update(preparing.hoist(tracer.graph, resident, constants))
+        _prune(tracer.graph)
+    resident = {node: recipe for node, recipe in resident.items() if node.users}
     inputs = {value.node: index for index, value in enumerate(arguments[count:]) if isinstance(value, Value)}
-    _order_arguments(tracer.graph, [*weights, *constants, *inputs, *tracer.draws])
-    return Lowered(
-        tracer.graph,
-        [*weights.values()],
-        [*constants.values()],
+    _order_arguments(tracer.graph, [*resident, *inputs, *tracer.draws])
+    return tracer.graph, Interface(
+        [*resident.values()],
+        constants,
         [*inputs.values()],
         [*tracer.draws.values()],
         [torch.empty(result.shape, dtype=result.dtype, device="meta") for result in results],
-        [*tracer.guards.values()],
+        [
+            Check(each.message, each.is_index, each.place.name if each.place else None)
+            for each in tracer.guards.values()
+        ],
     )
+
+
+def _prune(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users:
+            graph.erase_node(node)
 
 
 class _Walker:
@@ -107,6 +115,8 @@ class _Walker:
 
     def _attempt(self, node: fx.Node) -> Any:
         expected = node.meta.get("val")
+        if self._failures is not None:  # In a branch, the place is the cond that holds it.
+            self._tracer.place = node
         try:
             return _conform(self._lower(node), expected)
         except Exception as error:
@@ -133,7 +143,6 @@ class _Walker:
             return self._cond(*args)
         if not hasattr(op, "_schema"):
             return scalars.apply(op, args)
-        self._tracer.place = node
         if op in strides.OPERATORS:
             return strides.lower(node, self._values)
         if randomness.draws_numbers(op, args, kwargs):

@@ -130,6 +130,7 @@ class Tracer:
                 node = self.graph.call_function(aten.lift_fresh_copy.default, (carried(core),))
             else:
                 node = self.graph.placeholder(f"constant_{len(self.constants)}")
+                node.meta["fixed"] = True
                 self.constants[node] = core
             self._known[key] = _typed(node, core.shape, core.dtype)
         value = Value(self, self._known[key], core.shape, core.dtype)

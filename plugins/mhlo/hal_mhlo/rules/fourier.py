@@ -67,7 +67,7 @@ def complex_to_real(x: Tensor, dims: Sequence[int], normalization: int, size: in
         count = size // 2 + 1
         twice = 1 + (2 * torch.arange(count) % size != 0).unsqueeze(1)
         c, d = (part * twice * size ** (-normalization / 2) for part in _roots(count, size, size, 1, real.dtype))
-        return (real[..., :count] @ c - imaginary[..., :count] @ d).movedim(-1, dims[-1])
+        return torch.movedim(real[..., :count] @ c - imaginary[..., :count] @ d, -1, dims[-1])
     # The other half of the spectrum is the mirrored conjugate of the given one.
     given, inner = slice(size // 2 + 1), slice(1, (size + 1) // 2)
     whole = join(

@@ -48,21 +48,27 @@ class _Buffer(NamedTuple):
 class IreeRuntime:
     """Calls take turns, because a context is not safe for threads; each call uses every core."""
 
-    def __init__(self, workspace: Workspace, linalg: str, results: Sequence[Tensor]) -> None:
+    def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None:
+        self.code = code
+        instance, self._device = _open_device()
+        module = rt.VmModule.copy_buffer(instance, code)
+        self._context = rt.VmContext(instance, [rt.create_hal_module(instance, self._device), module])
+        self._main = module.lookup_function("main")
+        self._results = results
+        self._turn = threading.Lock()
+
+    @staticmethod
+    def build(workspace: Workspace, text: str, device: str) -> bytes:
+        """Compile linalg."""
         # IREE's copy of this dialect has the attribute as a property.
-        text = re.sub(r"tm_tensor\.scatter (\{.*?\})", r"tm_tensor.scatter <\1>", linalg)
+        text = re.sub(r"tm_tensor\.scatter (\{.*?\})", r"tm_tensor.scatter <\1>", text)
         (workspace.path / "program.mlir").write_text(text)
         tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
         # A program with a scatter comes in a dialect that has one.
         input_type = next((name for name in ("tm_tensor", "stablehlo") if f"{name}.scatter" in text), "none")
         command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={input_type}", *_FLAGS]
         run_mlir_tool(workspace, "iree-compile", command)
-        instance, self._device = _open_device()
-        module = rt.VmModule.copy_buffer(instance, (workspace.path / "program.vmfb").read_bytes())
-        self._context = rt.VmContext(instance, [rt.create_hal_module(instance, self._device), module])
-        self._main = module.lookup_function("main")
-        self._results = results
-        self._turn = threading.Lock()
+        return (workspace.path / "program.vmfb").read_bytes()
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer over a contiguous tensor's memory."""
@@ -75,8 +81,9 @@ class IreeRuntime:
         )
         return _Buffer(rt.HalBufferView(buffer, list(tensor.shape), _ELEMENT_TYPES[tensor.dtype]), tensor)
 
-    def execute(self, buffers: Sequence[Any]) -> list[Tensor]:
+    def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end."""
+        buffers = resident + [self.upload(tensor) for tensor in inputs]
         arguments, returned = rt.VmVariantList(len(buffers)), rt.VmVariantList(len(self._results))
         for buffer in buffers:
             arguments.push_ref(buffer.view)

@@ -6,6 +6,8 @@ from typing import Any, Protocol, Sequence
 
 from torch import Tensor
 
+from hal.plugin import Workspace
+
 ALIGNMENT = 64
 """Both runtimes use memory in place only if it is aligned to this, as PyTorch's own allocations are."""
 
@@ -13,8 +15,27 @@ ALIGNMENT = 64
 class Runtime(Protocol):
     """One compiled program on one device."""
 
+    code: bytes
+
+    def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None: ...
+
+    @staticmethod
+    def build(workspace: Workspace, text: str, device: str) -> bytes:
+        """Compile MLIR text to native code."""
+
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor. On the CPU it may use the tensor's memory, and keeps it alive."""
 
-    def execute(self, buffers: Sequence[Any]) -> list[Tensor]:
-        """Run to the end, and return results that nothing else refers to."""
+    def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run to the end on buffers and then tensors, and return results that nothing else refers to."""
+
+
+def runtime_class(name: str) -> type[Runtime]:
+    """Import one runtime, and not the other."""
+    if name == "xla":
+        from hal_mhlo.runtimes.xla import XlaRuntime
+
+        return XlaRuntime
+    from hal_mhlo.runtimes.iree import IreeRuntime
+
+    return IreeRuntime

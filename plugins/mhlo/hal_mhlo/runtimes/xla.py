@@ -25,37 +25,40 @@ _TRACE_PASSES = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "hlo_pass_pipeli
 class XlaRuntime:
     """Calls jaxlib's DLPack functions directly: jax's public ones cost four times as much per call."""
 
-    def __init__(self, workspace: Workspace, stablehlo: str, device: str) -> None:
+    def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None:
+        self.code = code
         self._on_cpu = device == "cpu"
-        self._host = _open_device("cpu")
-        if not self._on_cpu:
-            stablehlo = _in_full_precision(stablehlo)
+        self._host, self._device = _open_device("cpu"), _open_device(device)
+        devices, options = xla_client.DeviceList((self._device,)), xla_child.compile_options(self._device)
+        self._executable = self._device.client.deserialize_executable(code, devices, options)
+
+    @staticmethod
+    def build(workspace: Workspace, text: str, device: str) -> bytes:
+        """Compile StableHLO."""
+        text = text if device == "cpu" else _in_full_precision(text)
         if device.startswith("tpu"):  # Only one process at a time can open a TPU.
-            self._device = _open_device(device)
-            self._executable = xla_child.compile_text(self._device, stablehlo)
-            return
-        compiled = _compile_in_child(workspace, stablehlo, device)
-        self._device = _open_device(device)
-        devices = xla_client.DeviceList((self._device,))
-        options = xla_child.compile_options(self._device)
-        self._executable = self._device.client.deserialize_executable(compiled, devices, options)
+            return xla_child.compile_text(_open_device(device), text)
+        return _compile_in_child(workspace, text, device)
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor."""
-        if 1 in tensor.shape:  # Such a dimension may have any stride, from which XLA would infer another layout.
-            tensor = tensor.view(-1).view(tensor.shape)
         # Without this switch, which is local to the thread, 64-bit values are narrowed.
         with jax.enable_x64(True):
-            buffer = _jax.dlpack_managed_tensor_to_buffer(_to_dlpack(tensor.cpu()), self._host, None)
-            return buffer if self._on_cpu else jax.device_put(buffer, self._device).block_until_ready()
+            return self._buffer(tensor)
 
-    def execute(self, buffers: Sequence[Any]) -> list[Tensor]:
+    def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end."""
         with jax.enable_x64(True):
-            results = self._executable.execute(buffers)
+            results = self._executable.execute(resident + [self._buffer(tensor) for tensor in inputs])
             if not self._on_cpu:
                 results = jax.device_put(results, self._host)
             return [_from_dlpack(_jax.buffer_to_dlpack_managed_tensor(r.block_until_ready())) for r in results]
+
+    def _buffer(self, tensor: Tensor) -> Any:
+        if 1 in tensor.shape:  # Such a dimension may have any stride, from which XLA would infer another layout.
+            tensor = tensor.view(-1).view(tensor.shape)
+        buffer = _jax.dlpack_managed_tensor_to_buffer(_to_dlpack(tensor.cpu()), self._host, None)
+        return buffer if self._on_cpu else jax.device_put(buffer, self._device).block_until_ready()
 
 
 def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> bytes:

@@ -34,18 +34,17 @@ def compile_options(device: Any) -> Any:
     return options
 
 
-def compile_text(device: Any, text: str) -> Any:
-    """A loaded executable."""
+def compile_text(device: Any, text: str) -> bytes:
+    """A serialized executable."""
     from jaxlib import xla_client
 
-    return device.client.compile_and_load(text, xla_client.DeviceList((device,)), compile_options(device))
+    executable = device.client.compile_and_load(text, xla_client.DeviceList((device,)), compile_options(device))
+    return bytes(device.client.serialize_executable(executable))
 
 
 def main(name: str, source: str, destination: str) -> None:
     """Compile one file into another."""
-    device = open_device(name)
-    executable = compile_text(device, Path(source).read_text())
-    Path(destination).write_bytes(device.client.serialize_executable(executable))
+    Path(destination).write_bytes(compile_text(open_device(name), Path(source).read_text()))
     os._exit(0)
 
 

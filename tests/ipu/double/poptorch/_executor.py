@@ -1,6 +1,7 @@
 import copy
 import itertools
 import os
+import pickle
 
 import torch
 
@@ -59,6 +60,7 @@ class Executor:
         self.model, self.options, self.optimizer = model, options, optimizer
         self.factor = options.device_iterations * options.replication_factor * options.Training.gradient_accumulation
         self.signature = self.device = None
+        self.loaded = False
         executors.append(self)
 
     def compile(self, *inputs):
@@ -82,6 +84,16 @@ class Executor:
         self.signature = [(tensor.shape, tensor.dtype) for tensor in inputs]
         if self.options.offline is None:
             self._attach()
+
+    def save(self, filename, export_model=True, save_rng_state=True):
+        assert self.signature is not None, "Model has not been compiled"
+        with open(filename, "wb") as file:
+            pickle.dump(self.signature, file)
+
+    def loadExecutable(self, filename):
+        with open(filename, "rb") as file:
+            self.compile(*(torch.zeros(shape, dtype=dtype) for shape, dtype in pickle.load(file)))
+        self.loaded = True
 
     def _check_layout(self, stages):
         options = self.options

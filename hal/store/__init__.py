@@ -1,0 +1,1 @@
+"""What hal keeps on disk: artifacts and the cache."""

@@ -1,0 +1,184 @@
+"""An artifact's folder: written all or nothing, and checked whole before it is used."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Iterator
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from hal.errors import ArtifactError, summarize
+from hal.store.manifest import FORMAT, VERSION, Bundle, Manifest, checksum
+
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 64 * 2**20
+_FILE_NAME = r"[0-9a-f]{16}-\w[\w.-]*"
+_AGAIN = "copy it again from its source, or compile and save the model again"
+
+
+def check_destination(path: Path) -> None:
+    """Raise unless `path` is free, an empty folder, or an artifact."""
+    with _writing(path):
+        if not path.resolve().parent.is_dir():
+            raise ArtifactError(f"{path} cannot be written: there is no folder {path.parent}", help="make it first")
+        if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or _is_artifact(path))):
+            raise ArtifactError(
+                f"{path} exists and is not an artifact, so hal will not replace it",
+                help="remove it, or use another path",
+            )
+
+
+def write(bundle: Bundle, path: Path) -> None:
+    """Files are named by their content and the manifest moves last, so an old artifact is whole until a new one is."""
+    check_destination(path)
+    path = path.resolve()
+    with _writing(path), tempfile.TemporaryDirectory(".partial", f".{path.name[:100]}.", path.parent) as scratch:
+        staged = Path(scratch, "artifact")
+        staged.mkdir()
+        names = _fill(staged, bundle)
+        try:
+            staged.rename(path)
+        except OSError:
+            with _locked(path, fcntl.LOCK_EX):
+                check_destination(path)
+                old = _read_manifest(path).get("files", ())
+                for name in (*names, MANIFEST):
+                    shutil.move(str(staged / name), path / name)
+                for name in set(old).difference(names):
+                    if re.fullmatch(_FILE_NAME, name):
+                        (path / name).unlink(missing_ok=True)
+
+
+def read(path: Path) -> Bundle:
+    """The artifact, once every checksum holds."""
+    if not path.is_dir():
+        problem = "is a file, and an artifact is a folder" if path.exists() else "does not exist"
+        raise ArtifactError(f"{path} {problem}", help="name a folder made by save() or `hal compile -o`")
+    with reading(path), _locked(path, fcntl.LOCK_SH):
+        document = _read_manifest(path)
+        if document["version"] > VERSION:
+            raise ArtifactError(
+                f"{path} has version {document['version']} of the format, and this hal reads up to {VERSION}",
+                code="artifact-version",
+                help="upgrade hal",
+            )
+        for name in document["files"]:
+            _inside(path, name)
+        if document["checksum"] != checksum(document):
+            raise _damaged(path, f"{MANIFEST} was altered")
+        for name, digest in document["files"].items():
+            if _digest(path / name) != digest:
+                raise _damaged(path, f"{name} was truncated or altered")
+        manifest = Manifest.model_validate({name: document[name] for name in Manifest.model_fields})
+        weights = document["weights"]
+        if weights not in document["files"]:
+            raise _damaged(path, "its weights are not among its files")
+        files = {name: (path / name).read_bytes() for name in document["files"] if name != weights}
+        return Bundle(manifest, files, load_file(str(path / weights)))
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Whatever a malformed artifact makes its reader raise becomes an `ArtifactError`."""
+    try:
+        yield
+    except ArtifactError:
+        raise
+    except Exception as error:
+        raise _damaged(path, summarize(error)) from error
+
+
+def _fill(folder: Path, bundle: Bundle) -> list[str]:
+    for name, content in bundle.files.items():
+        (folder / name).write_bytes(content)
+    save_file(bundle.tensors, str(folder / "weights"))
+    digests = {name: _digest(folder / name) for name in (*bundle.files, "weights")}
+    weights = f"{digests['weights'][:16]}-weights.safetensors"
+    digests[weights] = digests.pop("weights")
+    (folder / "weights").rename(folder / weights)
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        **bundle.manifest.model_dump(),
+        "weights": weights,
+        "files": digests,
+    }
+    (folder / MANIFEST).write_text(json.dumps({**document, "checksum": checksum(document)}, indent=1))
+    shutil.copymode(folder / MANIFEST, folder / weights)  # safetensors ignores the umask.
+    for file in folder.iterdir():
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+    return list(digests)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    if not (path / MANIFEST).exists():
+        raise ArtifactError(f"{path} is not an artifact: it has no {MANIFEST}", help="name a folder made by save()")
+    if _inside(path, MANIFEST).stat().st_size > MAX_MANIFEST_BYTES:
+        raise _damaged(path, f"{MANIFEST} is past the limit of {MAX_MANIFEST_BYTES // 2**20} MB")
+    document = json.loads((path / MANIFEST).read_bytes())
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ArtifactError(
+            f"{path} is not an artifact: its {MANIFEST} is not hal's", help="name a folder made by save()"
+        )
+    return document
+
+
+def _is_artifact(path: Path) -> bool:
+    try:
+        return bool(_read_manifest(path))
+    except (ArtifactError, ValueError, RecursionError):
+        return False
+
+
+def _inside(folder: Path, name: str) -> Path:
+    file = folder / name
+    if not (name == MANIFEST or re.fullmatch(_FILE_NAME, name)) or file.resolve().parent != folder.resolve():
+        raise _damaged(folder, f"the path {name!r} leaves its folder, or is not one that hal writes")
+    if not file.is_file():
+        raise _damaged(folder, f"{name} is missing")
+    return file
+
+
+def _digest(file: Path) -> str:
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(2**20))
+    with file.open("rb", buffering=0) as stream:
+        while count := stream.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def _damaged(path: object, problem: str) -> ArtifactError:
+    return ArtifactError(f"the artifact {path} is damaged: {problem}", code="artifact-damaged", help=_AGAIN)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    """A lock on the folder itself leaves no file behind, and works where it is read-only."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ArtifactError(
+            f"{path} cannot be written: {reason}", help="free some space, or use another path"
+        ) from error

@@ -1,0 +1,100 @@
+"""A model's tensors, stored once each; and the model itself as a pickle that refers to them."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any, Mapping
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from hal.errors import ArtifactError
+from hal.store.manifest import TensorRecord
+
+
+class TensorTable:
+    """Collects tensors as safetensors takes them: dense, real, on the CPU and sharing no memory."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._keys: dict[int, tuple[str, Tensor]] = {}
+        self._storages: set[int] = set()
+
+    def add(self, name: str, tensor: Tensor, kind: Any = "attribute") -> TensorRecord:
+        """Store a tensor under `name`, unless it is here already."""
+        if id(tensor) not in self._keys:
+            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+                raise ArtifactError(f"{name} is sparse, quantized or meta, and cannot be saved", help="make it dense")
+            data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            if data.untyped_storage().data_ptr() in self._storages or data.untyped_storage().nbytes() > _size(data):
+                data = data.clone()
+            self._storages.add(data.untyped_storage().data_ptr())
+            self.tensors[name] = torch.view_as_real(data) if data.is_complex() else data
+            self._keys[id(tensor)] = (name, tensor)
+        return TensorRecord(key=self._keys[id(tensor)][0], kind=kind, complex=tensor.is_complex())
+
+    def add_model(self, model: nn.Module) -> dict[str, TensorRecord]:
+        """Store all that the modules hold, under every name that they have."""
+        records = {}
+        for name, module, key, tensor in _named_tensors(model):
+            if key in module._parameters:
+                kind = "parameter" if tensor.requires_grad else "frozen"
+            else:
+                kind = "buffer" if key in module._buffers.keys() - module._non_persistent_buffers_set else "attribute"
+            records[name] = self.add(name, tensor, kind)
+        return records
+
+
+def restore_tensor(record: TensorRecord, tensors: Mapping[str, Tensor]) -> Tensor:
+    """The inverse of `TensorTable.add`."""
+    tensor = torch.view_as_complex(tensors[record.key]) if record.complex else tensors[record.key]
+    return nn.Parameter(tensor, record.kind == "parameter") if record.kind in ("parameter", "frozen") else tensor
+
+
+def restore_tensors(records: Mapping[str, TensorRecord], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By name. Tied ones are one object."""
+    by_key = {record.key: restore_tensor(record, tensors) for record in reversed(list(records.values()))}
+    return {name: by_key[record.key] for name, record in records.items()}
+
+
+def pickle_model(model: nn.Module, optimizer: Any) -> bytes:
+    """The model and its optimizer, with a name in place of each of the model's tensors."""
+    names = {id(tensor): (name, str(tensor.device), vars(tensor)) for name, _, _, tensor in _named_tensors(model)}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> Any:
+            return names.get(id(value))
+
+    stream = io.BytesIO()
+    Pickler(stream).dump((model, optimizer))
+    return stream.getvalue()
+
+
+def unpickle_model(data: bytes, tensors: Mapping[str, Tensor]) -> tuple[nn.Module, Any]:
+    """The inverse of `pickle_model`. It can run any code."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> Tensor:
+            name, device, attributes = reference
+            tensors[name].data = tensors[name].data.to(device)
+            vars(tensors[name]).update(attributes)
+            return tensors[name]
+
+    model, optimizer = Unpickler(io.BytesIO(data)).load()
+    return model, optimizer
+
+
+def _named_tensors(model: nn.Module) -> list[tuple[str, nn.Module, str, Tensor]]:
+    return [
+        (f"{prefix}.{key}" if prefix else key, module, key, value)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for holder in (module._parameters, module._buffers, vars(module))
+        for key, value in holder.items()
+        if isinstance(value, Tensor)
+    ]
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

@@ -1,0 +1,32 @@
+"""The program as text, for people and for other tools."""
+
+from __future__ import annotations
+
+import json
+
+from hal.plugin import Request, Workspace
+from hal_mhlo import mlir
+from hal_mhlo.interface import Interface
+from hal_mhlo.lowering.interpreter import lower_request
+from hal_mhlo.options import route_of
+
+
+def emit(request: Request, stage: str) -> str:
+    """It takes the weights as the model has them, so it includes the steps that hal does once, when it reads them."""
+    graph, interface = lower_request(request, prepare=False)
+    with Workspace(request.timeout) as workspace:
+        text = mlir.text_at(stage, {"torch": mlir.import_graph(graph)}, route_of(request), workspace)
+    return _header(request, interface) + text
+
+
+def _header(request: Request, interface: Interface) -> str:
+    """Comments that name the arguments. Names are quoted, as they are the user's text."""
+    names = [weight.name.partition("model.")[2] or weight.name for weight in request.graph().weights]
+    roles = [f"weight {json.dumps(names[r['weight']])}" if "weight" in r else "constant" for r in interface.resident]
+    roles += [f"input {json.dumps(request.input_names[index])}" for index in interface.inputs]
+    roles += ["random numbers"] * len(interface.draws or ())
+    lines = [f"// %arg{index}: {role}\n" for index, role in enumerate(roles)]
+    if interface.checks:
+        count = len(interface.checks)
+        lines.append(f"// The last result holds {count} checks, such as of index ranges: 0 is a failure.\n")
+    return "".join(lines)

@@ -1,0 +1,71 @@
+"""What a compiled program takes and gives."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Callable, NamedTuple, Sequence
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hal_mhlo.lowering.preparing import Recipe
+from hal_mhlo.lowering.tracing import carried
+
+
+class Check(NamedTuple):
+    """A condition that eager PyTorch would check, and the name of the captured node that it belongs to."""
+
+    message: str
+    is_index: bool
+    node: str | None
+
+
+@dataclass
+class Interface:
+    """The arguments are the resident ones, the inputs and the draws, in that order.
+
+    The results are those of the captured graph that are not empty, then one flag for each check, in one vector.
+    """
+
+    resident: list[Recipe]
+    """How to make each argument that stays on the device, from the graph's weights and from `constants`."""
+    constants: list[Tensor]
+    inputs: list[int]
+    """The positions of the inputs that are not empty."""
+    draws: Sequence[Callable[[], Tensor]] | None
+    """They make random numbers before each call. None if there are some, which `to_files` cannot hold."""
+    results: list[Tensor]
+    """A meta tensor for each result of the captured graph."""
+    checks: list[Check]
+
+    def returned(self) -> list[Tensor]:
+        """A meta tensor for each result of the program itself."""
+        flags = torch.empty(len(self.checks), dtype=torch.int32, device="meta")
+        return [carried(like) for like in (*self.results, flags) if like.numel()]
+
+    def to_files(self) -> dict[str, bytes]:
+        """The inverse of `from_files`."""
+        fields = {
+            "resident": self.resident,
+            "inputs": self.inputs,
+            "random": bool(self.draws),
+            "results": [[str(like.dtype).removeprefix("torch."), like.shape] for like in self.results],
+            "checks": self.checks,
+        }
+        constants = {str(index): constant for index, constant in enumerate(self.constants)}
+        return {"interface.json": json.dumps(fields).encode(), "constants": safetensors.torch.save(constants)}
+
+    @classmethod
+    def from_files(cls, files: dict[str, bytes]) -> Interface:
+        """The inverse of `to_files`."""
+        fields, constants = json.loads(files["interface.json"]), safetensors.torch.load(files["constants"])
+        return cls(
+            fields["resident"],
+            [constants[str(index)] for index in range(len(constants))],
+            fields["inputs"],
+            None if fields["random"] else [],
+            [torch.empty(shape, dtype=vars(torch)[dtype], device="meta") for dtype, shape in fields["results"]],
+            [Check(*check) for check in fields["checks"]],
+        )
