@@ -10,6 +10,7 @@ from hal.contract.request import Request
 from hal.contract.stages import stage
 from hal.contract.workspace import Workspace
 from hal.errors import IndexRangeError, Operator, eager_errors, suggest, summarize
+from hal.registry.loading import disable, register, unregister
 from hal.store.cache import cache_folder
 
 __all__ = [
@@ -28,12 +29,15 @@ __all__ = [
     "Training",
     "Workspace",
     "cache_folder",
+    "disable",
     "eager_errors",
     "hookimpl",
     "host_cpu",
     "installed",
     "read_mapping",
+    "register",
     "stage",
     "suggest",
     "summarize",
+    "unregister",
 ]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
@@ -22,7 +23,7 @@ MODEL = typer.Argument(
     metavar="MODEL",
     help="file.py:name, package.module:name, hf:ID, a Hugging Face model folder or a .pt2 file.",
 )
-BACKEND = typer.Option(None, "--backend", "-b", help="A backend from `hal devices`. The default is mhlo.")
+BACKEND = typer.Option(None, "--backend", "-b", help="A backend from `hal devices`, or auto. The default is mhlo.")
 DEVICE = typer.Option(None, "--device", "-d", help="A device from `hal devices`. The default is the first real one.")
 ROUTE = typer.Option(None, "--route", help="One of the backend's routes. The default is the first that verifies.")
 CONFIG = typer.Option(None, "--config", "-c", metavar="FILE", help="A TOML, JSON or YAML config. Flags override it.")
@@ -40,7 +41,7 @@ VERIFY = typer.Option(None, "--verify/--no-verify", help="Compare with eager PyT
 TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for a native compiler.")
 TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle files and run downloaded code.")
 EMIT = typer.Option(None, "--emit", metavar="STAGE", help="Print the IR: torch, stablehlo (or mhlo) or linalg.")
-OUTPUT = typer.Option(None, "--output", "-o", metavar="OUT", help="Write the IR to this file instead.")
+OUTPUT = typer.Option(None, "--output", "-o", metavar="OUT", help="Save an artifact here; or, with --emit, the IR.")
 JSON = typer.Option(False, "--json", help="Print the result, or the error, as JSON.")
 DEBUG = typer.Option(
     False, "--debug", help="Show tracebacks and hal's log; find the operator at fault in a wrong result."
@@ -90,16 +91,9 @@ def compile(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields = {"backend": backend, "device": device, "route": route, "precision": precision, "fallback": fallback}
-        job = Job(
-            model,
-            config,
-            inputs or [],
-            settings or [],
-            trust,
-            {**fields, "verify": verify, "timeout": timeout, "debug": debug or None},
-        )
-        terminal.show_compiled(*job.compile(emit, output))
+        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
+        fields.update(fallback=fallback, verify=verify, timeout=timeout, debug=debug or None)
+        terminal.show_compiled(*Job(model, config, inputs, settings, trust, fields).compile(emit, output))
 
 
 @app.command()
@@ -123,16 +117,58 @@ def check(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields = {"backend": backend, "device": device, "route": route, "precision": precision, "fallback": fallback}
-        job = Job(
-            model,
-            config,
-            inputs or [],
-            settings or [],
-            trust,
-            {**fields, "verify": verify, "timeout": timeout},
-        )
-        terminal.show_check(job.check())
+        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
+        fields.update(fallback=fallback, verify=verify, timeout=timeout)
+        terminal.show_check(Job(model, config, inputs, settings, trust, fields).check())
+
+
+ARTIFACT = typer.Argument(metavar="ARTIFACT", help="A folder made by `hal compile -o` or by save().")
+RESULTS = typer.Option(None, "--output", "-o", metavar="OUT", help="Write the results to this .safetensors file.")
+
+
+@app.command()
+def run(
+    artifact: Path = ARTIFACT,
+    inputs: Optional[List[str]] = INPUT,
+    device: Optional[str] = DEVICE,
+    trust: bool = TRUST,
+    output: Optional[Path] = RESULTS,
+    json: bool = JSON,
+    debug: bool = DEBUG,
+) -> None:
+    """Load an artifact, and call it once."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.jobs import run_artifact
+
+        terminal.show_tensors(run_artifact(artifact, inputs or [], device, trust, output))
+
+
+BACKENDS = typer.Option(None, "--backend", "-b", help="A backend, or auto. Repeatable. The default is each usable one.")
+ROUNDS = typer.Option(10, "--rounds", min=1, help="How many turns each engine gets.")
+
+
+@app.command()
+def bench(
+    model: str = MODEL,
+    backends: Optional[List[str]] = BACKENDS,
+    device: Optional[str] = DEVICE,
+    route: Optional[str] = ROUTE,
+    config: Optional[str] = CONFIG,
+    inputs: Optional[List[str]] = INPUT,
+    settings: Optional[List[str]] = SET,
+    precision: Optional[str] = PRECISION,
+    fallback: Optional[bool] = FALLBACK,
+    rounds: int = ROUNDS,
+    trust: bool = TRUST,
+    json: bool = JSON,
+    debug: bool = DEBUG,
+) -> None:
+    """Time eager PyTorch and each backend, in turns."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.jobs import Job
+
+        fields = {"device": device, "route": route, "precision": precision, "fallback": fallback}
+        terminal.show_bench(Job(model, config, inputs, settings, trust, fields).bench(backends or [], rounds))
 
 
 FILTER = typer.Option(None, "--filter", "-k", metavar="TEXT", help="Run the cases whose names hold this. Repeatable.")
@@ -170,6 +206,44 @@ def conformance(
         with terminal.counting(len(chosen)) as advance:
             report = suite.run(chosen, jobs or min(os.cpu_count() or 1, 8), advance)
         terminal.show_conformance(report)
+
+
+NAME = typer.Argument(metavar="NAME", help="The backend's name: lowercase letters, digits, '-' and '_'.")
+
+
+@app.command()
+def new_plugin(name: str = NAME, json: bool = JSON, debug: bool = DEBUG) -> None:
+    """Write ./hal-NAME: an installable package with a working backend and its tests."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.scaffold import write_plugin
+
+        folder = write_plugin(name, Path())
+        steps = [f"pip install -e './{folder}[test]'", f"hal compile hal.demo:transformer --backend {name}"]
+        terminal.show({"path": str(folder)}, "\n  ".join([f"wrote ./{folder}; next:", *steps, f"pytest {folder}"]))
+
+
+cache = typer.Typer(help="The on-disk cache of compiled programs.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(cache, name="cache")
+
+
+@cache.command()
+def info(json: bool = JSON, debug: bool = DEBUG) -> None:
+    """Show where the cache is, and how much it holds."""
+    with Terminal(json, debug) as terminal:
+        from hal.store.cache import usage
+
+        held = usage()
+        terminal.show(asdict(held), f"{held.path} holds {held}; the limit is {held.limit_bytes / 2**20:,.0f} MB")
+
+
+@cache.command()
+def clear(json: bool = JSON, debug: bool = DEBUG) -> None:
+    """Remove every entry."""
+    with Terminal(json, debug) as terminal:
+        from hal.store import cache
+
+        removed = cache.clear()
+        terminal.show(asdict(removed), f"removed {removed}, from {removed.path}")
 
 
 def main() -> None:

@@ -1,98 +1,148 @@
-"""From flags to a call of `hal.compile` or `hal.check`."""
+"""From flags to calls of the facade."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from hal.cli.inputs import read_inputs
 from hal.cli.models import load_model
+from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
 from hal.config.schema import Config, first_of
-from hal.errors import ArtifactError, ConfigError, HalError, InputError
+from hal.errors import ConfigError, HalError, InputError
+from hal.facade.auto import AUTO, check_auto
+from hal.facade.benchmark import Measurement, benchmark, usable_backends
 from hal.facade.checking import check
-from hal.facade.compiled import compile, unknown_stage
+from hal.facade.compiled import compile, load, unknown_stage
 from hal.facade.configuring import every_error, resolve_config
 from hal.facade.reports import CheckReport, Report
 from hal.facade.target import resolve_target
 from hal.model.calls import Binder
-from hal.model.examples import Defaults
+from hal.model.examples import Defaults, example_arguments
+from hal.store.folder import check_destination
 
 
 @dataclass
 class Job:
-    """The flags that `compile` and `check` share. Mistakes in them are found before the model is loaded."""
+    """The flags that `compile`, `check` and `bench` share. Mistakes in them are found before the model is loaded."""
 
     model: str
     config_file: str | None
-    inputs: Sequence[str]
-    settings: Sequence[str]
+    inputs: Sequence[str] | None
+    settings: Sequence[str] | None
     trust: bool
     fields: dict[str, Any]
 
     def compile(self, emit: str | None, output: Path | None) -> tuple[Report, str | None]:
         """The report, and any IR that is left to print."""
-        config = self._config()
-        target = resolve_target(config)
-        if target.problems:
-            raise first_of(target.problems)
-        backend = target.plugin.backend
-        if emit is not None and emit.lower() not in backend.ir_stages:
-            raise unknown_stage(emit, backend.name, backend.ir_stages)
+        config = _checked(self._config(), emit)
         if output is not None:
-            _check_output(output, emit)
+            (check_destination if emit is None else check_output)(output)
         model, inputs = self._load(config)
         with compile(model, config, inputs=inputs) as compiled:
-            if inputs is None:
-                raise InputError(
-                    f"{self.model} brings no example inputs",
-                    help="add one for each argument, such as --input 'float32[1,3,224,224]'",
-                    stage="inputs",
-                )
+            self._require(inputs)
             ir = None if emit is None else compiled.ir(emit)
-        if ir is None or output is None:
-            return compiled.report, ir
-        _write(output, ir)
+            if output is None:
+                return compiled.report, ir
+            if ir is None:
+                compiled.save(output)
+            else:
+                write_output(output, ir.encode())
         return compiled.report, None
 
     def check(self) -> CheckReport:
         """Every problem."""
         try:
             config = self._config()
-            target = resolve_target(config)
+            target = None if config.backend == AUTO else resolve_target(config)
         except HalError as error:
             return CheckReport(problems=every_error(error))
         try:
             model, inputs = self._load(config)
         except HalError as error:
-            return CheckReport(target.plugin.backend.name, problems=[*target.problems, error])
+            known = target.problems if target else []
+            return CheckReport(target.plugin.backend.name if target else AUTO, problems=[*known, error])
         return check(model, config, inputs=inputs)
+
+    def bench(self, backends: Sequence[str], rounds: int) -> list[Measurement]:
+        """Eager beside the backends that the flags or the config name, or else beside all that are usable."""
+        config = self._config()
+        if config.training:
+            raise ConfigError("hal bench times inference only", code="not-supported", help="remove training")
+        named = backends or [config.backend] * ("backend" in config.model_fields_set)
+        if config.options and len(named) != 1:
+            raise ConfigError("options belong to one backend", code="usage", help="name exactly one with --backend")
+        configs = [resolve_config(config, {"backend": name}) for name in dict.fromkeys(named or usable_backends())]
+        configs = list(map(_checked, configs)) if named else configs
+        model, inputs = self._load(config)
+        self._require(inputs)
+        return benchmark(model, configs, inputs, rounds)
 
     def _config(self) -> Config:
         overrides = {name: value for name, value in self.fields.items() if value is not None}
-        options = parse_settings(self.settings)
+        options = parse_settings(self.settings or [])
         return resolve_config(self.config_file, {**overrides, **({"options": options} if options else {})})
 
     def _load(self, config: Config) -> tuple[nn.Module, Any]:
         """The model; and the inputs from the flags, or else from the config, or else its own."""
-        positional, named = read_inputs(self.inputs)
+        given = read_inputs(self.inputs or [])
         model, defaults = load_model(self.model, self.trust)
-        if positional and named:
-            names = Binder(model).names(len(positional))
-            for name in named.keys() & set(names):
-                raise InputError(f"{name} is given twice, by position and by name", help="name every --input")
-            return model, {**dict(zip(names, positional)), **named}
-        if positional or named:
-            return model, named or tuple(positional)
+        if any(given):
+            return model, _as_inputs(model, *given)
         if config.inputs is not None or defaults is None:
             return model, config.inputs
         return model, Defaults(defaults)
+
+    def _require(self, inputs: Any) -> None:
+        if inputs is None:
+            raise InputError(
+                f"{self.model} brings no example inputs",
+                help="add one for each argument, such as --input 'float32[1,3,224,224]'",
+                stage="inputs",
+            )
+
+
+def run_artifact(
+    path: Path, inputs: Sequence[str], device: str | None, trust: bool, output: Path | None
+) -> dict[str, Tensor]:
+    """The results of one call, by name."""
+    given = read_inputs(inputs)
+    if output is not None:
+        check_output(output)
+    with load(path, trust, **({} if device is None else {"device": device})) as compiled:  # type: ignore[arg-type]
+        args, kwargs = example_arguments(_as_inputs(compiled.original, *given), compiled.original, 1)
+        results = named_tensors(compiled(*args, **kwargs))
+    if output is not None:
+        write_output(output, as_safetensors(results))
+    return results
+
+
+def _checked(config: Config, emit: str | None = None) -> Config:
+    if config.backend == AUTO:
+        check_auto(config)
+        return config
+    target = resolve_target(config)
+    if target.problems:
+        raise first_of(target.problems)
+    backend = target.plugin.backend
+    if emit is not None and emit.lower() not in backend.ir_stages:
+        raise unknown_stage(emit, backend.name, backend.ir_stages)
+    return config
+
+
+def _as_inputs(model: nn.Module, positional: list[Any], named: dict[str, Any]) -> Any:
+    if not (positional and named):
+        return named or tuple(positional)
+    names = Binder(model).names(len(positional))
+    for name in named.keys() & set(names):
+        raise InputError(f"{name} is given twice, by position and by name", help="name every --input")
+    return {**dict(zip(names, positional)), **named}
 
 
 def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
@@ -109,28 +159,3 @@ def _setting(text: str) -> tuple[str, Any]:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return key.strip(), parse(value.strip())
     return key.strip(), value.strip()
-
-
-def _check_output(output: Path, emit: str | None) -> None:
-    if emit is None:
-        raise ConfigError("-o needs --emit, to say what to write", code="usage", help="add, say, --emit stablehlo")
-    if output.is_dir() or not output.parent.is_dir():
-        problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
-        raise ArtifactError(f"{output} cannot be written: {problem}", help="give -o a file in an existing folder")
-
-
-def _write(output: Path, text: str) -> None:
-    """All or nothing: an earlier file stays whole until the new one is."""
-    destination = output.resolve()
-    partial = destination.with_name(f".{destination.name}.{os.getpid()}.partial")
-    try:
-        if output.exists() and not output.is_file():  # A pipe or a device must not be replaced.
-            output.write_text(text)
-        else:
-            partial.write_text(text)
-            partial.replace(destination)
-    except OSError as error:
-        raise ArtifactError(f"{output} cannot be written: {error.strerror}", help="give -o another path") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

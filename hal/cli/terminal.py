@@ -7,30 +7,29 @@ import itertools
 import json
 import logging
 import os
-import re
 import sys
 import traceback
 import warnings
 from dataclasses import asdict
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
-from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table as RichTable
 from rich.text import Text
 
+from hal.cli import views
 from hal.errors import HalError, HalWarning, summarize
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from hal.conformance import Result, SuiteReport
-    from hal.contract.records import Device, Table
+    from hal.contract.records import Device
+    from hal.facade.benchmark import Measurement
     from hal.facade.reports import CheckReport, Report
 
-_STATUS_STYLES = {"ready": "green", "simulated": "cyan", "compile-only": "cyan", "busy": "yellow"}
 _INSTANT_STAGES = {"config", "discovery", "availability", "compile", "conformance"}
-_BAR_WIDTH = 16
 _PIPED_WIDTH = 160
 
 
@@ -95,24 +94,14 @@ class Terminal(logging.Handler):
 
     def show_devices(self, devices: Sequence[Device]) -> None:
         """The result of `hal devices`."""
-        table = _table(["backend", "device", "status", "details"])
-        for device in devices:
-            details = [device.description, device.reason, device.help and f"help: {device.help}"]
-            status = _text(device.status, _STATUS_STYLES.get(device.status, "red"))
-            table.add_row(
-                _text(device.backend),
-                _text(device.name),
-                status,
-                _text("\n".join(map(str, filter(None, details)))),
-            )
-        self._results.append(_dump([asdict(device) for device in devices]) if self._json else table)
+        self._results.append(_dump([asdict(device) for device in devices]) if self._json else views.devices(devices))
 
     def show_compiled(self, report: Report, ir: str | None) -> None:
         """The result of `hal compile`. If there is IR to print, it has stdout to itself."""
         if self._json:
             self._results.append(_dump({**report.to_dict(), **({} if ir is None else {"ir": ir})}))
         elif ir is None:
-            self._results.append(_text(str(report)).plain)
+            self._results.append(views.text(str(report)).plain)
         else:
             self._say(str(report))
             self._results.append(ir)
@@ -124,7 +113,7 @@ class Terminal(logging.Handler):
             first = {"error": report.problems[0].to_dict()} if report.problems else {}
             self._results.append(_dump({**report.to_dict(), **first}))
         else:
-            self._results += [*map(_facts, report.tables), _text(str(report)).plain]
+            self._results += [*map(views.facts, report.tables), views.text(str(report)).plain]
 
     @contextlib.contextmanager
     def counting(self, total: int) -> Iterator[Callable[[Result], None]]:
@@ -143,20 +132,24 @@ class Terminal(logging.Handler):
     def show_conformance(self, report: SuiteReport) -> None:
         """The result of `hal conformance`: every case that did not simply pass, then the counts."""
         self._exit_code = 0 if report.ok else 1
-        if self._json:
-            self._results.append(_dump(report.to_dict()))
-            return
-        table = _table(["case", "outcome", "details"])
-        for result in report.results:
-            if result.problem or result.outcome not in ("pass", "excluded"):
-                known = result.known and f"known: {result.known}"
-                details = [result.problem and f"FAILED: {result.problem}", known or result.detail, result.stderr[:1000]]
-                outcome = _text(result.outcome, "red" if result.problem else "yellow")
-                table.add_row(_text(result.name), outcome, _text("\n".join(filter(None, details))))
-        counts = ", ".join(f"{count} {outcome}" for outcome, count in report.counts.items())
-        self._results += [table] * bool(table.rows)
-        self._results += [_text(f"FAILED: the known failure {pattern!r} names no case") for pattern in report.stale]
-        self._results.append(f"{report.backend} on {report.device} {'conforms' if report.ok else 'fails'}: {counts}")
+        self._results += [_dump(report.to_dict())] if self._json else views.conformance(report)
+
+    def show_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """The result of `hal run`."""
+        previews = {name: views.preview(tensor) for name, tensor in tensors.items()}
+        self._results.append(_dump({"outputs": previews}) if self._json else views.tensors(previews))
+
+    def show_bench(self, rows: Sequence[Measurement]) -> None:
+        """The result of `hal bench`, which fails only if every backend does."""
+        errors = [row.error for row in rows if row.error]
+        failed = {"error": errors[0].to_dict()} if errors and len(errors) == len(rows) - 1 else {}
+        self._exit_code = errors[0].exit_code if failed else 0
+        data = {"results": [row.to_dict() for row in rows], **failed}
+        self._results += [_dump(data)] if self._json else views.bench(rows)
+
+    def show(self, data: Mapping[str, Any], message: str) -> None:
+        """A short result."""
+        self._results.append(_dump(data) if self._json else views.text(message).plain)
 
     def _fail(self, error: BaseException) -> None:
         if self._debug:
@@ -172,41 +165,13 @@ class Terminal(logging.Handler):
 
     def _say(self, message: str, style: str = "") -> None:
         """Print to stderr, with the first line in colour."""
-        text = _text(message)
+        text = views.text(message)
         text.stylize(style, 0, len(message.partition("\n")[0]))
         self._errors.print(text, soft_wrap=True)
 
 
 def _console(stream: Any) -> Console:
     return Console(file=stream, highlight=False, width=None if stream.isatty() else _PIPED_WIDTH)
-
-
-def _text(content: str, style: str = "") -> Text:
-    """Users' text as text: no markup is read in it, and control characters are shown rather than obeyed."""
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", content), style)
-
-
-def _table(columns: Sequence[str]) -> RichTable:
-    table = RichTable(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, title_justify="left", caption_justify="left"
-    )
-    for column in columns:
-        table.add_column(_text(column), overflow="fold")
-    return table
-
-
-def _facts(facts: Table) -> RichTable:
-    def cell(value: str | int | float) -> Text:
-        if not isinstance(value, float):
-            return _text(f"{value:,}" if isinstance(value, int) else value)
-        filled = round(min(value, 1.0) * _BAR_WIDTH)
-        return Text(f"{'#' * filled}{'.' * (_BAR_WIDTH - filled)} {value:.0%}", "red" if value > 1 else "green")
-
-    table = _table(facts.columns)
-    table.title, table.caption = _text(facts.title, "bold"), _text(facts.caption)
-    for row in facts.rows:
-        table.add_row(*map(cell, row))
-    return table
 
 
 def _dump(data: Any) -> str:

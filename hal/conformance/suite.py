@@ -18,6 +18,7 @@ from hal.conformance.case import Case
 from hal.conformance.isolation import Worker
 from hal.conformance.outcomes import Result, cases, judge
 from hal.errors import ConfigError, HalError, suggest
+from hal.facade.auto import AUTO
 from hal.facade.routes import routes_of
 from hal.facade.target import resolve_target
 
@@ -52,6 +53,8 @@ class Suite:
     """Takes `Config` fields, such as `backend`, `device`, `options` and `route`. `timeout` is for each case."""
 
     def __init__(self, *, wide: Sequence[str] = (), timeout: float = DEFAULT_TIMEOUT, **config: Any) -> None:
+        if str(config.get("backend")).lower() == AUTO:
+            raise ConfigError("the suite tests one backend, not a choice of them", code="usage", help="name a backend")
         target = resolve_target(Config(**config, timeout=timeout))
         if target.problems:
             raise first_of(target.problems)

@@ -7,8 +7,10 @@ from typing import Any, Iterable
 
 from torch import nn
 
+from hal.config.schema import Config
 from hal.contract.records import Finding
 from hal.errors import HalError, HalWarning, UnsupportedOperatorError
+from hal.facade.auto import AUTO, candidates, check_auto
 from hal.facade.compiled import source_model
 from hal.facade.concurrency import compiling
 from hal.facade.configuring import ConfigLike, every_error, resolve_config
@@ -23,7 +25,10 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
     """Check a config against a model without compiling. It needs neither the SDK nor the device."""
     report = CheckReport()
     try:
-        target = resolve_target(resolve_config(config, overrides))
+        resolved = resolve_config(config, overrides)
+        if resolved.backend == AUTO:
+            return _check_candidates(source_model(model), resolved)
+        target = resolve_target(resolved)
         report.backend = target.plugin.backend.name
         report.device = target.device.name if target.device else None
         _record(report, target.problems)
@@ -38,6 +43,20 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
     return report
 
 
+def _check_candidates(model: nn.Module, config: Config) -> CheckReport:
+    """The problems of one backend are only warnings, so long as another has none."""
+    check_auto(config)
+    targets, absent = candidates(model, config)
+    configs = {target.config.backend: target.config for target in targets}
+    reports = [check(model, own, inputs=config.inputs, route=config.route) for own in configs.values()]
+    report = CheckReport(AUTO, available=any(own.ok and own.available for own in reports))
+    for own in reports:
+        losses = [HalWarning(f"{own.backend} cannot take it: {p.message}", code=p.code) for p in own.problems]
+        _record(report, [*(losses if report.available else own.problems), *own.warnings])
+    _record(report, [HalWarning(f"{loser.name} is left out: {loser.reason}", code="no-device") for loser in absent])
+    return report
+
+
 def _check_program(program: Program, report: CheckReport) -> None:
     target = program.target
     _record(report, program.findings())
@@ -49,7 +68,7 @@ def _check_program(program: Program, report: CheckReport) -> None:
             _record(report, [HalWarning(f"it cannot run here: {error.message}", code=error.code, help=error.help)])
     if target.config.inputs is None:
         return
-    _, trial = program.try_in_eager(*program.examples())
+    _, trial = program.try_padded(*program.padded(*program.examples()))
     request = trial.request()
     _record(report, [*program.warnings_from(trial), *target.validate(request)])
     if report.available:

@@ -179,7 +179,16 @@ class Program:
         batching = self.target.plugin.batching(self.bare_request)
         return example_arguments(self.target.config.inputs, self.model, batching.factor if batching else 1)
 
-    def try_in_eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, Trial]:
+    def try_padded(self, args: Sequence[Any], kwargs: Mapping[str, Any], lengths: Sequence[int]) -> tuple[Call, Trial]:
+        """Probe a padded call, and learn how to cut its results back."""
+        call, trial = self._try_in_eager(args, kwargs)
+        if self._padding is not None:
+            saved = saved_variant(self.model, call)
+            cuts = saved.layout.cuts if saved else self._padding.cuts(trial, args, kwargs, lengths)
+            trial.layout = trial.layout._replace(cuts=cuts)
+        return call, trial
+
+    def _try_in_eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, Trial]:
         """Probe a call. What it turns out to mutate changes how every call is bound, so then probe again."""
         batching = self.target.plugin.batching(self.bare_request)
         while True:
@@ -253,10 +262,7 @@ class Program:
         if saved is None:
             self._admit(call)
         with timed() as times:
-            call, trial = self.try_in_eager(args, kwargs)
-            if self._padding is not None:
-                cuts = saved.layout.cuts if saved else self._padding.cuts(trial, args, kwargs, lengths)
-                trial.layout = trial.layout._replace(cuts=cuts)
+            call, trial = self.try_padded(args, kwargs, lengths)
             request = trial.request()
             self._heed([*self.warnings_from(trial), *self.target.validate(request)])
             variant = compile_variant(trial, request, self.target.assert_available(request))

@@ -168,7 +168,11 @@ class Plugin:
 
     def _call(self, hook: str, **arguments: object) -> Any:
         # Only the other backends are left out, so that plugins which wrap hooks still take part.
-        backends = [impl.plugin for impl in self.manager.hook.hal_backend.get_hookimpls()]
+        describers = self.manager.hook.hal_backend.get_hookimpls()
+        backends = [impl.plugin for impl in describers if not (impl.wrapper or impl.hookwrapper)]
+        if not any(plugin is self.implementation for plugin in backends):
+            message = f"the {self.backend.name} backend was switched off or unregistered"
+            raise UnavailableError(message, code="disabled", help="compile the model again, on another backend")
         others = [plugin for plugin in backends if plugin is not self.implementation]
         return self.manager.subset_hook_caller(hook, others)(**arguments)
 

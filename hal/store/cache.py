@@ -50,6 +50,9 @@ class Usage:
     bytes: int
     limit_bytes: int
 
+    def __str__(self) -> str:
+        return f"{self.entries} {'entry' if self.entries == 1 else 'entries'}, {self.bytes / 2**20:,.1f} MB"
+
 
 def root() -> Path:
     """The cache's folder."""

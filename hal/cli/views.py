@@ -1,0 +1,120 @@
+"""Results as tables and lines of text."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
+
+from rich import box
+from rich.table import Table as RichTable
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hal.conformance import SuiteReport
+    from hal.contract.records import Device, Table
+    from hal.facade.benchmark import Measurement
+
+_STATUS_STYLES = {"ready": "green", "simulated": "cyan", "compile-only": "cyan", "busy": "yellow"}
+_BAR_WIDTH = 16
+_PREVIEW_VALUES = 8
+
+
+def text(content: str, style: str = "") -> Text:
+    """Users' text as text: no markup is read in it, and control characters are shown rather than obeyed."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", content), style)
+
+
+def devices(rows: Sequence[Device]) -> RichTable:
+    """A row for each device."""
+    table = _table(["backend", "device", "status", "details"])
+    for device in rows:
+        details = [device.description, device.reason, device.help and f"help: {device.help}"]
+        status = text(device.status, _STATUS_STYLES.get(device.status, "red"))
+        table.add_row(text(device.backend), text(device.name), status, text("\n".join(map(str, filter(None, details)))))
+    return table
+
+
+def facts(found: Table) -> RichTable:
+    """A plugin's table."""
+
+    def cell(value: str | int | float) -> Text:
+        if isinstance(value, float):
+            return Text(f"{_bar(value)} {value:.0%}", "red" if value > 1 else "green")
+        return text(f"{value:,}" if isinstance(value, int) else value)
+
+    table = _table(found.columns)
+    table.title, table.caption = text(found.title, "bold"), text(found.caption)
+    for row in found.rows:
+        table.add_row(*map(cell, row))
+    return table
+
+
+def conformance(report: SuiteReport) -> list[Any]:
+    """Every case that did not simply pass, then the counts."""
+    table = _table(["case", "outcome", "details"])
+    for result in report.results:
+        if result.problem or result.outcome not in ("pass", "excluded"):
+            known = result.known and f"known: {result.known}"
+            details = [result.problem and f"FAILED: {result.problem}", known or result.detail, result.stderr[:1000]]
+            outcome = text(result.outcome, "red" if result.problem else "yellow")
+            table.add_row(text(result.name), outcome, text("\n".join(filter(None, details))))
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in report.counts.items())
+    return [
+        *[table] * bool(table.rows),
+        *(text(f"FAILED: the known failure {pattern!r} names no case") for pattern in report.stale),
+        f"{report.backend} on {report.device} {'conforms' if report.ok else 'fails'}: {counts}",
+    ]
+
+
+def preview(tensor: Tensor) -> dict[str, Any]:
+    """A tensor's type and first values, as JSON data."""
+    first = tensor.flatten()[:_PREVIEW_VALUES].tolist()
+    values = [str(value) if isinstance(value, complex) or not math.isfinite(value) else value for value in first]
+    return {"dtype": str(tensor.dtype).replace("torch.", ""), "shape": list(tensor.shape), "first_values": values}
+
+
+def tensors(previews: Mapping[str, Mapping[str, Any]]) -> RichTable:
+    """A row for each result."""
+    table = _table(["result", "type", "first values"])
+    for name, seen in previews.items():
+        values = " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in seen["first_values"])
+        table.add_row(text(name), text(f"{seen['dtype']}[{','.join(map(str, seen['shape']))}]"), text(values))
+    return table
+
+
+def bench(rows: Sequence[Measurement]) -> list[Any]:
+    """A row for each engine, then a line for each that failed or is slower than eager."""
+    table = _table(["engine", "speed-up", "median ms", "p95 ms", "samples/s", "compile s", "peak MB", "error"])
+    best, lines = max(row.speedup or 0 for row in rows), []
+    for row in rows:
+        name = row.backend + (f"/{row.route}" if row.route else "") + (f" on {row.device}" if row.device else "")
+        if row.speedup is None:
+            lines.append(text(f"{name} failed: {row.error}", "red"))
+            continue
+        figures = [row.median_ms, row.p95_ms, row.throughput, row.compile_seconds, row.peak_memory_mb]
+        table.add_row(
+            text(name),
+            Text(f"{_bar(row.speedup / best)} {row.speedup:.2f}x", "red" if row.slower_than_eager else "green"),
+            *("-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in figures),
+            "-" if row.max_abs_error is None else f"{row.max_abs_error:.2g}",
+        )
+        if row.slower_than_eager:
+            lines.append(text(f"{name} is slower than eager: it takes {1 / row.speedup:.2f}x the time", "yellow"))
+    return [table, *lines]
+
+
+def _bar(share: float) -> str:
+    filled = round(min(share, 1.0) * _BAR_WIDTH)
+    return "#" * filled + "." * (_BAR_WIDTH - filled)
+
+
+def _table(columns: Sequence[str]) -> RichTable:
+    table = RichTable(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, title_justify="left", caption_justify="left"
+    )
+    for column in columns:
+        table.add_column(text(column), overflow="fold")
+    return table

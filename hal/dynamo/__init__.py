@@ -1,0 +1,1 @@
+"""hal as a backend of `torch.compile`."""

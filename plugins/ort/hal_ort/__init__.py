@@ -1,0 +1,55 @@
+"""The `ort` backend: ONNX Runtime, on each of its execution providers."""
+
+from typing import Any, Dict, Mapping, Optional
+
+from pydantic import Field
+
+from hal.plugin import Backend, Device, Executable, Options, Request, Toolchain, hookimpl, installed
+
+__all__ = ["OrtOptions"]
+
+
+class OrtOptions(Options):
+    threads: Optional[int] = Field(None, ge=1, description="threads for one operator; by default, one for each core")
+    provider_options: Dict[str, Any] = Field(default_factory=dict, description="the execution provider's settings")
+
+
+@hookimpl
+def hal_backend() -> Backend:
+    kinds = ("cpu", "cuda", "tensorrt", "migraphx", "openvino", "coreml", "dml")
+    return Backend("ort", "ONNX Runtime", options=OrtOptions, device_kinds=kinds, fallback=True, thread_safe=True)
+
+
+@hookimpl
+def hal_devices() -> list[Device]:
+    import onnxruntime
+
+    # Azure's provider calls a remote service, and computes nothing itself.
+    providers = [name for name in onnxruntime.get_available_providers() if not name.startswith("Azure")]
+    return [Device(name.removesuffix("ExecutionProvider").lower(), description=name) for name in providers]
+
+
+@hookimpl
+def hal_decompositions() -> dict[Any, None]:
+    from torch import ops
+
+    return dict.fromkeys([ops.aten.linear.default, ops.aten.scaled_dot_product_attention.default])
+
+
+@hookimpl
+def hal_toolchain(request: Request) -> Toolchain:
+    return Toolchain(installed("onnx", "onnxscript"))
+
+
+@hookimpl
+def hal_compile(request: Request) -> Executable:
+    from hal_ort.session import Session, to_onnx
+
+    return Session(request, to_onnx(request))
+
+
+@hookimpl
+def hal_load(request: Request, files: Mapping[str, bytes]) -> Executable:
+    from hal_ort.session import Session
+
+    return Session(request, files["model.onnx"])

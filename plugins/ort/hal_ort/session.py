@@ -1,0 +1,54 @@
+"""From hal's graph to an ONNX Runtime session."""
+
+from typing import Mapping, Sequence
+
+import onnx
+import onnxruntime as ort
+import torch
+
+from hal import UnavailableError
+from hal.plugin import Executable, Request, stage
+
+
+def to_onnx(request: Request) -> bytes:
+    """A model whose first inputs are the weights, so that it holds whatever their values."""
+    graph = request.graph()
+    arguments = (*(weight.read(request.module) for weight in graph.weights), *(request.inputs or ()))
+    with stage("onnx"):
+        program = torch.onnx.export(graph.module.eval(), arguments, dynamo=True, optimize=False, verbose=False)
+    assert program is not None
+    return bytes(program.model_proto.SerializeToString())
+
+
+class Session(Executable):
+    def __init__(self, request: Request, model: bytes) -> None:
+        self._model = model
+        self.refresh(request)
+
+    def refresh(self, request: Request) -> bool:
+        """The weights become initializers, which ONNX Runtime folds and packs ahead of the calls."""
+        model, options = onnx.load_from_string(self._model), ort.SessionOptions()
+        for weight in request.graph().weights:
+            like, array = model.graph.input.pop(0), weight.read(request.module).cpu().contiguous().numpy()
+            tensor = model.graph.initializer.add(name=like.name, data_type=like.type.tensor_type.elem_type)
+            tensor.dims[:], tensor.raw_data = array.shape, array.tobytes()
+        options.intra_op_num_threads = request.options.threads or 0
+        provider = request.device.description if request.device else "CPUExecutionProvider"
+        if provider != "CPUExecutionProvider":
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        providers = [(provider, request.options.provider_options)]
+        session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
+        if provider not in session.get_providers():
+            raise UnavailableError(f"{provider} did not start", code="sdk-broken", help="see ONNX Runtime's log")
+        self._session, self._names = session, [argument.name for argument in model.graph.input]
+        return True
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        feed = {name: tensor.cpu().numpy() for name, tensor in zip(self._names, inputs)}
+        return [torch.from_numpy(result) for result in self._session.run(None, feed)]
+
+    def save(self) -> Mapping[str, bytes]:
+        return {"model.onnx": self._model}
+
+    def close(self) -> None:
+        del self._session
