@@ -9,8 +9,8 @@ from support.plugins import Site
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-# On Python 3.8 the backend reports itself unavailable, which tests/core checks.
-collect_ignore = ["benchmarks"] + (["mhlo"] if sys.version_info < (3, 11) else [])
+# On Python 3.8 there is no torch.export, and mhlo reports itself unavailable, which tests/core checks.
+collect_ignore = ["benchmarks"] + (["mhlo", "deployment"] if sys.version_info < (3, 11) else [])
 
 
 @pytest.fixture(autouse=True)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from hal.facade.benchmark import Measurement
     from hal.facade.reports import CheckReport, Report
 
-_INSTANT_STAGES = {"config", "discovery", "availability", "compile", "conformance"}
+_INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance"}
 _PIPED_WIDTH = 160
 
 

@@ -42,15 +42,16 @@ class DynamoGraph(nn.Module):
     def __init__(self, graph: fx.GraphModule, weights: Mapping[int, nn.Parameter], autocast: Mapping[str, Any]) -> None:
         super().__init__()
         self.graph = graph
-        self.weights = nn.ParameterDict({str(position): weights[position] for position in sorted(weights)})
+        self.weights = nn.ParameterList(weights.values())
+        self._positions = list(weights)
         self._autocast = autocast
         self.training = graph.training = self.weights.training = False
 
     def forward(self, *inputs: Any) -> Any:
         """Takes the other arguments."""
         arguments = list(inputs)
-        for position, weight in self.weights.items():
-            arguments.insert(int(position), weight)
+        for position, weight in zip(self._positions, self.weights):
+            arguments.insert(position, weight)
         with contextlib.ExitStack() as modes:
             modes.enter_context(torch.no_grad())
             for device, dtype in self._autocast.items():

@@ -34,6 +34,12 @@ class Views:
         copies: dict[fx.Node, fx.Node] = {}
         head.graph_copy(module.graph, copies)
         head.output(tuple(copies[node] for node in self._computed))
+        for argument in self._arguments:  # hal passes contiguous tensors.
+            order, given = _dimension_order(_example(argument)), copies[argument]
+            if order is not None and not _is_written(argument):
+                with head.inserting_after(copies[self._arguments[-1]]):
+                    strided = head.call_function(_laid_out, (given, order))
+                given.replace_all_uses_with(strided, lambda user, made=strided: user is not made)  # type: ignore[misc]
         for node in head.nodes:
             node.meta, node.type = {}, None
         self.head = fx.GraphModule(module, head)
@@ -42,9 +48,7 @@ class Views:
         """The whole graph's results, from those of its head."""
         values = dict(zip(self._arguments, arguments))
         for node, value, order in zip(self._computed, computed, self._orders):
-            if order is not None:
-                value = value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-            values[node] = value
+            values[node] = value if order is None else _laid_out(value, order)
         for node in self._replayed:
             if node in self._in_place:
                 values[node] = values[self._bases[node]]
@@ -52,6 +56,10 @@ class Views:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = getattr(self._interpreter, node.op)(node.target, args, kwargs)
         return fx.node.map_arg(self._results, values.__getitem__)
+
+
+def _laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 def _example(node: fx.Node) -> Any:
@@ -63,6 +71,10 @@ def _memory(node: fx.Node) -> Any:
     value = _example(node)
     value = value[0] if isinstance(value, (list, tuple)) and value else value
     return value.untyped_storage()._cdata if isinstance(value, Tensor) and value.layout == torch.strided else node
+
+
+def _is_written(argument: fx.Node) -> bool:
+    return bool(_example(argument)._version)
 
 
 def _base(node: fx.Node) -> fx.Node | None:

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from hal.errors import ArtifactError
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
-from hal.store.constants import decode, encode, torch_constant
+from hal.model.constants import decode, encode, torch_constant
 
 _OPERATORS = "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ not_ eq ne lt le gt ge lshift rshift"
 _SYMBOLIC = "sym_not sym_float sym_int sym_max sym_min sym_ite sym_sqrt sym_sum"

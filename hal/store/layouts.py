@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import torch
 
 from hal.model.calls import Form
+from hal.model.constants import decode, encode, imported, name_of, torch_constant
 from hal.model.flat import Outcome, Structure
 from hal.model.layout import Layout
 from hal.model.tree import TENSOR, Keys, Node, constant, is_container
-from hal.store.constants import decode, encode, imported, name_of, torch_constant
 
 
 class Record(OrderedDict):  # type: ignore[type-arg]

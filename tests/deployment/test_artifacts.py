@@ -1,0 +1,196 @@
+import json
+import logging
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import hal
+import hal.demo
+from hal.store.manifest import checksum
+from support.commands import run_hal, run_python
+from support.models import Function, mlp, tiny_bert
+
+X = torch.linspace(-2, 2, 8).view(2, 4)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    torch.manual_seed(0)
+    model, path = mlp(), tmp_path_factory.mktemp("saved") / "mlp.hal"
+    fast = hal.compile(model, inputs=X, cache=False)
+    fast(X[:1])
+    fast.save(path)
+    return model, path
+
+
+@pytest.fixture
+def artifact(saved, tmp_path):
+    return Path(shutil.copytree(saved[1], tmp_path / "copy.hal"))
+
+
+def rewrite(path, change):
+    document = json.loads((path / "manifest.json").read_text())
+    change(document)
+    (path / "manifest.json").write_text(json.dumps({**document, "checksum": checksum(document)}))
+
+
+def test_every_variant_loads_without_compiling_and_weights_stand_once(saved):
+    model, path = saved
+    loaded = hal.load(path)
+    assert_close((loaded(X), loaded(input=X[:1])), (model(X), model(X[:1])))
+    assert loaded.report.compilations == 0 and loaded.report.verified
+    assert loaded.state_dict().keys() == model.state_dict().keys()
+    (weights,) = path.glob("*.safetensors")
+    assert len(safetensors.torch.load_file(weights)) == len(model.state_dict())
+    with pytest.raises(hal.InputError, match=r"not compiled for input=float32\[3,4\]"):
+        loaded(torch.ones(3, 4))
+
+
+def test_a_loaded_model_takes_new_weights_and_saves_again(saved, tmp_path):
+    torch.manual_seed(1)
+    loaded, other = hal.load(saved[1]), mlp()
+    loaded.load_state_dict(other.state_dict())
+    loaded.save(tmp_path / "again")
+    assert_close((loaded(X), hal.load(tmp_path / "again")(X[:1])), (other(X), other(X[:1])))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda d: d.update(target="another CPU"), lambda d: d["versions"].update(jaxlib="0.0.1")]
+)
+def test_native_code_that_does_not_fit_is_rebuilt(saved, artifact, change, caplog):
+    rewrite(artifact, change)
+    with caplog.at_level(logging.INFO, "hal"):
+        loaded = hal.load(artifact)
+    assert_close(loaded(X), saved[0](X))
+    assert loaded.report.compilations == 1 and loaded.report.verified and "rebuilt" in caplog.text
+
+
+def test_an_artifact_moves_to_another_backend(saved):
+    loaded = hal.load(saved[1], backend="torch")
+    assert_close(loaded(X), saved[0](X))
+    assert loaded.report.backend == "torch"
+
+
+def test_version_1_opens():
+    """The folder is never made again: every later release must read it as it is."""
+    loaded = hal.load(Path(__file__).with_name("version_1.hal"))
+    result = loaded(torch.tensor([[1.0, -2.0]]), scale=2)
+    assert_close(result, {"y": torch.tensor([[0.0, 6.0]]), "calls": torch.tensor(1)})
+    assert loaded(torch.tensor([[1.0, -2.0]]), scale=2)["calls"] == 2
+
+
+def test_it_loads_without_the_model_s_library_and_unpickles_nothing(tmp_path):
+    model, ids = tiny_bert(), torch.arange(6).view(1, 6)
+    hal.compile(model, inputs={"input_ids": ids}).save(tmp_path / "bert")
+    done = run_python(
+        f"""
+        import sys, torch, hal
+        sys.modules["transformers"] = None
+        sys.addaudithook(lambda event, args: event == "pickle.find_class" and sys.exit(f"unpickled {{args}}"))
+        result = hal.load({str(tmp_path / "bert")!r})(input_ids=torch.arange(6).view(1, 6))
+        assert result.logits is result["logits"]
+        print(result.logits.tolist())
+        """
+    )
+    assert done.code == 0, done.err
+    assert_close(torch.tensor(done.json), model(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_fallback_random_and_checked_operators_survive(tmp_path):
+    model = Function(lambda x, i: (x.nonzero().sum() + x[i], torch.rand(3)))
+    inputs = (X, torch.tensor([1, 0]))
+    hal.compile(model, inputs=inputs, fallback=True).save(tmp_path / "a")
+    for native in (True, False):
+        loaded = hal.load(tmp_path / "a", native=native)
+        results = [(torch.manual_seed(1), each(*inputs))[1] for each in (loaded, model)]
+        assert_close(*results)
+        with pytest.raises(hal.InputError):
+            loaded(X, torch.tensor([5, 0]))
+
+
+@given(data=st.data())
+def test_any_damage_is_an_artifact_error(saved, tmp_path_factory, data):
+    path = Path(shutil.copytree(saved[1], tmp_path_factory.mktemp("damaged") / "a"))
+    file = data.draw(st.sampled_from(sorted(file.name for file in path.iterdir())))
+    content = bytearray((path / file).read_bytes())
+    place, how = data.draw(st.integers(0, len(content) - 1)), data.draw(st.sampled_from(["cut", "flip", "remove"]))
+    content[place] ^= 1
+    (path / file).unlink()
+    if how != "remove":
+        (path / file).write_bytes(content[:place] if how == "cut" else content)
+    with pytest.raises(hal.ArtifactError):
+        hal.load(path)
+
+
+def test_a_newer_format_asks_for_an_upgrade(artifact):
+    rewrite(artifact, lambda document: document.update(version=2))
+    with pytest.raises(hal.ArtifactError, match="upgrade hal") as raised:
+        hal.load(artifact)
+    assert raised.value.code == "artifact-version"
+
+
+@pytest.mark.parametrize("how", ["name", "link"])
+def test_a_path_that_leaves_the_folder_is_refused(artifact, how):
+    (weights,) = artifact.glob("*.safetensors")
+    outside = weights.rename(artifact.parent / weights.name)
+    if how == "link":
+        weights.symlink_to(outside)
+    else:
+        rewrite(artifact, lambda d: d["files"].update({f"../{weights.name}": d["files"].pop(weights.name)}))
+    with pytest.raises(hal.ArtifactError, match="leaves its folder"):
+        hal.load(artifact)
+
+
+def test_saving_replaces_only_an_artifact(saved, artifact, tmp_path):
+    fast = hal.compile(nn.Tanh().eval(), backend="torch", inputs=X)
+    (tmp_path / "notes").mkdir()
+    for file in (tmp_path / "notes" / "manifest.json", tmp_path / "file", artifact / "mine.txt"):
+        file.write_text("{}")
+    for path in (tmp_path / "notes", tmp_path / "file"):
+        with pytest.raises(hal.ArtifactError, match="will not replace"):
+            fast.save(path)
+    fast.save(artifact)
+    assert_close(hal.load(artifact)(X), X.tanh())
+    assert (artifact / "mine.txt").exists() and len(list(artifact.glob("*.safetensors"))) == 1
+
+
+def test_a_failed_save_leaves_the_old_artifact_whole(saved, artifact, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(hal.ArtifactError, match="No space"):
+        hal.compile(nn.Tanh().eval(), backend="torch", inputs=X).save(artifact)
+    assert_close(hal.load(artifact)(X), saved[0](X))
+    assert list(artifact.parent.iterdir()) == [artifact]
+
+
+def test_a_pickle_needs_no_compilation_and_can_compile_more():
+    model = mlp()
+    copy = pickle.loads(pickle.dumps(hal.compile(model, inputs=X, cache=False)))
+    assert_close(copy(X), model(X))
+    assert copy.report.compilations == 0
+    assert_close(copy(X[:1]), model(X[:1]))
+
+
+def test_the_commands_save_and_run(capfd, tmp_path):
+    model, (ids,) = hal.demo.transformer()
+    numpy.save(tmp_path / "ids.npy", ids.numpy())
+    assert run_hal(capfd, "compile", "hal.demo:transformer", "-o", tmp_path / "a.hal").code == 0
+    flags = ["run", tmp_path / "a.hal", "--json", "--input"]
+    done = run_hal(capfd, *flags, f"input_ids={tmp_path / 'ids.npy'}", "-o", tmp_path / "out.safetensors")
+    assert done.json["outputs"]["output"]["shape"] == [2, 3]
+    assert_close(safetensors.torch.load_file(tmp_path / "out.safetensors"), {"output": model(ids)})
+    wrong = run_hal(capfd, *flags, "int64[1,3]")
+    assert (wrong.code, wrong.json["error"]["code"]) == (2, "signature")
+    assert run_hal(capfd, "run", tmp_path, "--json").json["error"]["type"] == "ArtifactError"

@@ -1,0 +1,16 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "docs" / "examples").glob("*.py"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_example_agrees_with_eager(example, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    assert "assert" in example.read_text()
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
