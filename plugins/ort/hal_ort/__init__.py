@@ -30,10 +30,15 @@ def hal_devices() -> list[Device]:
 
 
 @hookimpl
-def hal_decompositions() -> dict[Any, None]:
-    from torch import ops
+def hal_decompositions() -> Mapping[Any, Any]:
+    from hal_ort.operators import DECOMPOSITIONS
 
-    return dict.fromkeys([ops.aten.linear.default, ops.aten.scaled_dot_product_attention.default])
+    return DECOMPOSITIONS
+
+
+@hookimpl
+def hal_known_failures(request: Request) -> dict[str, str]:
+    return {"op/signedness/bool": "ONNX cannot add booleans", "op/edges/reductions": "torch.onnx fails on it"}
 
 
 @hookimpl

@@ -7,15 +7,20 @@ import onnxruntime as ort
 import torch
 
 from hal import UnavailableError
+from hal.graph import unsupported
 from hal.plugin import Executable, Request, stage
+from hal_ort.operators import is_supported
 
 
 def to_onnx(request: Request) -> bytes:
     """A model whose first inputs are the weights, so that it holds whatever their values."""
     graph = request.graph()
+    missing = [node for node in graph.module.graph.nodes if node.op == "call_function" and not is_supported(node)]
+    if missing:
+        raise unsupported("ort", dict.fromkeys(missing, ""))
     arguments = (*(weight.read(request.module) for weight in graph.weights), *(request.inputs or ()))
     with stage("onnx"):
-        program = torch.onnx.export(graph.module.eval(), arguments, dynamo=True, optimize=False, verbose=False)
+        program = torch.onnx.export(graph.module.eval(), arguments, dynamo=True, verbose=False)
     assert program is not None
     return bytes(program.model_proto.SerializeToString())
 

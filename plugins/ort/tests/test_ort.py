@@ -1,0 +1,33 @@
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hal
+import hal.demo
+from hal.conformance import pytest_cases
+
+test_conformance = pytest_cases(backend="ort")
+
+
+def test_it_saves_loads_and_takes_new_weights(tmp_path):
+    model, inputs = hal.demo.transformer()
+    hal.compile(model, backend="ort", inputs=inputs, options={"threads": 1}, cache=False).save(tmp_path / "saved")
+    loaded = hal.load(tmp_path / "saved")
+    assert_close(loaded(*inputs), model(*inputs))
+    model.classifier.reset_parameters()
+    loaded.load_state_dict(model.state_dict())
+    assert_close(loaded(*inputs), model(*inputs))
+    assert loaded.report.compilations == 0
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_fails_is_never_swapped_for_the_cpu(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    with pytest.raises(hal.HalError, match=r"CUDA|CPU EP"):
+        hal.compile(torch.nn.ReLU().eval(), backend="ort", device="cuda", inputs="float32[2]", cache=False)
+
+
+def test_auto_considers_it():
+    fast = hal.compile(torch.nn.ReLU().eval(), backend="auto", inputs="float32[2]", cache=False)
+    assert next(candidate for candidate in fast.report.candidates if candidate.backend == "ort").seconds

@@ -1,0 +1,70 @@
+"""The benchmarks' models, and each engine as a function with no arguments that returns the model's main result."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import hal
+from hal.cli.huggingface import load_pretrained
+from hal.model.examples import example_arguments
+
+MLP = "mlp"
+_TOKENS = {"distilbert/distilgpt2": 64}
+
+
+class MainResult(nn.Module):
+    """Every engine computes the same thing: the logits, or else the last hidden state."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs)))[0]
+
+
+def load(name, batch):
+    """The model, and its positional inputs."""
+    if name == MLP:
+        layers = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)]
+        return nn.Sequential(*layers).eval(), (torch.randn(batch, 64),)
+    model, specs = load_pretrained(name, trust=False)
+    model.config.use_cache = False
+    specs = {key: spec.replace(",128]", f",{_TOKENS.get(name, 128)}]") for key, spec in specs.items()}
+    inputs = example_arguments({key: spec.replace("[1,", f"[{batch},") for key, spec in specs.items()}, model, 1)[1]
+    return MainResult(model, list(inputs)).eval(), tuple(inputs.values())
+
+
+def eager(model, inputs):
+    return lambda: model(*inputs)
+
+
+def through_hal(model, inputs, **config):
+    return eager(hal.compile(model, inputs=inputs, **config), inputs)
+
+
+def inductor(model, inputs):
+    torch.compiler.reset()
+    return eager(torch.compile(model, dynamic=False, options={"freezing": True}), inputs)
+
+
+def onnx_engines(model, inputs):
+    """ONNX Runtime and OpenVINO, from one export."""
+    import onnxruntime
+    import openvino
+
+    with tempfile.TemporaryDirectory() as folder:
+        file = str(Path(folder, "model.onnx"))
+        torch.onnx.export(model, inputs, file, dynamo=True, verbose=False)
+        session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        settings.update(INFERENCE_NUM_THREADS=torch.get_num_threads())
+        request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
+    arrays = [tensor.numpy() for tensor in inputs]
+    feed = {argument.name: array for argument, array in zip(session.get_inputs(), arrays)}
+    return {
+        "ONNX Runtime": lambda: session.run(None, feed)[0],
+        "OpenVINO": lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0],
+    }
