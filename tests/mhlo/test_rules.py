@@ -10,12 +10,12 @@ import hal
 from hal.conformance.case import Function, expect
 from hal_mhlo import rules  # noqa: F401
 from hal_mhlo.lowering.dispatch import Dispatcher
-from hal_mhlo.lowering.tracing import Tracer
+from hal_mhlo.lowering.tracing import Target, Tracer
 from hal_mhlo.options import ROUTES
 
 
 def lowered(function, *inputs, route="stablehlo-xla"):
-    tracer = Tracer(Dispatcher(), ROUTES[route])
+    tracer = Tracer(Dispatcher(), Target(*ROUTES[route], on_cpu=True, bfloat16=False))
     arguments = [tracer.argument("x", tensor.shape, tensor.dtype) for tensor in inputs]
     results = [tracer.lift(result) for result in function(*arguments)]
     tracer.graph.output([result.node for result in results])

@@ -21,6 +21,7 @@ def hal_backend() -> Backend:
         aliases=("stablehlo",),
         options=MhloOptions,
         precisions=("float32", "bfloat16", "float16"),
+        mixed_precisions=("bfloat16",),
         device_kinds=("cpu", "cuda", "rocm", "tpu"),
         ir_stages=("torch", "stablehlo", "mhlo", "linalg"),
         fallback=True,

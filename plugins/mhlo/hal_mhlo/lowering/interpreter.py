@@ -16,8 +16,9 @@ from hal.plugin import Request, stage, summarize
 from hal_mhlo.interface import Check, Interface
 from hal_mhlo.lowering import preparing, primitives, scalars
 from hal_mhlo.lowering.dispatch import RULES, Dispatcher, is_constant, on_cpu
-from hal_mhlo.lowering.tracing import Tracer, Unsupported, Value
-from hal_mhlo.options import route_of
+from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value
+from hal_mhlo.options import device_of, route_of
+from hal_mhlo.passes import optimize
 from hal_mhlo.rules import randomness, strides
 
 log = logging.getLogger("hal.mhlo")
@@ -42,8 +43,9 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
     Without `prepare`, the program takes the weights as they are.
     """
     graph = request.graph()
+    target = Target(*route_of(request), device_of(request) == "cpu", request.config.precision == "bfloat16")
     with stage("lower"):
-        return _lower_graph(graph, Tracer(Dispatcher(), route_of(request)), prepare)
+        return _lower_graph(graph, Tracer(Dispatcher(), target), prepare)
 
 
 def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph, Interface]:
@@ -64,7 +66,7 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
     if tracer.guards:
         flags = primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0)
         outputs.append(tracer.lift(flags).node)
-    tracer.graph.output(tuple(outputs))
+    tracer.graph.output(tuple(value.node for value in optimize([*map(tracer.value_of, outputs)], tracer.target)))
     _prune(tracer.graph)
     used = {node: tensor for node, tensor in tracer.constants.items() if node.users}
     constants = [*used.values()]

@@ -28,12 +28,12 @@ _OPERATORS = {
 
 def is_fixed(x: Tensor) -> bool:
     """Whether `x` can be computed before any call."""
-    return not isinstance(x, Value) or _is_fixed(x.node)
+    return not isinstance(x, Value) or is_fixed_node(x.node)
 
 
 def prepared(x: Tensor) -> Tensor:
     """Ask that `x` be computed ahead of the calls, if it can be."""
-    if isinstance(x, Value) and _is_fixed(x.node):
+    if isinstance(x, Value) and is_fixed_node(x.node):
         x.node.meta["prepared"] = True
     return x
 
@@ -77,9 +77,10 @@ def follow(recipe: Recipe, source: Callable[[str, int], Any], apply: Callable[[A
     return vars(torch)[name] if kind == "dtype" else source(kind, name)
 
 
-def _is_fixed(node: fx.Node) -> bool:
+def is_fixed_node(node: fx.Node) -> bool:
+    """Whether a node depends on weights and constants alone, through operators that a recipe can hold."""
     if "fixed" not in node.meta:
         known = str(node.target) in _OPERATORS and not node.kwargs
         literal = node.target is aten.lift_fresh_copy.default
-        node.meta["fixed"] = literal or (known and all(map(_is_fixed, node.all_input_nodes)))
+        node.meta["fixed"] = literal or (known and all(map(is_fixed_node, node.all_input_nodes)))
     return bool(node.meta["fixed"])

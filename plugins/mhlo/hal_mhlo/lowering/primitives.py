@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.tracing import Guard, Unsupported, Value, aten, values_in
-from hal_mhlo.options import ROUTES
 
 DTYPES = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
@@ -23,7 +22,7 @@ DTYPES = frozenset(
 
 def runs_on(runtime: str, *tensors: Tensor) -> bool:
     """Whether these tensors are being lowered for that runtime."""
-    return any(isinstance(tensor, Value) and tensor.tracer.route.runtime == runtime for tensor in tensors)
+    return any(isinstance(tensor, Value) and tensor.tracer.target.runtime == runtime for tensor in tensors)
 
 
 def emit(op: Any, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, **kwargs: Any) -> Tensor:
@@ -106,7 +105,7 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
         return x.reshape(tuple(shape))
     if x.is_complex():
         raise Unsupported("on complex numbers")
-    if x.node.target is aten.reshape.default:
+    if x.node.target is aten.reshape.default and "prepared" not in x.node.meta:
         x = source_of(x)
     return x if list(x.shape) == list(shape) else emit(aten.reshape.default, (x, list(shape)), shape, x.dtype)
 
@@ -114,7 +113,7 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
     """Reorder the dimensions."""
     shape = [x.shape[dim] for dim in order]
-    if isinstance(x, Value) and x.node.target is aten.permute.default:
+    if isinstance(x, Value) and x.node.target is aten.permute.default and "prepared" not in x.node.meta:
         earlier: Any = x.node.args[1]
         x, order = source_of(x), [earlier[dim] for dim in order]
     moved = [dim for dim in order if x.shape[dim] != 1]
@@ -124,9 +123,11 @@ def permute(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def source_of(x: Value) -> Value:
-    """The tensor that `x` is a rearrangement of."""
+    """The tensor that `x` is a rearrangement or a conversion of."""
     node: Any = x.node.args[0]
-    return Value(x.tracer, node, node.meta["tensor_meta"].shape, x.dtype)
+    dtype = node.meta["tensor_meta"].dtype
+    # Rearranging keeps uint8, which the node records as int8.
+    return Value(x.tracer, node, node.meta["tensor_meta"].shape, x.dtype if dtype == torch.int8 else dtype)
 
 
 def narrow(x: Tensor, dim: int, start: int, count: int, step: int = 1) -> Tensor:
@@ -161,7 +162,7 @@ def pad(x: Tensor, dim: int, before: int, after: int, value: Any) -> Tensor:
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     """Reverse along `dims`."""
     dims = sorted(dim for dim in dims if x.dim() and x.shape[dim] > 1)
-    if isinstance(x, Value) and x.tracer.route == ROUTES["stablehlo-iree"]:
+    if isinstance(x, Value) and x.tracer.target[:2] == ("stablehlo", "iree"):
         for dim in dims:  # IREE rejects the linalg that StableHLO's reverse becomes.
             x = take(x, dim, torch.arange(x.shape[dim] - 1, -1, -1))
         return x
@@ -195,12 +196,17 @@ def convolve(
     groups: int,
 ) -> Tensor:
     """A plain 2-D convolution with no bias, in a working dtype."""
-    sizes = [
-        (size + 2 * p - d * (k - 1) - 1) // s + 1
-        for size, k, s, p, d in zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    ]
+    sizes = convolved_sizes(x, weight, stride, padding, dilation)
     args = (x, weight, None, list(stride), list(padding), list(dilation), False, [0, 0], groups)
     return emit(aten.convolution.default, args, [x.shape[0], weight.shape[0], *sizes], x.dtype)
+
+
+def convolved_sizes(
+    x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> list[int]:
+    """The height and width of a convolution's result."""
+    settings = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    return [(size + 2 * margin - gap * (taps - 1) - 1) // step + 1 for size, taps, step, margin, gap in settings]
 
 
 def take(x: Tensor, dim: int, index: Tensor) -> Tensor:

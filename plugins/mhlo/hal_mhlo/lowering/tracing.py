@@ -14,8 +14,6 @@ from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.utils._pytree import tree_leaves
 
-from hal_mhlo.options import Route
-
 
 class _Operators:
     """`torch.ops.aten`, except that a name which this torch lacks gives a stand-in that no graph holds."""
@@ -37,6 +35,21 @@ _CPU = torch.device("cpu")
 
 class Unsupported(Exception):
     """An operator, or this use of it, has no lowering. The message, if any, says why."""
+
+
+class Target(NamedTuple):
+    """What the program is being lowered for."""
+
+    lowering: str
+    runtime: str
+    on_cpu: bool
+    bfloat16: bool
+    """Whether float32 products are to take their operands in bfloat16."""
+
+    @property
+    def is_xla_cpu(self) -> bool:
+        """Whether the choices that were tuned for XLA's CPU code apply."""
+        return self.runtime == "xla" and self.on_cpu
 
 
 class Guard(NamedTuple):
@@ -82,9 +95,9 @@ def values_in(arguments: Any) -> list[Value]:
 class Tracer:
     """The graph being built, with its constants, random draws and guards."""
 
-    def __init__(self, apply: Callable[[Any, Sequence[Any], dict[str, Any]], Any], route: Route) -> None:
+    def __init__(self, apply: Callable[[Any, Sequence[Any], dict[str, Any]], Any], target: Target) -> None:
         self.apply = apply
-        self.route = route
+        self.target = target
         self.graph = fx.Graph()
         self.constants: dict[fx.Node, Tensor] = {}
         self.draws: dict[fx.Node, Callable[[], Tensor]] = {}
@@ -98,6 +111,10 @@ class Tracer:
     def argument(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Value:
         """A new argument of the program."""
         return Value(self, _typed(self.graph.placeholder(name), shape, dtype), shape, dtype)
+
+    def value_of(self, node: fx.Node) -> Value:
+        """A node's result, in the type that the program carries it in."""
+        return Value(self, node, node.meta["tensor_meta"].shape, node.meta["tensor_meta"].dtype)
 
     def draw(self, make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Value:
         """An argument that `make` fills before each call, from PyTorch's generator."""

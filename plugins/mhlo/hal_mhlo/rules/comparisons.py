@@ -62,7 +62,7 @@ def minimum(a: Any, b: Any) -> Tensor:
 def _extreme(op: Any, a: Any, b: Any) -> Tensor:
     (a, b), dtype = promoted(a, b)
     result = elementwise(op, a, b)
-    if isinstance(result, Value) and result.tracer.route.lowering == "linalg":
+    if isinstance(result, Value) and result.tracer.target.lowering == "linalg":
         result = primitives.where(a.isnan(), a, result)  # That route drops a NaN in the first operand.
     return convert(result, dtype)
 

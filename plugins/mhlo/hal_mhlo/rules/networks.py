@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
+from hal_mhlo.lowering.preparing import prepared
 from hal_mhlo.lowering.primitives import convert, matmul
 from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.promotion import widen
@@ -98,7 +99,7 @@ def batch_norm(
     wide, shape = widen(x), [-1] + [1] * (x.dim() - 2)
     scale = _affine((widen(variance, wide.dtype) + epsilon).rsqrt(), weight, None, [-1])
     shift = _affine(-widen(mean, wide.dtype) * scale, None, bias, [-1])
-    return convert(_affine(wide, scale, shift, shape), x.dtype), torch.empty(0), torch.empty(0)
+    return convert(_affine(wide, prepared(scale), prepared(shift), shape), x.dtype), torch.empty(0), torch.empty(0)
 
 
 def _standardize(x: Tensor, dims: list[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

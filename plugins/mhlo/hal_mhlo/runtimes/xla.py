@@ -17,6 +17,7 @@ from hal import CompilerCrashError, HalError
 from hal.plugin import Workspace
 from hal_mhlo.mlir import name_pass
 from hal_mhlo.runtimes import xla_child
+from hal_mhlo.runtimes.xla_text import absorb_widening, in_full_precision
 
 _open_device = functools.lru_cache(maxsize=None)(xla_child.open_device)
 _TRACE_PASSES = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "hlo_pass_pipeline=1"}
@@ -35,7 +36,8 @@ class XlaRuntime:
     @staticmethod
     def build(workspace: Workspace, text: str, device: str) -> bytes:
         """Compile StableHLO."""
-        text = text if device == "cpu" else _in_full_precision(text)
+        text = absorb_widening(text)
+        text = text if device == "cpu" else in_full_precision(text)
         if device.startswith("tpu"):  # Only one process at a time can open a TPU.
             return xla_child.compile_text(_open_device(device), text)
         return _compile_in_child(workspace, text, device)
@@ -80,10 +82,3 @@ def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> byte
                 name_pass(crash, compiler_pass)
         raise
     return (workspace.path / "program.xla").read_bytes()
-
-
-def _in_full_precision(stablehlo: str) -> str:
-    """Accelerators otherwise round the operands of float32 products to fewer bits."""
-    highest = "#stablehlo<precision HIGHEST>"
-    text = re.sub(r"(= stablehlo\.dot(?:_general)? .*?) : \(", r"\1, precision = [HIGHEST, HIGHEST] : (", stablehlo)
-    return re.sub(r"(feature_group_count = \d+ : i64)", rf"\1, precision_config = [{highest}, {highest}]", text)

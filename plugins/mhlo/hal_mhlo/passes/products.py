@@ -1,0 +1,40 @@
+"""Laying out products with weights as XLA's CPU kernels run them fastest."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from hal_mhlo.lowering.preparing import is_fixed, prepared
+from hal_mhlo.lowering.primitives import convert, permute, source_of
+from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.passes.rewriting import CONVERT, again, rewrite, shape_of
+
+_FEW_ROWS = 64
+
+
+def orient_products(results: Sequence[Value]) -> list[Value]:
+    """Weights are held as [out, in]. XLA packs the right operand in every call, so with few rows they go left."""
+    return rewrite(results, _orient)
+
+
+def _orient(node: fx.Node, args: Any) -> Tensor | None:
+    if node.target is not aten.mm.default or not is_fixed(args[1]):
+        return None
+    x, (rows, columns) = args[0], shape_of(node)
+    if rows > _FEW_ROWS or (rows == 1 and _is_widened(x)):  # XLA has no bfloat16 kernel for one column.
+        return again(node, [x, _transposed(_transposed(args[1], prepared))], [rows, columns])
+    return permute(again(node, [_transposed(args[1], prepared), _transposed(x)], [columns, rows]), [1, 0])
+
+
+def _transposed(x: Any, then: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+    """Widening from bfloat16 stays last, next to the product."""
+    if _is_widened(x):
+        return convert(then(permute(source_of(x), [1, 0])), x.dtype)
+    return then(permute(x, [1, 0]))
+
+
+def _is_widened(x: Value) -> bool:
+    return x.node.target is CONVERT and source_of(x).dtype == torch.bfloat16

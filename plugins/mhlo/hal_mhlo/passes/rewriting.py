@@ -1,0 +1,61 @@
+"""What the passes share. Nodes are never edited: new ones are added, and those left unused are pruned later."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from hal_mhlo.lowering.preparing import is_fixed_node
+from hal_mhlo.lowering.tracing import Value, aten
+
+CONVERT = torch.ops.prims.convert_element_type.default
+REDUCTIONS = (aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
+
+
+def live_nodes(results: Sequence[Value]) -> list[fx.Node]:
+    """The nodes that the results depend on, in order."""
+    live = {result.node for result in results}
+    nodes = list(results[0].tracer.graph.nodes) if results else []
+    for node in reversed(nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in nodes if node in live]
+
+
+def rewrite(results: Sequence[Value], change: Callable[[fx.Node, Any], Tensor | None]) -> list[Value]:
+    """`change` gets each node that depends on an input, with its new arguments, and may return a replacement."""
+    made: dict[fx.Node, Value] = {}
+    for node in live_nodes(results):
+        tracer = results[0].tracer
+        if node.op == "placeholder" or is_fixed_node(node):
+            made[node] = tracer.value_of(node)
+            continue
+        args = fx.node.map_arg(node.args, made.__getitem__)
+        changed = change(node, args)
+        made[node] = again(node, args, shape_of(node)) if changed is None else tracer.lift(changed)
+    return [made[result.node] for result in results]
+
+
+def again(node: fx.Node, args: Sequence[Any], shape: Sequence[int]) -> Value:
+    """The node's operator, on other arguments."""
+    first = args[0] if isinstance(args[0], Value) else args[0][0]
+    return first.tracer.record(node.target, args, dict(node.kwargs), shape, node.meta["tensor_meta"].dtype)
+
+
+def shape_of(node: Any) -> list[int]:
+    """The shape of a node's result."""
+    return list(node.meta["tensor_meta"].shape)
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether each element of the result depends only on that element of each operand."""
+    pointwise = node.target is CONVERT or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return pointwise and all(shape_of(operand) == shape_of(node) for operand in node.all_input_nodes)
+
+
+def kept_dims(node: fx.Node) -> list[int]:
+    """The dimensions of a reduction's operand that are left."""
+    operand, reduced = node.args[:2]
+    return [dim for dim in range(len(shape_of(operand))) if dim not in reduced]  # type: ignore[operator]
