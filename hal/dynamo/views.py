@@ -58,7 +58,7 @@ class Views:
         return fx.node.map_arg(self._results, values.__getitem__)
 
 
-def _laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def _laid_out(tensor: Tensor, order: list[int]) -> Tensor:
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 

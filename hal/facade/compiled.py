@@ -12,6 +12,7 @@ from typing import Any, Callable, Mapping
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from hal.config.schema import first_of
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, suggest
@@ -81,7 +82,10 @@ class CompiledModel(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not inherited: while another thread traces a model, nn.Module.__call__ is the tracer's.
-        return self._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+        own = vars(self)
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or _global_forward_hooks or _global_forward_pre_hooks:
+            return self._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return own["forward"](*args, **kwargs)
 
     @property
     def report(self) -> Report:

@@ -23,19 +23,22 @@ class Gate:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._condition = threading.Condition(self._lock)
-        self._calls = 0
+        self._calls: list[None] = []
         self._changing = False
 
     def __enter__(self) -> None:
-        with self._lock:
-            while self._changing:
-                self._condition.wait()
-            self._calls += 1
+        # No lock, as this is on every call's path. A call signs in and then looks; a change does the reverse.
+        self._calls.append(None)
+        while self._changing:
+            self.__exit__()
+            with self._lock:
+                self._condition.wait_for(lambda: not self._changing)
+            self._calls.append(None)
 
     def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._calls -= 1
-            if self._changing:
+        self._calls.pop()
+        if self._changing:
+            with self._lock:
                 self._condition.notify_all()
 
     @contextmanager
@@ -46,7 +49,7 @@ class Gate:
             self._changing = True
         try:
             with self._lock:
-                self._condition.wait_for(lambda: self._calls == 0)
+                self._condition.wait_for(lambda: not self._calls)
             yield
         finally:
             with self._lock:

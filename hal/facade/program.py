@@ -19,6 +19,7 @@ from hal.facade.concurrency import Gate, compiling, refuse_after_fork
 from hal.facade.padding import Padding
 from hal.facade.reports import Candidate, Report
 from hal.facade.routes import compile_variant, routes_of
+from hal.facade.shortcut import Shortcut, kind_of
 from hal.facade.snapshot import Snapshot
 from hal.facade.target import Target
 from hal.facade.training import DEFAULT_LEARNING_RATE, training_of
@@ -55,6 +56,7 @@ class Program:
         self._padding = Padding(target.config.buckets, self._binder) if target.config.buckets else None
         self._variants: dict[Any, Variant] = {}
         """By signature; or, for one that was loaded and not yet called, by the signature's text."""
+        self._shortcuts: dict[Any, Shortcut] = {}
         self._first: tuple[Any, dict[str, str]] | None = None
         self._first_arguments: tuple[Any, Any] | None = None
         self._warnings: dict[str, HalWarning] = {}
@@ -99,6 +101,19 @@ class Program:
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the variant for these arguments, compiling it first if need be."""
         refuse_after_fork(self.backend)
+        values = (*args, *kwargs.values())
+        try:
+            key = (*kwargs, *map(kind_of, values))
+        except (AttributeError, RuntimeError):  # Not all are plain tensors.
+            return self._call_in_full(args, kwargs, None)
+        with self._gate:
+            shortcut = self._shortcuts.get(key)
+            if shortcut is not None and not self.snapshot.watch.changed():
+                shortcut.variant.last_used = next(self._clock)
+                return shortcut(values)
+        return self._call_in_full(args, kwargs, key)
+
+    def _call_in_full(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
         current = False
         lengths: Sequence[int] = ()
         if self._padding is not None:
@@ -116,6 +131,8 @@ class Program:
                         result = variant(call, self.state, lengths)
                         if self.snapshot.training is not None:
                             self.snapshot.watch.accept()
+                        elif together and key and not (lengths or self.mutating) and Shortcut.fits(variant, call):
+                            self._shortcuts[key] = Shortcut(variant, call, self._binder.order(args, kwargs))
                         return result
             with self._working():
                 self._provide(args, kwargs, lengths)
@@ -326,6 +343,7 @@ class Program:
         self.bare_request = self.target.request(snapshot.for_backend(), training=snapshot.training)
 
     def _drop(self, signatures: Iterable[Any]) -> None:
+        self._shortcuts.clear()
         for signature in list(signatures):
             self._variants.pop(signature).close()
 

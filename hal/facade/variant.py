@@ -46,6 +46,8 @@ class Variant:
         self.executable = executable
         self.layout = layout
         self.last_used = 0
+        self.in_place = False
+        """Whether the last call's results were on the devices where eager has them."""
         self.report = Report(device.backend, device.name, request.route, target.config.precision)
         self._target = target
         self._plugin = target.plugin
@@ -65,8 +67,9 @@ class Variant:
         results = self.run([plain(tensor) for tensor in call.tensors])
         if len(results) != len(outcome.names):
             raise self._miscount(results, PluginError)
-        results = [r if r.device == device else r.to(device) for r, device in zip(results, outcome.devices)]
-        return conclude(self.layout, call, results, state, lengths)
+        self.in_place = tuple(result.device for result in results) == outcome.devices
+        moved = [result.to(device) for result, device in zip(results, outcome.devices)]
+        return conclude(self.layout, call, moved, state, lengths)
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run the executable on flat tensors."""
@@ -81,7 +84,7 @@ class Variant:
         try:
             results = self.executable.run(inputs)
         except (Exception, SystemExit) as error:
-            raise self._plugin.translate(error, ExecutionError, "run")  # noqa: B904 - translate() sets the cause
+            raise self.failure(error)  # noqa: B904 - it has its cause
         if not isinstance(results, (list, tuple)) or not all(isinstance(r, Tensor) for r in results):
             raise PluginError(
                 f"Executable.run returned {results!r:.100}, not a list or tuple of tensors",
@@ -90,6 +93,10 @@ class Variant:
                 stage="run",
             )
         return results
+
+    def failure(self, error: BaseException) -> HalError:
+        """What the executable raised, as one of hal's errors."""
+        return self._plugin.translate(error, ExecutionError, "run")
 
     def run_to_verify(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """As `run`, but a wrong number of results is a failed verification."""

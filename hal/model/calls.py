@@ -105,6 +105,10 @@ class Binder:
         form = Form(binding.names, tuple(nodes), binding.keywords, tuple(state), positions)
         return Call((tuple(significant), kinds, positions), form, tensors, flattener.containers)
 
+    def order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, ...]:
+        """For each argument as `bind` lists them, its place among the positional values and then the keywords'."""
+        return self._plan(args, kwargs).order
+
     def _plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Binding:
         parameters = self.signature.parameters
         try:
@@ -143,9 +147,9 @@ def spec_of(tensor: Tensor) -> str:
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor as executables take it: contiguous, with no gradient and no lazy sign or conjugate."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return tensor.contiguous().resolve_conj().resolve_neg()
+    if tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj()):
+        return tensor
+    return tensor.detach().contiguous().resolve_conj().resolve_neg()
 
 
 def refuse_exotic(call: Call) -> None:

@@ -46,7 +46,7 @@ class Watch:
             list(map(_version, self._tensors)) != self._versions
             or any(map(operator.is_not, map(dict.get, self._holders, self._keys), self._values))
             or sum(map(len, self._tables)) != self._entries
-            or any(parameter.requires_grad != was for parameter, was in self._trained.items())
+            or (bool(self._trained) and any(p.requires_grad != was for p, was in self._trained.items()))
         )
 
     def accept(self) -> None:

@@ -8,25 +8,11 @@ from torch.nn import functional as F
 
 import hal
 from hal.conformance.case import Function, expect
-from hal_mhlo import rules  # noqa: F401
-from hal_mhlo.lowering.dispatch import Dispatcher
-from hal_mhlo.lowering.tracing import Target, Tracer
-from hal_mhlo.options import ROUTES
-
-
-def lowered(function, *inputs, route="stablehlo-xla"):
-    tracer = Tracer(Dispatcher(), Target(*ROUTES[route], on_cpu=True, bfloat16=False))
-    arguments = [tracer.argument("x", tensor.shape, tensor.dtype) for tensor in inputs]
-    results = [tracer.lift(result) for result in function(*arguments)]
-    tracer.graph.output([result.node for result in results])
-    values = {**tracer.constants, **{argument.node: tensor for argument, tensor in zip(arguments, inputs)}}
-    return torch.fx.Interpreter(torch.nn.Module(), graph=tracer.graph).run(
-        initial_env=values, enable_io_processing=False
-    )
+from support.lowering import lowered
 
 
 def agrees(function, *inputs, **options):
-    expect(list(lowered(function, *inputs, **options)), list(function(*inputs)))
+    expect(lowered(function, *inputs, **options).results, list(function(*inputs)))
 
 
 def randn(*shape):
@@ -72,7 +58,7 @@ def test_functions_that_are_spelt_out_for_iree(values):
 @pytest.mark.parametrize("name", ["erfc", "erfinv", "lgamma", "digamma"])
 def test_special_functions(name, dtype):
     x = torch.cat([torch.linspace(-9.03, 9, 200), torch.linspace(-1, 1, 41), torch.tensor([1e-8, 1e4])]).to(dtype)
-    (result,) = lowered(lambda x: [getattr(x, name)()], x)
+    (result,) = lowered(lambda x: [getattr(x, name)()], x).results
     rtol = 2e-5 if dtype == torch.float32 else 1e-9
     torch.testing.assert_close(result, getattr(x.double(), name)().to(dtype), rtol=rtol, atol=0, equal_nan=True)
 

@@ -28,6 +28,9 @@ class MhloExecutable(Executable):
         self._runtime = runtime
         self._inputs, self._draws = interface.inputs, interface.draws or ()
         self._direct = all(result.numel() and carried(result) is result for result in interface.results)
+        ordinary = [index for index, tensor in enumerate(request.inputs or ()) if carried(tensor) is tensor]
+        taken = len(request.inputs or ()) == len(ordinary) and self._inputs == ordinary
+        self._as_they_are = self._direct and taken and not (self._draws or interface.checks)
         graph = request.graph()
         self._weights = graph.weights
         guarded = {check.node for check in interface.checks}
@@ -35,6 +38,8 @@ class MhloExecutable(Executable):
         self.refresh(request)
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._as_they_are and self._runtime is not None:
+            return self._runtime.execute(self._resident, inputs)
         results = []
         if self._runtime is not None:
             fresh = [carried(inputs[index]) for index in self._inputs]

@@ -14,6 +14,7 @@ class MhloOptions(Options):
 
     runtime: Optional[Literal["xla", "iree"]] = Field(None, description="what compiles and runs the program")
     lowering: Optional[Literal["stablehlo", "linalg"]] = Field(None, description="torch-mlir's output dialect")
+    winograd: bool = Field(True, description="false to compute every 3x3 convolution tap by tap")
 
 
 class Route(NamedTuple):

@@ -43,7 +43,8 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
     Without `prepare`, the program takes the weights as they are.
     """
     graph = request.graph()
-    target = Target(*route_of(request), device_of(request) == "cpu", request.config.precision == "bfloat16")
+    is_cpu, bfloat16 = device_of(request) == "cpu", request.config.precision == "bfloat16"
+    target = Target(*route_of(request), is_cpu, bfloat16, request.options.winograd)
     with stage("lower"):
         return _lower_graph(graph, Tracer(Dispatcher(), target), prepare)
 

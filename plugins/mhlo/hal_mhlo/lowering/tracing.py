@@ -45,6 +45,7 @@ class Target(NamedTuple):
     on_cpu: bool
     bfloat16: bool
     """Whether float32 products are to take their operands in bfloat16."""
+    winograd: bool
 
     @property
     def is_xla_cpu(self) -> bool:

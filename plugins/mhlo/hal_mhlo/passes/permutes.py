@@ -22,7 +22,8 @@ def _sink(node: fx.Node, args: Any) -> Tensor | None:
     if node.target is CONVERT and any(user.target is aten.mm.default for user in node.users):
         return None  # A widening must stay next to its product, which absorbs it.
     operands = args[0] if node.target is aten.cat.default else [arg for arg in args if isinstance(arg, Value)]
-    orders = {tuple(x.node.args[1]) for x in operands if x.node.target is aten.permute.default}
+    permutes: list[Any] = [x.node for x in operands if x.node.target is aten.permute.default]
+    orders = {tuple(each.args[1]) for each in permutes}
     if len(orders) != 1 or any(
         x.node.target not in (aten.permute.default, aten.broadcast_to.default) for x in operands
     ):

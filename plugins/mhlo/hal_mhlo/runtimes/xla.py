@@ -9,6 +9,7 @@ import sys
 from typing import Any, Sequence
 
 import jax
+import torch
 from jaxlib import _jax, xla_client
 from torch import Tensor
 from torch._C import _from_dlpack, _to_dlpack
@@ -20,6 +21,7 @@ from hal_mhlo.runtimes import xla_child
 from hal_mhlo.runtimes.xla_text import absorb_widening, in_full_precision
 
 _open_device = functools.lru_cache(maxsize=None)(xla_child.open_device)
+_SMALL_INPUTS = 2**16
 _TRACE_PASSES = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "hlo_pass_pipeline=1"}
 
 
@@ -28,6 +30,7 @@ class XlaRuntime:
 
     def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None:
         self.code = code
+        self._idle: list[tuple[list[Tensor], list[Any]]] = []
         self._on_cpu = device == "cpu"
         self._host, self._device = _open_device("cpu"), _open_device(device)
         devices, options = xla_client.DeviceList((self._device,)), xla_child.compile_options(self._device)
@@ -49,18 +52,35 @@ class XlaRuntime:
             return self._buffer(tensor)
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Run to the end."""
+        """Run to the end. Small inputs are copied into buffers that are kept, which is quicker than making new ones."""
+        try:
+            copies, buffers = self._idle.pop()
+        except IndexError:  # Each running thread needs its own.
+            if not self._on_cpu or sum(tensor.nbytes for tensor in inputs) > _SMALL_INPUTS:
+                return self._execute_large(resident, inputs)
+            with torch.inference_mode(False):
+                copies = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in inputs]
+            buffers = [*map(self.upload, copies)]
+        for copy, tensor in zip(copies, inputs):
+            copy.copy_(tensor)
+        results = [*map(_tensor, self._executable.execute(resident + buffers))]
+        self._idle.append((copies, buffers))
+        return results
+
+    def _execute_large(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         with jax.enable_x64(True):
             results = self._executable.execute(resident + [self._buffer(tensor) for tensor in inputs])
-            if not self._on_cpu:
-                results = jax.device_put(results, self._host)
-            return [_from_dlpack(_jax.buffer_to_dlpack_managed_tensor(r.block_until_ready())) for r in results]
+            return [*map(_tensor, results if self._on_cpu else jax.device_put(results, self._host))]
 
     def _buffer(self, tensor: Tensor) -> Any:
         if 1 in tensor.shape:  # Such a dimension may have any stride, from which XLA would infer another layout.
             tensor = tensor.view(-1).view(tensor.shape)
         buffer = _jax.dlpack_managed_tensor_to_buffer(_to_dlpack(tensor.cpu()), self._host, None)
         return buffer if self._on_cpu else jax.device_put(buffer, self._device).block_until_ready()
+
+
+def _tensor(buffer: Any) -> Tensor:
+    return _from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer.block_until_ready()))
 
 
 def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> bytes:

@@ -1,0 +1,119 @@
+"""Each pass keeps eager's answers, and does what it is for."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import hal
+from hal.conformance.case import expect
+from support.lowering import lowered
+
+
+def checked(function, *shapes, **options):
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in shapes]
+    result = lowered(function, *inputs, **options)
+    expect(result.results, list(function(*inputs)))
+    return result
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("token", [0, -1])
+def test_only_the_token_that_is_used_is_computed(batch, token):
+    def layer(x, first, second):
+        x = F.layer_norm(x + F.linear(F.gelu(F.linear(x, first)), second), [8])
+        return [x[:, token]]
+
+    result = checked(layer, (batch, 70, 8), (16, 8), (8, 16), weights=2)
+    assert sorted(map(sorted, result.shapes("mm"))) == [[batch, 8], [batch, 16]]
+
+
+STEPS = {
+    "permute": lambda x, n: x.movedim(n % x.dim(), -1),
+    "merge": lambda x, n: x.flatten(n % x.dim(), min(n % x.dim() + 1, x.dim() - 1)),
+    "split": lambda x, n: x.unflatten(n % x.dim(), (2, -1)) if x.shape[n % x.dim()] % 2 == 0 else x,
+    "slice": lambda x, n: x.movedim(n % x.dim(), 0)[n % len(x.movedim(n % x.dim(), 0)) :: 1 + n % 3],
+    "select": lambda x, n: x.narrow(n % x.dim(), n % x.shape[n % x.dim()], 1),
+    "normalize": lambda x, n: (x - x.amax(n % x.dim(), keepdim=True)).exp(),
+    "sum": lambda x, n: x.sum(n % x.dim()) if x.dim() > 2 else x,
+    "join": lambda x, n: torch.cat([x, x.tanh()], n % x.dim()),
+    "product": lambda x, n: x @ x.transpose(-1, -2) / 8 if x.dim() > 1 else x,
+    "where": lambda x, n: torch.where(x > 0, x, n),
+}
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 11)), min_size=2, max_size=6), st.booleans())
+def test_slices_and_permutes_move_through_any_chain(steps, also_first):
+    def chain(x):
+        values = [x.sin()]
+        for name, number in steps:
+            values.append(STEPS[name](values[-1], number))
+        return [values[-1], values[1]] if also_first else [values[-1]]
+
+    checked(chain, (2, 4, 6))
+
+
+def test_products_of_one_input_are_joined():
+    result = checked(lambda x, *w: [F.linear(x, each) for each in w], (70, 8), (4, 8), (6, 8), (2, 8), weights=3)
+    assert result.shapes("mm") == [[70, 12]]
+
+
+@pytest.mark.parametrize(("rows", "shape"), [(5, [9, 5]), (70, [70, 9])])
+def test_weights_go_left_when_rows_are_few(rows, shape):
+    assert checked(lambda x, w: [x @ w], (rows, 8), (8, 9), weights=1).shapes("mm") == [shape]
+
+
+sizes = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@given(sizes, sizes, sizes, sizes, st.sampled_from([(3, 1), (32, 1), (32, 2)]), st.sampled_from([6, 19]))
+def test_every_convolution_algorithm(taps, stride, padding, dilation, kind, size):
+    (channels, groups), padding = kind, [margin - 1 for margin in padding]
+    assume(all(gap * (count - 1) < size for gap, count in zip(dilation, taps)))
+    shapes = (2, channels, size, size + 1), (4, channels // groups, *taps), (4,)
+    checked(lambda x, w, b: [F.conv2d(x, w, b, stride, padding, dilation, groups)], *shapes, weights=2)
+
+
+@settings(max_examples=12)
+@given(st.integers(19, 23), st.integers(19, 23), st.integers(0, 2))
+def test_winograd(height, width, padding):
+    result = checked(lambda x, w: [F.conv2d(x, w, padding=padding)], (2, 32, height, width), (33, 32, 3, 3), weights=1)
+    assert len(result.shapes("bmm")) == 1
+
+
+def test_a_chain_of_convolutions_stays_channels_last():
+    def block(x, first, second, bias):
+        x = F.max_pool2d(F.conv2d(x, first, bias).relu(), 3, 2, 1)
+        return [(x + F.conv2d(x, second, bias, padding=1)).relu().mean((2, 3))]
+
+    result = checked(block, (2, 5, 14, 14), (32, 5, 1, 1), (32, 32, 3, 3), (32,), weights=3)
+    assert result.shapes("permute") == [[2, 14, 14, 5]]
+
+
+def test_prepared_weights_follow_new_weights_natively():
+    def network():
+        layers = [nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 8, 3, 2)]
+        layers[1].running_var.uniform_(0.5, 2)
+        return nn.Sequential(*layers).eval()
+
+    x, other = torch.randn(1, 3, 32, 32), network()
+    fast = hal.compile(network(), inputs=x, route="stablehlo-xla")
+    fast.load_state_dict(other.state_dict())
+    assert_close(fast(x), other(x), rtol=1e-4, atol=1e-5)
+    assert fast.report.compilations == 1
+
+
+@pytest.mark.parametrize("rows", [1, 8, 80])
+@pytest.mark.parametrize("own", [torch.float32, torch.bfloat16])
+def test_bfloat16_products_reach_xla_and_sum_in_float32(rows, own):
+    model, x = nn.Linear(1024, 600, bias=False).eval().to(own), torch.randn(rows, 1024).to(own)
+    fast = hal.compile(model, inputs=x, precision="bfloat16", route="stablehlo-xla")
+    exact = F.linear(x.bfloat16().double(), model.weight.bfloat16().double())
+    assert_close(fast(x), exact.to(own))
+    (program,) = fast._own._latest().executable._runtime._executable.hlo_modules()
+    assert "f32[600,1024]" not in program.to_string()
