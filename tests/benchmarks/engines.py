@@ -1,5 +1,10 @@
 """The benchmarks' models, and each engine as a function with no arguments that returns the model's main result."""
 
+import json
+import os
+import runpy
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,7 +15,8 @@ import hal
 from hal.cli.huggingface import load_pretrained
 from hal.model.examples import example_arguments
 
-MLP = "mlp"
+_HUB = runpy.run_path(str(Path(__file__).parents[1] / "support" / "hub.py"))
+MODELS, MLP = _HUB["TEXT_MODELS"] + _HUB["IMAGE_MODELS"], "mlp"
 _TOKENS = {"distilbert/distilgpt2": 64}
 
 
@@ -68,3 +74,24 @@ def onnx_engines(model, inputs):
         "ONNX Runtime": lambda: session.run(None, feed)[0],
         "OpenVINO": lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0],
     }
+
+
+def in_fresh_process(script, *arguments):
+    """What `script --one ...` prints last, with empty caches."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "HAL_CACHE_DIR": cache}
+        printed = subprocess.check_output([sys.executable, script, "--one", *map(str, arguments)], env=environment)
+    return json.loads(printed.splitlines()[-1])
+
+
+def short(name):
+    return name.rpartition("/")[2].partition("-base")[0].partition("-L6")[0]
+
+
+def print_header(*columns):
+    print_row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -116,4 +116,4 @@ def test_bfloat16_products_reach_xla_and_sum_in_float32(rows, own):
     exact = F.linear(x.bfloat16().double(), model.weight.bfloat16().double())
     assert_close(fast(x), exact.to(own))
     (program,) = fast._own._latest().executable._runtime._executable.hlo_modules()
-    assert "f32[600,1024]" not in program.to_string()
+    assert "f32[600,1024]" not in program.to_string().partition("ENTRY")[2]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from hal_mhlo.lowering.preparing import is_fixed, prepared
-from hal_mhlo.lowering.primitives import convert, narrow, pad, permute, source_of
+from hal_mhlo.lowering.primitives import convert, elementwise, permute, reduce, reshape, source_of
 from hal_mhlo.lowering.tracing import Value, aten
 from hal_mhlo.passes.rewriting import CONVERT, again, rewrite, shape_of
 
@@ -26,10 +26,10 @@ def _orient(node: fx.Node, args: Any) -> Tensor | None:
     x, (rows, columns) = args[0], shape_of(node)
     if rows > _FEW_ROWS:
         return again(node, [x, _transposed(_transposed(args[1], prepared))], [rows, columns])
-    if rows == 1 and _is_widened(x):  # XLA has no bfloat16 kernel for one row, and would widen the weights.
-        x = convert(pad(source_of(x), 0, 0, 1, 0), x.dtype)
-    product = again(node, [_transposed(args[1], prepared), _transposed(x)], [columns, len(x)])
-    return permute(narrow(product, 1, 0, rows), [1, 0])
+    weights = _transposed(args[1], prepared)
+    if rows == 1 and _is_widened(x):  # XLA has no bfloat16 product for one row, and would widen the weights first.
+        return reshape(reduce(aten.sum.dim_IntList, elementwise(aten.mul.Tensor, weights, x), [1]), [1, columns])
+    return permute(again(node, [weights, _transposed(x)], [columns, rows]), [1, 0])
 
 
 def _transposed(x: Any, then: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
