@@ -150,3 +150,14 @@ def test_recovery_action_is_kept(double):
         compiled(torch.ones(1, 4))
     double.RecoverableError.recovery_action = "FULL_RESET"
     assert pickle.loads(pickle.dumps(caught.value)).recovery_action == "LINK_RESET"
+
+
+def test_an_offline_compilation_is_saved_and_loads_only_with_trust(double, tmp_path):
+    model, ids = LanguageModel(), tokens(2)
+    with compile(model, ids, TWO, device="offline") as compiled:
+        compiled.save(tmp_path / "saved")
+    with pytest.raises(hal.ArtifactError, match="trust=True"):
+        hal.load(tmp_path / "saved")
+    with hal.load(tmp_path / "saved", trust=True) as loaded:
+        torch.testing.assert_close(loaded(ids), model(ids))
+        assert double.executors[-1].loaded and loaded.report.compilations == 0
