@@ -34,8 +34,11 @@ def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] |
     except HalError:
         raise
     except Exception as error:
-        if isinstance(error.__context__, HalError):  # transformers rewords what torch.load raises.
-            raise error.__context__ from None
+        cause = error.__context__
+        while cause is not None and not isinstance(cause, HalError):
+            cause = cause.__context__
+        if cause is not None:  # transformers rewords what torch.load raises.
+            raise cause from None
         if not trust and "trust_remote_code" in str(error):
             raise _untrusted(name, "comes with code of its own") from error
         if not trust and isinstance(error, OSError) and re.search(r"file named|cannot be loaded with", str(error)):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Collection, Iterable
 
 from torch import Tensor, fx, nn
+
+from hal.graph.operators import describe
 
 if TYPE_CHECKING:
     from hal.graph.serializing import StoredGraph
@@ -39,6 +41,13 @@ class Graph:
     module: fx.GraphModule
     weights: tuple[Weight, ...]
     input_names: tuple[str, ...]
+
+    def places(self, names: Collection[str]) -> dict[str, str]:
+        """Where in the user's model the nodes with these names come from."""
+        return {node.name: str(describe(node)) for node in self._nodes() if node.name in names}
+
+    def _nodes(self) -> Iterable[fx.Node]:
+        return iter(self.module.graph.nodes)
 
     @cached_property
     def stored(self) -> StoredGraph:

@@ -7,7 +7,8 @@ import json
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any, Sequence
+from functools import cached_property
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -54,23 +55,47 @@ def store(graph: Graph) -> StoredGraph:
         "nodes": _encode_nodes(graph.module),
     }
     constants = tuple(weight.constant for weight in graph.weights if weight.constant is not None)
-    digest = hashlib.sha256(json.dumps(program).encode())
-    for constant in constants:
-        values = constant.detach().cpu().to_dense().resolve_conj().flatten().clone()
-        digest.update(values.view(torch.uint8).numpy().data if len(values) else b"")
     uses = [describe(node) for node in graph.module.graph.nodes if node.op == "call_function"]
     places = {use.node: [use.module, use.source] for use in uses}
-    return StoredGraph(json.dumps({**program, "places": places}).encode(), constants, digest.hexdigest())
+    return StoredGraph(json.dumps({**program, "places": places}).encode(), constants, _fingerprint(program, constants))
 
 
 def restore(text: bytes, constants: Sequence[Tensor]) -> Graph:
     """The inverse of `store`."""
-    program, remaining = json.loads(text), iter(constants)
-    module = _decode_nodes(program["nodes"], _Examples())
-    for node in module.graph.nodes:
-        node.meta["place"] = program["places"].get(node.name, ("", ""))
-    weights = tuple(Weight(name, next(remaining) if constant else None) for name, constant in program["weights"])
-    return Graph(module, weights, tuple(program["inputs"]))
+    return _Restored(text, tuple(constants))
+
+
+class _Restored(Graph):
+    """Its fake tensors are made when `module` is read: they import Dynamo, which loading native code can do without."""
+
+    def __init__(self, text: bytes, constants: tuple[Tensor, ...]) -> None:
+        program, remaining = json.loads(text), iter(constants)
+        self._examples: dict[fx.Node, Any] = {}
+        self._bare = _decode_nodes(program["nodes"], self._examples)
+        places = program.pop("places")
+        for node in self._nodes():
+            node.meta["place"] = places.get(node.name, ("", ""))
+        weights = tuple(Weight(name, next(remaining) if constant else None) for name, constant in program["weights"])
+        stored = StoredGraph(text, constants, _fingerprint(program, constants))
+        vars(self).update(weights=weights, input_names=tuple(program["inputs"]), stored=stored)
+
+    def _nodes(self) -> Iterable[fx.Node]:
+        return iter(self._bare.graph.nodes)
+
+    @cached_property
+    def module(self) -> fx.GraphModule:  # type: ignore[override]
+        examples = _Examples()
+        for node, data in self._examples.items():
+            node.meta["val"] = examples.make(data)
+        return self._bare
+
+
+def _fingerprint(program: dict[str, Any], constants: Sequence[Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(program).encode())
+    for constant in constants:
+        values = constant.detach().cpu().to_dense().resolve_conj().flatten().clone()
+        digest.update(values.view(torch.uint8).numpy().data if len(values) else b"")
+    return digest.hexdigest()
 
 
 def _encode_nodes(module: Any) -> list[dict[str, Any]]:
@@ -151,7 +176,8 @@ class _Examples:
             return getattr(self._shapes, _SYMBOLS[kind])()
 
 
-def _decode_nodes(nodes: list[dict[str, Any]], examples: _Examples) -> fx.GraphModule:
+def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> fx.GraphModule:
+    """Each node's stored value is put in `examples`."""
     graph, branches = fx.Graph(), {}
     made: dict[str, fx.Node] = {}
 
@@ -180,7 +206,7 @@ def _decode_nodes(nodes: list[dict[str, Any]], examples: _Examples) -> fx.GraphM
             keywords = {key: argument(value) for key, value in kwargs.items()}
             target = _target(data["target"])
             made[name] = graph.create_node("call_function", target, tuple(argument(data["args"])), keywords, name)
-        made[name].meta["val"] = examples.make(data["value"])
+        examples[made[name]] = data["value"]
     return fx.GraphModule(branches, graph)
 
 

@@ -98,6 +98,7 @@ def test_it_loads_without_the_model_s_library_and_unpickles_nothing(tmp_path):
         sys.modules["transformers"] = None
         sys.addaudithook(lambda event, args: event == "pickle.find_class" and sys.exit(f"unpickled {{args}}"))
         result = hal.load({str(tmp_path / "bert")!r})(input_ids=torch.arange(6).view(1, 6))
+        assert "torch._dynamo" not in sys.modules, "it takes seconds to import"
         assert result.logits is result["logits"]
         print(result.logits.tolist())
         """

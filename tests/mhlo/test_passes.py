@@ -79,8 +79,8 @@ def test_every_convolution_algorithm(taps, stride, padding, dilation, kind, size
     checked(lambda x, w, b: [F.conv2d(x, w, b, stride, padding, dilation, groups)], *shapes, weights=2)
 
 
-@settings(max_examples=12)
-@given(st.integers(19, 23), st.integers(19, 23), st.integers(0, 2))
+@settings(max_examples=30)
+@given(st.integers(7, 23), st.integers(7, 23), st.integers(0, 2))
 def test_winograd(height, width, padding):
     result = checked(lambda x, w: [F.conv2d(x, w, padding=padding)], (2, 32, height, width), (33, 32, 3, 3), weights=1)
     assert len(result.shapes("bmm")) == 1

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from hal import InputError
-from hal.graph import describe
 from hal.plugin import Executable, IndexRangeError, Request
 from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
@@ -33,8 +32,7 @@ class MhloExecutable(Executable):
         self._as_they_are = self._direct and taken and not (self._draws or interface.checks)
         graph = request.graph()
         self._weights = graph.weights
-        guarded = {check.node for check in interface.checks}
-        self._places = {node.name: str(describe(node)) for node in graph.module.graph.nodes if node.name in guarded}
+        self._places = graph.places({check.node for check in interface.checks if check.node})
         self.refresh(request)
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

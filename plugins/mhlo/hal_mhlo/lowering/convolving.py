@@ -28,8 +28,9 @@ def convolve(
     image, count = permute(x, [0, 2, 3, 1]), taps[0] * taps[1]
     wide = groups == 1 and channels >= _MANY_CHANNELS and count <= _MANY_TAPS
     dense = wide and [*taps, *stride, *dilation] == [3, 3, 1, 1, 1, 1] and outputs >= _MANY_CHANNELS
-    if dense and x.tracer.target.winograd and is_fixed(kernel) and winograd.pays(len(x), sizes):
-        return permute(winograd.convolve(image, kernel, padding, sizes), [0, 3, 1, 2])
+    algorithm = winograd.algorithm_for(len(x), sizes, x.tracer.target.bfloat16)
+    if dense and algorithm and x.tracer.target.winograd and is_fixed(kernel):
+        return permute(algorithm(image, kernel, padding, sizes), [0, 3, 1, 2])
     if groups == 1 and [*taps, *padding] == [*stride, 0, 0] and [*dilation] == [1, 1]:
         patches = _tiles(image, taps, sizes)
     elif (groups == 1 and count == 1) or (wide and sizes[0] * sizes[1] <= _SMALL_IMAGE):
