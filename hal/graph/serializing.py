@@ -83,7 +83,7 @@ class _Restored(Graph):
         return iter(self._bare.graph.nodes)
 
     @cached_property
-    def module(self) -> fx.GraphModule:  # type: ignore[override]
+    def module(self) -> fx.GraphModule:
         examples = _Examples()
         for node, data in self._examples.items():
             node.meta["val"] = examples.make(data)

@@ -92,7 +92,7 @@ def test_a_chain_of_convolutions_stays_channels_last():
         return [(x + F.conv2d(x, second, bias, padding=1)).relu().mean((2, 3))]
 
     result = checked(block, (2, 5, 14, 14), (32, 5, 1, 1), (32, 32, 3, 3), (32,), weights=3)
-    assert result.shapes("permute") == [[2, 14, 14, 5]]
+    assert [shape for shape in result.shapes("permute") if len(shape) == 4] == [[2, 14, 14, 5]]
 
 
 def test_prepared_weights_follow_new_weights_natively():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from typing import Any, Mapping, Sequence
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -14,7 +15,6 @@ from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.preparing import Recipe, follow
 from hal_mhlo.lowering.tracing import carried, uncarried
-from hal_mhlo.options import route_of
 from hal_mhlo.runtimes.runtime import Runtime
 
 
@@ -85,16 +85,14 @@ class MhloExecutable(Executable):
                 hashlib.blake2b(values.flatten().clone().view(torch.uint8).numpy().data).digest(),
             )
 
-        def upload() -> Any:
+        # Weak, so that what only one variant needs, such as a mask, goes when that variant does.
+        pool = request.shared.setdefault(type(runtime), WeakValueDictionary())
+        key = repr(follow(recipe, identity, lambda op, args: (str(op), args)))
+        buffer = pool.get(key)
+        if buffer is None:
             made = follow(recipe, tensor, lambda op, args: op(*args))
-            return runtime.upload(made.clone(memory_format=torch.contiguous_format))
-
-        if "constant" in recipe or ("weight" in recipe and self._weights[recipe["weight"]].constant is not None):
-            return upload()  # It is this variant's own, such as a mask, and must go when the variant does.
-        key = (route_of(request).runtime, repr(follow(recipe, identity, lambda op, args: (str(op), args))))
-        if key not in request.shared:
-            request.shared[key] = upload()
-        return request.shared[key]
+            buffer = pool[key] = runtime.upload(made.clone(memory_format=torch.contiguous_format))
+        return buffer
 
     def _enforce(self, flags: list[int]) -> None:
         if not all(flags):

@@ -6,7 +6,8 @@ import functools
 import os
 import re
 import threading
-from typing import Any, NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Any, Sequence
 
 import iree.compiler.version
 import iree.runtime as rt
@@ -40,7 +41,8 @@ _ELEMENT_TYPES = {
 }
 
 
-class _Buffer(NamedTuple):
+@dataclass
+class _Buffer:
     view: Any
     owner: Tensor
 
