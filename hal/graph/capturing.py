@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import linecache
 import logging
 import operator
 import re
@@ -12,6 +13,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from hal.contract.stages import stage
@@ -39,7 +41,7 @@ def capture(
                 help="upgrade torch, or use a backend that works on the module",
             )
         try:
-            with _quiet():
+            with _quiet(), _leaving_no_caches():
                 program = with_mode(_DataAsDetach(), lambda mode: _export(module, inputs, mode))
                 table = torch.export.default_decompositions()
                 for op, decomposition in decompositions.items():
@@ -183,6 +185,22 @@ def _export_error(error: Exception) -> CompileError:
         notes=notes,
         help="keep forward to torch operators on tensors, or use a backend that works on the module",
     )
+
+
+@contextmanager
+def _leaving_no_caches() -> Iterator[None]:
+    """Tracing adds fake results and generated source to caches that never shrink: 250 kB for each new shape."""
+    sources = getattr(getattr(fx.graph_module, "_loader", None), "eval_cache", {})
+    caches: list[dict[Any, Any]] = [getattr(FakeTensorMode, "cache", {}), sources]
+    known = [set(cache) for cache in caches]
+    try:
+        yield
+    finally:
+        for name in sources.keys() - known[1]:
+            linecache.cache.pop(name, None)
+        for cache, kept in zip(caches, known):
+            for key in cache.keys() - kept:
+                cache.pop(key, None)
 
 
 @contextmanager

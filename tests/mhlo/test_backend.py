@@ -176,3 +176,11 @@ def test_unguarded_script_is_quiet_and_a_forked_child_raises():
         env={name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"},
     )
     assert result == (0, "True\nforked\n", "")
+
+
+def test_a_new_shape_leaves_nothing_in_the_tracer_s_cache():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    before = len(FakeTensorMode.cache)
+    hal.compile(torch.nn.Linear(7, 13).eval(), inputs="float32[29,7]")
+    assert len(FakeTensorMode.cache) == before
