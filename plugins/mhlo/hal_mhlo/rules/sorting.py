@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, narrow, pad, take
+from hal_mhlo.lowering.primitives import convert, narrow, take
 from hal_mhlo.lowering.tracing import Unsupported, Value, aten
 from hal_mhlo.rules.promotion import axis, promoted, widen
 
-# Up to this length, every pair is compared at once; longer rows go through a sorting network.
-_ALL_PAIRS = 256
+# Every pair is compared at once. A sorting network would do less work, but XLA takes minutes to compile one.
+_SHORT_ROW, _MAX_PAIRS = 512, 2**26
 _FEW = 16
 _STABLE_IN_EAGER = 16
 
@@ -28,28 +28,12 @@ def _precedes(a: Tensor, a_index: Tensor, b: Tensor, b_index: Tensor, descending
 def _order(rows: Tensor, descending: bool) -> Tensor:
     """The indices that sort each row of a matrix."""
     size = rows.shape[1]
+    if size > _SHORT_ROW and rows.numel() * size > _MAX_PAIRS:
+        raise Unsupported(f"on rows as long as {size}")
     index = torch.arange(size, dtype=torch.int32)
-    if size <= _ALL_PAIRS:
-        before = _precedes(rows.unsqueeze(1), index, rows.unsqueeze(2), index.unsqueeze(1), descending)
-        rank = before.sum(2, dtype=torch.int32)
-        return torch.where(rank.unsqueeze(1) == index.unsqueeze(1), index, 0).sum(2)
-
-    # A bitonic network. The padding is a value that sorts last, and its indices lose every tie.
-    width = 1 << (size - 1).bit_length()
-    limits = (
-        (-torch.inf, torch.nan)
-        if rows.is_floating_point()
-        else (torch.iinfo(rows.dtype).min, torch.iinfo(rows.dtype).max)
-    )
-    keys = pad(rows, 1, 0, width - size, limits[not descending])
-    lane = torch.arange(width)
-    index = lane.int().expand(keys.shape)
-    for run in (2**power for power in range(1, width.bit_length())):
-        for partner in (lane ^ (run - 1), *(lane ^ (run >> shift) for shift in range(2, run.bit_length()))):
-            other_keys, other_index = take(keys, 1, partner), take(index, 1, partner)
-            stays = _precedes(keys, index, other_keys, other_index, descending) == (lane < partner)
-            keys, index = torch.where(stays, keys, other_keys), torch.where(stays, index, other_index)
-    return index[:, :size].long()
+    before = _precedes(rows.unsqueeze(1), index, rows.unsqueeze(2), index.unsqueeze(1), descending)
+    rank = before.sum(2, dtype=torch.int32)
+    return torch.where(rank.unsqueeze(1) == index.unsqueeze(1), index, 0).sum(2)
 
 
 def _leading(rows: Tensor, count: int, descending: bool) -> Tensor:
