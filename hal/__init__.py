@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -25,11 +26,11 @@ from hal.errors import (
 )
 
 if TYPE_CHECKING:
+    from hal.api.checking import CheckReport, check
+    from hal.api.compiled import CompiledModel, compile, load
+    from hal.compiler.report import Report
     from hal.config.schema import Config
     from hal.contract.records import Device
-    from hal.facade.checking import check
-    from hal.facade.compiled import CompiledModel, compile, load
-    from hal.facade.reports import CheckReport, Report
     from hal.registry.discovery import devices
 
 __version__ = "0.1.0"
@@ -64,16 +65,20 @@ __all__ = [
 
 # Imported on first use, so that `import hal` loads neither torch nor any plugin.
 _LAZY = {
-    "CheckReport": "hal.facade.reports",
-    "CompiledModel": "hal.facade.compiled",
+    "CheckReport": "hal.api.checking",
+    "CompiledModel": "hal.api.compiled",
     "Config": "hal.config.schema",
     "Device": "hal.contract.records",
-    "Report": "hal.facade.reports",
-    "check": "hal.facade.checking",
-    "compile": "hal.facade.compiled",
+    "Report": "hal.compiler.report",
+    "check": "hal.api.checking",
+    "compile": "hal.api.compiled",
     "devices": "hal.registry.discovery",
-    "load": "hal.facade.compiled",
+    "load": "hal.api.compiled",
+    "Candidate": "hal.compiler.report",
+    "_unpickled": "hal.api.compiled",
 }
+# Released pickles of compiled models and reports name these modules.
+sys.modules.update(dict.fromkeys(["hal.facade", "hal.facade.compiled", "hal.facade.reports"], sys.modules[__name__]))
 
 
 def __getattr__(name: str) -> Any:

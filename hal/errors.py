@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from contextlib import contextmanager
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
@@ -196,8 +197,10 @@ def suggest(name: object, choices: Iterable[str]) -> str:
 
 def summarize(error: BaseException) -> str:
     """A foreign exception on one line."""
-    lines = (error.message if isinstance(error, HalError) else str(error)).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
+    text = (error.message if isinstance(error, HalError) else str(error)).strip()
+    # A line that ends in a word, before one that starts with a lowercase word, is a wrapped sentence.
+    line = re.sub(r"(?<=[a-z,]) *\n(?=[a-z]+ )", " ", text[:2000]).partition("\n")[0]
+    return f"{type(error).__name__}: {line[:400]}" if line else type(error).__name__
 
 
 @contextmanager

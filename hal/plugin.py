@@ -3,15 +3,15 @@
 from hal.config.files import read_mapping
 from hal.contract.executable import Executable
 from hal.contract.hooks import CONTRACT_VERSION, hookimpl
-from hal.contract.host import host_cpu, installed
 from hal.contract.options import Options
 from hal.contract.records import Backend, Batching, Device, Finding, Table, Toolchain, Training
 from hal.contract.request import Request
-from hal.contract.stages import stage
-from hal.contract.workspace import Workspace
 from hal.errors import IndexRangeError, Operator, eager_errors, suggest, summarize
 from hal.registry.loading import disable, register, unregister
+from hal.stages import stage
 from hal.store.cache import cache_folder
+from hal.toolchain.host import host_cpu, installed
+from hal.toolchain.workspace import Workspace
 
 __all__ = [
     "CONTRACT_VERSION",

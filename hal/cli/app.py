@@ -93,7 +93,7 @@ def compile(
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
         fields.update(fallback=fallback, verify=verify, timeout=timeout, debug=debug or None)
-        terminal.show_compiled(*Job(model, config, inputs, settings, trust, fields).compile(emit, output))
+        terminal.show_compiled(*Job(model, config, inputs, settings, trust, fields).compile(emit, output), output)
 
 
 @app.command()
@@ -113,7 +113,7 @@ def check(
     json: bool = JSON,
     debug: bool = DEBUG,
 ) -> None:
-    """List every problem with a model and a config, without compiling. It needs no SDK or device."""
+    """List every problem, with no compilation, SDK or device."""
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
@@ -192,7 +192,7 @@ def conformance(
     json: bool = JSON,
     debug: bool = DEBUG,
 ) -> None:
-    """Compare a backend with eager PyTorch on operators, modules, models and the calling guarantees."""
+    """Compare a backend with eager PyTorch, case by case."""
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import parse_settings
         from hal.conformance import Suite
@@ -213,7 +213,7 @@ NAME = typer.Argument(metavar="NAME", help="The backend's name: lowercase letter
 
 @app.command()
 def new_plugin(name: str = NAME, json: bool = JSON, debug: bool = DEBUG) -> None:
-    """Write ./hal-NAME: an installable package with a working backend and its tests."""
+    """Write ./hal-NAME: a working backend, with its tests."""
     with Terminal(json, debug) as terminal:
         from hal.cli.scaffold import write_plugin
 

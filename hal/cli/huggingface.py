@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -28,6 +29,8 @@ def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] |
     if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
         raise ModelLoadError(f"the folder {name} has no config.json", help="name a folder made by save_pretrained")
     transformers.utils.logging.disable_progress_bar()
+    # Otherwise, for a model that has only pickled weights, transformers asks the hub to open a pull request.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"
     try:
         with nullcontext() if trust else _no_unpickling(name):
             model = _from_pretrained(transformers, name, trust)
@@ -39,6 +42,11 @@ def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] |
             cause = cause.__context__
         if cause is not None:  # transformers rewords what torch.load raises.
             raise cause from None
+        if isinstance(error, ImportError):
+            raise ModelLoadError(
+                f"the Hugging Face model {name!r} needs a package that is missing: {' '.join(str(error).split()):.600}",
+                help="install that package with pip",
+            ) from error
         if not trust and "trust_remote_code" in str(error):
             raise _untrusted(name, "comes with code of its own") from error
         if not trust and isinstance(error, OSError) and re.search(r"file named|cannot be loaded with", str(error)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Any, Sequence
@@ -21,7 +22,7 @@ def read_inputs(flags: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     """Positional and named inputs. Specs stay as text, for the model to give them fitting values."""
     positional, named = [], {}
     for flag in flags:
-        match = None if Path(flag).is_file() else re.fullmatch(r"\s*(\w+)\s*=(.*)", flag)
+        match = None if os.path.isfile(flag) else re.fullmatch(r"\s*(\w+)\s*=(.*)", flag)
         for name, value in _read(*((match[1], match[2].strip()) if match else (None, flag))):
             if name is None:
                 positional.append(value)
@@ -33,12 +34,12 @@ def read_inputs(flags: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _read(name: str | None, text: str) -> list[tuple[str | None, Any]]:
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     if path.suffix.lower() not in _SUFFIXES:
         try:
             parse_spec(text)
         except ValueError as error:
-            problem = str(error) if looks_like_spec(text) else f"{text!r} is neither a spec nor a file of tensors"
+            problem = str(error) if looks_like_spec(text) else f"{text!r:.100} is neither a spec nor a file of tensors"
             raise InputError(problem, help=_FORMS, stage="inputs") from None
         return [(name, text)]
     tensors = _load(path)
@@ -55,7 +56,7 @@ def _read(name: str | None, text: str) -> list[tuple[str | None, Any]]:
 
 
 def _load(path: Path) -> dict[str, torch.Tensor]:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise InputError(f"the input file {path} does not exist", help="check the path", stage="inputs")
     try:
         if path.suffix.lower() == ".safetensors":

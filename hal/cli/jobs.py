@@ -11,18 +11,18 @@ from typing import Any, Sequence
 
 from torch import Tensor, nn
 
+from hal.api.auto import AUTO, check_auto
+from hal.api.checking import CheckReport, check
+from hal.api.compiled import compile, load, source_model, unknown_stage
+from hal.api.configuring import every_error, resolve_config
+from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.cli.inputs import read_inputs
 from hal.cli.models import load_model
 from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
-from hal.config.schema import Config, first_of
+from hal.compiler.report import Report
+from hal.compiler.selection import select
+from hal.config.schema import Config
 from hal.errors import ConfigError, HalError, InputError
-from hal.facade.auto import AUTO, check_auto
-from hal.facade.benchmark import Measurement, benchmark, usable_backends
-from hal.facade.checking import check
-from hal.facade.compiled import compile, load, unknown_stage
-from hal.facade.configuring import every_error, resolve_config
-from hal.facade.reports import CheckReport, Report
-from hal.facade.target import resolve_target
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
 from hal.store.folder import check_destination
@@ -60,14 +60,14 @@ class Job:
         """Every problem."""
         try:
             config = self._config()
-            target = None if config.backend == AUTO else resolve_target(config)
+            selection = None if config.backend == AUTO else select(config)
         except HalError as error:
             return CheckReport(problems=every_error(error))
         try:
             model, inputs = self._load(config)
         except HalError as error:
-            known = target.problems if target else []
-            return CheckReport(target.plugin.backend.name if target else AUTO, problems=[*known, error])
+            known = selection.problems if selection else []
+            return CheckReport(selection.plugin.backend.name if selection else AUTO, problems=[*known, error])
         return check(model, config, inputs=inputs)
 
     def bench(self, backends: Sequence[str], rounds: int) -> list[Measurement]:
@@ -82,7 +82,7 @@ class Job:
         configs = list(map(_checked, configs)) if named else configs
         model, inputs = self._load(config)
         self._require(inputs)
-        return benchmark(model, configs, inputs, rounds)
+        return benchmark(source_model(model), configs, inputs, rounds)
 
     def _config(self) -> Config:
         overrides = {name: value for name, value in self.fields.items() if value is not None}
@@ -127,10 +127,7 @@ def _checked(config: Config, emit: str | None = None) -> Config:
     if config.backend == AUTO:
         check_auto(config)
         return config
-    target = resolve_target(config)
-    if target.problems:
-        raise first_of(target.problems)
-    backend = target.plugin.backend
+    backend = select(config).checked().plugin.backend
     if emit is not None and emit.lower() not in backend.ir_stages:
         raise unknown_stage(emit, backend.name, backend.ir_stages)
     return config

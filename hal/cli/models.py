@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -13,10 +14,10 @@ import torch
 from torch import nn
 
 from hal.cli.huggingface import load_pretrained
-from hal.contract.stages import stage
 from hal.errors import HalError, ModelLoadError, suggest, summarize
 from hal.model.calls import Binder
 from hal.model.frames import source_of
+from hal.stages import stage
 
 _KINDS = "MODEL is file.py:name, package.module:name, hf:ID, a Hugging Face model folder or a .pt2 file"
 
@@ -38,10 +39,10 @@ def load_model(reference: str, trust: bool) -> tuple[nn.Module, Any]:
 
 
 def _load(reference: str, trust: bool) -> tuple[nn.Module, Any]:
-    path = Path(reference).expanduser()
+    path = Path(os.path.expanduser(reference))
     if reference.lower().startswith("hf:"):
         return load_pretrained(reference[3:], trust)
-    if reference and path.is_dir():
+    if reference and os.path.isdir(path):
         return load_pretrained(str(path), trust)
     if path.suffix.lower() == ".pt2":
         return _load_exported(path, trust)

@@ -8,13 +8,16 @@ import json
 import logging
 import os
 import sys
+import textwrap
 import traceback
 import warnings
 from dataclasses import asdict
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
@@ -24,13 +27,15 @@ from hal.errors import HalError, HalWarning, summarize
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from hal.api.checking import CheckReport
+    from hal.bench.benchmark import Measurement
+    from hal.compiler.report import Report
     from hal.conformance import Result, SuiteReport
     from hal.contract.records import Device
-    from hal.facade.benchmark import Measurement
-    from hal.facade.reports import CheckReport, Report
 
-_INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance"}
+_INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance", "inputs"}
 _PIPED_WIDTH = 160
+_TEXT_WIDTH = 120
 
 
 class Terminal(logging.Handler):
@@ -43,7 +48,7 @@ class Terminal(logging.Handler):
         self._errors = _console(sys.stderr)
         self._results: list[Any] = []
         self._exit_code = 0
-        self._stage = ""
+        self._shown: set[str] = set()
         self._status = self._errors.status("") if self._errors.is_terminal else None
         self._context = contextlib.ExitStack()
 
@@ -74,8 +79,12 @@ class Terminal(logging.Handler):
         for result in self._results:
             if isinstance(result, str):
                 print(result)
-            else:
+            elif output.is_terminal:
                 output.print(result)
+            else:
+                with output.capture() as table:
+                    output.print(result)
+                print("\n".join(line.rstrip() for line in table.get().splitlines()))
         if self._exit_code:
             sys.exit(self._exit_code)
 
@@ -85,19 +94,23 @@ class Terminal(logging.Handler):
         if record.name != "hal.stage":
             if self._debug or record.levelno >= logging.WARNING:
                 self._say(self.format(record), "dim")
-        elif message not in (self._stage, *_INSTANT_STAGES):
-            self._stage = message
-            if self._status is None:
-                self._say(f"hal: {message}", "dim")
-            else:
-                self._status.update(Text(message))
+        elif message not in _INSTANT_STAGES:
+            line = f"{message} ({task})" if (task := getattr(record, "task", "")) else message
+            if self._status is not None:
+                self._status.update(Text(line))
+            elif line not in self._shown:
+                self._shown.add(line)
+                self._say(f"hal: {line}", "dim")
 
     def show_devices(self, devices: Sequence[Device]) -> None:
         """The result of `hal devices`."""
         self._results.append(_dump([asdict(device) for device in devices]) if self._json else views.devices(devices))
 
-    def show_compiled(self, report: Report, ir: str | None) -> None:
+    def show_compiled(self, report: Report, ir: str | None, written: Path | None = None) -> None:
         """The result of `hal compile`. If there is IR to print, it has stdout to itself."""
+        if written is not None:
+            size = sum(file.stat().st_size for file in (written.iterdir() if written.is_dir() else [written]))
+            self._say(f"wrote {written} ({decimal(size)})")
         if self._json:
             self._results.append(_dump({**report.to_dict(), **({} if ir is None else {"ir": ir})}))
         elif ir is None:
@@ -113,7 +126,7 @@ class Terminal(logging.Handler):
             first = {"error": report.problems[0].to_dict()} if report.problems else {}
             self._results.append(_dump({**report.to_dict(), **first}))
         else:
-            self._results += [*map(views.facts, report.tables), views.text(str(report)).plain]
+            self._results += [*map(views.facts, report.tables), self._wrapped(str(report))]
 
     @contextlib.contextmanager
     def counting(self, total: int) -> Iterator[Callable[[Result], None]]:
@@ -145,7 +158,7 @@ class Terminal(logging.Handler):
         failed = {"error": errors[0].to_dict()} if errors and len(errors) == len(rows) - 1 else {}
         self._exit_code = errors[0].exit_code if failed else 0
         data = {"results": [row.to_dict() for row in rows], **failed}
-        self._results += [_dump(data)] if self._json else views.bench(rows)
+        self._results += [_dump(data)] if self._json else views.bench(rows, _console(sys.stdout).width)
 
     def show(self, data: Mapping[str, Any], message: str) -> None:
         """A short result."""
@@ -161,7 +174,14 @@ class Terminal(logging.Handler):
         self._exit_code = error.exit_code
 
     def _show_warning(self, message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-        self._say(str(message) if isinstance(message, HalWarning) else f"{category.__name__}: {message}", "yellow")
+        text = str(message) if isinstance(message, HalWarning) else f"{category.__name__}: {message}"
+        self._say(self._wrapped(text), "yellow")
+
+    def _wrapped(self, message: str) -> str:
+        """Long lines go on beneath, indented. Paths and names stay whole."""
+        width = min(self._errors.width, _TEXT_WIDTH)
+        wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * 8, break_long_words=False, break_on_hyphens=False)
+        return "\n".join(map(wrapper.fill, views.text(message).plain.splitlines()))
 
     def _say(self, message: str, style: str = "") -> None:
         """Print to stderr, with the first line in colour."""
@@ -171,7 +191,9 @@ class Terminal(logging.Handler):
 
 
 def _console(stream: Any) -> Console:
-    return Console(file=stream, highlight=False, width=None if stream.isatty() else _PIPED_WIDTH)
+    return Console(
+        file=stream, highlight=False, width=None if stream.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
+    )
 
 
 def _dump(data: Any) -> str:

@@ -13,9 +13,9 @@ from rich.text import Text
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from hal.bench.benchmark import Measurement
     from hal.conformance import SuiteReport
     from hal.contract.records import Device, Table
-    from hal.facade.benchmark import Measurement
 
 _STATUS_STYLES = {"ready": "green", "simulated": "cyan", "compile-only": "cyan", "busy": "yellow"}
 _BAR_WIDTH = 16
@@ -85,9 +85,12 @@ def tensors(previews: Mapping[str, Mapping[str, Any]]) -> RichTable:
     return table
 
 
-def bench(rows: Sequence[Measurement]) -> list[Any]:
-    """A row for each engine, then a line for each that failed or is slower than eager."""
-    table = _table(["engine", "speed-up", "median ms", "p95 ms", "samples/s", "compile s", "peak MB", "error"])
+def bench(rows: Sequence[Measurement], width: int) -> list[Any]:
+    """A row for each engine, then a line for each that failed or is slower than eager. It fits 80 columns."""
+    table = _table(["engine", "speed-up", "median\nms", "p95\nms", "samples\n/s", "compile\ns", "peak\nMB", "error"])
+    table.padding, bar_width = ((0, 1), _BAR_WIDTH) if width >= 120 else ((0, 0), 6)
+    for column in table.columns[1:]:
+        column.no_wrap = True
     best, lines = max(row.speedup or 0 for row in rows), []
     for row in rows:
         name = row.backend + (f"/{row.route}" if row.route else "") + (f" on {row.device}" if row.device else "")
@@ -97,7 +100,9 @@ def bench(rows: Sequence[Measurement]) -> list[Any]:
         figures = [row.median_ms, row.p95_ms, row.throughput, row.compile_seconds, row.peak_memory_mb]
         table.add_row(
             text(name),
-            Text(f"{_bar(row.speedup / best)} {row.speedup:.2f}x", "red" if row.slower_than_eager else "green"),
+            Text(
+                f"{_bar(row.speedup / best, bar_width)} {row.speedup:.2f}x", "red" if row.slower_than_eager else "green"
+            ),
             *("-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in figures),
             "-" if row.max_abs_error is None else f"{row.max_abs_error:.2g}",
         )
@@ -106,9 +111,9 @@ def bench(rows: Sequence[Measurement]) -> list[Any]:
     return [table, *lines]
 
 
-def _bar(share: float) -> str:
-    filled = round(min(share, 1.0) * _BAR_WIDTH)
-    return "#" * filled + "." * (_BAR_WIDTH - filled)
+def _bar(share: float, width: int = _BAR_WIDTH) -> str:
+    filled = round(min(share, 1.0) * width)
+    return "#" * filled + "." * (width - filled)
 
 
 def _table(columns: Sequence[str]) -> RichTable:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, Callable, Iterable
@@ -21,6 +22,11 @@ else:
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+
+# Strings of the four kinds, closed or not, and comments.
+_TOML_TEXT = re.compile(
+    r'"""(?:\\[\s\S]|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*"?|' r"'''[\s\S]*?(?:'{3,5}|\Z)|'[^'\n]*'?|#.*"
+)
 
 
 def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -39,7 +45,7 @@ def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise _error(file, f"is larger than the limit of {MAX_BYTES:,} bytes", "check that it is a config")
     language, parse = _PARSERS[file.suffix.lower()]
     try:
-        text = _decode(raw)
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
         if not text.strip():
             raise _error(file, "is empty", "put the settings in it, or leave the config out")
         content = parse(text)
@@ -68,9 +74,11 @@ def _reason(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
-def _decode(raw: bytes) -> str:
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+def _parse_toml(text: str) -> Any:
+    """The parser's memory grows with the square of a dotted key's length, so that is limited first."""
+    if re.search(rf"(?:\.[ \t]*[\w-]+[ \t]*){{{MAX_DEPTH + 1}}}", _TOML_TEXT.sub("x", text)):
+        raise RecursionError
+    return tomllib.loads(text)
 
 
 def _check_limits(content: Any) -> None:
@@ -109,7 +117,7 @@ class _YamlLoader(yaml.SafeLoader):
 
 
 _PARSERS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    ".toml": ("TOML", tomllib.loads),
+    ".toml": ("TOML", _parse_toml),
     ".json": ("JSON", lambda text: json.loads(text, object_pairs_hook=_unique)),
     ".yaml": ("YAML", lambda text: yaml.load(text, _YamlLoader)),
     ".yml": ("YAML", lambda text: yaml.load(text, _YamlLoader)),

@@ -9,9 +9,9 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from hal.api.compiled import CompiledModel, compile
 from hal.errors import summarize
-from hal.facade.compiled import CompiledModel, compile
-from hal.model.calls import spec_of
+from hal.model.tensors import spec_of
 from hal.model.tree import Flattener, paths
 from hal.verify.tolerance import TOLERANCES, coarsest, compare, is_rounding, numbers
 

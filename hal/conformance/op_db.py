@@ -9,7 +9,6 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from hal.conformance.case import Case, Excluded, Function, Subject, Wrong, expect
 from hal.errors import (
@@ -21,7 +20,7 @@ from hal.errors import (
     suggest,
     summarize,
 )
-from hal.model.isolation import random_state
+from hal.torch_internals import operator_database, tree_flatten, tree_map, tree_unflatten
 
 SAMPLES = 5
 DTYPES = ("float32", "int64", "bool", "bfloat16")
@@ -52,7 +51,7 @@ def cases(dtypes: Sequence[str]) -> list[Case]:
         if not isinstance(getattr(torch, name, None), torch.dtype):
             raise ConfigError(f"{name!r} is not a dtype", code="invalid-value", help=suggest(name, DTYPES))
     try:
-        from torch.testing._internal.common_methods_invocations import op_db
+        op_db = operator_database()
     except ImportError as error:
         raise UnavailableError(
             f"PyTorch's operator database does not import: {summarize(error)}",
@@ -109,9 +108,9 @@ def _is_random(sample: _Sample) -> bool:
     code = getattr(sample._operator, "__code__", None)
     if code is not None and "wrapper_set_seed" in code.co_names:
         return True
-    before = random_state()
+    before = torch.get_rng_state()
     sample(*sample.fresh())
-    return bool(random_state() != before)
+    return not torch.get_rng_state().equal(before)
 
 
 def _exports(sample: _Sample) -> bool:

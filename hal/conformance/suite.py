@@ -13,14 +13,14 @@ from typing import Any, Callable, Sequence
 
 from torch import nn
 
+from hal.api.auto import AUTO
+from hal.compiler.selection import select
 from hal.config.schema import Config, first_of
 from hal.conformance.case import Case
 from hal.conformance.isolation import Worker
 from hal.conformance.outcomes import Result, cases, judge
 from hal.errors import ConfigError, HalError, suggest
-from hal.facade.auto import AUTO
-from hal.facade.routes import routes_of
-from hal.facade.target import resolve_target
+from hal.model.source import Source
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -55,17 +55,15 @@ class Suite:
     def __init__(self, *, wide: Sequence[str] = (), timeout: float = DEFAULT_TIMEOUT, **config: Any) -> None:
         if str(config.get("backend")).lower() == AUTO:
             raise ConfigError("the suite tests one backend, not a choice of them", code="usage", help="name a backend")
-        target = resolve_target(Config(**config, timeout=timeout))
-        if target.problems:
-            raise first_of(target.problems)
-        request = target.request(nn.Identity())
-        errors = [finding for finding in target.validate(request) if isinstance(finding, HalError)]
+        selection = select(Config(**config, timeout=timeout)).checked()
+        request = selection.request(Source(nn.Identity()))
+        errors = [finding for finding in selection.validate(request) if isinstance(finding, HalError)]
         if errors:
             raise first_of(errors)
-        self._device = target.assert_available(request).name
-        routes_of(target, request)
-        self._backend = target.plugin.backend.name
-        self._known = target.plugin.known_failures(request)
+        self._device = selection.assert_available(request).name
+        selection.routes(request)
+        self._backend = selection.plugin.backend.name
+        self._known = selection.plugin.known_failures(request)
         self._new_worker = partial(Worker, {**config, "backend": self._backend}, wide, timeout)
         self._worker: Worker | None = None
         self.cases = cases(wide)

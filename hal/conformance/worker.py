@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import faulthandler
 import json
 import os
 import queue
 import sys
-import threading
 from dataclasses import asdict
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     os.dup2(2, 1)
     faulthandler.enable()
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_read, args=(lines,), daemon=True).start()
+    _thread.start_new_thread(_read, (lines,))  # Uncounted, so that cases run as in a program with one thread.
 
     from hal.conformance.outcomes import cases, run_case
 

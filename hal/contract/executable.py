@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,8 +19,17 @@ class Executable(ABC):
         """Return what `request.module(*inputs)` would.
 
         The inputs are contiguous and match the examples in shape and dtype. Do not write to them,
-        nor to the results of an earlier call.
+        nor to the results of an earlier call. With `put` and `get`, the places in `request.carried` hold handles.
         """
+
+    def put(self, tensor: Tensor) -> Any:
+        """A handle to a copy of the tensor on the device. `run` takes it once, and may reuse its memory."""
+        return tensor
+
+    def get(self, handle: Any) -> Tensor:
+        """A copy of what a handle holds. The handle stays valid."""
+        tensor: Tensor = handle
+        return tensor
 
     def ir(self, request: Request, stage: str) -> str | None:
         """The program's text at one of the backend's `ir_stages`."""

@@ -46,6 +46,8 @@ class Request:
     """One of the names from `hal_routes`."""
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)
     """For what all variants share, such as weights on the device. It is a new dict when weights change."""
+    carried: tuple[tuple[int, int], ...] = ()
+    """The state that one call hands to the next: each pair is an input, and the result that is its next value."""
     _module: nn.Module | None = field(default=None, repr=False)
     _graph: LazyGraph | None = field(default=None, repr=False)
 

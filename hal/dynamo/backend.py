@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import fx, nn
 
+from hal.api.compiled import CompiledModel, compile
+from hal.api.configuring import resolve_config
 from hal.config.schema import Config
 from hal.dynamo.views import Views
-from hal.errors import BackendNotFoundError, ConfigError, HalError
-from hal.facade.compiled import CompiledModel, compile
-from hal.facade.configuring import resolve_config
+from hal.errors import BackendNotFoundError, ConfigError, HalError, HalWarning
 from hal.registry.loading import registry
+from hal.torch_internals import set_grad_enabled
+
+_MANY_SIZES = 4
 
 
 def compile_graph(
@@ -39,12 +43,11 @@ def compile_graph(
 class DynamoGraph(nn.Module):
     """A graph that holds some of its arguments as weights."""
 
-    def __init__(self, graph: fx.GraphModule, weights: Mapping[int, nn.Parameter], autocast: Mapping[str, Any]) -> None:
+    def __init__(self, graph: fx.GraphModule, weights: Mapping[int, nn.Parameter]) -> None:
         super().__init__()
         self.graph = graph
         self.weights = nn.ParameterList(weights.values())
         self._positions = list(weights)
-        self._autocast = autocast
         self.training = graph.training = self.weights.training = False
 
     def forward(self, *inputs: Any) -> Any:
@@ -52,10 +55,7 @@ class DynamoGraph(nn.Module):
         arguments = list(inputs)
         for position, weight in zip(self._positions, self.weights):
             arguments.insert(position, weight)
-        with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.no_grad())
-            for device, dtype in self._autocast.items():
-                modes.enter_context(torch.autocast(device, dtype))
+        with torch.no_grad():
             return self.graph(*arguments)
 
 
@@ -65,17 +65,23 @@ class _Runner:
     def __init__(self, graph: fx.GraphModule, config: Config) -> None:
         self._views = Views(graph)
         self._config = config
-        self._autocast = _ambient_autocast()
-        self._grad_modes = [node.args[0] for node in graph.graph.nodes if node.target is torch._C._set_grad_enabled]
+        self._grad_modes = [node.args[0] for node in graph.graph.nodes if node.target is set_grad_enabled]
         self._weights: dict[int, nn.Parameter] = {}
-        self._addresses: list[int] = []
+        self._streak = 0
         self._compiled: CompiledModel | None = None
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
         with self._lock:
             compiled, weights = self._current(arguments), self._weights
-        results = compiled(*[argument for position, argument in enumerate(arguments) if position not in weights])
+        before = compiled.report.compilations
+        with torch.no_grad():
+            results = compiled(*[argument for position, argument in enumerate(arguments) if position not in weights])
+        self._streak = self._streak + 1 if compiled.report.compilations > before else 0
+        if self._streak == _MANY_SIZES:
+            message = f"each of the last {_MANY_SIZES} calls had new sizes, and was compiled anew"
+            help = 'keep sizes fixed: for generate(), pass cache_implementation="static"'
+            warnings.warn(HalWarning(message, code="recompiling", help=help), stacklevel=2)
         if self._grad_modes:
             torch.set_grad_enabled(bool(self._grad_modes[-1]))
         return self._views.finish(arguments, results)
@@ -86,12 +92,9 @@ class _Runner:
             weights = {position: value for position, value in enumerate(arguments) if type(value) is nn.Parameter}
         else:
             weights = {position: value for position, value in self._weights.items() if arguments[position] is value}
-        addresses = [weight.data_ptr() for weight in weights.values()]
         if self._compiled is None or len(weights) != len(self._weights):
-            self._compiled = compile(DynamoGraph(self._views.head, weights, self._autocast), self._config)
-        elif addresses != self._addresses:
-            self._compiled.refresh()
-        self._weights, self._addresses = weights, addresses
+            self._compiled = compile(DynamoGraph(self._views.head, weights), self._config)
+        self._weights = weights
         return self._compiled
 
 
@@ -107,13 +110,6 @@ def _config(options: Mapping[str, Any], mode: str | None) -> Config:
         own = {name: options[name] for name in schema.model_fields.keys() - Config.model_fields if name in options}
     fields = {name: value for name, value in options.items() if name not in own}
     return resolve_config(fields, {"options": own} if own else {})
-
-
-def _ambient_autocast() -> dict[str, torch.dtype]:
-    """Dynamo traces under the caller's autocast, and traces again if that changes."""
-    if not hasattr(torch, "get_autocast_dtype"):
-        return {"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {}
-    return {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)}
 
 
 def _unsupported(problem: str, help: str) -> ConfigError:

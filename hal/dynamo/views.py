@@ -8,6 +8,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, fx
 
+from hal.model.tensors import Strides, laid_out
+from hal.torch_internals import is_view, storage_identity
+
 
 class Views:
     """Splits a graph. Its `head` is compiled; results that view an input or one another are then made in PyTorch."""
@@ -34,12 +37,6 @@ class Views:
         copies: dict[fx.Node, fx.Node] = {}
         head.graph_copy(module.graph, copies)
         head.output(tuple(copies[node] for node in self._computed))
-        for argument in self._arguments:  # hal passes contiguous tensors.
-            order, given = _dimension_order(_example(argument)), copies[argument]
-            if order is not None and not _is_written(argument):
-                with head.inserting_after(copies[self._arguments[-1]]):
-                    strided = head.call_function(_laid_out, (given, order))
-                given.replace_all_uses_with(strided, lambda user, made=strided: user is not made)  # type: ignore[misc]
         for node in head.nodes:
             node.meta, node.type = {}, None
         self.head = fx.GraphModule(module, head)
@@ -48,7 +45,7 @@ class Views:
         """The whole graph's results, from those of its head."""
         values = dict(zip(self._arguments, arguments))
         for node, value, order in zip(self._computed, computed, self._orders):
-            values[node] = value if order is None else _laid_out(value, order)
+            values[node] = laid_out(value, order)
         for node in self._replayed:
             if node in self._in_place:
                 values[node] = values[self._bases[node]]
@@ -56,10 +53,6 @@ class Views:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = getattr(self._interpreter, node.op)(node.target, args, kwargs)
         return fx.node.map_arg(self._results, values.__getitem__)
-
-
-def _laid_out(tensor: Tensor, order: list[int]) -> Tensor:
-    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 def _example(node: fx.Node) -> Any:
@@ -70,16 +63,12 @@ def _memory(node: fx.Node) -> Any:
     """Equal for nodes that share storage. A list of views, as from `split`, counts as its first."""
     value = _example(node)
     value = value[0] if isinstance(value, (list, tuple)) and value else value
-    return value.untyped_storage()._cdata if isinstance(value, Tensor) and value.layout == torch.strided else node
-
-
-def _is_written(argument: fx.Node) -> bool:
-    return bool(_example(argument)._version)
+    return storage_identity(value) if isinstance(value, Tensor) and value.layout == torch.strided else node
 
 
 def _base(node: fx.Node) -> fx.Node | None:
     """The node that this is a view of. One result of an operator that has several is no view."""
-    if isinstance(_example(node), Tensor) and not _example(node)._is_view():
+    if isinstance(_example(node), Tensor) and not is_view(_example(node)):
         return next((used for used in node.all_input_nodes if _is_same(node, used)), None)
     return next((used for used in node.all_input_nodes if _memory(used) == _memory(node)), None)
 
@@ -88,7 +77,7 @@ def _is_same(node: fx.Node, used: fx.Node) -> bool:
     return isinstance(_example(used), Tensor) and _memory(used) == _memory(node)
 
 
-def _dimension_order(example: Any) -> list[int] | None:
+def _dimension_order(example: Any) -> Strides | None:
     """Outermost first; or None if that is the usual order."""
     if not isinstance(example, Tensor) or example.layout != torch.strided:
         return None
@@ -100,4 +89,4 @@ def _dimension_order(example: Any) -> list[int] | None:
         return None
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
     moved = [dim for dim in order if sizes[dim] > 1]
-    return None if moved == sorted(moved) else order
+    return None if moved == sorted(moved) else Strides(tuple(order))

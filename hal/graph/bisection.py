@@ -25,9 +25,9 @@ class Fault(NamedTuple):
 
 
 def find_fault(
-    request: Request, trials: Sequence[Sequence[Tensor]], compile: Callable[[Request], Executable]
+    request: Request, samples: Sequence[Sequence[Tensor]], compile: Callable[[Request], Executable]
 ) -> Fault | None:
-    """Bisect over the graph's beginnings, on the first of `trials` for which the whole graph fails."""
+    """Bisect over the graph's beginnings, on the first of `samples` for which the whole graph fails."""
     graph = request.graph()
     nodes = [node for node in graph.module.graph.nodes if node.op == "call_function"]
     ends = computing(nodes)
@@ -42,7 +42,7 @@ def find_fault(
             pending += needed
         return extract(graph, chosen)
 
-    for inputs in trials if ends else ():
+    for inputs in samples if ends else ():
         values = evaluate_all(graph, request, inputs)
 
         def fails(start: int, end: int, values: dict[fx.Node, Any] = values) -> bool:

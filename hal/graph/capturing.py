@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 import io
+import keyword
 import linecache
 import logging
 import operator
 import re
+import traceback
 import warnings
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from hal.contract.stages import stage
+from hal import torch_internals
 from hal.errors import CompileError, HalError, UnavailableError, summarize
 from hal.graph.graph import Graph, Weight
-from hal.model.frames import source_of
-from hal.model.isolation import with_mode
+from hal.model.eager import observed
+from hal.model.frames import model_frames, source_of
+from hal.model.isolation import patched
 from hal.model.shadow import shadow, slots
+from hal.model.tensors import view_of
+from hal.stages import stage
 
 log = logging.getLogger("hal")
+
+_NO_BRANCHES = "use torch.where or torch.cond instead of branching, and keep values in tensors"
+# By what the traceback holds: the cause, and the change that lets the model export.
+_CAUSES = (
+    (r"pack_(padded_)?sequence|pad_packed", "it packs sequences, whose sizes depend on values", "pad and mask instead"),
+    (r"autograd\.grad|\.backward\(", "it takes gradients inside forward", "write the derivative out"),
+    (r"\.numpy\(\)", "it passes a tensor to NumPy", "use torch's operators instead"),
+)
 
 
 def capture(
@@ -31,30 +43,44 @@ def capture(
     inputs: Sequence[Tensor],
     input_names: Sequence[str],
     decompositions: Mapping[Any, Callable[..., Any] | None],
+    saved: Graph | None = None,
 ) -> Graph:
-    """Export `module` to Core ATen, changed as `hal_decompositions` says."""
+    """`module` in Core ATen, changed as `hal_decompositions` says: its `saved` graph if that is one, or an export."""
     with stage("export"):
-        if not hasattr(getattr(torch, "export", None), "default_decompositions"):
+        if torch.__version__ < torch_internals.OLDEST_FOR_GRAPHS:
             raise UnavailableError(
-                f"graph capture needs a recent torch.export, which torch {torch.__version__} lacks",
+                f"graph capture needs torch {torch_internals.OLDEST_FOR_GRAPHS} or later, not {torch.__version__}",
                 code="sdk-version",
-                help="upgrade torch, or use a backend that works on the module",
+                help='upgrade torch, or use backend="torch"',
             )
+        table = torch.export.default_decompositions()
+        for op, decomposition in decompositions.items():
+            if decomposition is None:
+                table.pop(op, None)
+            else:
+                table[op] = decomposition
+        if saved is not None and _fits(saved, module, table):
+            return saved
         try:
-            with _quiet(), _leaving_no_caches():
-                program = with_mode(_DataAsDetach(), lambda mode: _export(module, inputs, mode))
-                table = torch.export.default_decompositions()
-                for op, decomposition in decompositions.items():
-                    if decomposition is None:
-                        table.pop(op, None)
-                    else:
-                        table[op] = decomposition
+            with _quiet(), _leaving_no_caches(), torch_internals.without_operator_modes():
+                with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
+                    program = observed(
+                        lambda watch: _export(module, inputs, _DataAsDetach() if watch else nullcontext())
+                    )
                 program = program.run_decompositions(table)
         except HalError:
             raise
         except Exception as error:
-            raise _export_error(error) from error
+            raise _export_error(error, module) from error
         return _as_graph(program, module, tuple(input_names))
+
+
+def _fits(saved: Graph, module: nn.Module, table: Any) -> bool:
+    """It may have been saved for another backend or precision."""
+    dtypes = all(node.meta["val"].dtype == w.read(module).dtype for node, w in zip(saved.arguments, saved.weights))
+    branches = [branch for branch in saved.module.modules() if isinstance(branch, fx.GraphModule)]
+    operators = {node.target for branch in branches for node in branch.graph.nodes}
+    return dtypes and not any(op in table for op in operators if isinstance(op, torch_internals.OpOverload))
 
 
 class _Nameless(nn.Module):
@@ -90,28 +116,23 @@ def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
 
     vars(throwaway)["forward"] = traceable
     # torch.fx pastes names into Python source without escaping them.
-    if not all(re.fullmatch(r"[\w. -]*", name) for name in (*slots(module), *dict(module.named_modules()))):
+    parts = {part for name in (*slots(module), *dict(module.named_modules())) for part in name.split(".")}
+    if any(keyword.iskeyword(part) or not re.fullmatch(r"[\w -]*", part) for part in parts):
         throwaway = _Nameless(throwaway.requires_grad_(False))
     return torch.export.export(throwaway, tuple(inputs), strict=False)
-
-
-def _view(tensor: Tensor) -> Any:
-    dense = tensor.layout == torch.strided
-    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else id(tensor)
 
 
 def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:
     signature, graph = program.graph_signature, program.graph
     _inline_effects(graph)
     _keep_user_results(graph, signature.output_specs)
-    if any(spec.kind.name == "CUSTOM_OBJ" for spec in signature.input_specs):
-        raise CompileError(
-            "the model uses a TorchScript object",
-            code="export",
-            help="remove it from forward, or use a backend that works on the module",
-        )
+    objects = [program.constants.get(spec.target) for spec in signature.input_specs if spec.kind.name == "CUSTOM_OBJ"]
+    if objects:
+        own_generator = any("Generator" in repr(each) for each in objects)
+        cause = "draws from a torch.Generator of its own" if own_generator else "uses a TorchScript object"
+        raise _refusal(module, f"it {cause}", "draw without generator=..." if own_generator else "remove that object")
     tensors = {name: slot.tensor for name, slot in slots(module).items()}
-    names = {_view(tensor): name for name, tensor in tensors.items()}
+    names = {view_of(tensor): name for name, tensor in tensors.items()}
     weights = []
     first_use: dict[Any, fx.Node] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
@@ -120,7 +141,7 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         if spec.kind.name in ("USER_INPUT", "TOKEN"):
             continue
         constant = None if spec.target in tensors else program.constants[spec.target]
-        view = _view(tensors[spec.target] if constant is None else constant)
+        view = view_of(tensors[spec.target] if constant is None else constant)
         if view in first_use:
             node.replace_all_uses_with(first_use[view])
         if not node.users:
@@ -168,30 +189,31 @@ def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
     output.args = (tuple(result for result, spec in zip(results, specs) if spec.kind.name == "USER_OUTPUT"),)
 
 
-def _export_error(error: Exception) -> CompileError:
+def _export_error(error: Exception, module: nn.Module) -> CompileError:
     place = source_of(error)
     notes = [f"at {place}"] if place else []
-    text = f"{type(error).__name__} {error}"
-    if any(sign in text for sign in ("DataDependent", "data-dependent", "data dependent")):
-        return CompileError(
-            "the model cannot be exported: its Python code depends on the values in a tensor",
-            code="data-dependent",
-            notes=notes,
-            help="use torch.where or torch.cond instead of branching, and keep values in tensors",
-        )
-    return CompileError(
-        f"the model cannot be exported: {summarize(error)}",
-        code="export",
-        notes=notes,
-        help="keep forward to torch operators on tensors, or use a backend that works on the module",
-    )
+    text = "".join(traceback.format_exception(error))
+    for sign, cause, remedy in _CAUSES:
+        if re.search(sign, text):
+            return _refusal(module, cause, remedy, [*notes, f"torch.export says: {summarize(error)}"])
+    if re.search("DataDependent|data.dependent", f"{type(error).__name__} {error}"):
+        refusal = _refusal(module, "its Python code depends on the values in a tensor", _NO_BRANCHES, notes)
+        refusal.code = "data-dependent"
+        return refusal
+    return _refusal(module, summarize(error), "keep forward to torch operators on tensors", notes)
+
+
+def _refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = ()) -> CompileError:
+    if any(".quantized" in type(each).__module__ for each in module.modules()):
+        cause, remedy = "it has quantized modules, whose packed weights are not tensors", "compile the float model"
+    help = f'{remedy}; or use backend="torch", which needs no export'
+    return CompileError(f"the model cannot be exported: {cause}", code="export", notes=notes, help=help)
 
 
 @contextmanager
 def _leaving_no_caches() -> Iterator[None]:
     """Tracing adds fake results and generated source to caches that never shrink: 250 kB for each new shape."""
-    sources = getattr(getattr(fx.graph_module, "_loader", None), "eval_cache", {})
-    caches: list[dict[Any, Any]] = [getattr(FakeTensorMode, "cache", {}), sources]
+    caches = _, sources = torch_internals.tracer_caches()
     known = [set(cache) for cache in caches]
     try:
         yield
@@ -212,11 +234,7 @@ def _quiet() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(redirect_stderr(chatter))
-        for name in (
-            "torch._subclasses.fake_tensor",
-            "torch.fx.experimental",
-            "torch.fx.experimental.symbolic_shapes",
-        ):
+        for name in torch_internals.TRACER_LOGGERS:
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import json
+import operator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import UnsupportedOperatorError, eager_errors
-from hal.graph.operators import describe
+from hal.graph.arithmetic import arithmetic
+from hal.graph.graph import Graph
+from hal.graph.operators import describe, takes_default_dtype
 from hal.graph.partitioning import Piece, computing, partition
-from hal.graph.running import evaluate, evaluate_all, request_for
-from hal.model.calls import plain
+from hal.graph.running import evaluate_all, request_for
+from hal.model.tensors import Strides, laid_out, plain, storage_of, strides_of
 
 _UNSUPPORTED = "unsupported.json"
 
@@ -25,41 +27,27 @@ _UNSUPPORTED = "unsupported.json"
 class Partitioned(Executable):
     """Compiled pieces, with PyTorch's operators between them."""
 
+    shares: tuple[list[str], float, float]
+    """The operators that PyTorch runs; and the compiled share of all operators, and of the arithmetic."""
+
     def __init__(self, request: Request, unsupported: set[str], make: Callable[[Piece], tuple[Executable, Request]]):
-        self._graph = graph = request.graph()
-        self._steps = steps = partition(graph, unsupported)
+        self._graph = request.graph()
         self._unsupported = sorted(unsupported)
-        self._arguments = graph.module.graph.find_nodes(op="placeholder")
-        results: Any = graph.module.graph.output_node().args[0]
-        self._results: Sequence[fx.Node] = results
-        self.pieces: dict[Piece, tuple[Executable, Request]] = {}
-        outside = computing([step for step in steps if isinstance(step, fx.Node)])
-        self.operators = list(dict.fromkeys(describe(node).name for node in outside))
-        self.compiled_share = 1 - len(outside) / max(len(computing(list(graph.module.graph.nodes))), 1)
-        self._places = {step: str(describe(step)) for step in steps if isinstance(step, fx.Node)}
+        self.steps = partition(self._graph, unsupported)
+        self._module = _joined(self._graph, self.steps)
         self._take_weights(request)
-        last_use = {node: step for step in steps for node in _inputs(step) if node not in self._results}
-        self._finished = {step: [node for node in _inputs(step) if last_use.get(node) is step] for step in steps}
+        self.pieces: dict[Piece, tuple[Executable, Request]] = {}
         with ExitStack() as undo:
             undo.callback(self.close)
-            for piece in (step for step in steps if isinstance(step, Piece)):
+            for piece in (step for step in self.steps if isinstance(step, Piece)):
                 self.pieces[piece] = make(piece)
             undo.pop_all()
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        values: dict[fx.Node, Any] = {**self._weights, **dict(zip(self._arguments[len(self._graph.weights) :], inputs))}
-        given = {_memory(tensor) for tensor in values.values()}
+        given = {storage_of(tensor) for tensor in (*self._weights, *inputs) if tensor is not None}
         with torch.no_grad():
-            for step in self._steps:
-                if isinstance(step, Piece):
-                    results = self.pieces[step][0].run([plain(values[node]) for node in step.inputs])
-                    values.update({node: _laid_out(r, node.meta["val"]) for node, r in zip(step.outputs, results)})
-                else:
-                    with eager_errors(self._places[step]):
-                        values[step] = evaluate(self._graph, step, values)
-                for node in self._finished[step]:
-                    del values[node]
-        return [values[node].clone() if _memory(values[node]) in given else values[node] for node in self._results]
+            results = _Interpreter(self._module, self.pieces).run(*self._weights, *inputs)
+        return [result.clone() if storage_of(result) in given else result for result in results]
 
     def refresh(self, request: Request) -> bool:
         self._take_weights(request)
@@ -82,14 +70,54 @@ class Partitioned(Executable):
             executable.close()
 
     def _take_weights(self, request: Request) -> None:
-        needed = {*self._results, *(node for step in self._steps for node in _inputs(step))}
-        weights = {}
-        for node, weight in zip(self._arguments, self._graph.weights):
+        """None stands for a weight that only the pieces use."""
+        self._weights = []
+        for node, weight in zip(self._module.graph.nodes, self._graph.weights):
             key = (Partitioned, weight.name if weight.constant is None else weight)
-            if node in needed and key not in request.shared:
+            if node.users and key not in request.shared:
                 request.shared[key] = weight.read(request.module).clone()
-            weights.update({node: request.shared[key]} if node in needed else {})
-        self._weights = weights
+            self._weights.append(request.shared[key] if node.users else None)
+
+
+def _joined(graph: Graph, steps: Sequence[Piece | fx.Node]) -> fx.GraphModule:
+    """The graph with one node in the place of each piece."""
+    joined, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for step in (*graph.arguments, *steps, graph.module.graph.output_node()):
+        if isinstance(step, Piece):
+            node = joined.call_function(tuple, tuple(copies[node] for node in step.inputs))
+            node.meta["piece"] = step
+            copies.update(
+                {out: joined.call_function(operator.getitem, (node, i)) for i, out in enumerate(step.outputs)}
+            )
+        else:
+            copies[step] = joined.node_copy(step, copies.__getitem__)
+            copies[step].meta.update(where=str(describe(step)), cast=takes_default_dtype(step))
+    return fx.GraphModule(graph.module, joined)
+
+
+class _Interpreter(fx.Interpreter):
+    """For one call of a joined graph."""
+
+    def __init__(self, module: fx.GraphModule, pieces: Mapping[Piece, tuple[Executable, Request]]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._pieces = pieces
+
+    def run_node(self, node: fx.Node) -> Any:
+        piece = node.meta.get("piece")
+        if piece is None:
+            with eager_errors(node.meta.get("where", "")):
+                value = super().run_node(node)
+            return value.to(node.meta["val"].dtype) if node.meta.get("cast") else value
+        results = self._pieces[piece][0].run([plain(tensor) for tensor in self.fetch_args_kwargs_from_env(node)[0]])
+        # With the device and the order of dimensions that the rest of the graph was traced for.
+        examples = [output.meta["val"] for output in piece.outputs]
+        return [laid_out(result.to(like.device), _order(like)) for result, like in zip(results, examples)]
+
+
+def _order(example: Tensor) -> Strides | None:
+    strides = strides_of(example)
+    return None if strides is None or strides.gaps or strides.expanded else strides
 
 
 def compile_partitioned(
@@ -110,9 +138,18 @@ def compile_partitioned(
             raise refusal
         unsupported |= refused
         try:
-            return Partitioned(request, unsupported, make)
+            partitioned = Partitioned(request, unsupported, make)
         except UnsupportedOperatorError as error:
             refusal = error
+            continue
+        work = {node: arithmetic(node, examples) for node in computing(list(graph.module.graph.nodes))}
+        outside = [step for step in partitioned.steps if isinstance(step, fx.Node) and step in work]
+        partitioned.shares = (
+            list(dict.fromkeys(describe(node).name for node in outside)),
+            1 - len(outside) / max(len(work), 1),
+            1 - sum(work[node] for node in outside) / max(sum(work.values()), 1),
+        )
+        return partitioned
 
 
 def load_partitioned(
@@ -131,18 +168,3 @@ def load_partitioned(
 
 def _prefix(piece: Piece) -> str:
     return f"{piece.graph.stored.fingerprint[:16]}."
-
-
-def _inputs(step: Piece | fx.Node) -> Sequence[fx.Node]:
-    return step.inputs if isinstance(step, Piece) else step.all_input_nodes
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
-
-
-def _laid_out(tensor: Tensor, example: Tensor) -> Tensor:
-    """With the strides and device that the rest of the graph was traced for."""
-    if tensor.stride() == example.stride() or not is_non_overlapping_and_dense_or_false(example):
-        return tensor.to(example.device)
-    return torch.empty_strided(tensor.shape, example.stride(), dtype=tensor.dtype, device=example.device).copy_(tensor)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Collection, Iterable
+from typing import TYPE_CHECKING, Any, Collection, Iterable, Mapping
 
+import torch
 from torch import Tensor, fx, nn
 
-from hal.graph.operators import describe
+from hal.graph.operators import describe, takes_default_dtype
 
 if TYPE_CHECKING:
     from hal.graph.serializing import StoredGraph
@@ -41,6 +42,25 @@ class Graph:
     module: fx.GraphModule
     weights: tuple[Weight, ...]
     input_names: tuple[str, ...]
+
+    @property
+    def arguments(self) -> list[fx.Node]:
+        """The nodes of the weights, and then of the inputs."""
+        return [node for node in self.module.graph.nodes if node.op == "placeholder"]
+
+    def in_dtypes(self, dtypes: Mapping[torch.dtype, torch.dtype]) -> fx.GraphModule:
+        """A copy of `module` that computes with some dtypes in the place of others, whatever the default dtype is."""
+        copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+
+        def retyped(value: Any) -> Any:
+            return dtypes.get(value, value) if isinstance(value, torch.dtype) else value
+
+        for node in self.module.graph.nodes:
+            copies[node] = new = copy.node_copy(node, copies.__getitem__)
+            new.args, new.kwargs = fx.node.map_aggregate((new.args, new.kwargs), retyped)
+            if takes_default_dtype(node):
+                copies[node] = copy.call_method("to", (new, retyped(node.meta["val"].dtype)))
+        return fx.GraphModule(self.module, copy)
 
     def places(self, names: Collection[str]) -> dict[str, str]:
         """Where in the user's model the nodes with these names come from."""

@@ -1,14 +1,15 @@
-"""Telling the user where in their model a graph node comes from."""
+"""What a graph's node does, and where in the user's model it comes from."""
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Mapping
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from hal.errors import Operator, UnsupportedOperatorError
 from hal.model.frames import source_in
+from hal.torch_internals import OpOverload, tree_flatten
 
 _PLACES_SHOWN = 3
 
@@ -18,23 +19,45 @@ def describe(node: fx.Node, reason: str = "") -> Operator:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     # The flat module holds the user's as "model".
     module = paths[-1].partition(".")[2] if paths else ""
-    name = str(node.target) if hasattr(node.target, "_schema") else getattr(node.target, "__name__", node.name)
+    name = str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.name)
+    if name.startswith("auto_functionalized"):  # Export's wrapper around an operator that writes.
+        name = str(node.args[0])
     module, source = node.meta.get("place") or (module, source_in(node.meta.get("stack_trace") or ""))
     return Operator(name, node.name, module, source, reason)
 
 
 def unsupported(backend: str, reasons: Mapping[fx.Node, str]) -> UnsupportedOperatorError:
     """The error that lists all of these nodes. A reason may be empty."""
-    operators = [describe(node, reason) for node, reason in reasons.items()]
-    uses = Counter(operator.name for operator in operators)
+    operators = {node: describe(node, reason) for node, reason in reasons.items()}
+    # What only takes a shape that depends on values is no fault of its own, and would bury the causes.
+    causes = [use for node, use in operators.items() if not any(map(_depends_on_values, node.all_input_nodes))]
+    causes = causes or list(operators.values())
     notes = []
-    for name, count in uses.items():
-        notes += [str(operator) for operator in operators if operator.name == name][:_PLACES_SHOWN]
-        if count > _PLACES_SHOWN:
-            notes.append(f"{name} in {count - _PLACES_SHOWN} more places")
+    for name in dict.fromkeys(use.name for use in causes):
+        by_line: dict[str, list[Operator]] = {}
+        for use in (use for use in causes if use.name == name):
+            by_line.setdefault(use.source or use.module, []).append(use)
+        lines = list(by_line.values())
+        notes += [f"{uses[0]}" + f" ({len(uses)} times)" * (len(uses) > 1) for uses in lines[:_PLACES_SHOWN]]
+        notes += [f"{name} in {len(lines) - _PLACES_SHOWN} more places"] * (len(lines) > _PLACES_SHOWN)
+    if len(causes) < len(operators):
+        notes.append(f"{len(operators) - len(causes)} later operators take those results, whose sizes depend on values")
     return UnsupportedOperatorError(
-        f"the {backend} backend cannot compile {', '.join(uses)}",
-        operators=operators,
+        f"the {backend} backend cannot compile {', '.join(dict.fromkeys(use.name for use in causes))}",
+        operators=operators.values(),
         notes=notes,
         help="set fallback=True (--fallback) to run them in PyTorch, or rewrite those lines",
     )
+
+
+def takes_default_dtype(node: fx.Node) -> bool:
+    """Whether the node makes floats from no floats, so that their type may follow torch's default."""
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    made, *taken = (isinstance(value, Tensor) and value.is_floating_point() for value in values)
+    return made and not any(taken)
+
+
+def _depends_on_values(node: fx.Node) -> bool:
+    leaves = tree_flatten(node.meta.get("val"))[0]
+    sizes = [size for leaf in leaves for size in (leaf.shape if isinstance(leaf, Tensor) else [leaf])]
+    return any(isinstance(size, (torch.SymInt, torch.SymBool, torch.SymFloat)) for size in sizes)

@@ -11,9 +11,9 @@ from graphlib import TopologicalSorter
 from torch import Tensor, fx
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
-from torch.utils._pytree import tree_leaves
 
 from hal.graph.graph import Graph
+from hal.torch_internals import tree_flatten
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ def extract(graph: Graph, nodes: Collection[fx.Node]) -> Piece:
     chosen = set(nodes)
     chosen |= {arg for node in chosen for arg in node.all_input_nodes if arg.op == "get_attr"}
     ordered = [node for node in graph.module.graph.nodes if node in chosen]
-    weights = dict(zip(graph.module.graph.find_nodes(op="placeholder"), graph.weights))
+    weights = dict(zip(graph.arguments, graph.weights))
     needed = list(dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg not in chosen))
     own_weights, inputs = [arg for arg in needed if arg in weights], [arg for arg in needed if arg not in weights]
     outputs = [node for node in ordered if is_static_tensor(node) and not chosen.issuperset(node.users)]
@@ -89,7 +89,7 @@ def computing(nodes: Sequence[fx.Node]) -> list[fx.Node]:
         for node in nodes
         if node.op == "call_function"
         and node.target is not operator.getitem
-        and any(isinstance(leaf, Tensor) for leaf in tree_leaves(node.meta.get("val")))
+        and any(isinstance(leaf, Tensor) for leaf in tree_flatten(node.meta.get("val"))[0])
     ]
 
 
@@ -101,7 +101,7 @@ def _is_static(value: object) -> bool:
 def _can_be_inside(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], fx.Node) and _can_be_inside(node.args[0])
-    results = [leaf for leaf in tree_leaves(node.meta.get("val")) if leaf is not None]
+    results = [leaf for leaf in tree_flatten(node.meta.get("val"))[0] if leaf is not None]
     return bool(results) and all(map(_is_static, results)) and all(map(is_static_tensor, node.all_input_nodes))
 
 

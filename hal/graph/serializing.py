@@ -12,12 +12,14 @@ from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from hal.errors import ArtifactError
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
 from hal.model.constants import decode, encode, torch_constant
+from hal.torch_internals import OpOverload, assume, fake_tensors
+
+FakeTensor, FakeTensorMode = fake_tensors()
 
 _OPERATORS = "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ not_ eq ne lt le gt ge lshift rshift"
 _SYMBOLIC = "sym_not sym_float sym_int sym_max sym_min sym_ite sym_sqrt sym_sum"
@@ -109,7 +111,7 @@ def _encode_nodes(module: Any) -> list[dict[str, Any]]:
         elif node.op != "placeholder":
             data["args"] = _encode_argument(node.args)
         if node.op not in ("placeholder", "get_attr", "output"):
-            if not isinstance(node.target, torch._ops.OpOverload) and node.target not in _NAMES:
+            if not isinstance(node.target, OpOverload) and node.target not in _NAMES:
                 raise _unstorable(f"calls {node.target}")
             data["target"] = _NAMES.get(node.target) or str(node.target)
             data["kwargs"] = {name: _encode_argument(value) for name, value in node.kwargs.items()}
@@ -165,7 +167,7 @@ class _Examples:
 
     def _size(self) -> Any:
         size = self._symbol("SymInt")
-        torch._check(size >= 0)
+        assume(size >= 0)
         return size
 
     def _symbol(self, kind: str) -> Any:
@@ -184,10 +186,7 @@ def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> 
     def argument(data: Any) -> Any:
         if isinstance(data, list):
             return list(map(argument, data))
-        value = made[data["node"]] if isinstance(data, dict) and "node" in data else decode(data)
-        if callable(value):
-            raise ValueError(f"{value!r:.60} is not an operator's argument")
-        return value
+        return made[data["node"]] if isinstance(data, dict) and "node" in data else decode(data)
 
     for data in nodes:
         name, kwargs = data["name"], data.get("kwargs", {})
@@ -216,7 +215,7 @@ def _target(name: str) -> Any:
     found: Any = torch.ops
     for part in name.split("."):
         found = None if part.startswith("__") and not name.startswith("aten.") else getattr(found, part, None)
-    if not isinstance(found, torch._ops.OpOverload) or str(found).startswith(_TOUCH_FILES):
+    if not isinstance(found, OpOverload) or str(found).startswith(_TOUCH_FILES):
         raise ArtifactError(
             f"the artifact calls {name}, which is not an operator that it may call here",
             help="import the library that defines the operator before loading, or upgrade torch",

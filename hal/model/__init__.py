@@ -1,1 +1,1 @@
-"""Turning a model and a call into a pure function from flat tensors to flat tensors."""
+"""A source, which is a live model or a saved one; its calls as flat tensors; and its guards."""

@@ -1,21 +1,37 @@
-"""One call of a model: its flat tensors, and the signature that picks a compiled variant."""
+"""One call of a model: its flat tensors, and the signature that picks a variant."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any, Collection, Mapping, NamedTuple, Sequence
+from operator import attrgetter
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from hal.errors import InputError, suggest
+from hal.model.context import Context, current_context
 from hal.model.shadow import Slot
+from hal.model.tensors import Strides, laid_out, plain, spec_of, strides_of, view_of
 from hal.model.tree import Builder, Flattener, Node, paths
+
+type_of = attrgetter("shape", "dtype", "device", "layout")
+"""A tensor's part of a signature."""
 
 _NO_DEFAULT = inspect.Parameter.empty
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
+    """All about a call that a variant is compiled for. `CallSpec` explains the last three."""
+
+    arguments: tuple[tuple[str, Node], ...]
+    """By name, leaving out those that spell out a default."""
+    types: tuple[Any, ...]
+    positions: tuple[int, ...]
+    strides: tuple[tuple[int, Strides], ...] = ()
+    context: Context = Context()
+
+
+class CallSpec(NamedTuple):
     """How to turn flat tensors back into a call."""
 
     names: tuple[str, ...]
@@ -24,7 +40,10 @@ class Form(NamedTuple):
     state: tuple[str, ...]
     """Names of the model's tensors that forward changes. They follow the arguments' tensors."""
     positions: tuple[int, ...]
-    """For each of those tensors, its place in the flat list, where one that is repeated may stand once."""
+    """For each of all those tensors, its place in the flat list, where one that is repeated may stand once."""
+    strides: tuple[tuple[int, Strides], ...] = ()
+    """By place, those that the model must get with other strides than contiguous ones."""
+    context: Context = Context()
 
     def leaves(self) -> list[tuple[str, Node]]:
         """The arguments' tensors and constants, by name."""
@@ -39,25 +58,60 @@ class Form(NamedTuple):
             first.setdefault(position, name)
         return tuple(first.values())
 
+    def with_strides(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Flat tensors as the model must get them."""
+        strides = dict(self.strides)
+        return [laid_out(tensor, strides.get(place)) for place, tensor in enumerate(tensors)]
+
+    def unflatten(self, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any], Builder]:
+        """The positional and keyword arguments; and their builder, in which the state's tensors are left."""
+        builder = Builder([tensors[position] for position in self.positions])
+        values = {name: builder.build(node) for name, node in zip(self.names, self.arguments)}
+        keywords = {name: value for name, value in values.items() if name in self.keywords}
+        return [value for name, value in values.items() if name not in keywords], keywords, builder
+
 
 class Call(NamedTuple):
     """A call, taken apart."""
 
-    signature: Any
-    form: Form
+    signature: Signature
+    spec: CallSpec
     tensors: list[Tensor]
-    containers: list[Any]
+    containers: Sequence[Any] = ()
+    lengths: Sequence[int] = ()
+    """For each table of buckets, the length before padding."""
 
     def describe(self) -> dict[str, str]:
         """The signature for people: each tensor's spec and each constant's value, by name."""
-        specs = dict(zip(self.form.tensor_names(), map(spec_of, self.tensors)))
-        for name, node in self.form.leaves():
+        specs = dict(zip(self.spec.tensor_names(), map(spec_of, self.tensors)))
+        for name, node in self.spec.leaves():
             if node.kind != "tensor":
                 specs[name] = f"{node.detail if node.kind == 'plain' else node.children[0].value!r:.60}"
-        return specs
+        return {**specs, **self.spec.context.describe()}
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """Arguments that make this call again."""
+        return self.spec.unflatten(self.spec.with_strides(self.tensors))[:2]
+
+    def copied(self) -> Call:
+        """As an example: with contiguous tensors that are not the caller's."""
+        return self._replace(tensors=[plain(tensor).clone() for tensor in self.tensors], containers=())
+
+    def with_fields(self, **fields: Any) -> Call:
+        """With other `positions`, `strides` or `context`."""
+        return self._replace(signature=self.signature._replace(**fields), spec=self.spec._replace(**fields))
+
+    def simplified(self, mutating: bool) -> Call:
+        """As if no tensor had unusual strides or were repeated. A `mutating` model must go on seeing repeats."""
+        if mutating:
+            return self.with_fields(strides=())
+        tensors = [self.tensors[position] for position in self.spec.positions]
+        return self.with_fields(strides=(), positions=tuple(range(len(tensors))))._replace(tensors=tensors)
 
 
-class _Binding(NamedTuple):
+class Binding(NamedTuple):
+    """The arguments in the order of forward's parameters. `order` has their places among the values as given."""
+
     names: tuple[str, ...]
     order: tuple[int, ...]
     defaults: tuple[Any, ...]
@@ -67,9 +121,12 @@ class _Binding(NamedTuple):
 class Binder:
     """Takes calls apart, so that position or keyword, and the keywords' order, make no difference."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, state: Mapping[str, Slot] | None = None, mutating: bool = False) -> None:
         self._model_name = type(model).__name__
-        self._bindings: dict[tuple[Any, ...], _Binding] = {}
+        self._state = state or {}
+        # Python can tell a repeated object; a write also shows through another object over the same memory.
+        self._identity: Callable[[Tensor], Any] = view_of if mutating else id
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
         try:
             self.signature = inspect.signature(model.forward)
         except (TypeError, ValueError):
@@ -82,34 +139,38 @@ class Binder:
         rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
         return (named + [f"{rest}[{index}]" for index in range(count)])[:count]
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], state: Mapping[str, Slot], mutating: bool) -> Call:
-        """Take a call apart. A repeated tensor counts as separate inputs, unless the model is `mutating`."""
-        shape = (len(args), *kwargs)
-        binding = self._bindings.get(shape) or self._bindings.setdefault(shape, self._plan(args, kwargs))
-        values = (*args, *kwargs.values())
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """Take a call apart."""
+        binding, values = self.binding(args, kwargs), (*args, *kwargs.values())
         flattener = Flattener()
         nodes, significant = [], []
         for name, index, default in zip(binding.names, binding.order, binding.defaults):
-            node = flattener.visit(values[index])
-            nodes.append(node)
+            nodes.append(flattener.visit(values[index]))
             if values[index] is not default:
-                significant.append((name, node))
-        tensors = flattener.tensors + [slot.tensor for slot in state.values()]
+                significant.append((name, nodes[-1]))
+        every = flattener.tensors + [slot.tensor for slot in self._state.values()]
         try:
-            kinds = tuple([(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors])
+            types = tuple(map(type_of, every))
         except RuntimeError as error:
             raise InputError("hal cannot pass nested tensors", help="pad them to one shape") from error
-        positions = tuple(range(len(tensors)))
-        if mutating:
-            tensors, positions = _merge_repeats(tensors)
-        form = Form(binding.names, tuple(nodes), binding.keywords, tuple(state), positions)
-        return Call((tuple(significant), kinds, positions), form, tensors, flattener.containers)
+        places: dict[Any, tuple[int, Tensor]] = {}
+        positions = tuple([places.setdefault(self._identity(t), (len(places), t))[0] for t in every])
+        strides = tuple([(place, found) for place, t in places.values() if (found := strides_of(t))])
+        shared = positions, strides, current_context()
+        spec = CallSpec(binding.names, tuple(nodes), binding.keywords, tuple(self._state), *shared)
+        tensors = [tensor for _, tensor in places.values()]
+        return Call(Signature(tuple(significant), types, *shared), spec, tensors, flattener.containers)
 
-    def order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, ...]:
-        """For each argument as `bind` lists them, its place among the positional values and then the keywords'."""
-        return self._plan(args, kwargs).order
+    def rebind(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """Like `bind`, for arguments that were made from `call`, whose context and lengths they keep."""
+        return self.bind(args, kwargs).with_fields(context=call.spec.context)._replace(lengths=call.lengths)
 
-    def _plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Binding:
+    def binding(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
+        """How these arguments meet forward's parameters, or an `InputError`."""
+        key = (len(args), *kwargs)
+        return self._bindings.get(key) or self._bindings.setdefault(key, self._plan(args, kwargs))
+
+    def _plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         parameters = self.signature.parameters
         try:
             self.signature.bind(*args, **kwargs)
@@ -129,79 +190,4 @@ class Binder:
         names = tuple(given[index] for index in order)
         defaults = [parameters[name].default if name in parameters else _NO_DEFAULT for name in names]
         simple = tuple(d if d is None or isinstance(d, bool) else _NO_DEFAULT for d in defaults)
-        return _Binding(names, order, simple, frozenset(kwargs))
-
-
-def copied_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Arguments that share neither tensors nor containers with the caller's."""
-    flattener = Flattener()
-    node = flattener.visit((list(args), dict(kwargs)))
-    return Builder([tensor.detach().clone() for tensor in flattener.tensors]).build(node)
-
-
-def spec_of(tensor: Tensor) -> str:
-    """A tensor's dtype and shape, as in a config's `inputs`."""
-    device = "" if tensor.device.type == "cpu" else f" on {tensor.device}"
-    return f"{str(tensor.dtype).replace('torch.', '')}[{','.join(map(str, tensor.shape))}]{device}"
-
-
-def plain(tensor: Tensor) -> Tensor:
-    """The tensor as executables take it: contiguous, with no gradient and no lazy sign or conjugate."""
-    if tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj()):
-        return tensor
-    return tensor.detach().contiguous().resolve_conj().resolve_neg()
-
-
-def refuse_exotic(call: Call) -> None:
-    """Raise for tensors that have no dense values to pass."""
-    for name, tensor in zip(call.form.tensor_names(), call.tensors):
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-            raise InputError(
-                f"the input {name} is a sparse, quantized or meta tensor",
-                help="pass a dense tensor with values, such as tensor.to_dense()",
-            )
-
-
-def refuse_views(call: Call) -> None:
-    """For a model that uses as_strided: raise for an input that lies otherwise in its storage than a copy would."""
-    for index, tensor in enumerate(call.tensors):
-        if tensor.storage_offset() or not tensor.is_contiguous():
-            raise InputError(
-                f"the model uses as_strided, and {call.form.tensor_names()[index]} is a strided or offset view",
-                help="pass tensor.clone(memory_format=torch.contiguous_format)",
-            )
-
-
-def refuse_overlap(call: Call, mutated: Collection[int]) -> None:
-    """Raise if a tensor that forward writes shares memory with a different view among the inputs."""
-    spans = [_span(tensor) for tensor in call.tensors]
-    for index in mutated:
-        for other, (start, end) in enumerate(spans):
-            if other != index and max(start, spans[index][0]) < min(end, spans[index][1]):
-                names = call.form.tensor_names()
-                raise InputError(
-                    f"forward writes to {names[index]}, which shares memory with {names[other]}",
-                    code="overlapping-inputs",
-                    help=f"pass {names[other]}.clone()",
-                )
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    if tensor.numel() == 0:
-        return 0, 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def _merge_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
-    places: dict[Any, int] = {}
-    unique: list[Tensor] = []
-    positions: list[int] = []
-    for tensor in tensors:
-        dense = tensor.layout == torch.strided and tensor.numel() > 0
-        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else len(positions)
-        if view not in places:
-            places[view] = len(unique)
-            unique.append(tensor)
-        positions.append(places[view])
-    return unique, tuple(positions)
+        return Binding(names, order, simple, frozenset(kwargs))

@@ -13,38 +13,31 @@ from typing import Any, Callable, Iterator
 from torch import Tensor, nn
 
 _DEPTH = 4
-_MODULE_STATE = ("_parameters", "_buffers", "_modules")
 
 
-def held(model: nn.Module) -> list[Any]:
-    """The tensors and functions inside the modules' attributes: in containers, hooks and closures."""
-    found: dict[int, Any] = {}
+def _functions(model: nn.Module) -> list[types.FunctionType]:
+    """Those inside the modules' attributes: in containers, hooks and closures."""
+    found: dict[int, types.FunctionType] = {}
 
     def visit(value: Any, depth: int) -> None:
-        if isinstance(value, Tensor):
-            found[id(value)] = value
-        elif isinstance(value, types.FunctionType):
+        if isinstance(value, types.FunctionType):
             if id(value) not in found:
                 found[id(value)] = value
-                for inner in (*_enclosed(value), *(value.__defaults__ or ())):
-                    if isinstance(inner, (Tensor, types.FunctionType)):
-                        visit(inner, depth)
+                for inner in _enclosed(value):
+                    visit(inner, _DEPTH)
         elif depth < _DEPTH and isinstance(value, (dict, list, tuple, functools.partial)):
             parts = (value.func, value.args, value.keywords) if isinstance(value, functools.partial) else value
             for inner in parts.values() if isinstance(parts, dict) else parts:
                 visit(inner, depth + 1)
 
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if name not in _MODULE_STATE and not isinstance(value, Tensor):
-                visit(value, 0)
+    visit([vars(module) for module in model.modules()], -2)
     return list(found.values())
 
 
 @contextlib.contextmanager
 def redirected(model: nn.Module, memo: dict[int, Any], copy: Callable[[Any], Any]) -> Iterator[None]:
     """Surrounds the copying of a model. Such functions get twins in `memo`, which then refer to the copy."""
-    functions = [value for value in held(model) if isinstance(value, types.FunctionType)]
+    functions = _functions(model)
     modules = list(model.modules()) if functions else []
     owned = {*memo, *(id(v) for m in modules for v in vars(m).values() if isinstance(v, (dict, list, set)))}
 
@@ -57,9 +50,7 @@ def redirected(model: nn.Module, memo: dict[int, Any], copy: Callable[[Any], Any
     twins: list[tuple[Any, Any]] = []
     for function in [*reversed(functions)] * 2:  # A wrapper needs a twin if what it wraps has one.
         named = any(is_owned(function.__globals__.get(name)) for name in function.__code__.co_names)
-        if id(function) not in memo and (
-            named or any(map(is_private, (*_enclosed(function), *(function.__defaults__ or ()))))
-        ):
+        if id(function) not in memo and (named or any(map(is_private, _enclosed(function)))):
             cells = tuple(
                 types.CellType() if is_private(_content(cell)) else cell for cell in function.__closure__ or ()
             )
@@ -80,13 +71,8 @@ def redirected(model: nn.Module, memo: dict[int, Any], copy: Callable[[Any], Any
                 twin.__globals__[name] = copy(function.__globals__[name])
 
 
-def enclosed_tensors(function: types.FunctionType) -> list[Tensor]:
-    """The tensors that a function closes over."""
-    return [value for value in (*_enclosed(function), *(function.__defaults__ or ())) if isinstance(value, Tensor)]
-
-
 def _enclosed(function: types.FunctionType) -> list[Any]:
-    return [_content(cell) for cell in function.__closure__ or ()]
+    return [*map(_content, function.__closure__ or ()), *(function.__defaults__ or ())]
 
 
 def _content(cell: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 import types
-from typing import Any
+from typing import Any, Callable
 
 import numpy
 import torch
@@ -51,14 +51,20 @@ def encode(value: Any) -> Any:
     )
 
 
-def decode(data: Any) -> Any:
-    """The inverse of `encode`. A class or an enum that is not imported comes back as its name."""
+def decode(data: Any, find: Callable[[str], type | None] = lambda name: None) -> Any:
+    """The inverse of `encode`. A class or an enum that `find` does not give comes back as its name."""
     if isinstance(data, list):
-        return list(map(decode, data))
+        return [decode(item, find) for item in data]
     if not isinstance(data, dict):
         return data
     ((tag, content),) = data.items()
-    return _DECODERS[tag](content)
+    if tag == "name":
+        return find(content) or content
+    if tag == "enum":
+        cls, name = find(content[0]), content[1]
+        return cls.__members__.get(name, name) if cls is not None and issubclass(cls, enum.Enum) else name
+    # Only a list is unpacked, so that a short range cannot stand for a huge tuple.
+    return _DECODERS[tag](decode(content, find) if isinstance(content, list) else content)
 
 
 def name_of(named: Any) -> str:
@@ -85,29 +91,22 @@ def torch_constant(name: str) -> Any:
     return value
 
 
-def _member(cls_name: str, name: str) -> Any:
-    cls = imported(cls_name)
-    return cls.__members__.get(name, name) if cls is not None and issubclass(cls, enum.Enum) else name
-
-
 def _array(dtype: str, shape: list[int] | None, data: str) -> Any:
     array = numpy.frombuffer(bytearray.fromhex(data), numpy.dtype(dtype))
     return array[0] if shape is None else array.reshape(shape)
 
 
 _DECODERS: dict[str, Any] = {
-    "tuple": lambda items: tuple(decode(items)),
-    "set": lambda items: set(decode(items)),
-    "frozenset": lambda items: frozenset(decode(items)),
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
     "float": float,
     "complex": complex,
     "bytes": bytes.fromhex,
-    "slice": lambda parts: slice(*decode(parts)),
+    "slice": lambda parts: slice(*parts),
     "range": lambda parts: range(*parts),
     "ellipsis": lambda _: ...,
     "device": torch.device,
     "torch": torch_constant,
-    "enum": lambda names: _member(*names),
-    "name": lambda name: imported(name) or name,
     "numpy": lambda parts: _array(*parts),
 }

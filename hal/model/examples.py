@@ -50,13 +50,13 @@ def _tensor(name: str, spec: Spec, model: nn.Module, generator: torch.Generator)
     elif "type_id" in name:
         values = torch.zeros(spec.shape)
     else:
-        bound = 2 if dtype == torch.bool else min(_index_bound(name, model), torch.iinfo(dtype).max)
+        bound = 2 if dtype == torch.bool else min(index_bound(name, model), torch.iinfo(dtype).max)
         values = torch.randint(bound, spec.shape, generator=generator)
     weight = next(model.parameters(), None)
     return values.to("cpu" if weight is None or weight.is_meta else weight.device, dtype)
 
 
-def _index_bound(name: str, model: nn.Module) -> int:
+def index_bound(name: str, model: nn.Module) -> int:
     """Integers are most often indices, so they stay inside the model's tables."""
     sizes = [m.num_embeddings for m in model.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
     if "label" in name or "target" in name:

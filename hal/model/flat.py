@@ -4,56 +4,27 @@ from __future__ import annotations
 
 import operator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hal.errors import CompileError
-from hal.model.calls import Form
+from hal.model.calls import CallSpec
+from hal.model.results import ResultSpec
 from hal.model.shadow import Slot, slots
-from hal.model.tree import Builder, Flattener, Node, contents, paths
-
-
-class Structure(NamedTuple):
-    """A call's result, and the new contents of each input container that it changed, by number."""
-
-    result: Node
-    edits: tuple[tuple[int, Node], ...]
-
-    def tensor_names(self, form: Form) -> list[str]:
-        """A name for each tensor that `invoke` returns."""
-        leaves = list(paths(self.result, "output"))
-        leaves += [leaf for _, node in self.edits for leaf in paths(node, f"the {node.cls.__name__} argument")]
-        return [name for name, node in leaves if node.kind == "tensor"] + [f"self.{n}" for n in form.state]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a call gives, and how that maps to flat results: the `picked` tensors, then the `mutated` inputs."""
-
-    structure: Structure
-    picked: tuple[int, ...]
-    """Which of `invoke`'s tensors are computed: not an input passed through, nor a repeat."""
-    mutated: tuple[int, ...]
-    sources: tuple[int, ...]
-    """For each of `invoke`'s tensors, its place among the flat inputs followed by the flat results."""
-    names: tuple[str, ...]
-    dtypes: tuple[torch.dtype, ...]
-    devices: tuple[torch.device, ...]
-    reads_storage: bool = False
+from hal.model.tree import Flattener, Node, contents
 
 
 class FlatModule(nn.Module):
-    """Runs `model` for one call form. With a `precision`, it converts on the way in and back on the way out."""
+    """Runs `model` for one signature. With a `precision`, it converts on the way in and back on the way out."""
 
-    def __init__(self, model: nn.Module, form: Form, outcome: Outcome, precision: torch.dtype | None) -> None:
+    def __init__(self, model: nn.Module, call: CallSpec, results: ResultSpec, precision: torch.dtype | None) -> None:
         super().__init__()
         self.model = model
         self.training = model.training
-        self._form = form
-        self._outcome = outcome
+        self._call = call
+        self.results = results
         self._precision = precision
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -61,22 +32,21 @@ class FlatModule(nn.Module):
         results = self.compute(inputs)
         if self._precision is None:
             return results
-        return tuple(result.to(dtype) for result, dtype in zip(results, self._outcome.dtypes))
+        return tuple(result.to(dtype) for result, dtype in zip(results, self.results.dtypes))
 
     def compute(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The flat results, in the precision that they were computed in."""
-        outcome = self._outcome
+        spec = self.results
         tensors = [in_precision(tensor, self._precision) for tensor in inputs]
-        for index in outcome.mutated:
-            tensors[index] = tensors[index].clone()
-        structure, leaves = invoke(self.model, self._form, tensors)
-        if structure != outcome.structure and not _alike(structure, outcome.structure):
+        tensors = self._call.with_strides([t.clone() if i in spec.mutated else t for i, t in enumerate(tensors)])
+        result, edits, leaves = invoke(self.model, self._call, tensors)
+        if (result, edits) != (spec.result, spec.edits) and not _alike((result, edits), (spec.result, spec.edits)):
             raise CompileError(
                 "the structure of the model's result, or a Python value in it, depends on tensor values",
                 code="data-dependent",
-                help="return tensors, not numbers or lists read from them with .item() or .tolist()",
+                help="return tensors, and call .item() or .tolist() on them afterwards",
             )
-        return (*(leaves[index] for index in outcome.picked), *(tensors[index] for index in outcome.mutated))
+        return (*(leaves[index] for index in spec.picked), *(tensors[index] for index in spec.mutated))
 
 
 def _alike(first: Any, second: Any) -> bool:
@@ -92,16 +62,14 @@ def in_precision(tensor: Tensor, precision: torch.dtype | None) -> Tensor:
     return tensor.to(precision) if convert else tensor
 
 
-def invoke(model: nn.Module, form: Form, tensors: Sequence[Tensor]) -> tuple[Structure, list[Tensor]]:
-    """Call the model. Returns the structure, and its tensors followed by the model's state afterwards."""
-    builder = Builder([tensors[position] for position in form.positions])
-    values = {name: builder.build(node) for name, node in zip(form.names, form.arguments)}
+def invoke(
+    model: nn.Module, spec: CallSpec, tensors: Sequence[Tensor]
+) -> tuple[Node, tuple[tuple[int, Node], ...], list[Tensor]]:
+    """Call the model. Returns the result, the edits and the leaves, as `ResultSpec` defines them."""
+    args, kwargs, builder = spec.unflatten(tensors)
     before = [contents(container) for container in builder.containers]
-    with _state_as_attributes(model, form.state, list(builder.tensors)) as state:
-        result = model(
-            *[value for name, value in values.items() if name not in form.keywords],
-            **{name: value for name, value in values.items() if name in form.keywords},
-        )
+    with _state_as_attributes(model, spec.state, list(builder.tensors)) as state, spec.context.applied():
+        result = model(*args, **kwargs)
         state_after = [vars(slot.module).get(slot.key) for slot in state]
     flattener = Flattener(builder.containers)
     node = flattener.visit(result)
@@ -110,11 +78,11 @@ def invoke(model: nn.Module, form: Form, tensors: Sequence[Tensor]) -> tuple[Str
         new_keys, new = contents(container)
         if new_keys != keys or any(map(operator.is_not, old, new)):
             edits.append((number, flattener.visit_contents(container)))
-    for name, tensor in zip(form.state, state_after):
+    for name, tensor in zip(spec.state, state_after):
         if not isinstance(tensor, Tensor):
             raise python_state_error([name])
         flattener.tensors.append(tensor)
-    return Structure(node, tuple(edits)), flattener.tensors
+    return node, tuple(edits), flattener.tensors
 
 
 def python_state_error(names: Sequence[str]) -> CompileError:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import linecache
 import os
 import re
 import traceback
-from typing import Iterable
+from typing import Iterable, Sequence
 
 import torch
 
 _HAL = os.path.dirname(os.path.dirname(__file__))
+_FLAT_MODULE = os.path.join(_HAL, "model", "flat.py")
 _MACHINERY = (
     os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(_HAL, package, "") for package in ("model", "graph", "facade", "contract", "registry")),
+    *(os.path.join(_HAL, package, "") for package in ("model", "graph", "compiler", "runtime", "api", "registry")),
+    os.path.join(_HAL, "torch_internals.py"),
     os.path.join(_HAL, "conformance", "case.py"),
     contextlib.__file__,
     "<eval_with_key>",
@@ -28,10 +31,15 @@ def source_of(error: BaseException) -> str:
 
 def source_in(stack_trace: str) -> str:
     """The same, from a printed stack such as a graph node keeps."""
-    frames = [(file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', stack_trace)]
-    # What called the flat module is the tracer and the backend, not the model.
-    start = max((index for index, (file, _) in enumerate(frames) if file.startswith(_MACHINERY[1])), default=0)
-    return _innermost(frames[start:])
+    frames = re.findall(r'File "(.+?)", line (\d+)', stack_trace)
+    stack = [traceback.FrameSummary(file, int(line), "", lookup_line=False) for file, line in frames]
+    return _innermost((frame.filename, frame.lineno or 0) for frame in model_frames(stack))
+
+
+def model_frames(stack: Sequence[traceback.FrameSummary]) -> traceback.StackSummary:
+    """The innermost frame of the model's own code, if any. What called the flat module is not the model."""
+    inside = itertools.takewhile(lambda frame: frame.filename != _FLAT_MODULE, reversed(stack))
+    return traceback.StackSummary([frame for frame in inside if not frame.filename.startswith(_MACHINERY)][:1])
 
 
 def _innermost(frames: Iterable[tuple[str, int]]) -> str:

@@ -1,76 +1,134 @@
-"""Running the model for hal's own ends without the caller noticing."""
+"""Running a model for hal's own ends, so that neither the caller nor another thread can tell."""
 
 from __future__ import annotations
 
+import os
 import random
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Callable, Iterator, TypeVar
+import threading
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy
 import torch
 
-T = TypeVar("T")
+from hal import torch_internals
+from hal.model.context import without_autocast
+from hal.stages import interruptible
 
-
-def random_state() -> Any:
-    """The global generators' states, as a comparable value."""
-    kind, keys, *rest = numpy.random.get_state()
-    generators = [torch.get_rng_state(), *(torch.cuda.get_rng_state(device) for device in _gpus_in_use())]
-    return (
-        random.getstate(),
-        (kind, numpy.array(keys).tobytes(), *rest),
-        [g.numpy().tobytes() for g in generators],
-    )
-
-
-def reseed(seed: int, in_torch: bool) -> None:
-    """Seed Python's and NumPy's generators, and torch's too if `in_torch`. Use it inside `same_random_state`."""
-    random.seed(seed)
-    numpy.random.seed(seed)
-    if in_torch:
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in _gpus_in_use())):
-            generator.manual_seed(seed)
-
-
-@contextmanager
-def same_random_state() -> Iterator[None]:
-    """Put the global generators back afterwards."""
-    python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(_gpus_in_use()):
-            yield
-    finally:
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
+_lock = threading.RLock()
+_own = threading.local()
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """No gradients, no autocast or inference mode from the caller, and no trace left in the generators."""
-    with ExitStack() as stack:
-        stack.enter_context(same_random_state())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        if torch.is_autocast_enabled():
-            stack.enter_context(torch.autocast("cuda", enabled=False))
-        attention = getattr(torch.backends, "mha", None)
-        if attention is not None:
-            # The fused path of nn.TransformerEncoder zeroes padded positions; the model's own code does not.
-            stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-            attention.set_fastpath_enabled(False)
+    """No gradients, no autocast or inference mode from the caller, and random generators of this thread's own.
+
+    One thread at a time is inside, since both this and torch's tracer patch global names.
+    """
+    with _lock, ExitStack() as stack:
+        for manager in (torch.inference_mode(False), torch.no_grad(), without_autocast()):
+            stack.enter_context(manager)
+        if not getattr(_own, "active", False):
+            stack.enter_context(interruptible())
+            _isolate_globals(stack)
         yield
 
 
-def _gpus_in_use() -> list[int]:
-    return list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+def _isolate_globals(stack: ExitStack) -> None:
+    """Saving and restoring the global generators, as torch's tracer does, would repeat other threads' numbers."""
+    if threading.active_count() == 1:  # Then it is safe, and also covers code that gets past the stand-ins.
+        stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+    stack.callback(vars(_own).clear)
+    vars(_own).update(active=True, generators={}, host_draws=0)
+    python, array = random.Random(0), numpy.random.RandomState(0)
+    for module, generator in ((random, python), (numpy.random, array)):
+        for name in set(module.__all__).intersection(dir(generator)):
+            stack.enter_context(for_this_thread(module, name, _counted(getattr(generator, name))))
+    stack.enter_context(patched(torch.random, "default_generator", _DefaultGenerator()))
+    for name in ("set_rng_state", "manual_seed_all"):
+        stack.enter_context(for_this_thread(torch.cuda, name, lambda *args, **kwargs: None))
+    if hasattr(torch.backends, "mha"):  # The fused attention of torch.nn is not what a tracer sees.
+        stack.enter_context(for_this_thread(torch.backends.mha, "get_fastpath_enabled", lambda: False))
+        torch_internals.constant_for_dynamo(torch.backends.mha.get_fastpath_enabled)
 
 
-def with_mode(mode: Any, action: Callable[[Any], T]) -> T:
-    """Run `action(mode)`; or with no mode, if the model uses Dynamo, as torch.cond does, and it cannot bear one."""
+class OwnRandomNumbers(torch_internals.OperatorMode):
+    """Inside `isolated`, makes operators draw from this thread's generators. `drew` says whether any did."""
+
+    drew = False
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or torch_internals.is_tracing():
+            return op(*args, **kwargs)
+        given = {name: value for name, value, _ in torch_internals.arguments_of(op, args, kwargs)}
+        if "generator" not in given:
+            return torch_internals.run_kernel(op, args, kwargs, self)
+        if given["generator"] is None:
+            self.drew = True
+            device = next((v.device for v in args if isinstance(v, torch.Tensor)), given.get("device") or "cpu")
+            kwargs = {**kwargs, "generator": own_generator(str(device))}
+        return op(*args, **kwargs)
+
+
+def own_generator(device: str = "cpu") -> torch.Generator:
+    """Inside `isolated`, the generator that stands in for a device's default one."""
+    generators: dict[str, torch.Generator] = _own.generators
+    return generators.get(device) or generators.setdefault(device, torch.Generator(device).manual_seed(0))
+
+
+def reseed(seed: int) -> None:
+    """Inside `isolated`, seed this thread's torch generators."""
+    for generator in _own.generators.values():
+        generator.manual_seed(seed)
+
+
+def host_draws() -> int:
+    """Inside `isolated`, how often this thread has called Python's or NumPy's random functions."""
+    return int(_own.host_draws)
+
+
+def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        _own.host_draws += 1
+        return function(*args, **kwargs)
+
+    return draw
+
+
+class _DefaultGenerator:
+    """What `torch.manual_seed` and `torch.set_rng_state` act on."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(own_generator() if getattr(_own, "active", False) else torch.default_generator, name)
+
+
+def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+    """Like `patched`, for a function. Threads outside `isolated` still get the original."""
+    original = getattr(owner, name)
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if getattr(_own, "active", False) else original)(*args, **kwargs)
+
+    return patched(owner, name, dispatch)
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute for a while."""
+    original = vars(owner).get(name)
     try:
-        return action(mode)
-    except Exception as error:
-        if not type(error).__module__.startswith("torch._dynamo"):
-            raise
-    return action(nullcontext())
+        setattr(owner, name, value)
+        yield
+    finally:
+        delattr(owner, name) if original is None else setattr(owner, name, original)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from hal import torch_internals
 from hal.model.closures import redirected
+from hal.model.tensors import storage_of
+from hal.torch_internals import buffers_of, parameters_of
 
 T = TypeVar("T")
 
@@ -28,39 +30,47 @@ class Slot(NamedTuple):
         return self.holder.get(self.key)
 
 
-def slots(model: nn.Module) -> dict[str, Slot]:
-    """Every tensor that a module holds directly, by its dotted name. Tied tensors have several names."""
+def slots(model: nn.Module, repeats: bool = False) -> dict[str, Slot]:
+    """Every tensor that a module holds directly, by dotted name. With `repeats`, under each name of a shared module."""
     found = {}
-    for prefix, module in model.named_modules():
-        for holder in (module._parameters, module._buffers, vars(module)):
+    for prefix, module in model.named_modules(remove_duplicate=not repeats):
+        for holder in (parameters_of(module), buffers_of(module), vars(module)):
             for key, value in holder.items():
                 if isinstance(value, Tensor):
                     found[f"{prefix}.{key}" if prefix else key] = Slot(module, holder, key)
     return found
 
 
-def shadow(model: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> nn.Module:
-    """A copy whose tensors are new objects over `convert(tensor)`. Plain tensor attributes become buffers."""
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes, as they were before a compiled call was put in the place of its own."""
+    found = {name: value for name, value in vars(module).items() if name != torch_internals.COMPILED_CALL}
+    compiled, replaced = getattr(found.get("forward"), "hal_replaces", (None, {}))
+    if compiled is module:
+        del found["forward"]
+        found.update(replaced)
+    return found
+
+
+def shadow(model: nn.Module, convert: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor) -> nn.Module:
+    """A copy whose tensors are new objects over `convert(name, tensor)`. Plain tensor attributes become buffers."""
     modules = list(model.modules())
     memo: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
-    for slot in slots(model).values():
+    for name, slot in slots(model).items():
         tensor = slot.tensor
         if id(tensor) not in memo:
-            data = convert(tensor).detach()
+            data = convert(name, tensor).detach()
             if isinstance(tensor, nn.Parameter):
                 data = nn.Parameter(data, requires_grad=tensor.requires_grad and not data.is_inference())
             vars(data).update(vars(tensor))
             memo[id(tensor)] = data
     with redirected(model, memo, lambda value: _copy(value, memo)):
         for module in modules:
-            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in vars(module).items()})
+            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in own_attributes(module).items()})
     for module in modules:
         twin = memo[id(module)]
-        # Module.compile() leaves a closure over the original here.
-        vars(twin).pop("_compiled_call_impl", None)
         for name in [name for name, value in vars(twin).items() if isinstance(value, Tensor)]:
-            twin._buffers[name] = vars(twin).pop(name)
-            twin._non_persistent_buffers_set.add(name)
+            buffers_of(twin)[name] = vars(twin).pop(name)
+            torch_internals.unsaved_buffers_of(twin).add(name)
     result: nn.Module = memo[id(model)]
     return result
 
@@ -91,13 +101,13 @@ def on_scratch(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
 
     Parameters are large and seldom written, so they are copied only if an attempt without copies fails.
     """
-    guard = _WriteGuard({_address(parameter) for parameter in model.parameters()} - {0})
-    scratch = shadow(model, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone())
+    guard = _WriteGuard({storage_of(parameter) for parameter in model.parameters()} - {0})
+    scratch = shadow(model, lambda _, tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone())
     with contextlib.suppress(Exception), guard:
         result = action(scratch)
         if not guard.tripped:
             return result
-    return action(shadow(model, Tensor.clone))
+    return action(shadow(model, lambda _, tensor: tensor.clone()))
 
 
 def in_eval(model: nn.Module) -> nn.Module:
@@ -118,36 +128,18 @@ def in_eval(model: nn.Module) -> nn.Module:
     return on_scratch(model, evaluate)
 
 
-def _address(tensor: Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):
-        return 0
-
-
-class _WriteGuard(TorchDispatchMode):
+class _WriteGuard(torch_internals.OperatorMode):
     """Stops an operator before it writes to protected memory."""
 
     def __init__(self, addresses: set[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._addresses = addresses
         self.tripped = False
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Otherwise Dynamo gives up for good on code that it meets here, such as torch.cond's.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports Dynamo, which takes seconds, just to switch it off.
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for position, argument in enumerate(op._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                value = args[position] if position < len(args) else kwargs.get(argument.name)
-                written = value if isinstance(value, (list, tuple)) else [value]
-                if any(isinstance(t, Tensor) and _address(t) in self._addresses for t in written):
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for _, value, written in torch_internals.arguments_of(op, args, kwargs):
+            for tensor in (value if isinstance(value, (list, tuple)) else [value]) if written else ():
+                if isinstance(tensor, Tensor) and storage_of(tensor) in self._addresses:
                     self.tripped = True
                     raise RuntimeError(f"{op} would write to a parameter")
         return op(*args, **kwargs)

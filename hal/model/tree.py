@@ -141,7 +141,7 @@ class Builder:
         for name in _attributes(container).keys() - set(keys.attributes):
             object.__delattr__(container, name)
         for name, value in zip(keys.attributes, values[len(items) :]):
-            if name in _slots(type(container)):
+            if name in slot_names(type(container)):
                 object.__setattr__(container, name, value)
             else:
                 vars(container)[name] = value
@@ -196,14 +196,15 @@ def _attributes(container: Any) -> dict[str, Any]:
     if isinstance(container, UserDict):
         # A tokenizer's output also holds native objects, which differ in every call.
         return {"data": found["data"]} if "data" in found else {}
-    slots = _slots(type(container))
+    slots = slot_names(type(container))
     if not slots:
         return found
     return {**found, **{name: getattr(container, name) for name in slots if hasattr(container, name)}}
 
 
 @_per_class
-def _slots(cls: type) -> tuple[str, ...]:
+def slot_names(cls: type) -> tuple[str, ...]:
+    """The attributes that its instances keep outside `__dict__`."""
     names = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
     return (*names, "default_factory") if issubclass(cls, defaultdict) else names
 
@@ -218,7 +219,7 @@ def _base(cls: type) -> Any:
     if base is not object:
         return base
     native = [c for c in cls.__mro__[:-1] if inspect.isbuiltin(vars(c).get("__new__"))]
-    return object if not native and (cls.__dictoffset__ or _slots(cls)) else None
+    return object if not native and (cls.__dictoffset__ or slot_names(cls)) else None
 
 
 def _identity(value: Any) -> Any:

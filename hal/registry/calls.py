@@ -12,11 +12,11 @@ import pluggy
 
 import hal
 from hal.contract.executable import Executable
-from hal.contract.host import installed
 from hal.contract.records import Backend, Batching, Device, Finding, Status, Table, Toolchain
 from hal.contract.request import Request
-from hal.contract.stages import stage
 from hal.errors import ArtifactError, CompileError, HalError, HalWarning, PluginError, UnavailableError, summarize
+from hal.stages import stage
+from hal.toolchain.host import installed
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from hal.contract.records import Device
 from hal.errors import ConfigError, HalError, UnavailableError, suggest
 from hal.registry.calls import Plugin
 from hal.registry.loading import registry
-from hal.registry.patience import Attempt
+from hal.registry.timeouts import TimedCall
 
 NO_DEVICE = "-"
 
@@ -16,7 +16,7 @@ NO_DEVICE = "-"
 def devices() -> list[Device]:
     """Every backend's devices. A backend with none, and a plugin that failed to load, gets a row with why."""
     loaded = registry()
-    probes = [(plugin, Attempt(plugin.devices)) for _, plugin in sorted(loaded.backends.items())]
+    probes = [(plugin, TimedCall(plugin.devices)) for _, plugin in sorted(loaded.backends.items())]
     rows = []
     for plugin, probe in probes:
         try:
@@ -33,7 +33,7 @@ def choose_device(plugin: Plugin, name: str | None) -> Device:
     """
     backend = plugin.backend
     try:
-        found = _finish(plugin, Attempt(plugin.devices))
+        found = _finish(plugin, TimedCall(plugin.devices))
     except UnavailableError:
         if name is not None and backend.device_kinds:
             _check_spelling(plugin, name, [])
@@ -85,7 +85,7 @@ def _check_spelling(plugin: Plugin, name: str, found: list[Device]) -> None:
         )
 
 
-def _finish(plugin: Plugin, probe: Attempt[list[Device]]) -> list[Device]:
+def _finish(plugin: Plugin, probe: TimedCall[list[Device]]) -> list[Device]:
     try:
         found = probe.result()
     except Exception as error:

@@ -12,7 +12,7 @@ from hal.contract.records import Backend
 from hal.errors import BackendNotFoundError, HalError, PluginError, UnavailableError, suggest, summarize
 from hal.registry.calls import Plugin
 from hal.registry.inspection import inspect_plugin, new_manager
-from hal.registry.patience import Attempt
+from hal.registry.timeouts import TimedCall
 
 ENTRY_POINT_GROUP = "hal"
 _DISTRIBUTION = "torch-hal"
@@ -63,10 +63,12 @@ class Registry:
         disabled = os.environ.get(_DISABLED, "").lower().replace(",", " ").split()
         points = _entry_points()
         self.faults += [Fault(point.name, origin, None) for point, origin in points if point.name.lower() in disabled]
-        imports = [(p, origin, Attempt(partial(_import, p))) for p, origin in points if p.name.lower() not in disabled]
-        for point, origin, attempt in imports:
+        imports = [
+            (p, origin, TimedCall(partial(_import, p))) for p, origin in points if p.name.lower() not in disabled
+        ]
+        for point, origin, call in imports:
             try:
-                self.add(*attempt.result(), point.name, origin)
+                self.add(*call.result(), point.name, origin)
             except Exception as error:
                 self.faults.append(Fault(point.name, origin, error))
         for name in disabled:  # A backend's name may differ from its entry point's.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import glob
 import hashlib
 import json
 import os
@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator
 
+from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -22,6 +23,8 @@ from hal.store.manifest import FORMAT, VERSION, Bundle, Manifest, checksum
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 * 2**20
 _FILE_NAME = r"[0-9a-f]{16}-\w[\w.-]*"
+# What a killed save leaves in a folder, and what a new volume has.
+_LEFTOVERS = rf"{_FILE_NAME}|\..*\.(partial|lock)|lost\+found"
 _AGAIN = "copy it again from its source, or compile and save the model again"
 
 
@@ -30,7 +33,7 @@ def check_destination(path: Path) -> None:
     with _writing(path):
         if not path.resolve().parent.is_dir():
             raise ArtifactError(f"{path} cannot be written: there is no folder {path.parent}", help="make it first")
-        if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or _is_artifact(path))):
+        if path.exists() and not (path.is_dir() and (_is_empty(path) or _is_artifact(path))):
             raise ArtifactError(
                 f"{path} exists and is not an artifact, so hal will not replace it",
                 help="remove it, or use another path",
@@ -41,49 +44,64 @@ def write(bundle: Bundle, path: Path) -> None:
     """Files are named by their content and the manifest moves last, so an old artifact is whole until a new one is."""
     check_destination(path)
     path = path.resolve()
-    with _writing(path), tempfile.TemporaryDirectory(".partial", f".{path.name[:100]}.", path.parent) as scratch:
-        staged = Path(scratch, "artifact")
-        staged.mkdir()
-        names = _fill(staged, bundle)
-        try:
-            staged.rename(path)
-        except OSError:
-            with _locked(path, fcntl.LOCK_EX):
-                check_destination(path)
-                old = _read_manifest(path).get("files", ())
-                for name in (*names, MANIFEST):
-                    shutil.move(str(staged / name), path / name)
-                for name in set(old).difference(names):
-                    if re.fullmatch(_FILE_NAME, name):
-                        (path / name).unlink(missing_ok=True)
+    # A folder that exists may be a mounted volume, into which nothing can be renamed from outside.
+    home, prefix = path if path.is_dir() else path.parent, f".{path.name[:100]}."
+    with _writing(path), _locked(home / f"{prefix}lock"):
+        if home != path and path.exists():  # Another save has just made it.
+            return write(bundle, path)
+        for folder in {home, path.parent}:
+            for abandoned in folder.glob(f"{glob.escape(prefix)}{'[!.]' * 8}.partial"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(".partial", prefix, home) as scratch:
+            staged = Path(scratch, "artifact")
+            staged.mkdir()
+            names = _fill(staged, bundle)
+            if home != path:
+                staged.rename(path)
+                return None
+            for name in (*names, MANIFEST):
+                (staged / name).replace(path / name)
+        for file in path.iterdir():
+            if re.fullmatch(_FILE_NAME, file.name) and file.name not in names:
+                file.unlink()
+    return None
 
 
 def read(path: Path) -> Bundle:
-    """The artifact, once every checksum holds."""
+    """The artifact, once every checksum holds. It takes no lock, so a read-only folder will do."""
     if not path.is_dir():
         problem = "is a file, and an artifact is a folder" if path.exists() else "does not exist"
         raise ArtifactError(f"{path} {problem}", help="name a folder made by save() or `hal compile -o`")
-    with reading(path), _locked(path, fcntl.LOCK_SH):
-        document = _read_manifest(path)
-        if document["version"] > VERSION:
-            raise ArtifactError(
-                f"{path} has version {document['version']} of the format, and this hal reads up to {VERSION}",
-                code="artifact-version",
-                help="upgrade hal",
-            )
-        for name in document["files"]:
-            _inside(path, name)
-        if document["checksum"] != checksum(document):
-            raise _damaged(path, f"{MANIFEST} was altered")
-        for name, digest in document["files"].items():
-            if _digest(path / name) != digest:
-                raise _damaged(path, f"{name} was truncated or altered")
-        manifest = Manifest.model_validate({name: document[name] for name in Manifest.model_fields})
-        weights = document["weights"]
-        if weights not in document["files"]:
-            raise _damaged(path, "its weights are not among its files")
-        files = {name: (path / name).read_bytes() for name in document["files"] if name != weights}
-        return Bundle(manifest, files, load_file(str(path / weights)))
+    with reading(path):
+        while True:
+            document = _read_manifest(path)
+            try:
+                return _read_files(path, document)
+            except (ArtifactError, OSError):
+                if _read_manifest(path) == document:  # Otherwise a save has just replaced it.
+                    raise
+
+
+def _read_files(path: Path, document: dict[str, Any]) -> Bundle:
+    if document["version"] > VERSION:
+        raise ArtifactError(
+            f"{path} has version {document['version']} of the format, and this hal reads up to {VERSION}",
+            code="artifact-version",
+            help="upgrade hal",
+        )
+    for name in document["files"]:
+        _inside(path, name)
+    if document["checksum"] != checksum(document):
+        raise _damaged(path, f"{MANIFEST} was altered")
+    for name, digest in document["files"].items():
+        if _digest(path / name) != digest:
+            raise _damaged(path, f"{name} was truncated or altered")
+    manifest = Manifest.model_validate({name: document[name] for name in Manifest.model_fields})
+    weights = document["weights"]
+    if weights not in document["files"]:
+        raise _damaged(path, "its weights are not among its files")
+    files = {name: (path / name).read_bytes() for name in document["files"] if name != weights}
+    return Bundle(manifest, files, load_file(str(path / weights)))
 
 
 @contextlib.contextmanager
@@ -115,7 +133,7 @@ def _fill(folder: Path, bundle: Bundle) -> list[str]:
     (folder / MANIFEST).write_text(json.dumps({**document, "checksum": checksum(document)}, indent=1))
     shutil.copymode(folder / MANIFEST, folder / weights)  # safetensors ignores the umask.
     for file in folder.iterdir():
-        with file.open("rb") as stream:
+        with file.open("r+b") as stream:
             os.fsync(stream.fileno())
     return list(digests)
 
@@ -133,6 +151,10 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return document
 
 
+def _is_empty(path: Path) -> bool:
+    return all(re.fullmatch(_LEFTOVERS, name) for name in os.listdir(path))
+
+
 def _is_artifact(path: Path) -> bool:
     try:
         return bool(_read_manifest(path))
@@ -141,8 +163,9 @@ def _is_artifact(path: Path) -> bool:
 
 
 def _inside(folder: Path, name: str) -> Path:
+    """A link may lead anywhere, as in the Hugging Face cache: what it leads to is used only if its checksum holds."""
     file = folder / name
-    if not (name == MANIFEST or re.fullmatch(_FILE_NAME, name)) or file.resolve().parent != folder.resolve():
+    if not (name == MANIFEST or re.fullmatch(_FILE_NAME, name)):
         raise _damaged(folder, f"the path {name!r} leaves its folder, or is not one that hal writes")
     if not file.is_file():
         raise _damaged(folder, f"{name} is missing")
@@ -162,15 +185,13 @@ def _damaged(path: object, problem: str) -> ArtifactError:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    """A lock on the folder itself leaves no file behind, and works where it is read-only."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
+def _locked(file: Path) -> Iterator[None]:
+    with FileLock(file):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                file.unlink()
 
 
 @contextlib.contextmanager

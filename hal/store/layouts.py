@@ -1,108 +1,100 @@
-"""Signatures, and the structure of arguments and results, as JSON."""
+"""Signatures, and the specs of calls and results, to and from their records in a manifest."""
 
 from __future__ import annotations
 
-import functools
 import json
-from collections import OrderedDict, namedtuple
-from typing import Any, ClassVar
+from collections import OrderedDict, deque
+from types import SimpleNamespace
+from typing import Any, Sequence
 
 import torch
 
-from hal.model.calls import Form
+from hal.model.calls import Call, CallSpec, Signature
 from hal.model.constants import decode, encode, imported, name_of, torch_constant
-from hal.model.flat import Outcome, Structure
-from hal.model.layout import Layout
+from hal.model.context import Context
+from hal.model.results import ResultSpec, Trim
+from hal.model.tensors import Strides, name_of_dtype
 from hal.model.tree import TENSOR, Keys, Node, constant, is_container
+from hal.store.manifest import LayoutRecord, NodeRecord, SignatureRecord, VariantRecord
+from hal.store.stand_ins import _blank_record as _blank_record  # Released pickles of results name it here.
+from hal.store.stand_ins import record_class, tuple_class
+
+_PLAIN_CLASSES = {name_of(cls): cls for cls in (dict, list, tuple, OrderedDict, deque, SimpleNamespace, torch.Size)}
 
 
-class Record(OrderedDict):  # type: ignore[type-arg]
-    """Stands in for a class that is not imported: a mapping with attribute access, and access by position."""
-
-    _stands_for: ClassVar[str] = ""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(
-                f"{type(self).__name__} has no {name!r}: it stands in for a class that is not imported"
-            )
-        return self[name]
-
-    def __getitem__(self, key: Any) -> Any:
-        by_position = isinstance(key, slice) or (isinstance(key, int) and key not in self)
-        return tuple(self.values())[key] if by_position else super().__getitem__(key)
-
-    def __reduce__(self) -> Any:
-        return _blank_record, (self._stands_for,), vars(self), None, iter(self.items())
+def plain_class(name: str) -> type | None:
+    """Like `imported`, but only for classes that do nothing with their data."""
+    return imported(name) if name.startswith("torch.return_types:") else _PLAIN_CLASSES.get(name)
 
 
-def _blank_record(name: str) -> Any:
-    return _record_class(name)()
-
-
-@functools.lru_cache(maxsize=None)
-def _record_class(name: str) -> type:
-    return type(_short(name), (Record,), {"_stands_for": name})
-
-
-def _short(name: str) -> str:
-    return name.rpartition(":")[2].rpartition(".")[2]
-
-
-def signature_text(signature: Any, any_float: bool = False) -> str:
-    """A call's signature, the same in every process. With `any_float`, floating-point dtypes are all alike."""
-    if isinstance(signature, str):
-        return signature
-    arguments, kinds, positions = signature
-    tensors = [
-        ["float" if any_float and dtype.is_floating_point else encode(dtype)["torch"], list(shape), str(device)]
-        for shape, dtype, device, _ in kinds
-    ]
-    nodes = [[name, _encode_node(node)] for name, node in arguments]
-    return json.dumps({"arguments": nodes, "positions": positions, "tensors": tensors}, sort_keys=True)
-
-
-def encode_layout(layout: Layout) -> dict[str, Any]:
-    """JSON for everything but the examples' values."""
-    form, outcome = layout.form, layout.outcome
-    return {
-        "arguments": [[name, _encode_node(node)] for name, node in zip(form.names, form.arguments)],
-        "keywords": sorted(form.keywords),
-        "positions": list(form.positions),
-        "inputs": [[encode(t.dtype)["torch"], list(t.shape), str(t.device)] for t in layout.inputs],
-        "result": _encode_node(outcome.structure.result),
-        "edits": [[number, _encode_node(node)] for number, node in outcome.structure.edits],
-        "results": [
-            [name, encode(dtype)["torch"], str(device)]
-            for name, dtype, device in zip(outcome.names, outcome.dtypes, outcome.devices)
-        ],
-        "picked": list(outcome.picked),
-        "mutated": list(outcome.mutated),
-        "sources": list(outcome.sources),
-        "reads_storage": outcome.reads_storage,
-        "loss": layout.loss,
-        "cuts": [list(cut) for cut in layout.cuts],
+def encode_signature(signature: Signature) -> SignatureRecord:
+    """It is the same in every process."""
+    record: SignatureRecord = {
+        "arguments": [(name, _encode_node(node)) for name, node in signature.arguments],
+        "positions": list(signature.positions),
+        "tensors": [(name_of_dtype(dtype), list(shape), str(device)) for shape, dtype, device, _ in signature.types],
     }
+    if signature.strides:
+        record["strides"] = list(signature.strides)
+    if signature.context != Context():
+        default, autocast = signature.context
+        record["context"] = name_of_dtype(default), [(device, name_of_dtype(dtype)) for device, dtype in autocast]
+    return record
 
 
-def decode_layout(data: dict[str, Any], state: tuple[str, ...]) -> Layout:
-    """The inverse of `encode_layout`, with zeros as examples."""
-    names = tuple(name for name, _ in data["arguments"])
-    nodes = tuple(_decode_node(node) for _, node in data["arguments"])
-    form = Form(names, nodes, frozenset(data["keywords"]), state, tuple(data["positions"]))
-    edits = tuple((number, _decode_node(node)) for number, node in data["edits"])
-    outcome = Outcome(
-        Structure(_decode_node(data["result"]), edits),
-        tuple(data["picked"]),
-        tuple(data["mutated"]),
-        tuple(data["sources"]),
-        names=tuple(name for name, _, _ in data["results"]),
-        dtypes=tuple(torch_constant(dtype) for _, dtype, _ in data["results"]),
-        devices=tuple(torch.device(device) for _, _, device in data["results"]),
-        reads_storage=data["reads_storage"],
+def key_of(record: SignatureRecord) -> str:
+    """For looking a signature up."""
+    return json.dumps(record, sort_keys=True)
+
+
+def encode_layout(call: Call, results: ResultSpec) -> LayoutRecord:
+    """Everything but the example's values."""
+    return LayoutRecord(
+        arguments=[(name, _encode_node(node)) for name, node in zip(call.spec.names, call.spec.arguments)],
+        keywords=sorted(call.spec.keywords),
+        positions=call.spec.positions,
+        inputs=[(name_of_dtype(tensor.dtype), list(tensor.shape), str(tensor.device)) for tensor in call.tensors],
+        result=_encode_node(results.result),
+        edits=[(number, _encode_node(node)) for number, node in results.edits],
+        results=list(zip(results.names, map(name_of_dtype, results.dtypes), map(str, results.devices))),
+        cuts=results.trims,
+        **{name: getattr(results, name) for name in _AS_THEY_ARE},
     )
-    inputs = [torch.zeros(shape, dtype=torch_constant(dtype)) for dtype, shape, _ in data["inputs"]]
-    return Layout(form, outcome, inputs, data["loss"], tuple(map(tuple, data["cuts"])))
+
+
+def decode_results(layout: LayoutRecord, find: Any) -> ResultSpec:
+    """`find` gives the classes that may be built; the others get stand-ins."""
+    return ResultSpec(
+        result=_decode_node(layout.result, find),
+        edits=tuple((number, _decode_node(node, find, exists=True)) for number, node in layout.edits),
+        names=tuple(name for name, _, _ in layout.results),
+        dtypes=tuple(torch_constant(dtype) for _, dtype, _ in layout.results),
+        devices=tuple(torch.device(device) for _, _, device in layout.results),
+        trims=tuple(Trim(*trim) for trim in layout.cuts),
+        **{name: getattr(layout, name) for name in _AS_THEY_ARE},
+    )
+
+
+def decode_call(record: VariantRecord, state: Sequence[str]) -> Call:
+    """With zeros as its tensors."""
+    saved, layout = record.signature, record.layout
+    default, autocast = saved.get("context", ("float32", []))
+    shared = (
+        layout.positions,
+        tuple((place, Strides(*strides)) for place, strides in saved.get("strides", ())),
+        Context(torch_constant(default), tuple((device, torch_constant(dtype)) for device, dtype in autocast)),
+    )
+    types = [(torch.Size(s), torch_constant(d), torch.device(where), torch.strided) for d, s, where in saved["tensors"]]
+    significant = tuple((name, _decode_node(node, imported)) for name, node in saved["arguments"])
+    nodes = {name: _decode_node(node, imported) for name, node in layout.arguments}
+    return Call(
+        Signature(significant, tuple(types), *shared),
+        CallSpec(tuple(nodes), tuple(nodes.values()), frozenset(layout.keywords), tuple(state), *shared),
+        [torch.zeros(shape, dtype=torch_constant(dtype)) for dtype, shape, _ in layout.inputs],
+    )
+
+
+_AS_THEY_ARE = ("picked", "mutated", "sources", "reads_storage", "loss", "carried")
 
 
 def _encode_node(node: Node) -> Any:
@@ -119,28 +111,21 @@ def _encode_node(node: Node) -> Any:
     return {**data, "items": encode(list(detail.items)), "attributes": list(detail.attributes), "maxlen": detail.maxlen}
 
 
-def _decode_node(data: Any) -> Node:
+def _decode_node(data: NodeRecord, find: Any, exists: bool = False) -> Node:
+    """A container that `exists` is the caller's, and is only filled."""
     if data == "tensor":
         return TENSOR
     if "reference" in data:
         return Node("reference", None, data["reference"])
     if "value" in data:
-        return constant(decode(data["value"]))
-    name, children = data["class"], tuple(map(_decode_node, data["children"]))
-    cls = imported(name)
-    if hasattr(cls, "__del__"):  # The data could make such an instance do anything as it dies.
-        cls = None
+        return constant(decode(data["value"], find))
+    name, children = data["class"], tuple(_decode_node(child, find) for child in data["children"])
+    cls = find(name)
     if "fields" in data:
-        if cls is None or not issubclass(cls, tuple):
-            cls = _tuple_class(name, tuple(data["fields"]))
-        return Node("tuple", cls, None, children)
-    keys = Keys(tuple(decode(data["items"])), tuple(data["attributes"]), data["maxlen"])
-    if cls is None or not is_container(cls):
-        cls, keys = _record_class(name), keys if keys.items else Keys(keys.attributes, (), None)
+        known = cls is not None and issubclass(cls, tuple) and not hasattr(cls, "__del__")
+        return Node("tuple", cls if known else tuple_class(name, tuple(data["fields"])), None, children)
+    keys = Keys(tuple(decode(data["items"], find)), tuple(data["attributes"]), data["maxlen"])
+    # With __del__, the data could make an instance do anything as it dies.
+    if cls is None or not is_container(cls) or hasattr(cls, "__del__"):
+        cls, keys = record_class(name), keys if keys.items or exists else Keys(keys.attributes, (), None)
     return Node("container", cls, keys, children)
-
-
-@functools.lru_cache(maxsize=None)
-def _tuple_class(name: str, fields: tuple[str, ...]) -> type:
-    base = namedtuple("Fields", fields, rename=True) if fields else tuple
-    return type(_short(name), (base,), {"_stands_for": name, "__slots__": ()})

@@ -3,16 +3,51 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
-from typing import TYPE_CHECKING, Any, Dict, List, Literal, NamedTuple, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, Literal, NamedTuple, Optional, Tuple, Union
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from typing_extensions import Annotated, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "hal-artifact"
 VERSION = 1
+
+_REQUIRED, _OTHER = "required", "other"
+
+Index = NonNegativeInt
+TensorType = Tuple[str, List[Index], str]
+"""A dtype, a shape and a device."""
+TensorName = Annotated[str, Field(pattern=r"^[^.]*(\.[^.]*){0,64}$")]
+
+NodeRecord = Union[Literal["tensor"], "BranchRecord"]
+BranchRecord = TypedDict(
+    "BranchRecord",
+    {
+        "reference": Index,  # A container that was met before;
+        "value": Any,  # or a constant;
+        "class": str,  # or an object:
+        "children": List[NodeRecord],
+        "fields": List[str],  # a tuple,
+        "items": List[Any],  # or a mutable container.
+        "attributes": List[str],
+        "maxlen": Optional[Index],
+    },
+    total=False,
+)
+
+
+class SignatureRecord(TypedDict):
+    """A `Signature`. Its strides and its context stand only where they are unusual."""
+
+    arguments: List[Tuple[str, NodeRecord]]
+    positions: List[Index]
+    tensors: List[TensorType]
+    strides: NotRequired[List[Tuple[Index, Tuple[Tuple[Index, ...], Tuple[Index, ...], Tuple[Index, ...]]]]]
+    context: NotRequired[Tuple[str, List[Tuple[str, str]]]]
 
 
 class _Record(BaseModel):
@@ -33,17 +68,55 @@ class ModelRecord(_Record):
     name: str
     parameters: List[Tuple[str, str, Any]]
     """Of forward: name, kind and default."""
-    tensors: Dict[str, TensorRecord]
+    tensors: Dict[TensorName, TensorRecord]
     state: List[str]
     mutating: bool
     pickle: Optional[str] = None
+
+    def forward_parameters(self) -> list[inspect.Parameter]:
+        """The inverse of `parameter_records`."""
+        defaults = {_REQUIRED: inspect.Parameter.empty, _OTHER: ...}
+        return [
+            inspect.Parameter(name, getattr(inspect.Parameter, kind), default=defaults.get(default, default))
+            for name, kind, default in self.parameters
+        ]
+
+
+def parameter_records(signature: inspect.Signature) -> list[tuple[str, str, Any]]:
+    """Of the defaults, only those matter that a call may spell out without changing its signature."""
+
+    def default(value: Any) -> Any:
+        simple = value is None or isinstance(value, bool)
+        return value if simple else _REQUIRED if value is inspect.Parameter.empty else _OTHER
+
+    return [(p.name, p.kind.name, default(p.default)) for p in signature.parameters.values()]
+
+
+class LayoutRecord(_Record):
+    """A `CallSpec` and a `ResultSpec`."""
+
+    arguments: List[Tuple[str, NodeRecord]]
+    keywords: List[str]
+    positions: Tuple[Index, ...]
+    inputs: List[TensorType]
+    result: NodeRecord
+    edits: List[Tuple[Index, NodeRecord]]
+    results: List[Tuple[str, str, str]]
+    """A name, a dtype and a device for each."""
+    picked: Tuple[Index, ...]
+    mutated: Tuple[Index, ...]
+    sources: Tuple[Index, ...]
+    reads_storage: bool
+    loss: Index
+    cuts: Tuple[Tuple[Index, Index, Index, int], ...]
+    carried: Tuple[Tuple[Index, Index], ...] = ()
 
 
 class VariantRecord(_Record):
     """One compiled signature. `graph`, and the values of `native`, name files."""
 
-    signature: Any
-    layout: Dict[str, Any]
+    signature: SignatureRecord
+    layout: LayoutRecord
     report: Dict[str, Any]
     graph: Optional[str] = None
     constants: List[TensorRecord] = []

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from hal.errors import ArtifactError
+from hal.model.shadow import slots
+from hal.model.tensors import plain, storage_of, view_of
 from hal.store.manifest import TensorRecord
+from hal.torch_internals import buffers_of, unsaved_buffers_of
 
 
 class TensorTable:
@@ -19,31 +22,34 @@ class TensorTable:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._keys: dict[int, tuple[str, Tensor]] = {}
+        self._keys: dict[Any, tuple[str, Tensor]] = {}
         self._storages: set[int] = set()
 
     def add(self, name: str, tensor: Tensor, kind: Any = "attribute") -> TensorRecord:
         """Store a tensor under `name`, unless it is here already."""
-        if id(tensor) not in self._keys:
+        if view_of(tensor) not in self._keys:
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
                 raise ArtifactError(f"{name} is sparse, quantized or meta, and cannot be saved", help="make it dense")
-            data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            if data.untyped_storage().data_ptr() in self._storages or data.untyped_storage().nbytes() > _size(data):
+            data = plain(tensor.detach().cpu())
+            if (
+                storage_of(data) in self._storages
+                or data.untyped_storage().nbytes() > data.numel() * data.element_size()
+            ):
                 data = data.clone()
-            self._storages.add(data.untyped_storage().data_ptr())
+            self._storages.add(storage_of(data))
             self.tensors[name] = torch.view_as_real(data) if data.is_complex() else data
-            self._keys[id(tensor)] = (name, tensor)
-        return TensorRecord(key=self._keys[id(tensor)][0], kind=kind, complex=tensor.is_complex())
+            self._keys[view_of(tensor)] = (name, tensor)
+        return TensorRecord(key=self._keys[view_of(tensor)][0], kind=kind, complex=tensor.is_complex())
 
     def add_model(self, model: nn.Module) -> dict[str, TensorRecord]:
         """Store all that the modules hold, under every name that they have."""
         records = {}
-        for name, module, key, tensor in _named_tensors(model):
-            if key in module._parameters:
-                kind = "parameter" if tensor.requires_grad else "frozen"
+        for name, (module, holder, key) in slots(model, repeats=True).items():
+            if isinstance(holder[key], nn.Parameter):
+                kind = "parameter" if holder[key].requires_grad else "frozen"
             else:
-                kind = "buffer" if key in module._buffers.keys() - module._non_persistent_buffers_set else "attribute"
-            records[name] = self.add(name, tensor, kind)
+                kind = "buffer" if key in buffers_of(module).keys() - unsaved_buffers_of(module) else "attribute"
+            records[name] = self.add(name, holder[key], kind)
         return records
 
 
@@ -61,7 +67,8 @@ def restore_tensors(records: Mapping[str, TensorRecord], tensors: Mapping[str, T
 
 def pickle_model(model: nn.Module, optimizer: Any) -> bytes:
     """The model and its optimizer, with a name in place of each of the model's tensors."""
-    names = {id(tensor): (name, str(tensor.device), vars(tensor)) for name, _, _, tensor in _named_tensors(model)}
+    tensors = {name: slot.tensor for name, slot in slots(model).items()}
+    names = {id(tensor): (name, str(tensor.device), vars(tensor)) for name, tensor in tensors.items()}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> Any:
@@ -84,17 +91,3 @@ def unpickle_model(data: bytes, tensors: Mapping[str, Tensor]) -> tuple[nn.Modul
 
     model, optimizer = Unpickler(io.BytesIO(data)).load()
     return model, optimizer
-
-
-def _named_tensors(model: nn.Module) -> list[tuple[str, nn.Module, str, Tensor]]:
-    return [
-        (f"{prefix}.{key}" if prefix else key, module, key, value)
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for holder in (module._parameters, module._buffers, vars(module))
-        for key, value in holder.items()
-        if isinstance(value, Tensor)
-    ]
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

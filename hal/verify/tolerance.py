@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from hal.torch_internals import OperatorMode, tree_map
 
 # Each is both the relative tolerance and the share of the output's scale that is the absolute one.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 NOISE_ALLOWANCE = 4
 """A result may be this many times as far from a more precise run as eager PyTorch itself is."""
+_FILL, _GAP = 5e3, 100
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,20 @@ class Difference:
     wrong: int
     """The number of elements outside the tolerance."""
     worst: tuple[int, ...] = ()
+
+
+class Widening(OperatorMode):
+    """For a more precise run: casts that the model makes itself, or autocast, go to `dtype` instead."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._wider = {narrow: dtype for narrow in TOLERANCES if TOLERANCES[narrow] > TOLERANCES[dtype]}
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten.view.dtype:
+            raise TypeError("the model reads the bits of its values")
+        args, kwargs = tree_map(lambda v: self._wider.get(v, v) if isinstance(v, torch.dtype) else v, (args, kwargs))
+        return op(*args, **kwargs)
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -48,11 +65,15 @@ def scale_of(expected: Tensor) -> float:
     sizes = sizes[(sizes > 0) & sizes.isfinite()]
     if not sizes.numel():
         return 0.0
+    if sizes.max() >= _FILL:  # A mask that was added to scores leaves many values, all far above the rest.
+        sizes = sizes.sort().values
+        gaps = ((sizes[1:] >= _FILL) & (sizes[1:] > _GAP * sizes[:-1])).nonzero()
+        sizes = sizes[: int(gaps[0]) + 1] if len(gaps) else sizes
     unfilled = sizes[sizes < sizes.max()]
     return float((unfilled if unfilled.numel() else sizes).median())
 
 
-def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, slack: float = 0.0) -> Difference:
+def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, slack: Any = 0.0) -> Difference:
     """Compare tensors of one shape. With `atol` as None it is `rtol` times the scale; `slack` adds to it."""
     actual, expected = numbers(actual), numbers(expected)
     if actual.numel() == 0:
@@ -63,7 +84,9 @@ def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, s
         if not error.max().isfinite():
             error = error.nan_to_num(torch.inf, torch.inf)
             error[(actual == expected) | (actual.isnan() & expected.isnan())] = 0
-        allowed = expected.abs().nan_to_num_(0, 0).mul_(rtol).add_((rtol * scale if atol is None else atol) + slack)
+        if atol is None:  # Devices flush subnormal numbers to zero.
+            atol = max(rtol * scale, torch.finfo(expected.dtype).tiny)
+        allowed = expected.abs().nan_to_num_(0, 0).mul_(rtol).add_(atol + slack)
     else:
         scale = 1.0
         error = torch.where(actual == expected, 0.0, (actual.double() - expected.double()).abs().clamp(min=1))
@@ -87,9 +110,17 @@ def is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtyp
     if not numbers(got).is_floating_point():
         flips = compare(eager, precise, rtol, None).wrong
         return compare(got, precise, rtol, None).wrong <= NOISE_ALLOWANCE * flips
-    noise = float((numbers(eager) - numbers(precise)).abs().nan_to_num(0, 0).max())
+    errors = (numbers(eager) - numbers(precise)).abs().nan_to_num(0, 0)
+    ordinary = is_ordinary(numbers(precise))
+    noise = float((errors * ordinary).max())
     if not eager.count_nonzero():
         # Terms that cancel exactly in eager leave a residue where a compiler fuses or reorders them.
         sizes = [numbers(t).abs().nan_to_num(0, 0).max() for t in inputs if t.is_floating_point() and t.numel()]
         noise = max(noise, torch.finfo(torch.float32).eps * min(1.0, float(max(sizes, default=0.0))))
-    return not compare(got, precise, rtol, None, slack=NOISE_ALLOWANCE * noise).wrong
+    slack = NOISE_ALLOWANCE * torch.where(ordinary, errors.new_tensor(noise), errors.max())
+    return not compare(got, precise, rtol, None, slack).wrong
+
+
+def is_ordinary(values: Tensor) -> Tensor:
+    """False where a value is so far above the typical, as under a mask, that its rounding says nothing of the rest."""
+    return values.abs() < 1e3 * (scale_of(values) or 1)

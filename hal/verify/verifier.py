@@ -1,4 +1,4 @@
-"""Verification: structure, shape, dtype, then values, on the examples and on a second input."""
+"""Verification: structure, shape, dtype, then values, on the examples and on further inputs."""
 
 from __future__ import annotations
 
@@ -10,20 +10,15 @@ import torch
 from torch import Tensor
 
 from hal.errors import HalError, PluginError, VerificationError, summarize
-from hal.model.calls import spec_of
-from hal.verify.second_input import second_input
-from hal.verify.tolerance import (
-    TOLERANCES,
-    Difference,
-    coarsest,
-    compare,
-    is_rounding,
-    numbers,
-    scale_of,
-)
+from hal.model.tensors import agree, name_of_dtype, spec_of
+from hal.verify.samples import DRAWS, Draw, Sampler
+from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_ordinary, is_rounding, numbers
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
+_REDRAWS = 3
+_MAX_SEPARATE_INPUTS = 8
+_NOTABLE = 1e-2
 _RUINED = 0.1
 _REMEDY = "try another route or backend; if a difference of this size is acceptable, set rtol and atol"
 
@@ -38,6 +33,7 @@ class Verdict:
     max_scaled_error: float | None = None
     """The largest error, as a share of its output's scale."""
     second_input: str | None = None
+    eager_error: float | None = None
 
 
 @dataclass
@@ -46,63 +42,147 @@ class Verifier:
 
     eager: Callable[[Sequence[Tensor], torch.dtype | None], Sequence[Tensor]]
     """Runs eager PyTorch: as the model is, or wholly in the given precision."""
-    examples: Sequence[Tensor]
+    sampler: Sampler
     expected: Sequence[Tensor]
-    input_names: Sequence[str]
     output_names: Sequence[str]
-    working: torch.dtype
-    """The coarsest type of the weights and inputs, or the config's precision if that is coarser."""
-    lowered: bool
-    """Whether the config's precision is coarser than the model's."""
+    computed: torch.dtype
+    """The coarsest type that eager computes anything in."""
+    precision: torch.dtype | None
     rtol: float | None
     atol: float | None
     random: bool
+    refusal: str = ""
+    """Why eager last rejected a further input."""
+
+    @property
+    def coarsest(self) -> torch.dtype:
+        """The coarsest type that the compiled model may compute in."""
+        return coarsest([self.computed, self.precision or self.computed])
 
     def verify(self, run: Run) -> Verdict:
         """Raise `VerificationError` unless `run` agrees with eager."""
-        first = self._run(run, self.examples)
+        examples = self.sampler.examples
+        first = self._run(run, examples)
         if self.random:
             self._check_kinds(first, self.expected, "the examples")
             return Verdict(reason="the model is random in eval mode, so only shapes and dtypes were compared")
-        differences = self._judge(first, self.expected, self.examples, "the examples")
-        varied = second_input(self.examples, self.input_names)
-        try:
-            expected = self.eager(varied, None)
-        except Exception as error:
-            second = f"skipped, as eager PyTorch rejects it ({summarize(error)})"
-        else:
-            kept = [result.clone() for result in first]
+        kept = [result.clone() for result in first]
+        verdict = self._passed(self.judge(first, self.expected, examples, "the examples"))
+        unchanged = every = [index for index, tensor in enumerate(examples) if tensor.numel()]
+        for draw in DRAWS if every else ():
             try:
-                actual = self._run(run, varied)
-            except PluginError:
-                raise
-            except HalError as error:
-                message = f"the compiled model fails on a second input that eager accepts: {error.message}"
-                raise VerificationError(message, help="try another route or backend") from error
-            if not all(map(_identical, first, kept)):
+                inputs = self._try(run, draw, 0)
+            except VerificationError:
+                # Rounding may by chance tip one comparison, as in an argmax. A fault shows again.
+                for seed in range(1, 1 + _REDRAWS):
+                    inputs = self._try(run, draw, seed)
+            if not agree(first, kept, 0.0):
                 raise _breach("a later call overwrote an earlier result")
-            differences += self._judge(actual, expected, varied, "a second input")
-            second = "checked"
-        return _passed(differences, second)
+            unchanged = [index for index in unchanged if agree([inputs[index]], [examples[index]], 0.0)]
+        why = f": eager PyTorch rejects other values ({self.refusal})" if self.refusal else ""
+        names = ", ".join(self.sampler.names[index] for index in unchanged) or "a call without tensors"
+        verdict.second_input = f"{'skipped' if unchanged == every else 'partial'}, as {names:.200} did not vary{why}"
+        if every and not unchanged:
+            verdict.second_input = "checked"
+        return verdict
 
     def verify_once(self, run: Run) -> Verdict:
         """As `verify`, on the examples alone: a training step changes the model that a second would meet."""
-        differences = self._judge(self._run(run, self.examples), self.expected, self.examples, "the examples")
-        return _passed(differences, "not used in training")
+        examples = self.sampler.examples
+        verdict = self._passed(self.judge(self._run(run, examples), self.expected, examples, "the examples"))
+        verdict.second_input = "not used in training"
+        return verdict
 
-    def agree(self, actual: Sequence[Tensor], expected: Sequence[Tensor], where: str) -> None:
-        """Raise unless two of eager's own results are alike."""
+    def sample(self, draw: Draw, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
+        """Inputs with as many of their tensors drawn anew as eager accepts, and its results."""
+        drawn = self.sampler.draw(draw, seed)
+        found = self._accepted(drawn)
+        if found is None:
+            found = self._accepted(self.sampler.nearby(seed + DRAWS.index(draw) * (1 + _REDRAWS)))
+            for index in range(min(len(drawn), _MAX_SEPARATE_INPUTS) * (len(drawn) > 1)):
+                base = found[0] if found else self.sampler.examples
+                found = self._accepted([*base[:index], drawn[index], *base[index + 1 :]]) or found
+        return found
+
+    def judge(
+        self, actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor], where: str
+    ) -> list[Difference]:
+        """Raise unless each result is within its tolerance, or as near to a more precise run as eager is."""
         self._check_kinds(actual, expected, where)
-        for name, got, want in zip(self.output_names, actual, expected):
-            rtol = TOLERANCES[coarsest([self.working, want.dtype])] if self.rtol is None else self.rtol
-            difference = compare(got, want, rtol, self.atol)
+        overridden = self.rtol is not None or self.atol is not None
+        rounding: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
+        differences = []
+        for index, (got, want) in enumerate(zip(actual, expected)):
+            working = coarsest([want.dtype, *([self.coarsest] if overridden or self._lowered else [])])
+            difference = compare(got, want, TOLERANCES[working] if self.rtol is None else self.rtol, self.atol)
+            differences.append(difference)
+            if difference.wrong and not overridden:
+                rounding = rounding or self._eager_rounding(inputs, expected)
+                coarse, precise = rounding[0][index], rounding[1][index]
+                # A coarser type somewhere in the model loosens only the results that its rounding reaches.
+                if coarse is precise or _differ(coarse, precise, TOLERANCES[working] / 100):
+                    working = coarsest([working, self.coarsest])
+                difference = compare(got, want, TOLERANCES[working], None)
+                excusable = not (self._lowered and _is_ruined(coarse, precise))
+                if excusable and is_rounding(got, coarse, precise, working, inputs):
+                    continue
             if difference.wrong:
-                raise self._mismatch(name, where, got, want, difference, rtol)
+                rtol = TOLERANCES[working] if self.rtol is None else self.rtol
+                raise self._mismatch(self.output_names[index], where, got, want, difference, rtol)
+        return differences
+
+    @property
+    def _lowered(self) -> bool:
+        """Whether the config asks for a 16-bit precision that is not the model's own."""
+        return self.coarsest != self.computed
+
+    def _try(self, run: Run, draw: Draw, seed: int) -> Sequence[Tensor]:
+        """Compare on one further input, and return it; or return the examples, if there is none to be had."""
+        inputs, expected = self.sample(draw, seed) or (self.sampler.examples, None)
+        if expected is None:
+            return inputs
+        where = f"a second input ({draw.name})"
+        try:
+            actual = self._run(run, inputs)
+        except PluginError:
+            raise
+        except HalError as error:
+            message = f"the compiled model fails on {where} that eager accepts: {error.message}"
+            raise VerificationError(message, help="try another route or backend") from error
+        try:
+            self.judge(actual, expected, inputs, where)
+        except VerificationError:
+            if self._lowered and any(map(_is_ruined, *self._eager_rounding(inputs, expected))):
+                return self.sampler.examples  # These values are too much for the precision, unlike the caller's.
+            raise
+        return inputs
+
+    def _accepted(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
+        try:
+            results = self.eager(inputs, None)
+            for name, result, example in zip(self.output_names, results, self.expected):
+                if any(
+                    test(numbers(result)).any() > test(numbers(example)).any() for test in (torch.isnan, torch.isinf)
+                ):
+                    raise FloatingPointError(f"{name} is no longer finite")
+        except Exception as error:
+            self.refusal = summarize(error)
+            return None
+        return inputs, results
+
+    def _passed(self, differences: list[Difference]) -> Verdict:
+        """The errors are those on the examples."""
+        scaled = max((d.largest / d.scale for d in differences if d.scale), default=0.0)
+        verdict = Verdict(True, None, max((d.largest for d in differences), default=0.0), scaled)
+        if scaled > _NOTABLE and TOLERANCES[self.computed] > TOLERANCES[torch.float32] and not self._lowered:
+            pairs = zip(*self._eager_rounding(self.sampler.examples, self.expected))
+            verdict.eager_error = max(compare(a, b, 0, 0).largest for a, b in pairs if a.shape == b.shape) or None
+        return verdict
 
     def _run(self, run: Run, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         copies = [tensor.clone() for tensor in inputs]
         results = run(copies)
-        if not all(map(_identical, copies, inputs)):
+        if not agree(copies, inputs, 0.0):
             raise _breach("the executable wrote to its inputs")
         return results
 
@@ -115,37 +195,14 @@ class Verifier:
                     help="try another route or backend",
                 )
 
-    def _judge(
-        self, actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor], where: str
-    ) -> list[Difference]:
-        self._check_kinds(actual, expected, where)
-        overridden = self.rtol is not None or self.atol is not None
-        rounding: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
-        differences = []
-        for index, (got, want) in enumerate(zip(actual, expected)):
-            working = coarsest([self.working, want.dtype])
-            rtol = TOLERANCES[working] if self.rtol is None else self.rtol
-            difference = compare(got, want, rtol, self.atol)
-            if difference.wrong and not overridden:
-                rounding = rounding or self._eager_rounding(inputs, expected)
-                coarse, precise = rounding[0][index], rounding[1][index]
-                excusable = not (self.lowered and _is_ruined(coarse, precise))
-                if excusable and is_rounding(got, coarse, precise, working, inputs):
-                    differences.append(difference)
-                    continue
-            if difference.wrong:
-                raise self._mismatch(self.output_names[index], where, got, want, difference, rtol)
-            differences.append(difference)
-        return differences
-
     def _eager_rounding(
         self, inputs: Sequence[Tensor], expected: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Eager's results at the working precision, and at a finer one. Not every model runs at both."""
         with contextlib.suppress(Exception):
-            if self.lowered:
-                return self.eager(inputs, self.working), expected
-            coarse = TOLERANCES[self.working] > TOLERANCES[torch.float32]
+            if self._lowered:
+                return self.eager(inputs, self.coarsest), expected
+            coarse = TOLERANCES[self.computed] > TOLERANCES[torch.float32]
             return expected, self.eager(inputs, torch.float32 if coarse else torch.float64)
         return expected, expected
 
@@ -159,10 +216,10 @@ class Verifier:
             atol = rtol * difference.scale if self.atol is None else self.atol
             notes.append(f"a typical value is {difference.scale:.3g}; the tolerance is rtol={rtol:g}, atol={atol:.3g}")
             remedy = _REMEDY
-        if self.lowered:
+        if self._lowered:
             overflow = values.isfinite().sum() < numbers(want).isfinite().sum()
             cause = "overflows" if overflow else "may lose too much"
-            remedy = f"the model {cause} in {str(self.working).replace('torch.', '')}: use a wider precision"
+            remedy = f"the model {cause} in {name_of_dtype(self.coarsest)}: use a wider precision"
         return VerificationError(
             f"{name} differs from eager PyTorch on {where}: {difference.wrong:,} of {values.numel():,} values,"
             f" by up to {difference.largest:.3g}",
@@ -171,13 +228,8 @@ class Verifier:
         )
 
 
-def _passed(differences: list[Difference], second: str) -> Verdict:
-    return Verdict(
-        verified=True,
-        max_abs_error=max((d.largest for d in differences), default=0.0),
-        max_scaled_error=max((d.largest / d.scale for d in differences if d.scale), default=0.0),
-        second_input=second,
-    )
+def _differ(first: Tensor, second: Tensor, rtol: float) -> bool:
+    return first.shape != second.shape or bool(compare(first, second, rtol, None).wrong)
 
 
 def _is_ruined(coarse: Tensor, precise: Tensor) -> bool:
@@ -185,12 +237,8 @@ def _is_ruined(coarse: Tensor, precise: Tensor) -> bool:
     coarse, precise = numbers(coarse), numbers(precise)
     if not precise.is_floating_point() or coarse.shape != precise.shape:
         return False
-    usable = precise.abs() < 1e4 * (scale_of(precise) or 1)
+    usable = is_ordinary(precise)
     return not (coarse - precise)[usable].norm() <= _RUINED * precise[usable].norm()
-
-
-def _identical(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first, second) or not compare(first, second, 0.0, 0.0).wrong
 
 
 def _breach(problem: str) -> PluginError:

@@ -10,7 +10,7 @@ import engines
 import torch
 
 import hal
-from hal.facade.timing import interleaved
+from hal.bench.timing import interleaved
 
 
 def main(names):

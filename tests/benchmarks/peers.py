@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hal
-from hal.facade.timing import interleaved
+from hal.bench.timing import interleaved
 
 PEERS = ["eager", "Inductor", "ONNX Runtime", "OpenVINO"]
 ROUNDS = {1: 20, 8: 7}

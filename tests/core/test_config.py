@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hal
+from hal.api.configuring import resolve_config
 from hal.config.files import read_mapping
 from hal.config.specs import parse_spec
-from hal.facade.configuring import resolve_config
 from support.models import mlp
 
 FILES = {

@@ -1,4 +1,4 @@
-"""Imports point one way: command line -> facade -> contract <- plugins."""
+"""Imports point one way: command line -> api -> runtime -> compiler -> contract <- plugins."""
 
 import ast
 import re
@@ -11,6 +11,9 @@ ROOT = Path(__file__).parents[2]
 # A package imports only those that stand before it.
 LAYERS = [
     "errors",
+    "stages",
+    "torch_internals",
+    "toolchain",
     "contract",
     "config",
     "model",
@@ -19,7 +22,10 @@ LAYERS = [
     "store",
     "registry",
     "plugin",
-    "facade",
+    "compiler",
+    "runtime",
+    "bench",
+    "api",
     "dynamo",
     "conformance",
     "demo",

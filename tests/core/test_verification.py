@@ -6,7 +6,6 @@ from torch import nn
 
 import hal
 from hal.conformance.case import Function
-from hal.verify.second_input import second_input
 from hal.verify.tolerance import TOLERANCES, compare
 from support.models import mlp
 
@@ -83,16 +82,6 @@ def test_second_input_that_eager_rejects_is_reported():
     assert report.verified
     assert "skipped" in report.second_input
     assert "unsorted" in report.second_input
-
-
-def test_second_input_varies_data_and_keeps_masks():
-    ids, ones = torch.arange(20), torch.ones(20)
-    masks = [ids % 2, ids > 3, torch.where(ids > 3, 0.0, float("-inf"))]
-    varied = second_input([ids, ones, ones * 0, *masks], ["ids", "x", "y", "attention_mask", "a", "b"])
-    assert not varied[0].equal(ids)
-    assert varied[0].sort().values.equal(ids)
-    assert len(varied[1].unique()) == len(varied[2].unique()) == 20
-    assert all(map(torch.equal, varied[3:], masks))
 
 
 def test_model_that_is_random_in_eval_is_not_called_verified():

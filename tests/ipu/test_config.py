@@ -3,7 +3,7 @@ import json
 import pytest
 
 import hal
-from hal.facade.configuring import resolve_config
+from hal.api.configuring import resolve_config
 from hal_ipu import IpuOptions
 from hal_ipu.config.settings import settings_for
 from support.ipu import chain, weightless

@@ -20,7 +20,8 @@ def compile_request(request: Request) -> MhloExecutable:
     graph, interface = lower_request(request)
     with Workspace(request.timeout) as workspace:
         with stage("torch-mlir"):
-            texts = {"torch": mlir.import_graph(graph)}
+            aliases = interface.positions(request.carried) if route.runtime == "xla" else None
+            texts = {"torch": mlir.import_graph(graph, aliases)}
             text = mlir.text_at("stablehlo" if route.runtime == "xla" else "linalg", texts, route, workspace)
             if "stablehlo.scatter" in text:  # linalg has no scatter, so IREE lowers such a program itself.
                 text = texts["stablehlo"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,8 +14,14 @@ from hal.plugin import Executable, IndexRangeError, Request
 from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.preparing import Recipe, follow
-from hal_mhlo.lowering.tracing import carried, uncarried
+from hal_mhlo.lowering.tracing import from_machine_type, machine_typed
 from hal_mhlo.runtimes.runtime import Runtime
+
+
+class _Handle(NamedTuple):
+    buffer: Any
+    like: Tensor
+    """A meta tensor with the shape and dtype that the model sees."""
 
 
 class MhloExecutable(Executable):
@@ -26,33 +32,49 @@ class MhloExecutable(Executable):
         self._interface = interface
         self._runtime = runtime
         self._inputs, self._draws = interface.inputs, interface.draws or ()
-        self._direct = all(result.numel() and carried(result) is result for result in interface.results)
-        ordinary = [index for index, tensor in enumerate(request.inputs or ()) if carried(tensor) is tensor]
+        direct = all(result.numel() and machine_typed(result) is result for result in interface.results)
+        ordinary = [index for index, tensor in enumerate(request.inputs or ()) if machine_typed(tensor) is tensor]
         taken = len(request.inputs or ()) == len(ordinary) and self._inputs == ordinary
-        self._as_they_are = self._direct and taken and not (self._draws or interface.checks)
+        self._as_they_are = direct and taken and not (self._draws or interface.checks or request.carried)
+        self._carried = request.carried
         graph = request.graph()
         self._weights = graph.weights
         self._places = graph.places({check.node for check in interface.checks if check.node})
         self.refresh(request)
 
-    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self._as_they_are and self._runtime is not None:
-            return self._runtime.execute(self._resident, inputs)
-        results = []
-        if self._runtime is not None:
-            fresh = [carried(inputs[index]) for index in self._inputs]
-            for draw in self._draws:
-                fresh.append(carried(draw().contiguous()))
-            results = self._runtime.execute(self._resident, fresh)
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        runtime = self._runtime
+        if self._as_they_are and runtime is not None:
+            return runtime.execute(self._resident, inputs)
+        fresh = [inputs[index] for index in self._inputs] + [draw().contiguous() for draw in self._draws]
+        if runtime is None:
+            results: list[Any] = []
+        elif not self._carried:
+            results = runtime.execute(self._resident, [*map(machine_typed, fresh)])
+        else:
+            buffers = [
+                each.buffer if isinstance(each, _Handle) else runtime.upload(machine_typed(each)) for each in fresh
+            ]
+            kept = self._interface.positions(self._carried).values()
+            returned = zip(runtime.execute_buffers(self._resident + buffers), self._interface.returned())
+            results = [b if place in kept else runtime.download(b, like) for place, (b, like) in enumerate(returned)]
         if self._interface.checks:
             self._enforce(results.pop().tolist())
-        if self._direct:
-            return results
-        computed = iter(results)
+        computed, handles = iter(results), {result for _, result in self._carried}
         return [
-            uncarried(next(computed), like.dtype) if like.numel() else torch.empty(like.shape, dtype=like.dtype)
-            for like in self._interface.results
+            (_Handle(next(computed), like) if place in handles else from_machine_type(next(computed), like.dtype))
+            if like.numel()
+            else torch.empty(like.shape, dtype=like.dtype)
+            for place, like in enumerate(self._interface.results)
         ]
+
+    def put(self, tensor: Tensor) -> _Handle:
+        assert self._runtime is not None
+        return _Handle(self._runtime.upload(machine_typed(tensor).clone()), torch.empty_like(tensor, device="meta"))
+
+    def get(self, handle: _Handle) -> Tensor:
+        assert self._runtime is not None
+        return from_machine_type(self._runtime.download(handle.buffer, machine_typed(handle.like)), handle.like.dtype)
 
     def refresh(self, request: Request) -> bool:
         runtime, recipes = self._runtime, self._interface.resident
@@ -73,7 +95,9 @@ class MhloExecutable(Executable):
 
         def tensor(kind: str, position: int) -> Tensor:
             found = self._interface.constants[position] if kind == "constant" else self._weights[position]
-            return carried((found if isinstance(found, Tensor) else found.read(request.module)).cpu().resolve_conj())
+            return machine_typed(
+                (found if isinstance(found, Tensor) else found.read(request.module)).cpu().resolve_conj()
+            )
 
         def identity(kind: str, position: int) -> Any:
             if kind == "weight" and self._weights[position].constant is None:

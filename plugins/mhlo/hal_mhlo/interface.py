@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.preparing import Recipe
-from hal_mhlo.lowering.tracing import carried
+from hal_mhlo.lowering.tracing import machine_typed
 
 
 class Check(NamedTuple):
@@ -43,7 +43,12 @@ class Interface:
     def returned(self) -> list[Tensor]:
         """A meta tensor for each result of the program itself."""
         flags = torch.empty(len(self.checks), dtype=torch.int32, device="meta")
-        return [carried(like) for like in (*self.results, flags) if like.numel()]
+        return [machine_typed(like) for like in (*self.results, flags) if like.numel()]
+
+    def positions(self, carried: Sequence[tuple[int, int]]) -> dict[int, int]:
+        """For each carried input's argument in the program, its result there."""
+        returned = [index for index, like in enumerate(self.results) if like.numel()]
+        return {len(self.resident) + self.inputs.index(index): returned.index(result) for index, result in carried}
 
     def to_files(self) -> dict[str, bytes]:
         """The inverse of `from_files`."""

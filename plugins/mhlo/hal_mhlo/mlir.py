@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from pathlib import Path
+from typing import Mapping
 
 from torch import fx
 
@@ -25,8 +26,8 @@ _STABLEHLO_TO_LINALG = "stablehlo-convert-to-signless,stablehlo-legalize-to-lina
 _TRACE_PASSES = ["--mlir-disable-threading", "--mlir-print-ir-before-all"]
 
 
-def import_graph(graph: fx.Graph) -> str:
-    """The graph in the torch dialect, as the function `main`."""
+def import_graph(graph: fx.Graph, aliases: Mapping[int, int] | None = None) -> str:
+    """The graph in the torch dialect, as the function `main`. `aliases` lets XLA write results over arguments."""
     from torch_mlir import ir
     from torch_mlir.dialects import torch as torch_dialect
     from torch_mlir.extras.fx_importer import FxImporter
@@ -35,7 +36,12 @@ def import_graph(graph: fx.Graph) -> str:
     context.enable_multithreading(False)
     torch_dialect.register_dialect(context)
     importer = FxImporter(context=context)
-    importer.import_stateless_graph(graph, func_name="main")
+    main = importer.import_stateless_graph(graph, func_name="main")
+    if aliases:
+        with context:
+            marks = {i: {"tf.aliasing_output": ir.Attribute.parse(f"{result} : i32")} for i, result in aliases.items()}
+            count = len(main.regions[0].blocks[0].arguments)
+            main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(marks.get(i, {})) for i in range(count)])
     return str(importer.module)
 
 

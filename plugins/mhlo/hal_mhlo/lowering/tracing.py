@@ -145,7 +145,7 @@ class Tracer:
         key = (core.dtype, core.shape, hashlib.blake2b(data.numpy().data).digest())
         if key not in self._known:
             if core.dim() == 0:
-                node = self.graph.call_function(aten.lift_fresh_copy.default, (carried(core),))
+                node = self.graph.call_function(aten.lift_fresh_copy.default, (machine_typed(core),))
             else:
                 node = self.graph.placeholder(f"constant_{len(self.constants)}")
                 node.meta["fixed"] = True
@@ -166,15 +166,15 @@ class Tracer:
         return [self._argument(item) for item in arg] if isinstance(arg, (list, tuple)) else arg
 
 
-def carried(tensor: Tensor) -> Tensor:
+def machine_typed(tensor: Tensor) -> Tensor:
     """A tensor as programs take it: uint8 as int8, and complex numbers as pairs in a last dimension."""
     if tensor.is_complex():
         return torch.view_as_real(tensor)
     return tensor.view(torch.int8) if tensor.dtype == torch.uint8 else tensor
 
 
-def uncarried(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The inverse of `carried`."""
+def from_machine_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `machine_typed`."""
     return torch.view_as_complex(tensor) if dtype.is_complex else tensor.view(dtype)
 
 

@@ -44,4 +44,5 @@ def lower(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     if expected.numel() == 0:
         return torch.empty(expected.shape, dtype=expected.dtype)
     blank = tree_map_only(Value, lambda value: torch.empty(value.shape, dtype=value.dtype), args)
-    return tracer.draw(lambda: op(*blank, **kwargs), expected.shape, expected.dtype)
+    dtype = expected.dtype  # The default dtype may be another by the time of a call.
+    return tracer.draw(lambda: op(*blank, **kwargs).to(dtype), expected.shape, expected.dtype)

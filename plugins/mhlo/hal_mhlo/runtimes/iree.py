@@ -44,7 +44,7 @@ _ELEMENT_TYPES = {
 @dataclass
 class _Buffer:
     view: Any
-    owner: Tensor
+    owner: Tensor | None = None
 
 
 class IreeRuntime:
@@ -85,19 +85,35 @@ class IreeRuntime:
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end."""
-        buffers = resident + [self.upload(tensor) for tensor in inputs]
+        views = self._invoke(resident + [self.upload(tensor) for tensor in inputs])
+        return [self.download(_Buffer(view), like) for view, like in zip(views, self._results)]
+
+    def execute_buffers(self, buffers: list[Any]) -> list[Any]:
+        """Run to the end. IREE may hand an argument back as a result, which is then copied."""
+        spans = [(b.owner.data_ptr(), b.owner.data_ptr() + b.owner.nbytes) for b in buffers if b.owner is not None]
+        results = []
+        for view, like in zip(self._invoke(buffers), self._results):
+            address = _bytes(view, like).ctypes.data
+            borrowed = any(start <= address < end for start, end in spans)
+            results.append(self.upload(self.download(_Buffer(view), like)) if borrowed else _Buffer(view))
+        return results
+
+    def download(self, buffer: Any, like: Tensor) -> Tensor:
+        """A copy, since a result may be an argument's own buffer."""
+        memory = torch.from_numpy(_bytes(buffer.view, like).copy())
+        return (memory & 1 if like.dtype == torch.bool else memory).view(like.dtype).view(like.shape)
+
+    def _invoke(self, buffers: list[Any]) -> list[Any]:
         arguments, returned = rt.VmVariantList(len(buffers)), rt.VmVariantList(len(self._results))
         for buffer in buffers:
             arguments.push_ref(buffer.view)
         with self._turn:
             self._context.invoke(self._main, arguments, returned)
-        return [_copy_out(returned.get_as_object(i, rt.HalBufferView), like) for i, like in enumerate(self._results)]
+        return [returned.get_as_object(index, rt.HalBufferView) for index in range(len(self._results))]
 
 
-def _copy_out(view: Any, like: Tensor) -> Tensor:
-    """A copy, since a result may be an argument's own buffer."""
-    memory = torch.from_numpy(view.map().asarray([like.numel() * like.element_size()], numpy.dtype("uint8")).copy())
-    return (memory & 1 if like.dtype == torch.bool else memory).view(like.dtype).view(like.shape)
+def _bytes(view: Any, like: Tensor) -> Any:
+    return view.map().asarray([like.nbytes], numpy.dtype("uint8"))
 
 
 @functools.lru_cache(maxsize=None)

@@ -29,6 +29,12 @@ class Runtime(Protocol):
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end on buffers and then tensors, and return results that nothing else refers to."""
 
+    def execute_buffers(self, buffers: list[Any]) -> list[Any]:
+        """Run to the end, and leave the results on the device, in memory that no argument's tensor has."""
+
+    def download(self, buffer: Any, like: Tensor) -> Tensor:
+        """A copy of a buffer on the host. `like` has its shape and dtype."""
+
 
 def runtime_class(name: str) -> type[Runtime]:
     """Import one runtime, and not the other."""

@@ -67,6 +67,16 @@ class XlaRuntime:
         self._idle.append((copies, buffers))
         return results
 
+    def execute_buffers(self, buffers: list[Any]) -> list[Any]:
+        """Run to the end. An argument that the program aliases to a result is used up."""
+        with jax.enable_x64(True):
+            return [result.block_until_ready() for result in self._executable.execute(buffers)]
+
+    def download(self, buffer: Any, like: Tensor) -> Tensor:
+        """A copy, since a later call may write to the buffer."""
+        with jax.enable_x64(True):
+            return _tensor(buffer).clone() if self._on_cpu else _tensor(jax.device_put(buffer, self._host))
+
     def _execute_large(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         with jax.enable_x64(True):
             results = self._executable.execute(resident + [self._buffer(tensor) for tensor in inputs])

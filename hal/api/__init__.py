@@ -1,0 +1,1 @@
+"""`hal.compile`, `hal.load` and `hal.check`, and what they return."""

@@ -1,0 +1,228 @@
+"""`backend="auto"`: compile on everything that is usable here, and keep the fastest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import statistics
+import threading
+from dataclasses import asdict, replace
+from typing import Any, Iterator, Mapping, Sequence
+
+from torch import nn
+
+from hal.bench.timing import interleaved
+from hal.compiler.report import Candidate, Report
+from hal.compiler.selection import Selection, select
+from hal.config.schema import Config
+from hal.errors import CompileError, ConfigError, ExecutionError, HalError, UnavailableError, suggest
+from hal.model.calls import Binder
+from hal.model.examples import example_arguments
+from hal.model.isolation import isolated
+from hal.model.saved import read_source
+from hal.model.shadow import slots
+from hal.registry.discovery import devices
+from hal.registry.loading import registry
+from hal.runtime.program import Program
+from hal.runtime.variants import Variants
+from hal.stages import stage, task
+from hal.store import cache
+
+AUTO = "auto"
+_ROUNDS, _CLOSE_ROUNDS = 3, 12
+_CLOSE = 1.3
+_CHOICE = "choice.json"
+
+
+class Chooser:
+    """Chooses once, on the examples or at the first call. Later signatures stay with that choice."""
+
+    def __init__(self, model: nn.Module, config: Config) -> None:
+        check_auto(config)
+        self.model = model
+        self.config = config
+        self.chosen: Program | None = None
+        self.report = Report(AUTO, "", reason="it compiles at the first call")
+        self._closed = False
+        self._lock = threading.Lock()
+        if config.inputs is not None:
+            self.choose(*example_arguments(config.inputs, model, 1))
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the chosen program, choosing it first if need be."""
+        return (self.chosen or self.choose(args, kwargs))(args, kwargs)
+
+    def close(self) -> None:
+        """Refuse later calls."""
+        self._closed = True
+
+    def choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        """The fastest program for a call like this one."""
+        with self._lock:
+            if self._closed:
+                raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+            if self.chosen is None:
+                selections, absent = candidates(self.model, self.config)
+                key = self._key(selections, args, kwargs)
+                found = self._remembered(key, selections, args, kwargs) or self._race(selections, absent, args, kwargs)
+                self.chosen, rows = found
+                self.chosen.variants.candidates = self.chosen.variants.report.candidates = rows
+                if key is not None:
+                    cache.keep(key, {_CHOICE: json.dumps([asdict(row) for row in rows]).encode()})
+            return self.chosen
+
+    def _start(self, selection: Selection, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        """The route is tried alone; for later signatures it is only the first choice."""
+        program = Program(selection, read_source(self.model, False, None))
+        program.change(Variants.start)
+        program.prepare(args, kwargs)
+        if self.config.route is None:
+            selection.preferred_route = selection.config.route
+            selection.config = selection.config.model_copy(update={"route": None})
+        return program
+
+    def _race(
+        self, selections: list[Selection], absent: list[Candidate], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Program, list[Candidate]]:
+        """Each candidate meets the best so far, so that only two are in memory at once."""
+        best: tuple[Program, Candidate] | None = None
+        rows, errors = [], []
+        for number, selection in enumerate(selections):
+            row = candidate_of(selection)
+            rows.append(row)
+            try:
+                with task("candidate", number, len(selections)), contextlib.ExitStack() as undo:
+                    program = self._start(selection, args, kwargs)
+                    undo.callback(program.close)
+                    mine, theirs = _duel(program, best and best[0])
+                    undo.pop_all()
+            except HalError as error:
+                if error.stage in ("eager", "inputs") and error.code != "batch-size":  # No backend would do better.
+                    raise
+                row.reason = f"{error.code}: {error.message}"
+                errors.append(error)
+                continue
+            # Scaled to the first timing of the best, since the machine's own speed drifts between duels.
+            row.seconds = mine if best is None else mine / theirs * (best[1].seconds or theirs)
+            loser, best = (best, (program, row)) if mine < theirs else ((program, row), best)
+            if loser is not None:
+                loser[0].close()
+        if best is None:
+            raise _nothing_works([*rows, *absent], errors)
+        best[1].chosen = True
+        for row in rows:
+            if row.seconds and best[1].seconds and not row.chosen:
+                row.reason = f"slower: it takes {row.seconds / best[1].seconds:.2f}x the time"
+        return best[0], [*rows, *absent]
+
+    def _remembered(
+        self, key: cache.Key | None, selections: list[Selection], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Program, list[Candidate]] | None:
+        files = key and cache.fetch(key)
+        with contextlib.suppress(HalError, ValueError, TypeError, KeyError, StopIteration):
+            rows = [Candidate(**{**data, "remembered": True}) for data in json.loads((files or {})[_CHOICE])]
+            winner = next(row for row in rows if row.chosen)
+            return self._start(next(t for t in selections if candidate_of(t).name == winner.name), args, kwargs), rows
+        return None
+
+    def _key(self, selections: list[Selection], args: Sequence[Any], kwargs: Mapping[str, Any]) -> cache.Key | None:
+        """It need not be exact: the remembered choice is compiled and verified like any other."""
+        if not self.config.cache:
+            return None
+        modules = [(name, type(module).__qualname__) for name, module in self.model.named_modules()]
+        weights = [(name, slot.tensor.shape, slot.tensor.dtype) for name, slot in slots(self.model).items()]
+        with isolated():
+            source = read_source(self.model, False, None)
+            toolchains = {
+                candidate_of(each).name: repr(each.plugin.toolchain(each.request(source))) for each in selections
+            }
+        parts = {
+            "architecture": cache.digest(repr((modules, weights))),
+            "signature": str(Binder(self.model).bind(args, kwargs).describe()),
+            "config": repr(self.config.model_dump(exclude={"inputs", "source"})),
+            **toolchains,
+        }
+        return cache.Key(f"the choice for {type(self.model).__name__}", parts)
+
+
+def check_auto(config: Config) -> None:
+    """Raise for a config that cannot go with "auto", whose `options` are tables by backend."""
+    if config.training or config.optimizer is not None:
+        raise ConfigError('backend="auto" cannot train', code="not-supported", help="name a backend", stage="config")
+    backends = registry().backends
+    for name, options in config.options.items():
+        if name not in backends or not isinstance(options, Mapping):
+            raise ConfigError(
+                f'with backend="auto", options holds a table for each backend, and {name!r} is not one',
+                code="unknown-key",
+                help='write, say, options={"mhlo": {"runtime": "xla"}}; ' + suggest(name, backends),
+                stage="config",
+            )
+        select(Config(backend=name, options=options)).checked()
+
+
+def candidates(model: nn.Module, config: Config) -> tuple[list[Selection], list[Candidate]]:
+    """A selection for each route of each kind of real device; and the backends that have none, with why."""
+    selections, absent = [], []
+    rows = devices()
+    for backend in dict.fromkeys(row.backend for row in rows):
+        own = [row for row in rows if row.backend == backend]
+        named = [row for row in own if config.device in (None, row.name.lower(), row.name.lower().partition(":")[0])]
+        ready = {row.name.partition(":")[0]: row for row in reversed(named) if row.status == "ready"}
+        if not ready:
+            reason = (
+                f"{named[0].status}: {named[0].reason or 'auto takes only real devices'}" if named else "no such device"
+            )
+            absent.append(Candidate(backend, (named or own)[0].name, reason=reason))
+        for row in reversed(list(ready.values())):
+            fields = {"backend": backend, "device": row.name.lower(), "options": config.options.get(backend, {})}
+            try:
+                selections += list(_by_route(model, config.model_copy(update={**fields, "inputs": None})))
+            except HalError as error:
+                absent.append(Candidate(backend, row.name, reason=f"{error.code}: {error.message}"))
+    return selections, absent
+
+
+def candidate_of(selection: Selection) -> Candidate:
+    """The selection's row in the report."""
+    return Candidate(
+        selection.plugin.backend.name, selection.device.name if selection.device else "", selection.config.route
+    )
+
+
+def _by_route(model: nn.Module, config: Config) -> Iterator[Selection]:
+    selection = select(config).checked()
+    with isolated():
+        routes = selection.routes(selection.request(read_source(model, False, None)))
+    for route in routes:
+        yield replace(selection, config=config.model_copy(update={"route": route}), slow_routes={})
+
+
+def _duel(program: Program, best: Program | None) -> tuple[float, float]:
+    """The median seconds of each. A close result is measured again, for longer."""
+    programs = [program] if best is None else [program, best]
+    variants = [each.change(Variants.latest) for each in programs]
+    with stage("timing"), isolated():
+        for rounds in (_ROUNDS, _CLOSE_ROUNDS):
+            samples = interleaved(
+                {each: functools.partial(each.run_example, each.call.tensors) for each in variants}, rounds
+            )
+            mine, theirs = (*map(statistics.median, samples.values()), float("inf"))[:2]
+            if not 1 / _CLOSE < mine / theirs < _CLOSE:
+                break
+    return mine, theirs
+
+
+def _nothing_works(rows: list[Candidate], errors: list[HalError]) -> HalError:
+    kind = CompileError if any(not isinstance(error, UnavailableError) for error in errors) else UnavailableError
+    error = kind(
+        "no backend can run this model here",
+        code="no-candidate",
+        notes=[f"{row.name}: {row.reason}" for row in rows],
+        help="name one backend to see its whole error",
+        backend=AUTO,
+        stage="compile",
+    )
+    error.__cause__ = errors[0] if errors else None
+    return error

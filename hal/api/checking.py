@@ -1,0 +1,118 @@
+"""`hal.check`: a dry run that lists every problem."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Iterable
+
+from torch import nn
+
+from hal.api.auto import AUTO, candidates, check_auto
+from hal.api.compiled import source_model
+from hal.api.configuring import ConfigLike, every_error, resolve_config
+from hal.compiler.pipeline import run_pipeline
+from hal.compiler.selection import Selection, select
+from hal.config.schema import Config
+from hal.contract.records import Finding, Table
+from hal.errors import HalError, HalWarning, UnsupportedOperatorError
+from hal.model.isolation import isolated
+from hal.model.saved import read_source
+from hal.runtime import forks
+
+
+@dataclass
+class CheckReport:
+    """The result of a dry run. That this machine lacks the device is a warning, not a problem."""
+
+    backend: str | None = None
+    device: str | None = None
+    available: bool = False
+    problems: list[HalError] = field(default_factory=list)
+    warnings: list[HalWarning] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether no problem was found."""
+        return not self.problems
+
+    def record(self, findings: Iterable[Finding]) -> None:
+        """Validation runs without the inputs and then with them, so findings repeat."""
+        for finding in findings:
+            if isinstance(finding, Table):
+                self.tables = [*(table for table in self.tables if table.title != finding.title), finding]
+            else:
+                kept: list[Any] = self.problems if isinstance(finding, HalError) else self.warnings
+                kept += [finding] * all(known.message != finding.message for known in kept)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
+        return {
+            "ok": self.ok,
+            "backend": self.backend,
+            "device": self.device,
+            "available": self.available,
+            "problems": [problem.to_dict() for problem in self.problems],
+            "warnings": [warning.to_dict() for warning in self.warnings],
+            "tables": [asdict(table) for table in self.tables],
+        }
+
+    def summary(self) -> str:
+        """One line."""
+        count = len(self.problems)
+        return f"{count} problem{'s' * (count > 1)} found" if count else "ok: no problem found"
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.problems), *map(str, self.warnings), self.summary()])
+
+
+def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CheckReport:
+    """Check a config against a model without compiling. It needs neither the SDK nor the device."""
+    report = CheckReport()
+    try:
+        resolved = resolve_config(config, overrides)
+        if resolved.backend == AUTO:
+            return _check_candidates(source_model(model), resolved)
+        selection = select(resolved)
+        report.backend = selection.plugin.backend.name
+        report.device = selection.device.name if selection.device else None
+        report.record(selection.problems)
+        if selection.options is not None:
+            _check_selection(source_model(model), selection, report)
+    except HalError as error:
+        report.record(every_error(error) if report.backend is None else [error])
+    for problem in report.problems:
+        problem.backend = problem.backend or report.backend
+    return report
+
+
+def _check_selection(model: nn.Module, selection: Selection, report: CheckReport) -> None:
+    forks.claim(selection.plugin.backend)
+    source = read_source(model, selection.config.training, selection.config.optimizer)
+    try:
+        if not selection.problems:
+            with isolated():
+                selection.assert_available(selection.request(source))
+            report.available = True
+    except HalError as error:
+        report.record([HalWarning(f"it cannot run here: {error.message}", code=error.code, help=error.help)])
+    try:
+        run_pipeline(selection, source, None, report.record, until="dry run" if report.available else "validate")
+    except UnsupportedOperatorError as error:
+        if not selection.config.fallback:
+            raise
+        report.record(HalWarning(f"{operator} will run in PyTorch", code="fallback") for operator in error.operators)
+
+
+def _check_candidates(model: nn.Module, config: Config) -> CheckReport:
+    """The problems of one backend are only warnings, so long as another has none."""
+    check_auto(config)
+    selections, absent = candidates(model, config)
+    configs = {selection.config.backend: selection.config for selection in selections}
+    reports = [check(model, own, inputs=config.inputs, route=config.route) for own in configs.values()]
+    report = CheckReport(AUTO, available=any(own.ok and own.available for own in reports))
+    for own in reports:
+        losses = [HalWarning(f"{own.backend} cannot take it: {p.message}", code=p.code) for p in own.problems]
+        report.record([*(losses if report.available else own.problems), *own.warnings])
+    report.record(HalWarning(f"{loser.name} is left out: {loser.reason}", code="no-device") for loser in absent)
+    return report

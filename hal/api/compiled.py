@@ -1,0 +1,275 @@
+"""`hal.compile` and `hal.load`, and the module that they return."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Callable, Mapping
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from hal.api.auto import AUTO, Chooser
+from hal.api.configuring import ConfigLike, resolve_config
+from hal.api.loading import program_from
+from hal.api.saving import bundle_of
+from hal.compiler.report import Report
+from hal.compiler.selection import select
+from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, suggest
+from hal.model.calls import Binder
+from hal.model.isolation import isolated
+from hal.model.saved import read_source
+from hal.model.shadow import own_attributes
+from hal.model.source import unwrapped
+from hal.runtime.program import Program
+from hal.runtime.variants import Variants
+from hal.store import folder
+from hal.store.manifest import Bundle, Manifest
+from hal.torch_internals import GLOBAL_HOOKS, HOOK_TABLES, MODULE_TABLES, call_with_hooks
+
+
+def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CompiledModel:
+    """Compile `model`, and verify it against eager PyTorch.
+
+    `config` is a `Config`, a dict of its fields, or a config file; keywords override its fields.
+    Raises a `HalError` that says why, if the model cannot be compiled or gives other answers.
+    """
+    resolved = resolve_config(config, overrides)
+    if resolved.backend == AUTO:
+        return _wrapped(Chooser(source_model(model), resolved))
+    selection = select(resolved).checked()
+    program = Program(selection, read_source(source_model(model), resolved.training, resolved.optimizer))
+    program.change(Variants.start)
+    return _wrapped(program)
+
+
+def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = True, **overrides: Any) -> CompiledModel:
+    """Load what `CompiledModel.save` wrote. Keywords override the saved config, as `device` does.
+
+    Only with `trust` is anything unpickled. With `native=False`, the artifact's machine code is not used,
+    and unless it has `trust` it neither chooses the backend nor builds anything but plain data.
+    """
+    try:
+        return _wrapped(program_from(folder.read(Path(path).expanduser()), os.fspath(path), trust, native, overrides))
+    except HalError as error:
+        error.stage = error.stage or "load"
+        raise
+
+
+def source_model(model: nn.Module) -> nn.Module:
+    """The plain module behind any compiled wrapper."""
+    return model.original if isinstance(model, CompiledModel) else unwrapped(model)
+
+
+class UncompiledMethodError(ExecutionError, AttributeError):
+    """A method of the model was asked for, which would run uncompiled. `hasattr` takes it as absent."""
+
+    code = "uncompiled-method"
+
+
+class CompiledModel(nn.Module):
+    """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
+
+    def __init__(self, program: Program | Chooser) -> None:
+        super().__init__()
+        self.training = isinstance(program, Program) and program.selection.config.training
+        vars(self).update({name: vars(program.model)[name] for name in MODULE_TABLES})
+        vars(self).update(_program=program, forward=_forward_of(program))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Not inherited: while another thread traces a model, nn.Module.__call__ is the tracer's.
+        own = vars(self)
+        if own[HOOK_TABLES[0]] or own[HOOK_TABLES[1]] or any(GLOBAL_HOOKS):
+            return call_with_hooks(self, *args, **kwargs)
+        return own["forward"](*args, **kwargs)
+
+    @property
+    def report(self) -> Report:
+        """The latest compilation: backend, device, verification and times."""
+        return self._own.report if isinstance(self._own, Chooser) else self._own.variants.report
+
+    @property
+    def original(self) -> nn.Module:
+        """The uncompiled model."""
+        return self._own.model
+
+    def ir(self, stage: str) -> str:
+        """The text, at `stage`, of the variant that was used last."""
+
+        def emit(variants: Variants) -> str | None:
+            variant = variants.latest()
+            with isolated():
+                return variant.ir(variants.table.source, stage.lower())
+
+        backend = self._decided().selection.plugin.backend
+        text = self._decided().change(emit) if stage.lower() in backend.ir_stages else None
+        if text is None:
+            raise unknown_stage(stage, backend.name, backend.ir_stages)
+        return text
+
+    def refresh(self) -> None:
+        """Capture the model again, at the next call. It is for changes that leave no mark, as through `.data`."""
+        self._update(recapture=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket."""
+        try:
+            folder.check_destination(Path(path).expanduser())
+            bundle = self._decided().change(functools.partial(bundle_of, with_model=False))
+            folder.write(bundle, Path(path).expanduser())
+        except HalError as error:
+            error.backend, error.stage = error.backend or self.report.backend, error.stage or "save"
+            raise
+
+    def close(self) -> None:
+        """Release the device. Later calls raise."""
+        self._own.close()
+
+    def __enter__(self) -> CompiledModel:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's state dict."""
+        return self.original.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Load weights into the model, and into the compiled program."""
+        result = self.original.load_state_dict(state_dict, *args, **kwargs)
+        self._update(new_weights=True)
+        return result
+
+    def train(self, mode: bool = True) -> CompiledModel:
+        """The mode is fixed by the config, so this changes nothing, and warns if asked to."""
+        if mode != self.training:
+            purpose = "training" if self.training else "inference"
+            message = f"the model was compiled for {purpose}, and stays so"
+            help = f"compile it again with training={mode}"
+            warnings.warn(HalWarning(message, code="fixed-mode", help=help), stacklevel=2)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> CompiledModel:
+        kinds = {(tensor.dtype, tensor.device) for tensor in (*self.parameters(), *self.buffers())}
+        for dtype, device in kinds or {(torch.get_default_dtype(), torch.device("cpu"))}:
+            try:
+                moved = fn(torch.empty(0, dtype=dtype, device=device))
+            except Exception as error:
+                raise self._immovable() from error
+            if (moved.dtype, moved.device) != (dtype, device):
+                raise self._immovable()
+        return self
+
+    def _immovable(self) -> ConfigError:
+        return ConfigError(
+            "a compiled model cannot move to another dtype or device",
+            code="cannot-move",
+            help="compile again, with `precision` or `device` in the config",
+            backend=self.report.backend,
+            stage="run",
+        )
+
+    @property
+    def _own(self) -> Program | Chooser:
+        program: Program | Chooser = vars(self)["_program"]
+        return program.chosen or program if isinstance(program, Chooser) else program
+
+    def _update(self, **how: bool) -> None:
+        if isinstance(self._own, Program):
+            self._own.change(lambda variants: variants.update(**how))
+
+    def _decided(self) -> Program:
+        if isinstance(self._own, Chooser):
+            raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
+        return self._own
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_program" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self.original, name)
+        if inspect.ismethod(value) and value.__self__ is self.original:
+            raise UncompiledMethodError(
+                f"{name}() would run the uncompiled model: only forward is compiled",
+                help=f"call the compiled model itself; or .original.{name}(), if eager is what you want",
+                backend=self.report.backend,
+                stage="run",
+            )
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_program" not in vars(self) or name in vars(self) or name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.original, name, value)
+            self._update()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds the compiled variants, and the model too if that pickles, so that it can compile more."""
+        if isinstance(self._own, Chooser):
+            return compile, (self.original, self._own.config)
+        manifest, files, tensors = self._own.change(functools.partial(bundle_of, with_model=True))
+        # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
+        return _unpickled, (manifest, files, safetensors.torch.save(tensors), self._own.selection.config.cache)
+
+    def __repr__(self) -> str:
+        report = self.report
+        return f"CompiledModel({type(self.original).__name__}, backend={report.backend!r}, device={report.device!r})"
+
+
+def unknown_stage(stage: str, backend: str, stages: tuple[str, ...]) -> ConfigError:
+    """The error for asking for IR that a backend does not have."""
+    return ConfigError(
+        f"the {backend} backend has no IR stage {stage!r}",
+        code="unknown-stage",
+        help=suggest(stage, stages) if stages else "use a backend that has IR",
+        backend=backend,
+        stage="emit",
+    )
+
+
+def _wrapped(program: Program | Chooser) -> CompiledModel:
+    return _named(type(program.model).__name__)(program)
+
+
+@functools.lru_cache(maxsize=256)
+def _named(name: str) -> type[CompiledModel]:
+    """Libraries such as transformers tell what a model is for by the name of its class."""
+    return type(name, (CompiledModel,), {"__module__": __name__})
+
+
+def _unpickled(manifest: Manifest, files: dict[str, bytes], weights: bytes, cache: bool) -> CompiledModel:
+    # Unpickling skips validation, and an earlier release had plain dicts in the place of some records.
+    bundle = Bundle(
+        Manifest.model_validate(manifest.model_dump(warnings=False)), files, safetensors.torch.load(weights)
+    )
+    return _wrapped(program_from(bundle, "a pickle", trust=True, native=True, overrides={"cache": cache}))
+
+
+def _forward_of(program: Program | Chooser) -> Callable[..., Any]:
+    """A forward with the model's own signature, which libraries inspect to decide what to pass."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return program(args, kwargs)
+
+    own = {name: value for name, value in own_attributes(program.model).items() if name == "forward"}
+    vars(forward).update(__signature__=Binder(program.model).signature, hal_replaces=(program.model, own))
+    return forward
+
+
+def _assigned_as_forward(module: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
+    """`model.forward = hal.compile(model)` would only add a child module, and the class's own forward would run."""
+    if name != "forward" or not isinstance(child, CompiledModel):
+        return None
+    vars(module)["forward"] = child.forward
+    message = "a compiled model was assigned to forward, so its own forward is put there, beside an empty child module"
+    warnings.warn(HalWarning(message, code="assigned-forward", help="write model.forward = fast.forward"), stacklevel=3)
+    return nn.Identity().eval()
+
+
+register_module_module_registration_hook(_assigned_as_forward)  # type: ignore[arg-type]

@@ -1,0 +1,119 @@
+"""A program as a bundle: for an artifact, or for a pickle."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from hal.compiler.selection import Selection
+from hal.compiler.variant import Variant
+from hal.errors import ArtifactError, HalError, summarize
+from hal.model.isolation import isolated
+from hal.model.saved import SavedModel, SavedSource
+from hal.model.source import Source
+from hal.runtime.variants import Variants
+from hal.store.layouts import encode_layout, encode_signature, key_of
+from hal.store.manifest import Bundle, Manifest, ModelRecord, VariantRecord, add_file, parameter_records
+from hal.store.weights import TensorTable, pickle_model
+
+log = logging.getLogger("hal")
+
+_NOT_SAVED = {"inputs", "optimizer", "source", "debug", "cache"}
+_REPORTED = (
+    *("route", "inputs", "verified", "reason", "max_abs_error", "max_scaled_error", "second_input", "eager_error"),
+    *("fallback_ops", "compiled_share", "arithmetic_share"),
+)
+
+
+def bundle_of(variants: Variants, with_model: bool) -> Bundle:
+    """Every variant and the weights; and the pickled model, if the backend needs it or `with_model` asks for it."""
+    compiled, selection, source = variants.every(buckets=not with_model), variants.selection, variants.table.source
+    files: dict[str, bytes] = {}
+    table, records = TensorTable(), {}
+    pickled = _pickled(selection, source) if with_model or selection.plugin.backend.needs_model else None
+    model = ModelRecord(
+        name=type(source.model).__name__,
+        parameters=parameter_records(source.binder.signature),
+        tensors=table.add_model(source.model),
+        state=list(source.state),
+        mutating=source.mutating,
+        pickle=add_file(files, "model.pickle", pickled) if pickled else None,
+    )
+    if not compiled and not pickled and source.live:
+        raise ArtifactError("nothing is compiled yet", help="give the config inputs, or call the model, first")
+    with isolated():
+        for variant in compiled:
+            try:
+                record = _record(selection, source, variant, bool(pickled), files, table)
+                records[key_of(record.signature)] = record
+            except ArtifactError as error:
+                if not (with_model and pickled):
+                    raise
+                log.info("a variant is left out of the pickle, and will be compiled again: %s", error.message)
+        toolchain = selection.plugin.toolchain(selection.request(source))
+    for key, saved in source.model.artifact.variants.items() if isinstance(source, SavedSource) else ():
+        if key not in records:
+            records[key] = saved.record.model_copy(update={"native": {}, **_graph(saved.graph, files, table)})
+    manifest = Manifest(
+        config=_config(selection),
+        versions=dict(toolchain.versions),
+        target=toolchain.target,
+        model=model,
+        variants=list(records.values()),
+    )
+    return Bundle(manifest, files, table.tensors)
+
+
+def _pickled(selection: Selection, source: Source) -> bytes | None:
+    if isinstance(source.model, SavedModel):
+        return None
+    try:
+        return pickle_model(source.model, source.training and source.training.optimizer)
+    except Exception as error:
+        backend = selection.plugin.backend
+        if backend.needs_model or source.training:
+            raise ArtifactError(
+                f"the {backend.name} backend saves the model itself, which does not pickle: {summarize(error)}",
+                help="remove from the model what cannot be pickled, such as locks and open files",
+            ) from error
+        log.info("the model does not pickle, so its copy takes only the compiled signatures: %s", summarize(error))
+        return None
+
+
+def _record(
+    selection: Selection, source: Source, variant: Variant, pickled: bool, files: dict[str, bytes], table: TensorTable
+) -> VariantRecord:
+    if source.training and not pickled:
+        raise ArtifactError("a training step cannot be saved on this backend", help="save the model's state_dict")
+    native = selection.plugin.save(variant.executable)
+    needs_graph = not (selection.plugin.backend.needs_model and pickled) and (bool(native) or not pickled)
+    try:
+        graph = variant.request(source).graph() if needs_graph else None
+    except HalError as error:
+        error.notes.append("an artifact holds the model's graph")
+        error.help = "pickle the compiled model instead, or change the model so that it exports"
+        raise
+    return VariantRecord(
+        signature=encode_signature(variant.call.signature),
+        layout=encode_layout(variant.call, variant.results),
+        report={name: getattr(variant.report, name) for name in _REPORTED},
+        native={name: add_file(files, name, content) for name, content in native.items()},
+        **_graph(graph, files, table),
+    )
+
+
+def _graph(graph: Any, files: dict[str, bytes], table: TensorTable) -> dict[str, Any]:
+    if graph is None:
+        return {}
+    stored = graph.stored
+    constants = [table.add(f".{stored.fingerprint[:16]}.{i}", tensor) for i, tensor in enumerate(stored.constants)]
+    return {"graph": add_file(files, "program.graph", stored.text), "constants": constants}
+
+
+def _config(selection: Selection) -> dict[str, Any]:
+    """A device that can only compile is not the one to load on."""
+    config, device = selection.config.model_dump(exclude=_NOT_SAVED, exclude_defaults=True), selection.device
+    real = device is not None and device.status != "compile-only"
+    config.update(backend=selection.plugin.backend.name, device=device.name if device and real else None)
+    assert selection.options is not None
+    return {**config, "options": selection.options.model_dump(mode="json", exclude_unset=True)}

@@ -1,0 +1,110 @@
+"""`hal bench`: eager PyTorch beside each backend."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import nn
+
+import hal
+from hal.bench.memory import PeakMemory
+from hal.bench.timing import interleaved
+from hal.config.schema import Config
+from hal.errors import HalError, eager_errors
+from hal.model.examples import example_arguments
+from hal.model.shadow import in_eval
+from hal.model.tree import Flattener
+from hal.registry.discovery import devices
+from hal.stages import stage, task
+
+EAGER = "eager"
+
+
+@dataclass
+class Measurement:
+    """One engine's figures; or, as `error`, why it has none."""
+
+    backend: str
+    device: str | None = None
+    route: str | None = None
+    median_ms: float | None = None
+    p95_ms: float | None = None
+    throughput: float | None = None
+    """Samples a second, where a call's samples are its first input's first dimension."""
+    speedup: float | None = None
+    slower_than_eager: bool = False
+    compile_seconds: float | None = None
+    peak_memory_mb: float | None = None
+    """How far the process's resident memory rose while compiling and making one call."""
+    max_abs_error: float | None = None
+    calls: int = 0
+    error: HalError | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures as JSON data."""
+        return {**asdict(self), "error": self.error and self.error.to_dict()}
+
+
+def usable_backends() -> list[str]:
+    """Those that have a real device which is ready."""
+    return list(dict.fromkeys(device.backend for device in devices() if device.status == "ready"))
+
+
+def benchmark(model: nn.Module, configs: Sequence[Config], inputs: Any, rounds: int) -> list[Measurement]:
+    """Eager's row, then one for each config. Compilation is cold, and a backend that fails costs only its own row."""
+    args, kwargs = example_arguments(inputs, model, 1)
+    rows, engines = [Measurement(EAGER, max_abs_error=0.0)], {0: functools.partial(in_eval(model), *args, **kwargs)}
+    with torch.no_grad(), contextlib.ExitStack() as compiled:
+        with PeakMemory() as memory, eager_errors():
+            engines[0]()
+        rows[0].peak_memory_mb = memory.megabytes
+        for number, config in enumerate(configs):
+            rows.append(Measurement(config.backend))
+            try:
+                with task("backend", number, len(configs)):
+                    engines[len(rows) - 1] = _start(model, config, args, kwargs, rows[-1], compiled)
+            except HalError as error:
+                rows[-1].error = error
+        with stage("timing"):
+            samples = interleaved(engines, rounds)
+    for index, seconds in samples.items():
+        row, median = rows[index], statistics.median(seconds)
+        row.calls, row.median_ms = len(seconds), median * 1e3
+        row.p95_ms = sorted(seconds)[int(0.95 * len(seconds))] * 1e3
+        row.throughput = _batch(args, kwargs) / median
+        row.speedup = statistics.median(samples[0]) / median
+        row.slower_than_eager = row.speedup < 1
+    return rows
+
+
+def _start(
+    model: nn.Module,
+    config: Config,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    row: Measurement,
+    compiled: contextlib.ExitStack,
+) -> functools.partial[Any]:
+    with PeakMemory() as memory:
+        started = time.perf_counter()
+        fast = compiled.enter_context(hal.compile(model, config, inputs=tuple(args) or kwargs, cache=False))
+        row.compile_seconds = time.perf_counter() - started
+        fast(*args, **kwargs)
+    report = fast.report
+    row.route = (
+        report.route if report.backend == row.backend else "/".join(filter(None, [report.backend, report.route]))
+    )
+    row.device, row.max_abs_error, row.peak_memory_mb = report.device, report.max_abs_error, memory.megabytes
+    return functools.partial(fast, *args, **kwargs)
+
+
+def _batch(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    flattener = Flattener()
+    flattener.visit((tuple(args), dict(kwargs)))
+    return next((len(tensor) for tensor in flattener.tensors if tensor.dim() > 1), 1)

@@ -1,0 +1,1 @@
+"""The pipeline: from a source and a call to a verified variant."""

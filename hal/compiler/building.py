@@ -1,0 +1,103 @@
+"""Getting an executable: from saved files, from the cache, or else from the backend's compiler."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Mapping
+
+import hal
+from hal.contract.executable import Executable
+from hal.contract.request import Request
+from hal.errors import ArtifactError, CompileError, HalError, UnavailableError, UnsupportedOperatorError
+from hal.model.tensors import spec_of
+from hal.registry.calls import Plugin
+from hal.stages import stage
+from hal.store import cache
+
+log = logging.getLogger("hal.cache")
+
+
+def build(plugin: Plugin, request: Request, refusal: HalError | None) -> tuple[Executable, bool]:
+    """The executable, in pieces if the backend has refused some operators; and whether it all came from the cache."""
+    hits = []
+
+    def one(request: Request) -> Executable:
+        executable, hit = _cached(plugin, request)
+        hits.append(hit)
+        return executable
+
+    if not isinstance(refusal, UnsupportedOperatorError):
+        return one(request), hits[0]
+    from hal.graph.fallback import compile_partitioned
+
+    with plugin.translating("partition", CompileError):
+        return compile_partitioned(request, refusal, one), bool(hits) and all(hits)
+
+
+def restore(plugin: Plugin, request: Request, files: Mapping[str, bytes], in_pieces: bool) -> Executable:
+    """The executable from what `save` gave."""
+    if not in_pieces:
+        return plugin.load(request, files)
+    from hal.graph.fallback import load_partitioned
+
+    return load_partitioned(request, files, plugin.load)
+
+
+def _cached(plugin: Plugin, request: Request) -> tuple[Executable, bool]:
+    key = _key(plugin, request)
+    if key is None:
+        return plugin.compile(request), False
+    with stage("cache"):
+        files = cache.fetch(key)
+        try:
+            if files is not None:
+                return plugin.load(request, files), True
+        except UnavailableError:
+            raise
+        except HalError as error:
+            cache.discard(key, error)
+    executable = plugin.compile(request)
+    with stage("cache"):
+        files = plugin.save(executable)
+        if files:
+            cache.keep(key, files)
+    return executable, False
+
+
+def _key(plugin: Plugin, request: Request) -> cache.Key | None:
+    if not request.config.cache or plugin.backend.needs_model or not plugin.implements("hal_load"):
+        return None
+    try:
+        with plugin.translating("compile", CompileError):
+            fingerprint = request.graph().stored.fingerprint
+    except ArtifactError as error:
+        log.info("the cache is not used: %s", error.message)
+        return None
+    toolchain = plugin.toolchain(request)
+    settings = {"precision": request.config.precision, "route": request.route, **request.options.model_dump()}
+    parts = {
+        "graph": fingerprint,
+        "signature": ", ".join(map(spec_of, request.inputs or ())),
+        "options": json.dumps(settings, sort_keys=True, default=repr),
+        "the carried state": str(request.carried),
+        "target": toolchain.target,
+        **{f"the version of {tool}": version for tool, version in toolchain.versions.items()},
+        "the source of hal and the plugin": _source_stamp(hal.__name__) + _source_stamp(plugin.package),
+    }
+    return cache.Key(f"{type(request.model).__name__} on {plugin.backend.name}", parts)
+
+
+@functools.lru_cache(maxsize=None)
+def _source_stamp(package: str) -> str:
+    """In an editable install the code changes while the version does not."""
+    module = sys.modules.get(package)
+    files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
+    digest = hashlib.sha256()
+    for file in files or [Path(getattr(module, "__file__", None) or "")]:
+        digest.update(file.read_bytes() if file.is_file() else b"")
+    return digest.hexdigest()[:12]

@@ -1,0 +1,155 @@
+"""Eager PyTorch's side of one signature: all that is known about a variant before it is compiled."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.compiler.selection import Selection
+from hal.contract.request import Request
+from hal.errors import HalError, IncompatibleConfigError, InputError
+from hal.model.calls import Call
+from hal.model.eager import observed
+from hal.model.flat import python_state_error
+from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.saved import SavedSource
+from hal.model.source import Source, refuse_exotic
+from hal.model.tensors import plain, spec_of
+from hal.model.training import find_loss
+from hal.stages import stage
+from hal.verify.samples import DRAWS, Sampler
+from hal.verify.tolerance import TOLERANCES, Widening, coarsest, compare
+from hal.verify.verifier import Verifier
+
+
+class Reference:
+    """An example call and its eager run. What that turns out to mutate gives `source` and `call` more state."""
+
+    def __init__(self, selection: Selection, source: Source, call: Call) -> None:
+        self.selection = selection
+        self.batching = selection.plugin.batching(selection.request(source))
+        refuse_exotic(call)
+        with stage("eager"):
+            while True:
+                self.source, self.call = source, call.copied()
+                self.example = self.call._replace(tensors=self.micro_batches(self.call.tensors)[0])
+                self.run = source.run_eager(self.example)
+                self._refuse_unfollowable_writes()
+                written = self.run.written if source.training is None else []  # Training updates buffers itself.
+                if not written and (source.mutating or not self.run.spec.mutated):
+                    break
+                if written and source.state.keys() >= set(written):
+                    raise python_state_error([f"{name} (through a global that names the model)" for name in written])
+                source = Source(source.model, source.training, {*source.state, *written}, mutating=True)
+                call = source.binder.rebind(call, *self.call.arguments())
+            loss = 0 if source.training is None else find_loss(self.run.spec.names, self.run.results)
+            self.results = self.run.spec._replace(loss=loss)
+
+    def request(self) -> Request:
+        """A request to compile this signature."""
+        return self.selection.request(self.source, self.call, self.results)
+
+    def sampler(self, examples: Sequence[Tensor]) -> Sampler:
+        """For further inputs like these."""
+        return Sampler(examples, self.call.spec.tensor_names(), self.source.model)
+
+    def verifier(self, expected: Sequence[Tensor] | None = None) -> Verifier:
+        """With results that are `expected`, if those are known."""
+        if expected is None:
+            expected = self.run.results if self.batching is None else self.eager(self.call.tensors)
+        config = self.selection.config
+        return Verifier(
+            eager=self.eager,
+            sampler=self.sampler(self.call.tensors),
+            expected=expected,
+            output_names=self.results.names,
+            computed=coarsest(self.run.dtypes),
+            precision=config.precision and getattr(torch, config.precision),
+            rtol=config.rtol,
+            atol=config.atol,
+            random=self.run.random,
+        )
+
+    def eager(self, inputs: Sequence[Tensor], precision: torch.dtype | None = None) -> Sequence[Tensor]:
+        """Eager's flat results, batched as the device batches: as the model is, or wholly in a `precision`."""
+        module, finer = self.run.module, False
+        if precision is not None:
+            finer = TOLERANCES[precision] < TOLERANCES[coarsest(self.run.dtypes)]
+            module = self.source.flat(self.source.converted(precision, keep=False), self.call, self.results, precision)
+
+        def run(watch: bool) -> list[tuple[Tensor, ...]]:
+            reseed(0)
+            with OwnRandomNumbers(), Widening(precision) if precision and finer and watch else nullcontext():
+                return [module.compute(batch) for batch in self.micro_batches(inputs)]
+
+        results = observed(run)
+        return results[0] if self.batching is None else [self.batching.join(parts) for parts in zip(*results)]
+
+    def micro_batches(self, inputs: Sequence[Tensor]) -> list[list[Tensor]]:
+        """The inputs, cut as the device cuts them."""
+        if self.batching is None or self.batching.factor == 1:
+            return [list(inputs)]
+        factor = self.batching.factor
+        for name, tensor in zip(self.call.spec.tensor_names(), inputs):
+            size = len(tensor) if tensor.dim() else 0
+            if size == 0 or size % factor:
+                raise InputError(
+                    f"the batch of {name}={spec_of(tensor)} is not a multiple of the config's batch factor, {factor}",
+                    code="batch-size",
+                    notes=[self.batching.explanation] if self.batching.explanation else [],
+                    help=f"use a batch of {(size // factor + 1) * factor}, or lower the factor",
+                )
+        return [[tensor.chunk(factor)[index] for tensor in inputs] for index in range(factor)]
+
+    def _refuse_unfollowable_writes(self) -> None:
+        run, batching, training = self.run, self.batching, self.source.training
+        if training is not None:
+            buffers = dict(self.source.model.named_buffers(remove_duplicate=False))
+            refused = [name for name in run.written if isinstance(training.tensors[name], torch.nn.Parameter)]
+            refused += [name for name in run.reassigned if name in buffers]
+            why = "in training, where only buffers may change, and only in place"
+        else:
+            refused, why = list(run.written) if batching and batching.factor > 1 else [], "when the batch is split"
+        for index in run.spec.mutated if batching else ():
+            parts: Any = batching and [self.example.tensors[index]] * batching.factor
+            if batching and batching.join(parts).shape != self.call.tensors[index].shape:
+                refused, why = [self.call.spec.tensor_names()[index]], "unless every micro-batch's results come back"
+        if refused:
+            raise IncompatibleConfigError(
+                f"forward writes to {refused[0]}, which cannot be followed {why}",
+                help="return the new value instead of writing it",
+            )
+
+
+def simplest(selection: Selection, source: Source, call: Call) -> Call:
+    """The call without its strides and repeats, so that more calls share a variant; unless eager can tell."""
+    if isinstance(source, SavedSource):
+        return source.model.artifact.as_saved(call)
+    simple = call.simplified(source.mutating)
+    if simple.signature == call.signature:
+        return call
+    given = Reference(selection, source, call)
+    given.results.check(call)
+    if given.source.mutating and simple.spec.positions != call.spec.positions:
+        return call
+    try:
+        other = Reference(selection, source, simple)
+    except HalError:
+        return call
+    places = [call.spec.positions[simple.spec.positions.index(place)] for place in range(len(simple.tensors))]
+    places += range(len(call.tensors), len(given.call.tensors) + len(given.run.results))
+    if other.results._replace(sources=tuple(places[place] for place in other.results.sources)) != given.results:
+        return call
+    for inputs in () if given.run.random else (given.call.tensors, given.sampler(given.call.tensors).draw(DRAWS[0], 0)):
+        inputs = list(map(plain, given.call.spec.with_strides(inputs)))
+        try:
+            results = given.eager(inputs), other.eager([inputs[p].clone() for p in places[: len(other.call.tensors)]])
+        except Exception:  # It refuses the values that were drawn.
+            continue
+        for a, b in zip(*results):
+            if a.shape != b.shape or compare(a, b, TOLERANCES[coarsest([*given.run.dtypes, a.dtype])], None).wrong:
+                return call
+    return simple

@@ -1,0 +1,104 @@
+"""What a compilation found."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from hal.errors import HalWarning
+
+
+@dataclass
+class Candidate:
+    """One way that `backend="auto"` could have compiled. `reason` says why it lost."""
+
+    backend: str
+    device: str
+    route: str | None = None
+    seconds: float | None = None
+    """The median time of a call."""
+    chosen: bool = False
+    reason: str | None = None
+    remembered: bool = False
+    """Whether this comes from an earlier run."""
+
+    @property
+    def name(self) -> str:
+        """The backend, the route and the device."""
+        return f"{self.backend}{f'/{self.route}' if self.route else ''} on {self.device}"
+
+    def __str__(self) -> str:
+        verdict = f"chosen{' in an earlier run' * self.remembered}" if self.chosen else self.reason
+        return f"{self.name}: {f'{self.seconds * 1e3:.3g} ms, ' if self.seconds else ''}{verdict}"
+
+
+@dataclass
+class Report:
+    """The latest compilation of a compiled model."""
+
+    backend: str
+    device: str
+    route: str | None = None
+    precision: str | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    verified: bool | None = None
+    """True, or None with a `reason`. A model that disagrees with eager is never returned."""
+    reason: str | None = None
+    max_abs_error: float | None = None
+    max_scaled_error: float | None = None
+    second_input: str | None = None
+    fallback_ops: list[str] = field(default_factory=list)
+    compiled_share: float = 1.0
+    """The share of the graph's operators that the backend compiled."""
+    cache_hit: bool = False
+    rejected_routes: dict[str, str] = field(default_factory=dict)
+    candidates: list[Candidate] = field(default_factory=list)
+    """All that `backend="auto"` considered."""
+    warnings: list[HalWarning] = field(default_factory=list)
+    times: dict[str, float] = field(default_factory=dict)
+    """Seconds by stage."""
+    compilations: int = 0
+    """How many variants this model has compiled so far."""
+    arithmetic_share: float = 1.0
+    """The share of the graph's arithmetic that the backend compiled, as estimated from the operators' shapes."""
+    eager_error: float | None = None
+    """How far eager itself is from a run in float32, where 16-bit rounding makes `max_abs_error` large."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
+        data = {item.name: getattr(self, item.name) for item in fields(self)}
+        warnings = [warning.to_dict() for warning in self.warnings]
+        return {**data, "warnings": warnings, "candidates": list(map(asdict, self.candidates))}
+
+    def __str__(self) -> str:
+        rows = [
+            ("backend", self.backend),
+            ("device", self.device),
+            ("route", self.route),
+            *(("rejected", f"{route}: {why}") for route, why in self.rejected_routes.items()),
+            *(("candidate", str(candidate)) for candidate in self.candidates),
+            ("precision", self.precision),
+            ("inputs", ", ".join(f"{name}={spec}" for name, spec in self.inputs.items())),
+            ("verified", self._verdict()),
+            ("second input", self.second_input),
+            ("fallback", self.fallback_ops and self._fallback()),
+            ("cache", self.cache_hit and "hit"),
+            ("time", self._times()),
+        ]
+        return "\n".join(f"{label:<13}{text}" for label, text in rows if text)
+
+    def _verdict(self) -> str:
+        if not self.verified:
+            return f"no: {self.reason}"
+        noise = f"; eager itself is within {self.eager_error:.2g} of float32" if self.eager_error else ""
+        return f"yes: within {self.max_abs_error:.2g} of eager ({self.max_scaled_error:.2g} of a typical value){noise}"
+
+    def _fallback(self) -> str:
+        arithmetic, operators = (min(int(share * 100), 99) for share in (self.arithmetic_share, self.compiled_share))
+        return (
+            f"{', '.join(self.fallback_ops)} (compiled: {arithmetic}% of the arithmetic, {operators}% of the operators)"
+        )
+
+    def _times(self) -> str:
+        stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.times.items() if seconds >= 0.05)
+        return f"{sum(self.times.values()):.1f} s" + (f" ({stages})" if stages else "") if self.times else ""

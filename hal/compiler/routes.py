@@ -1,0 +1,112 @@
+"""Capture, compile and verify, on the first of a backend's routes that passes."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import asdict, replace
+from typing import Any, Sequence
+
+from hal.compiler.building import build
+from hal.compiler.reference import Reference
+from hal.compiler.training import verify_step
+from hal.compiler.variant import Variant
+from hal.contract.request import Request
+from hal.errors import (
+    CompileError,
+    CompilerCrashError,
+    CompileTimeoutError,
+    ExecutionError,
+    HalError,
+    UnavailableError,
+    UnsupportedOperatorError,
+    VerificationError,
+    summarize,
+)
+from hal.stages import stage
+from hal.verify.samples import DRAWS
+from hal.verify.verifier import Verdict
+
+log = logging.getLogger("hal")
+
+
+def compile_and_verify(reference: Reference, request: Request, routes: Sequence[str | None]) -> Variant:
+    """Try each route whole; then, if allowed, with fallback. If all fail, raise the first one's error."""
+    selection = reference.selection
+    failures: dict[str | None, HalError] = {}
+    queue: list[tuple[str | None, HalError | None]] = [(route, None) for route in routes]
+    for route, refusal in queue:
+        try:
+            variant = _on_route(reference, replace(request, route=route), refusal)
+        except (CompileError, VerificationError, ExecutionError, UnavailableError) as error:
+            failures[route] = error
+            if error.stage == "export":  # Every route starts from the same graph.
+                break
+            if isinstance(error, CompileTimeoutError):
+                selection.slow_routes[route] = f"for an earlier signature, {error.message}"
+            if isinstance(error, UnsupportedOperatorError) and refusal is None and request._captured:
+                queue += [(route, error)] * selection.config.fallback
+            log.info("route %s was rejected: %s", route, error.message)
+            continue
+        report = variant.report
+        if refusal is None:
+            selection.slow_routes.pop(route, None)
+            rejected = {**selection.slow_routes, **{name: error.message for name, error in failures.items()}}
+            report.rejected_routes = {str(name): why for name, why in rejected.items()}
+        else:
+            partitioned: Any = variant.executable
+            report.fallback_ops, report.compiled_share, report.arithmetic_share = partitioned.shares
+        return variant
+    (first_route, first), *others = failures.items()
+    if first_route is not None and first.stage != "export" and not isinstance(first, UnsupportedOperatorError):
+        first.notes.append(f"on the route {first_route}")
+        first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
+    if request._captured and (
+        isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
+    ):
+        _investigate(first, reference, replace(request, route=first_route))
+    raise first
+
+
+def _on_route(reference: Reference, request: Request, refusal: HalError | None) -> Variant:
+    verdict = None
+    if not request.config.verify:
+        verdict = Verdict(reason="verification was switched off")
+    elif request.device and request.device.status == "compile-only":
+        verdict = Verdict(reason=f"the device {request.device.name!r} can only compile")
+    elif request.training is not None:
+        with stage("verify"):
+            verdict = verify_step(reference, request.training, request.route)
+    executable, cache_hit = build(reference.selection.plugin, request, refusal)
+    variant = Variant(reference.selection, reference.call, reference.results, executable, request)
+    variant.reads, variant.draws = reference.run.reads, reference.run.drew
+    try:
+        with stage("verify"):
+            verdict = verdict or reference.verifier().verify(variant.run_example)
+    except BaseException:
+        variant.retire()
+        raise
+    variant.report = replace(variant.report, cache_hit=cache_hit, **asdict(verdict))
+    return variant
+
+
+def _investigate(error: HalError, reference: Reference, request: Request) -> None:
+    """Add the first operator at fault to the error, and a way to reproduce it."""
+    if not request.config.debug:
+        error.notes.append("debug=True (--debug) finds the first operator at fault")
+        return
+    from hal.graph import describe
+    from hal.graph.bisection import find_fault
+    from hal.graph.reproducer import write_reproducer
+
+    try:
+        with stage("bisect"):
+            verifier = reference.verifier()
+            samples = [reference.call.tensors, *(found[0] for draw in DRAWS if (found := verifier.sample(draw, 0)))]
+            fault = find_fault(request, samples, reference.selection.plugin.compile)
+        if fault is None:
+            error.notes.append("bisection found no operator at fault: the backend agrees with the captured graph")
+            return
+        error.notes.insert(0, f"the first operator at fault is {describe(fault.node)}")
+        error.notes.insert(1, f"to reproduce it: {write_reproducer(fault, request)}")
+    except Exception as failure:  # The error that is being explained matters more than this one.
+        error.notes.append(f"looking for the operator at fault failed: {summarize(failure)}")

@@ -1,0 +1,157 @@
+"""What a config selects: a backend, its options, a device and the routes to try."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Sequence
+
+import torch
+from pydantic import ValidationError
+
+from hal.config.schema import Config, first_of, from_source
+from hal.contract.options import Options, explain
+from hal.contract.records import Backend, Device, Finding
+from hal.contract.request import LazyGraph, Request
+from hal.errors import ConfigError, HalError, PluginError, UnavailableError, suggest
+from hal.model.calls import Call
+from hal.model.results import ResultSpec
+from hal.model.source import Source
+from hal.registry.calls import Plugin
+from hal.registry.discovery import assert_usable, choose_device
+from hal.registry.loading import registry
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
+
+
+@dataclass
+class Selection:
+    """Where and how to compile. `problems` holds what is wrong with the config, whatever the model."""
+
+    config: Config
+    plugin: Plugin
+    options: Options | None = None
+    device: Device | None = None
+    absence: HalError | None = None
+    """Why there is no device. It is raised only once the config is known to be right."""
+    problems: list[HalError] = field(default_factory=list)
+    preferred_route: str | None = None
+    slow_routes: dict[str | None, str] = field(default_factory=dict)
+    """Those that have timed out, with the message. They are tried last."""
+
+    def checked(self) -> Selection:
+        """Itself; or raise its problems."""
+        if self.problems:
+            raise first_of(self.problems)
+        return self
+
+    @property
+    def precision(self) -> torch.dtype | None:
+        """The dtype that the core converts the model to, if any."""
+        precision = self.config.precision
+        mixed = precision in self.plugin.backend.mixed_precisions
+        return None if precision is None or mixed else getattr(torch, precision)
+
+    def request(
+        self, source: Source, call: Call | None = None, results: ResultSpec | None = None, graph: Any = None
+    ) -> Request:
+        """A request over a new shadow of the source, with a call if one is known. `graph` spares a capture."""
+        model, timeout = source.converted(self.precision), self.config.timeout or self.plugin.backend.timeout
+        request = Request(model, self.config, self.options, self.device, timeout, training=source.training)
+        if call is None or results is None:
+            return request
+        module, names = source.flat(model, call, results, self.precision), call.spec.tensor_names()
+
+        def capture() -> Graph:
+            from hal.graph.capturing import capture
+
+            return capture(module, call.tensors, names, self.plugin.decompositions(), source.graph(call))
+
+        return replace(
+            request,
+            inputs=tuple(call.tensors),
+            input_names=names,
+            training=source.training and replace(source.training, loss=results.loss),
+            shared=source.shared,
+            carried=results.carried,
+            _module=module,
+            _graph=LazyGraph(graph or capture),
+        )
+
+    def routes(self, request: Request) -> Sequence[str | None]:
+        """The routes to try. A backend that has only one has no name for it."""
+        routes, forced = self.plugin.routes(request), self.config.route
+        if forced is not None and forced not in routes:
+            raise ConfigError(
+                f"the {self.plugin.backend.name} backend has no route {forced!r} for these options and this device",
+                code="invalid-value",
+                help=suggest(forced, routes),
+            )
+        if forced is not None or not routes:
+            return [forced]
+        return sorted(routes, key=lambda route: (route in self.slow_routes, route != self.preferred_route))
+
+    def validate(self, request: Request) -> list[Finding]:
+        """The backend's findings; its errors say where the config came from."""
+        findings = self.plugin.validate(request)
+        for finding in findings:
+            if isinstance(finding, ConfigError):
+                from_source(finding, self.config.source)
+        return findings
+
+    def assert_available(self, request: Request) -> Device:
+        """The device; or the backend's own reason that it cannot run, which is more precise than the core's."""
+        if self.absence is not None and self.absence.code != "no-device":
+            raise self.absence
+        self.plugin.assert_available(request)
+        if self.device is None:
+            raise self.absence or UnavailableError("there is no device")
+        assert_usable(self.device)
+        return self.device
+
+
+def select(config: Config) -> Selection:
+    """Find the backend, or raise; then gather every problem with the rest."""
+    try:
+        plugin = registry().find(config.backend)
+    except HalError as error:
+        from_source(error, config.source)
+        raise
+    backend = plugin.backend
+    selection = Selection(config, plugin)
+    with plugin.translating("config", PluginError):
+        try:
+            selection.options = backend.options.model_validate(config.options)
+        except ValidationError as failure:
+            selection.problems += explain(failure, backend.options, f"{backend.name} option")
+    selection.problems += _beyond_abilities(config, backend)
+    try:
+        selection.device = choose_device(plugin, config.device)
+    except ConfigError as error:
+        selection.problems.append(error)
+    except HalError as error:
+        selection.absence = error
+    for problem in selection.problems:
+        from_source(problem, config.source).backend = backend.name
+    return selection
+
+
+def _beyond_abilities(config: Config, backend: Backend) -> list[HalError]:
+    problems: list[HalError] = []
+
+    def refuse(what: str, help: str) -> None:
+        problems.append(ConfigError(f"the {backend.name} backend {what}", code="not-supported", help=help))
+
+    if config.precision is not None and config.precision not in backend.precisions:
+        refuse(f"cannot compute in {config.precision}", f"use a precision from: {', '.join(backend.precisions)}")
+    if config.fallback and not backend.fallback:
+        refuse("cannot run part of a model in PyTorch", "remove fallback=True")
+    if (config.training or config.optimizer is not None) and not backend.training:
+        able = [name for name, plugin in registry().backends.items() if plugin.backend.training]
+        others = f", or use a backend that trains: {', '.join(able)}" if able else ""
+        refuse("does not support training", f"remove training and optimizer{others}")
+    elif config.optimizer is not None and not config.training:
+        problems.append(
+            ConfigError("an optimizer is given, but training is off", code="invalid-value", help="add training=True")
+        )
+    return problems

@@ -1,0 +1,102 @@
+"""Verifying a training step, on copies of the model and its optimizer."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hal.compiler.reference import Reference
+from hal.compiler.variant import Variant
+from hal.contract.records import Batching, Training
+from hal.errors import IncompatibleConfigError, VerificationError
+from hal.model.flat import FlatModule
+from hal.model.isolation import OwnRandomNumbers
+from hal.model.shadow import shadow, slots
+from hal.model.source import Source
+from hal.verify.tolerance import TOLERANCES
+from hal.verify.verifier import Verdict
+
+# Adam turns a gradient that is all rounding into a full-sized step, so updates are held less tightly than results.
+_UPDATE_TOLERANCE = 10
+
+
+def verify_step(reference: Reference, training: Training, route: str | None) -> Verdict:
+    """Compile a copy, and train it for one call beside eager."""
+    if reference.run.random:
+        return Verdict(reason="the model is random in training, as with dropout, so steps cannot be compared")
+    selection, source, call = reference.selection, reference.source, reference.call
+    model, expected = _copied(source.reference, training)
+    module = source.flat(model, call, reference.results, None)
+    with OwnRandomNumbers():
+        results = _eager_steps(module, expected, reference.micro_batches(call.tensors), reference.batching)
+    verifier = reference.verifier(results)
+    model, actual = _copied(source.reference, training)
+    request = replace(selection.request(Source(model, actual), call, reference.results), route=route)
+    variant = Variant(selection, call, reference.results, selection.plugin.compile(request), request)
+    variant.draws = reference.run.drew
+    try:
+        verdict = verifier.verify_once(variant.run_example)
+    finally:
+        variant.retire()
+    _verify_update(training, actual, expected, verifier.coarsest)
+    return verdict
+
+
+def _copied(model: nn.Module, training: Training) -> tuple[nn.Module, Training]:
+    """A model and an optimizer that share nothing with the caller's."""
+    twin = shadow(model, lambda _, tensor: tensor.clone())
+    tensors = {name: slot.tensor for name, slot in slots(twin).items()}
+    twins = {id(training.tensors[name]): tensor for name, tensor in tensors.items()}
+    original = training.optimizer
+    optimizer: Any = object.__new__(type(original))
+    # A scheduler wraps step() on the instance, and that wrapper steps the original.
+    vars(optimizer).update({key: copy.copy(value) for key, value in vars(original).items() if not callable(value)})
+    optimizer.param_groups = [{**g, "params": [twins[id(p)] for p in g["params"]]} for g in original.param_groups]
+    optimizer.state = defaultdict(
+        dict, {twins[id(p)]: copy.deepcopy(s) for p, s in original.state.items() if id(p) in twins}
+    )
+    return twin, Training(optimizer, tensors, training.loss)
+
+
+def _eager_steps(
+    module: FlatModule, training: Training, batches: Sequence[Sequence[Tensor]], batching: Batching | None
+) -> list[Tensor]:
+    """Train in eager PyTorch as one call does, and return that call's results."""
+    size = len(batches) // (batching.updates if batching else 1)
+    results = []
+    for start in range(0, len(batches), size):
+        training.optimizer.zero_grad(set_to_none=True)
+        for batch in batches[start : start + size]:
+            with torch.enable_grad():
+                outputs = module.compute(batch)
+                if not outputs[training.loss].requires_grad:
+                    raise IncompatibleConfigError(
+                        "the loss does not depend on any trained parameter", code="loss", help="do not detach it"
+                    )
+                (outputs[training.loss] / size).backward()
+            results.append([output.detach() for output in outputs])
+        training.optimizer.step()
+    join: Callable[[Sequence[Tensor]], Tensor] = batching.join if batching else lambda parts: parts[0]
+    return [join(parts) for parts in zip(*results)]
+
+
+def _verify_update(before: Training, actual: Training, expected: Training, working: torch.dtype) -> None:
+    """Raise unless the step moved the parameters as eager's did."""
+    names = [name for name, tensor in before.tensors.items() if isinstance(tensor, nn.Parameter)]
+
+    def distances(first: Training, second: Training) -> Tensor:
+        return torch.stack([(first.tensors[n].float() - second.tensors[n].float()).norm().cpu() for n in names])
+
+    errors, step = distances(actual, expected), float(distances(expected, before).norm())
+    rounding = torch.finfo(working).eps * float(torch.stack([before.tensors[n].float().norm() for n in names]).norm())
+    if not errors.norm() <= _UPDATE_TOLERANCE * TOLERANCES[working] * step + rounding:
+        raise VerificationError(
+            f"a training step differs from eager PyTorch's by {float(errors.norm()):.3g}, in a step of size {step:.3g}",
+            notes=[f"most of all in {names[int(errors.nan_to_num(torch.inf).argmax())]}"],
+            help="use a wider precision or loss scaling; or, if this is expected, set verify=False",
+        )

@@ -1,0 +1,196 @@
+"""A model compiled for one signature."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import logging
+import time
+import weakref
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
+
+from torch import Tensor
+
+from hal.compiler.report import Report
+from hal.compiler.selection import Selection
+from hal.contract.executable import Executable
+from hal.contract.request import Request
+from hal.errors import (
+    ArtifactError,
+    CompileError,
+    ExecutionError,
+    HalError,
+    PluginError,
+    UnavailableError,
+    VerificationError,
+)
+from hal.model.calls import Call
+from hal.model.guards import Reads
+from hal.model.isolation import OwnRandomNumbers
+from hal.model.results import ResultSpec
+from hal.model.source import Source
+from hal.registry.calls import Plugin
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
+
+log = logging.getLogger("hal")
+
+_DRAIN_SECONDS = 10
+
+
+class Retired(Exception):
+    """The variant left its table after the call had looked it up, so the call must look again."""
+
+
+class Variant:
+    """An executable, with an example of the calls that it takes and the spec of its results.
+
+    Calls go through `lease`, which only the variant and the calls that are running refer to. So Python's own count
+    of references says when the last call has left a retired variant: there is no counter for Ctrl-C to leave wrong.
+    """
+
+    def __init__(
+        self, selection: Selection, call: Call, results: ResultSpec, executable: Executable, request: Request
+    ) -> None:
+        assert selection.device is not None
+        self.call = call
+        self.results = results
+        self.executable = executable
+        self.report = Report(selection.device.backend, selection.device.name, request.route, selection.config.precision)
+        self.reads = Reads(None)
+        self.draws = False
+        """Whether its calls draw random numbers."""
+        self.padding_checked = True
+        self.last_used = 0
+        self._selection = selection
+        self._graph = _kept_small(request._captured)
+        self._lease(_Ownership(selection.plugin, executable))
+
+    def _lease(self, ownership: _Ownership) -> None:
+        can_run = self._selection.device and self._selection.device.status != "compile-only"
+        run: Any = (self.executable.run,) if can_run else (_compile_only, self.report.device)
+        self.lease: Any = functools.partial(*run)
+        vars(self.lease)["ownership"] = ownership
+
+    def retire(self) -> None:
+        """Take no more calls. The executable closes as soon as none is running."""
+        self.lease = _retired
+
+    def refreshed(self, source: Source) -> Variant | None:
+        """Retire it, and give the executable new weights once no call is running. None if it cannot take them."""
+        if self.lease is _retired:
+            return None
+        ownership, lease = self.lease.ownership, weakref.ref(self.lease)
+        self.retire()
+        deadline = time.monotonic() + _DRAIN_SECONDS  # The call may be this thread's own, beneath a signal handler.
+        while lease() is not None and time.monotonic() < deadline:
+            time.sleep(0.001)
+        request = self.request(source)
+        with self._selection.plugin.translating("refresh", ExecutionError):
+            if lease() is not None or not self.executable.refresh(request):
+                return None
+        successor = copy.copy(self)
+        successor._lease(ownership)
+        successor.padding_checked = not self._selection.config.buckets
+        return successor
+
+    def run(self, inputs: Sequence[Any], miscount: type[HalError] = PluginError) -> list[Any]:
+        """Flat inputs to flat results, with handles in the carried places."""
+        try:
+            results = self.lease(inputs)
+        except Retired:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self.failure(error)  # noqa: B904 - it has its cause
+        handles = [result for _, result in self.results.carried]
+        if not isinstance(results, (list, tuple)) or not all(
+            isinstance(result, Tensor) or index in handles for index, result in enumerate(results)
+        ):
+            raise self._breach(PluginError, f"Executable.run returned {results!r:.100}, not a list or tuple of tensors")
+        if len(results) != len(self.results.names):
+            count = len(self.results.names)
+            raise self._breach(miscount, f"the compiled model gives {len(results)} tensors, but eager gives {count}")
+        return list(results)
+
+    def run_example(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """For hal's own ends, inside `isolated`: it leaves no state behind, and draws none of the caller's numbers."""
+        arguments = list(inputs)
+        for index, _ in self.results.carried:
+            arguments[index] = self.put(inputs[index])
+        with OwnRandomNumbers() if self.draws else contextlib.nullcontext():
+            results = self.run(arguments, VerificationError)
+        for _, index in self.results.carried:
+            results[index] = self.get(results[index])
+        return results
+
+    def put(self, tensor: Tensor) -> Any:
+        """See `Executable.put`."""
+        try:
+            return self.executable.put(tensor)
+        except Exception as error:
+            raise self.failure(error)  # noqa: B904 - it has its cause
+
+    def get(self, handle: Any) -> Tensor:
+        """See `Executable.get`."""
+        try:
+            tensor = self.executable.get(handle)
+        except Exception as error:
+            raise self.failure(error)  # noqa: B904 - it has its cause
+        if not isinstance(tensor, Tensor):
+            raise self._breach(PluginError, f"Executable.get returned {tensor!r:.100}, not a tensor")
+        return tensor
+
+    def failure(self, error: BaseException) -> HalError:
+        """What the executable raised, as one of hal's errors."""
+        return self._selection.plugin.translate(error, ExecutionError, "run")
+
+    def request(self, source: Source) -> Request:
+        """The request that this was compiled for, with the source's weights."""
+        return replace(self._selection.request(source, self.call, self.results, self._graph), route=self.report.route)
+
+    def ir(self, source: Source, name: str) -> str | None:
+        """The program's text at a stage."""
+        with self._selection.plugin.translating("emit", CompileError):
+            return self.executable.ir(self.request(source), name)
+
+    def _breach(self, kind: type[HalError], problem: str) -> HalError:
+        help = f"report this to the authors of {self._selection.plugin.origin}"
+        return kind(problem, help=help, backend=self.report.backend, stage="run")
+
+
+class _Ownership:
+    """The executable is closed when this goes."""
+
+    def __init__(self, plugin: Plugin, executable: Executable) -> None:
+        weakref.finalize(self, _close, plugin, executable).atexit = False
+
+
+def _close(plugin: Plugin, executable: Executable) -> None:
+    try:
+        executable.close()
+    except Exception as error:  # Closing often follows another error, which this must not hide.
+        log.warning("%s", plugin.translate(error, ExecutionError, "close"))
+
+
+def _retired(inputs: Any) -> NoReturn:
+    raise Retired
+
+
+def _compile_only(device: str, inputs: Any) -> NoReturn:
+    help = "compile for a device that `hal devices` shows as ready"
+    raise UnavailableError(f"the device {device!r} can only compile", code="compile-only", help=help)
+
+
+def _kept_small(graph: Graph | None) -> Callable[[], Graph] | None:
+    """A way to get the graph back. As text it takes a fraction of the memory."""
+    if graph is None:
+        return None
+    from hal.graph.serializing import restore
+
+    try:
+        return functools.partial(restore, graph.stored.text, graph.stored.constants)
+    except ArtifactError:
+        return None

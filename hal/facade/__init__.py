@@ -1,1 +1,0 @@
-"""The flow from a config to a compiled model."""

@@ -1,0 +1,196 @@
+"""One eager run, to learn what a call reads, returns and changes."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Callable, Sequence, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hal.errors import HalError, HalWarning, IndexRangeError, InputError, summarize
+from hal.model.calls import Call, CallSpec
+from hal.model.flat import FlatModule, invoke
+from hal.model.frames import source_of
+from hal.model.guards import Reads
+from hal.model.isolation import OwnRandomNumbers, host_draws, patched
+from hal.model.results import ResultSpec
+from hal.model.shadow import slots
+from hal.model.tensors import agree, spec_of, storage_of
+from hal.model.tree import Node, paths
+from hal.model.writes import WriteMarks
+from hal.torch_internals import is_from_dynamo
+
+T = TypeVar("T")
+
+
+@dataclass
+class EagerRun:
+    """What the run showed."""
+
+    module: FlatModule
+    """The model that ran, as it stands afterwards."""
+    spec: ResultSpec
+    results: list[Tensor]
+    dtypes: set[torch.dtype]
+    """Of everything that was computed."""
+    drew: bool
+    """Whether it drew from torch's generators."""
+    drew_on_host: bool = False
+    reads: Reads = field(default_factory=Reads)
+    written: Sequence[str] = ()
+    """Tensors of the model that forward changed, and that the call does not yet pass as state."""
+    reassigned: Sequence[str] = ()
+    """Those of them that it replaced, rather than wrote to."""
+    random: bool = False
+    warnings: list[HalWarning] = field(default_factory=list)
+
+
+class Observer(TorchFunctionMode):
+    """Notes the dtypes that are computed in, and any code that addresses a tensor's storage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+        self.reads_storage = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.reads_storage = self.reads_storage or "as_strided" in getattr(function, "__name__", "")
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.dtypes.add(result.dtype)
+        return result
+
+
+def observed(action: Callable[[bool], T]) -> T:
+    """Run `action(True)`; or, if the model uses Dynamo, as torch.cond does, and it cannot bear being watched, False."""
+    try:
+        return action(True)
+    except Exception as error:
+        if not is_from_dynamo(error):
+            raise
+    return action(False)
+
+
+def eager_failure(error: Exception, call: Call) -> HalError:
+    """The error for inputs that the model itself refuses."""
+    given = ", ".join(f"{name}={spec_of(tensor)}" for name, tensor in zip(call.spec.tensor_names(), call.tensors))
+    place, help = source_of(error), "give inputs of the shapes, dtypes and ranges that the model takes"
+    if "does not require grad" in str(error):
+        help = 'hal runs forward without gradients: take them under torch.enable_grad(), and use backend="torch"'
+    elif any(tensor.dtype == torch.float64 for tensor in call.tensors) and "double" in str(error).lower():
+        help = 'an input is float64, as NumPy makes them: convert it with array.astype("float32") or tensor.float()'
+    return (IndexRangeError if isinstance(error, IndexError) else InputError)(
+        f"the model itself, in eager PyTorch, fails on these inputs: {summarize(error)}",
+        notes=[f"inputs: {given or 'no tensors'}", *([f"at {place}"] if place else [])],
+        help=help,
+    )
+
+
+def run_once(model: nn.Module, scratch: nn.Module, call: Call, watch: bool) -> EagerRun:
+    """Run `scratch`, a shadow of `model`, on copies of the call's tensors."""
+    inputs = call.spec.with_strides(call.tensors)
+    tensors = call.spec.with_strides([tensor.clone() for tensor in call.tensors])
+    marks = [WriteMarks([tensor]) for tensor in tensors]
+    weights = {name: (slot, slot.tensor, WriteMarks([slot.tensor])) for name, slot in slots(scratch).items()}
+    observer, draws = Observer(), host_draws()
+    with ExitStack() as stack:
+        warnings = _watch_fast_path(scratch, stack)
+        generators = stack.enter_context(OwnRandomNumbers())
+        read = _watch_reads(scratch, stack) if watch else None
+        if watch:
+            stack.enter_context(observer)
+        result, edits, leaves = invoke(scratch, call.spec, tensors)
+
+    mutated = [i for i, tensor in enumerate(tensors) if _was_written(tensor, marks[i], inputs[i])]
+    spec, results = _result_spec(result, edits, leaves, call.spec, tensors, mutated)
+    spec = spec._replace(reads_storage=observer.reads_storage)
+    originals = slots(model)
+    reassigned = [name for name, (slot, tensor, _) in weights.items() if slot.tensor is not tensor]
+    written = [
+        n for n, (_, t, mark) in weights.items() if n in reassigned or _was_written(t, mark, originals[n].tensor)
+    ]
+    dtypes = observer.dtypes if watch else {tensor.dtype for _, tensor, _ in weights.values()}
+    run = EagerRun(FlatModule(scratch, call.spec, spec, None), spec, results, dtypes, generators.drew)
+    run.drew_on_host, run.reads = host_draws() != draws, Reads(None if read is None else frozenset(read))
+    run.written, run.reassigned, run.warnings = written, reassigned, warnings
+    return run
+
+
+def carried_pairs(spec: ResultSpec, call: Call, results: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+    """The state that keeps its shape and dtype, each as its input and its result."""
+    count, first = len(call.tensors), len(spec.sources) - len(call.spec.state)
+    by_result: dict[int, int] = {}
+    for index, place in zip(call.spec.positions[::-1], spec.sources[first:][::-1]):
+        result = len(spec.picked) + spec.mutated.index(place) if place in spec.mutated else place - count
+        if result >= 0 and index not in by_result.values() and spec_of(results[result]) == spec_of(call.tensors[index]):
+            by_result.setdefault(result, index)
+    return tuple(sorted((index, result) for result, index in by_result.items() if results[result].numel()))
+
+
+def _result_spec(
+    result: Node, edits: Any, leaves: list[Tensor], call: CallSpec, tensors: list[Tensor], mutated: list[int]
+) -> tuple[ResultSpec, list[Tensor]]:
+    places = {id(tensor): index for index, tensor in enumerate(tensors)}
+    picked = []
+    for index, leaf in enumerate(leaves):
+        if id(leaf) not in places:
+            places[id(leaf)] = len(places)
+            picked.append(index)
+    results = [leaves[index] for index in picked] + [tensors[index] for index in mutated]
+    trees = [(result, "output"), *((node, f"the {node.cls.__name__} argument") for _, node in edits)]
+    names = [name for tree in trees for name, node in paths(*tree) if node.kind == "tensor"]
+    names += [f"self.{name}" for name in call.state]
+    spec = ResultSpec(
+        result,
+        edits,
+        tuple(picked),
+        tuple(mutated),
+        sources=tuple(places[id(leaf)] for leaf in leaves),
+        names=(*(names[i] for i in picked), *(f"{call.tensor_names()[i]} after the call" for i in mutated)),
+        dtypes=tuple(tensor.dtype for tensor in results),
+        devices=tuple(tensor.device for tensor in results),
+    )
+    return spec, results
+
+
+def _watch_reads(model: nn.Module, stack: ExitStack) -> set[tuple[str, str]]:
+    """Until the stack closes, collect each attribute that is read from one of the model's modules."""
+    names, read = {id(module): name for name, module in model.named_modules()}, set()
+
+    def note(module: nn.Module, key: str) -> Any:
+        if id(module) in names:
+            read.add((names[id(module)], key))
+        return object.__getattribute__(module, key)
+
+    stack.enter_context(patched(nn.Module, "__getattribute__", note))
+    return read
+
+
+def _watch_fast_path(model: nn.Module, stack: ExitStack) -> list[HalWarning]:
+    """The fast path depends on the mask's values and on the caller's grad mode, so no one program follows it."""
+    warnings: list[HalWarning] = []
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if (args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")) is not None:
+            message = (
+                "under no_grad, eager's TransformerEncoder takes a fast path that zeroes padded positions;"
+                " a compiled one computes them, as eager does with gradients"
+            )
+            help = "leave padded positions out of the result, and build the encoder with enable_nested_tensor=False"
+            warnings.append(HalWarning(message, code="fast-path", help=help))
+
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", True):
+            stack.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+    return warnings
+
+
+def _was_written(tensor: Tensor, marks: WriteMarks, original: Tensor) -> bool:
+    if marks.read() != marks.marks:
+        return True
+    # Batch norm, and writes through .data, leave no mark.
+    copied = storage_of(tensor) != storage_of(original) and not tensor.is_quantized
+    return copied and not agree([tensor], [original], tolerance=0.0)

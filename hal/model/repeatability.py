@@ -1,0 +1,76 @@
+"""Whether the same call gives the same answer again: random numbers, and state that forward keeps in Python."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from hal.errors import HalWarning
+from hal.model.eager import EagerRun
+from hal.model.flat import python_state_error
+from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.survey import Path, Survey
+from hal.model.tensors import agree
+from hal.torch_internals import HOOK_TABLES, MODULE_TABLES
+
+_SEEDS = 3
+
+
+def check_randomness(run: EagerRun, inputs: Sequence[Tensor]) -> None:
+    """Drawing numbers need not make a model random: layer drop draws them in eval mode too."""
+    if run.drew or run.drew_on_host:
+        run.random = any(_differs(run, inputs, seed) for seed in range(1, 1 + _SEEDS))
+    if run.random and run.drew_on_host and not run.written and any(_differs(run, inputs) for _ in range(_SEEDS)):
+        message = "forward depends on Python's or NumPy's random numbers, which a compiler fixes at their first values"
+        run.warnings.append(HalWarning(message, code="python-state", help="draw them with torch.rand"))
+
+
+def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey) -> None:
+    """What forward sets is harmless as a cache, but not if the next call then differs."""
+    after = Survey(run.module.model)
+    changed = {path for path in after.changed_since(before) if path[0][1] not in MODULE_TABLES or len(path) > 1}
+    written = frozenset(path for path in changed if len(path) > 1 or path[0][1] not in HOOK_TABLES)
+    run.reads = run.reads._replace(written=written)
+    values = {path: after.entries[path].value for path in changed if path in after.entries}
+    if any(isinstance(value, torch.Generator) for value in values.values()):
+        run.random = True
+    if not changed or run.random:
+        return
+    if _differs(run, inputs):
+        raise python_state_error(_names(changed))
+    restless = Survey(run.module.model).changed_since(after)
+    for path in restless.intersection(values):
+        if len(path) == 1 and path[0][0] in after.modules and type(values[path]) in (int, float):
+            # A count may show only after many calls, as in a warm-up; so try it far ahead.
+            attributes = vars(after.modules[path[0][0]])
+            attributes[path[0][1]] += 10**9
+            if _differs(run, inputs):
+                raise python_state_error(_names({path}))
+            attributes[path[0][1]] = values[path]
+    restless |= {path for path, value in values.items() if len(path) == 1 and isinstance(value, Tensor)}
+    own = {path for path in restless if not any(isinstance(key, tuple) for key in path[1:])}  # Not a function's.
+    if own:
+        message = f"forward sets attributes that the compiled model leaves alone: {', '.join(_names(own)):.300}"
+        run.warnings.append(HalWarning(message, code="python-state", help="return what you need to see"))
+
+
+def _differs(run: EagerRun, inputs: Sequence[Tensor], seed: int = 0) -> bool:
+    """The first run had the seed 0."""
+    first = [result.clone() for result in run.results]
+    reseed(seed)
+    try:
+        with OwnRandomNumbers():
+            return not agree(first, run.module(*inputs))
+    except Exception:
+        return True
+
+
+def _names(changed: set[Path]) -> list[str]:
+    def name(path: Path) -> str:
+        owner, key = path[0]
+        variables = [key[0] for key in path[1:] if isinstance(key, tuple)]
+        return variables[-1] if variables else f"{getattr(owner, '__name__', owner)}.{key}".lstrip(".")
+
+    return sorted(set(map(name, changed)))

@@ -1,0 +1,85 @@
+"""How a call's flat results become the model's own, with its side effects."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.errors import InputError
+from hal.model.calls import Call
+from hal.model.shadow import Slot
+from hal.model.tensors import span_of
+from hal.model.tree import Builder, Node
+
+
+class Trim(NamedTuple):
+    """A dimension that follows a padded length, and is `extra` longer than it."""
+
+    place: int
+    dim: int
+    table: int
+    extra: int
+
+
+class ResultSpec(NamedTuple):
+    """The flat results are the `picked` leaves, then the `mutated` inputs.
+
+    The leaves are the tensors in `result`, in `edits` and in the state after the call. A place is a position among
+    the flat inputs followed by the flat results.
+    """
+
+    result: Node
+    edits: tuple[tuple[int, Node], ...]
+    """The new contents of each input container that the call changes, by its number."""
+    picked: tuple[int, ...]
+    """The leaves that are computed: neither an input passed through, nor a repeat."""
+    mutated: tuple[int, ...]
+    sources: tuple[int, ...]
+    """The place of each leaf."""
+    names: tuple[str, ...]
+    dtypes: tuple[torch.dtype, ...]
+    devices: tuple[torch.device, ...]
+    reads_storage: bool = False
+    carried: tuple[tuple[int, int], ...] = ()
+    """Pairs of a flat input and the flat result that is its value in the next call."""
+    loss: int = 0
+    trims: tuple[Trim, ...] = ()
+
+    def check(self, call: Call) -> None:
+        """Raise for inputs whose place in memory would show in eager."""
+        for index, tensor in enumerate(call.tensors if self.reads_storage else ()):
+            if tensor.storage_offset() or not tensor.is_contiguous():
+                raise InputError(
+                    f"the model uses as_strided, and {call.spec.tensor_names()[index]} is a strided or offset view",
+                    help="pass tensor.clone(memory_format=torch.contiguous_format)",
+                )
+        spans = list(map(span_of, call.tensors)) if self.mutated else []
+        for index in self.mutated:
+            for other, span in enumerate(spans):
+                if other != index and max(span.start, spans[index].start) < min(span.stop, spans[index].stop):
+                    names = call.spec.tensor_names()
+                    raise InputError(
+                        f"forward writes to {names[index]}, which shares memory with {names[other]}",
+                        code="overlapping-inputs",
+                        help=f"pass {names[other]}.clone()",
+                    )
+
+    def unflatten(self, call: Call, results: Sequence[Tensor], state: Mapping[str, Slot]) -> Any:
+        """Apply a call's side effects, and return what the model would."""
+        for index, result in zip(self.mutated, results[len(self.picked) :]):
+            with torch.no_grad():
+                tensor = call.tensors[index]
+                (tensor if tensor.shape == result.shape else tensor.resize_(result.shape)).copy_(result)
+        places = [*call.tensors, *results]
+        for place, dim, table, extra in self.trims if call.lengths else ():
+            places[place] = places[place].narrow(dim, 0, max(call.lengths[table] + extra, 0)).contiguous()
+        builder = Builder([places[source] for source in self.sources], call.containers)
+        value = builder.build(self.result)
+        for number, node in self.edits:
+            builder.fill(call.containers[number], node)
+        for slot, tensor in zip(state.values(), builder.tensors):
+            if tensor is not slot.tensor:
+                slot.holder[slot.key] = tensor.clone()
+        return value

@@ -1,0 +1,121 @@
+"""The saved kind of source: an artifact's weights and graphs, with no Python code."""
+
+from __future__ import annotations
+
+import inspect
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hal.errors import ModelLoadError
+from hal.model.calls import Binder, Call
+from hal.model.eager import EagerRun, Observer
+from hal.model.flat import FlatModule
+from hal.model.guards import Reads
+from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.repeatability import check_randomness
+from hal.model.results import ResultSpec
+from hal.model.shadow import shadow, slots
+from hal.model.source import Source
+from hal.model.tensors import agree, plain
+from hal.model.training import training_of
+from hal.torch_internals import HOOK_TABLES, buffers_of, children_of, parameters_of, unsaved_buffers_of
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
+    from hal.store.artifact import Artifact
+
+
+class SavedModel(nn.Module):
+    """Has the original's tensors under their names. Called, it runs a saved graph in PyTorch."""
+
+    artifact: ClassVar[Artifact]
+
+
+def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel:
+    """An instance of a class of its own, which has the original's name and the signature of its forward."""
+    record = artifact.manifest.model
+
+    def forward(self: SavedModel, /, *args: Any, **kwargs: Any) -> Any:
+        state = {name: slot for name, slot in slots(self).items() if name in record.state}
+        call = artifact.as_saved(Binder(self, state, record.mutating).bind(args, kwargs))
+        saved = artifact.find(call)
+        results = _runner(self, saved.graph, None)(*map(plain, call.tensors))
+        return saved.results.unflatten(call, results, state)
+
+    receiver = inspect.Parameter("_saved_model", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = inspect.Signature([receiver, *record.forward_parameters()])
+    model: SavedModel = type(record.name, (SavedModel,), {"forward": forward, "artifact": artifact})()
+    for name, tensor in tensors.items():
+        module: Any = model
+        *path, key = name.split(".")
+        for part in path:
+            module = children_of(module).get(part) or children_of(module).setdefault(part, nn.Module())
+        (parameters_of if isinstance(tensor, nn.Parameter) else buffers_of)(module)[key] = tensor
+        if record.tensors[name].kind == "attribute":
+            unsaved_buffers_of(module).add(key)
+    return model.eval()
+
+
+class SavedSource(Source):
+    """It takes the signatures that were saved. Eager PyTorch, for it, is its graphs run operator by operator."""
+
+    live = False
+    model: SavedModel
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        every = {name: slot.tensor for name, slot in slots(self.model).items()}
+        for name, record in self.model.artifact.manifest.model.tensors.items():
+            if name != record.key and not agree([every[name]], [every[record.key]], 0.0):  # Its graphs take only one.
+                message = f"{name} and {record.key} were one tensor when the model was saved, and now differ"
+                raise ModelLoadError(message, help="give them the same values, or compile the model from its source")
+
+    def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
+        vars(model)["forward"] = _runner(model, self.graph(call), precision)
+        return _FlatGraph(model, call.spec, results, precision)
+
+    def graph(self, call: Call) -> Graph:
+        graph: Graph = self.model.artifact.find(call).graph
+        return graph
+
+    def _run(self, model: nn.Module, call: Call) -> EagerRun:
+        module = self.flat(shadow(model), call, self.model.artifact.find(call).results, None)
+        reseed(0)
+        with OwnRandomNumbers() as generators, Observer() as observer:
+            results = list(module(*call.tensors))
+        run = EagerRun(module, module.results, results, observer.dtypes, generators.drew, reads=Reads(None))
+        check_randomness(run, call.tensors)
+        return run
+
+
+def read_source(
+    model: nn.Module, training: bool, optimizer: Any, state: Collection[str] = (), mutating: bool = False
+) -> Source:
+    """The model as it is now. A saved model that was given a hook has Python code again, and is captured anew."""
+    if isinstance(model, SavedModel) and not any(vars(model)[table] for table in HOOK_TABLES):
+        record = model.artifact.manifest.model
+        return SavedSource(model, training_of(model, optimizer) if training else None, record.state, record.mutating)
+    return Source(model, training_of(model, optimizer) if training else None, state, mutating)
+
+
+class _FlatGraph(FlatModule):
+    """Its model takes flat tensors already."""
+
+    def compute(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(self.model(*inputs))
+
+
+def _runner(model: nn.Module, graph: Graph, precision: torch.dtype | None) -> Callable[..., list[Tensor]]:
+    """The graph as a function of flat tensors. Where the weights now have another dtype, it computes in that."""
+    getters = [
+        attrgetter(weight.name.partition(".")[2]) if weight.constant is None else lambda _, own=weight.constant: own
+        for weight in graph.weights
+    ]
+    recorded = [node.meta["val"].dtype for node in graph.arguments]
+    named = [(old, get(model)) for old, get, weight in zip(recorded, getters, graph.weights) if weight.constant is None]
+    dtypes = {old: precision for old in recorded if old.is_floating_point and precision and not named}
+    module = graph.in_dtypes({**dtypes, **{old: new.dtype for old, new in named if new.dtype != old}})
+    return lambda *inputs: [result.clone() for result in module(*[get(model).detach() for get in getters], *inputs)]

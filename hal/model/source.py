@@ -1,0 +1,149 @@
+"""A source: a model as hal read it at one moment. This is the live kind, which has Python code to run."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Collection
+
+import torch
+from torch import nn
+
+from hal.contract.records import Training
+from hal.errors import HalError, HalWarning, InputError, ModelLoadError
+from hal.model.calls import Binder, Call
+from hal.model.eager import EagerRun, carried_pairs, eager_failure, observed, run_once
+from hal.model.flat import FlatModule, in_precision
+from hal.model.isolation import reseed
+from hal.model.repeatability import check_python_state, check_randomness
+from hal.model.results import ResultSpec
+from hal.model.shadow import in_eval, on_scratch, shadow, slots
+from hal.model.survey import Survey
+from hal.model.tensors import agree
+from hal.torch_internals import WRAPPED_MODULE, children_of
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
+
+
+class Source:
+    """`state` names the tensors that forward changes, and `mutating` says whether it writes to anything."""
+
+    live = True
+
+    def __init__(
+        self, model: nn.Module, training: Training | None = None, state: Collection[str] = (), mutating: bool = False
+    ) -> None:
+        self.model = model
+        self.training = training
+        self.state = {name: slot for name, slot in slots(model).items() if name in state}
+        self.mutating = mutating
+        self.binder = Binder(model, self.state, mutating)
+        self.survey = Survey(model, self.state, training is not None)
+        self.shared: dict[Any, Any] = {}
+        """`Request.shared`."""
+        self._converted: dict[torch.dtype, dict[str, torch.Tensor]] = {}
+
+    def inherit(self, earlier: Source) -> bool:
+        """If no weight has changed since an earlier reading, go on using what was made from the weights."""
+        then, now = earlier.survey.weights, self.survey.weights
+        if (then.identities, then.marks) == (now.identities, now.marks):
+            self.shared, self._converted = earlier.shared, earlier._converted
+        return self.shared is earlier.shared
+
+    @cached_property
+    def reference(self) -> nn.Module:
+        """A shadow in the mode that it is compiled in."""
+        return in_eval(self.model) if self.training is None else shadow(self.model)
+
+    def converted(self, precision: torch.dtype | None, keep: bool = True) -> nn.Module:
+        """A new shadow, with its floating-point tensors in `precision`. Those that are kept serve every variant."""
+        kept = self._converted.setdefault(precision, {}) if keep and precision else {}
+
+        def convert(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            return kept[name] if name in kept else kept.setdefault(name, in_precision(tensor.detach(), precision))
+
+        return shadow(self.reference, convert)
+
+    def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
+        """One of its shadows, as a pure function for the call's signature."""
+        return FlatModule(model, call.spec, results, precision)
+
+    def graph(self, call: Call) -> Graph | None:
+        """The graph for the call's signature, if it is known without a capture."""
+        return None
+
+    def run_eager(self, call: Call) -> EagerRun:
+        """Run a copy of the model on copies of the inputs. If eager rejects them, that is an `InputError`."""
+        for name, slot in slots(self.model).items():
+            if slot.tensor.is_meta:
+                message = f"{name} is on the meta device, so the model cannot be run"
+                raise ModelLoadError(message, help="load the weights; or, to check the config alone, give no inputs")
+        try:
+            run = self._run(self.reference, call)
+        except HalError:
+            raise
+        except Exception as error:
+            raise eager_failure(error, call) from error
+        run.spec = run.spec._replace(carried=carried_pairs(run.spec, call, run.results))
+        return run
+
+    def mode_warnings(self, call: Call, evaluated: EagerRun) -> list[HalWarning]:
+        """A warning if the model, in the mode that the caller left it in, does something other than in eval mode."""
+        if self.training is not None or not any(module.training for module in self.model.modules()):
+            return []
+        try:
+            run = self._run(self.model, call)
+            same = not run.written and run.random == evaluated.random
+            same = same and (run.random or agree(run.results, evaluated.results))
+        except Exception:
+            same = False
+        message = "the model is in training mode, and behaves differently there; it is compiled as in eval()"
+        return [] if same else [HalWarning(message, code="eval-mode", help="call model.eval() first")]
+
+    def _run(self, model: nn.Module, call: Call) -> EagerRun:
+        def run_on(scratch: nn.Module, watch: bool) -> EagerRun:
+            before = Survey(scratch)
+            reseed(0)
+            run = run_once(model, scratch, call, watch)
+            check_randomness(run, call.tensors)
+            if not run.written:
+                check_python_state(run, call.tensors, before)
+            return run
+
+        return observed(lambda watch: on_scratch(model, lambda scratch: run_on(scratch, watch)))
+
+
+def refuse_exotic(call: Call) -> None:
+    """Raise for tensors that have no dense values to pass."""
+    for name, tensor in zip(call.spec.tensor_names(), call.tensors):
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+            raise InputError(
+                f"the input {name} is a sparse, quantized or meta tensor",
+                help="pass a dense tensor with values, such as tensor.to_dense()",
+                stage="inputs",
+            )
+
+
+def unwrapped(model: object) -> nn.Module:
+    """The Python module to compile, or a `ModelLoadError` that says why there is none."""
+    if not isinstance(model, nn.Module):
+        is_class = isinstance(model, type) and issubclass(model, nn.Module)
+        raise ModelLoadError(
+            f"the model must be a torch.nn.Module, not {'its class' if is_class else type(model).__name__}",
+            help="pass an instance; wrap a function in a module, or call .module() on an exported program",
+            stage="load",
+        )
+    inner = children_of(model).get(WRAPPED_MODULE)
+    model = model if inner is None else inner
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            problem, remedy = "is TorchScript", "pass the Python module that it was made from"
+        elif any(map(nn.parameter.is_lazy, [*module.parameters(False), *module.buffers(False)])):
+            problem, remedy = (
+                "has lazy parameters with no shape yet",
+                "call the model once before compiling it",
+            )
+        else:
+            continue
+        raise ModelLoadError(f"{name or 'the model'} {problem}", help=remedy, stage="load")
+    return model

@@ -1,0 +1,107 @@
+"""A tensor beyond its values: its memory, and how it lies there."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Strides(NamedTuple):
+    """A tensor's strides, as far as they decide which reshapes of it are views."""
+
+    order: tuple[int, ...]
+    """The dimensions, outermost first."""
+    gaps: tuple[int, ...] = ()
+    """Those whose steps skip memory, as after slicing."""
+    expanded: tuple[int, ...] = ()
+
+
+def strides_of(tensor: Tensor) -> Strides | None:
+    """None for a contiguous tensor."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return None
+    steps = tensor.stride()
+    order = sorted(range(tensor.dim()), key=lambda dim: -steps[dim])
+    gaps, expanded, dense = [], [], 1
+    for dim in (dim for dim in reversed(order) if tensor.shape[dim] > 1):
+        if steps[dim] == 0:
+            expanded.append(dim)
+            continue
+        if steps[dim] != dense:
+            gaps.append(dim)
+        dense = steps[dim] * tensor.shape[dim]
+    return Strides(tuple(order), tuple(gaps), tuple(expanded))
+
+
+def laid_out(tensor: Tensor, strides: Strides | None) -> Tensor:
+    """The same values with these strides, by operators that a tracer can follow."""
+    if strides is None:
+        return tensor
+    shape, order = tensor.shape, strides.order
+    for dim in strides.expanded:
+        tensor = tensor.narrow(dim, 0, 1)
+    tensor = tensor.permute(order).contiguous()
+    gaps = sorted(order.index(dim) + 1 for dim in strides.gaps)
+    for gap in reversed(gaps):  # Everything twice, of which the first copy is then taken.
+        tensor = torch.stack([tensor, tensor], gap)
+    for gap in gaps:
+        tensor = tensor.select(gap, 0)
+    return tensor.permute([order.index(dim) for dim in range(len(order))]).expand(shape)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor as executables take it: contiguous, with no gradient and no lazy sign or conjugate."""
+    return tensor if is_plain(tensor) else tensor.detach().contiguous().resolve_conj().resolve_neg()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether executables can take it as it is."""
+    return tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj())
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The address of its storage; 0 if it has none, as an empty, sparse or meta tensor."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def view_of(tensor: Tensor) -> Any:
+    """What makes two tensors the same one: they read the same memory in the same way."""
+    if not storage_of(tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def span_of(tensor: Tensor) -> range:
+    """The addresses from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel()))
+
+
+def spec_of(tensor: Any) -> str:
+    """A tensor's dtype and shape, as in a config's `inputs`."""
+    device = "" if tensor.device.type == "cpu" else f" on {tensor.device}"
+    return f"{name_of_dtype(tensor.dtype)}[{','.join(map(str, tensor.shape))}]{device}"
+
+
+def name_of_dtype(dtype: torch.dtype) -> str:
+    """Such as "float32"."""
+    return str(dtype).replace("torch.", "")
+
+
+def agree(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 1e-6) -> bool:
+    """Whether two runs of the same code gave the same tensors."""
+
+    def same(a: Tensor, b: Tensor) -> bool:
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        a, b = a.to_dense(), b.to_dense()
+        if torch.equal(a, b):
+            return True
+        return (a.is_floating_point() or a.is_complex()) and torch.allclose(a, b, tolerance, 0.0, equal_nan=True)
+
+    return len(first) == len(second) and all(map(same, first, second))

@@ -1,0 +1,55 @@
+"""What a training step works on: the optimizer, the model's tensors and the loss."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hal.contract.records import Training
+from hal.errors import ConfigError, IncompatibleConfigError
+from hal.model.shadow import slots
+from hal.torch_internals import has_training_hooks
+
+DEFAULT_LEARNING_RATE = 0.01
+
+
+def training_of(model: nn.Module, optimizer: Any) -> Training:
+    """The model's tensors by name, with its optimizer: plain SGD if there is none."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise IncompatibleConfigError("the model has no parameter to train", help="unfreeze some, or remove training")
+    if optimizer is None:
+        optimizer = torch.optim.SGD(parameters, lr=DEFAULT_LEARNING_RATE)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(
+            f"optimizer is a {type(optimizer).__name__}, not an instance of a torch optimizer",
+            code="invalid-value",
+            help="pass, say, torch.optim.AdamW(model.parameters())",
+        )
+    own = set(map(id, model.parameters()))
+    if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
+        raise IncompatibleConfigError(
+            "the optimizer holds parameters that are not this model's", help="build it from model.parameters()"
+        )
+    if has_training_hooks(optimizer, parameters):
+        raise IncompatibleConfigError(
+            "a parameter has a gradient hook, or the optimizer a step hook, and a compiled step cannot call them",
+            help="remove the hooks; act on the weights between calls instead",
+        )
+    return Training(optimizer, {name: slot.tensor for name, slot in slots(model).items()})
+
+
+def find_loss(names: Sequence[str], results: Sequence[Tensor]) -> int:
+    """The result that is named "loss", or else the only floating-point scalar."""
+    scalars = [index for index, result in enumerate(results) if result.dim() == 0 and result.is_floating_point()]
+    named = [index for index in scalars if re.search(r"(\.loss|\['loss'\])$", names[index])]
+    if len(named or scalars) != 1:
+        raise IncompatibleConfigError(
+            f"training needs forward to return one loss, but it returns {len(scalars)} floating-point scalars",
+            code="loss",
+            help='compute the loss inside forward (pass labels), and return it as the only scalar or as "loss"',
+        )
+    return (named or scalars)[0]

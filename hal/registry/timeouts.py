@@ -1,0 +1,60 @@
+"""Calling plugin code that may raise, exit or never return."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Callable, Generic, TypeVar
+
+from hal.errors import ConfigError
+
+T = TypeVar("T")
+
+DEFAULT_SECONDS = 20.0
+# Calls start in turn, so that healthy plugins do not import at once, yet several hung ones wait together.
+_HEAD_START_SECONDS = 3.0
+
+
+class TimedCall(Generic[T]):
+    """Runs `work` on a daemon thread, which is abandoned if it hangs."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._seconds = _limit()
+        self._deadline = time.monotonic() + self._seconds
+        self._results: list[T] = []
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, args=(work,), name="hal-probe", daemon=True)
+        self._thread.start()
+        self._thread.join(min(_HEAD_START_SECONDS, self._seconds))
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._results.append(work())
+        except Exception as error:
+            self._error = error
+        except BaseException as error:
+            self._error = RuntimeError(f"the plugin tried to end the process with {error!r}")
+
+    def result(self) -> T:
+        """The work's result. Raises what it raised, or TimeoutError."""
+        self._thread.join(max(0.0, self._deadline - time.monotonic()))
+        if self._error is not None:
+            raise self._error
+        if not self._results:
+            raise TimeoutError(f"timed out: no answer in {self._seconds:g} s (HAL_PROBE_TIMEOUT sets the limit)")
+        return self._results[0]
+
+
+def _limit() -> float:
+    text = os.environ.get("HAL_PROBE_TIMEOUT") or str(DEFAULT_SECONDS)
+    try:
+        if 0 < float(text) < threading.TIMEOUT_MAX:
+            return float(text)
+    except ValueError:
+        pass
+    raise ConfigError(
+        f"HAL_PROBE_TIMEOUT={text!r} is not a number of seconds above 0",
+        code="invalid-value",
+        help="correct or unset the environment variable",
+    )

@@ -1,0 +1,1 @@
+"""A compiled model's table of variants, its call path, and the state that its calls carry."""

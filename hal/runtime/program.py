@@ -1,0 +1,161 @@
+"""A compiled model's call path."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext, suppress
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
+
+import torch
+from torch import Tensor
+
+from hal.compiler.selection import Selection
+from hal.compiler.variant import Retired, Variant
+from hal.errors import ExecutionError, HalError, HalWarning
+from hal.model.buckets import Padding
+from hal.model.calls import Call, type_of
+from hal.model.context import without_autocast
+from hal.model.source import Source
+from hal.model.tensors import is_plain, plain
+from hal.runtime import forks
+from hal.runtime.state import CarriedState
+from hal.runtime.table import Table
+from hal.runtime.variants import Variants
+from hal.torch_internals import any_autocast
+
+T = TypeVar("T")
+
+_NO_GRADIENT = HalWarning(
+    "an input requires a gradient, but none flows through a compiled model, so what comes before it will not train",
+    code="no-gradient",
+    help="train with .original; or, if that is meant, detach the input or call under torch.no_grad()",
+)
+
+
+class _Direct(NamedTuple):
+    """A variant that has run for a call of plain tensors, and needed nothing done before or after."""
+
+    variant: Variant
+    order: Sequence[int] | None
+    call: Call | None
+    """None if the result is one tensor."""
+
+
+class Program:
+    """A call takes no lock, unless calls must take turns: for state, training, or a backend that asks for it."""
+
+    def __init__(self, selection: Selection, source: Source) -> None:
+        self.model = source.model
+        self.selection = selection
+        self.variants = Variants(selection, source)
+        self._backend = selection.plugin.backend
+        self._state = CarriedState()
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the variant for these arguments. This is the usual call, and `_call` is any call."""
+        table = self.variants.table
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            key = (any_autocast(), torch.get_default_dtype(), *kwargs, *map(type_of, values))
+            variant, order, call = table.direct[key]
+        except KeyError:
+            return self._call(args, kwargs, key)
+        except (AttributeError, RuntimeError, TypeError):  # Not all are tensors.
+            return self._call(args, kwargs, None)
+        distinct = len(values) < 2 or len({*map(id, values)}) == len(values)
+        if forks.inherited or not (distinct and all(map(is_plain, values)) and table.guards.hold()):
+            return self._call(args, kwargs, None)
+        if order is not None:
+            values = [values[index] for index in order]
+        variant.last_used = next(self.variants.clock)
+        try:
+            results = variant.lease(values)
+        except Retired:
+            return self._call(args, kwargs, None)
+        except (Exception, SystemExit) as error:
+            raise variant.failure(error)  # noqa: B904 - it has its cause
+        if call is None:
+            return results[0]
+        return variant.results.unflatten(call._replace(tensors=[*values]), results, {})
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
+        forks.refuse_after_fork(self._backend)
+        made = None
+        while True:
+            in_turn = self._takes_turns(self.variants.table)
+            with self.variants.lock if in_turn else nullcontext(), suppress(Retired):
+                table = self.variants.table
+                # A table that was made for this very call is not checked, since a model may change without end.
+                if self._takes_turns(table) == in_turn and (table is made or table.guards.hold()):
+                    call, variant = table.find(given := self._bind(table, args, kwargs))
+                    if variant is not None:
+                        results = self._run(table.source, variant, call)
+                        if key and call is given and not in_turn and _is_direct(table.source, variant, call, results):
+                            table.direct[key] = _direct(variant, table.source.binder.binding(args, kwargs).order)
+                        results = [result.to(device) for result, device in zip(results, variant.results.devices)]
+                        return variant.results.unflatten(call, results, table.source.state)
+            table = variant = None  # type: ignore[assignment]  # Their device may be needed for the next.
+            made = self.prepare(args, kwargs)
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Table:
+        """A table that is current, and has a variant for these arguments."""
+
+        def provide(variants: Variants) -> Table:
+            variants.update()
+            variants.provide(self._bind(variants.table, args, kwargs))
+            return variants.table
+
+        return self.change(provide)
+
+    def change(self, action: Callable[[Variants], T]) -> T:
+        """Act on the variants, while nothing else does."""
+        forks.claim(self._backend)
+        try:
+            with self.variants.lock:
+                if self.variants.closed:
+                    raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+                return action(self.variants)
+        except HalError as error:
+            error.backend = error.backend or self._backend.name
+            raise
+
+    def close(self) -> None:
+        """Calls that are running go on to their end, and the last of them releases the device."""
+        forks.refuse_after_fork(self._backend)
+        with self.variants.lock if self._takes_turns(self.variants.table) else nullcontext():
+            self._state.clear()
+            self.variants.close()
+
+    def _takes_turns(self, table: Table) -> bool:
+        return not self._backend.thread_safe or bool(table.source.state) or table.source.training is not None
+
+    def _bind(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        try:
+            return Padding(self.selection.config.buckets, table.source.binder).bind(args, kwargs)
+        except HalError as error:
+            error.backend, error.stage = self._backend.name, "inputs"
+            raise
+
+    def _run(self, source: Source, variant: Variant, call: Call) -> list[Tensor]:
+        variant.results.check(call)
+        if source.training is None and torch.is_grad_enabled():
+            arguments = call.tensors[: len(call.tensors) - len(source.state)]
+            self.variants.notify([_NO_GRADIENT] * any(tensor.requires_grad for tensor in arguments))
+        variant.last_used = next(self.variants.clock)
+        inputs = list(map(plain, call.tensors))
+        with without_autocast() if any_autocast() else nullcontext():
+            results = self._state.run(variant, inputs) if variant.results.carried else variant.run(inputs)
+        if source.training is not None:
+            source.survey.weights.marks = source.survey.weights.read()  # The step's own writes are no news.
+        return results
+
+
+def _is_direct(source: Source, variant: Variant, call: Call, results: Sequence[Tensor]) -> bool:
+    spec = call.spec
+    flat = len(call.tensors) == len(spec.arguments) and all(node.kind == "tensor" for node in spec.arguments)
+    unusual = source.mutating or variant.results.reads_storage or call.lengths or spec.strides or spec.context.autocast
+    return flat and not unusual and tuple(result.device for result in results) == variant.results.devices
+
+
+def _direct(variant: Variant, order: Sequence[int]) -> _Direct:
+    one_tensor = variant.results.result.kind == "tensor" and len(variant.results.picked) == 1
+    return _Direct(variant, None if list(order) == sorted(order) else order, None if one_tensor else variant.call)

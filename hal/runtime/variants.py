@@ -1,0 +1,216 @@
+"""Keeping a model's table current: the only code that publishes a new one."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Iterable, Iterator
+
+from hal.compiler.padding import check_padding
+from hal.compiler.pipeline import run_pipeline
+from hal.compiler.reference import Reference, simplest
+from hal.compiler.report import Candidate, Report
+from hal.compiler.restoring import restore_variant
+from hal.compiler.selection import Selection
+from hal.compiler.variant import Variant
+from hal.config.schema import first_of
+from hal.contract.records import Finding
+from hal.errors import HalError, HalWarning, InputError
+from hal.model.buckets import Padding
+from hal.model.calls import Call
+from hal.model.guards import Guards, Reads
+from hal.model.isolation import isolated
+from hal.model.saved import read_source
+from hal.model.source import Source
+from hal.runtime.table import Table
+from hal.stages import task
+from hal.store.artifact import Artifact, SavedVariant
+
+log = logging.getLogger("hal")
+
+_MANY_CAPTURES = 8
+
+
+class Variants:
+    """Whoever calls a method that changes the table holds `lock`. Calls read `table` without it."""
+
+    def __init__(self, selection: Selection, source: Source) -> None:
+        self.selection = selection
+        self.table = Table(source, Guards(source.survey, Reads()))
+        self.lock = threading.RLock()
+        self.clock = itertools.count(1)
+        self.closed = False
+        device = selection.device.name if selection.device else ""
+        self.report = Report(selection.plugin.backend.name, device, reason="it compiles at the first call")
+        self.candidates: list[Candidate] = []
+        self.native: Artifact | None = None
+        """An artifact whose native code fits this machine and this model."""
+        self._first: Call | None = None
+        self._warnings: dict[str, HalWarning] = {}
+        self._captures_dropped = 0
+
+    def start(self) -> None:
+        """Validate the config; then compile its examples, or at least see that the device is there."""
+        self._compile(None)
+
+    def update(self, recapture: bool = False, new_weights: bool = False) -> None:
+        """Read the model again. Variants keep their code if only the weights' values have changed."""
+        old, training = self.table, self.table.source.training
+        source = read_source(
+            old.source.model, bool(training), training and training.optimizer, old.source.state, old.source.mutating
+        )
+        new = old.on(source)
+        # A training step keeps its program if it can, since the optimizer's state may lie in it.
+        if new.guards.facts != old.guards.facts or (recapture and source.live and not training):
+            self.native = None
+            self._captures_dropped += bool(old.variants) and not recapture
+            self.publish(new.emptied())
+        elif not (recapture or new_weights) and source.inherit(old.source):
+            self.publish(new)
+        else:
+            self.table = new.emptied()  # If this is interrupted, nothing with the old weights is left to call.
+            with isolated():
+                fresh = [each for variant in old.variants.values() if (each := variant.refreshed(source))]
+            new = self.table
+            for variant in fresh:
+                new = new.with_variant(variant, self.selection.config.max_variants)
+            self.publish(new)
+            if self.selection.config.buckets and not source.live:
+                message = "padding was checked with the saved weights, and cannot be checked with these"
+                self.notify([HalWarning(message, code="padding", help="compile the model from its source")])
+        if self._captures_dropped == _MANY_CAPTURES:
+            message = f"changes to the model have made it compile again {_MANY_CAPTURES} times"
+            help = "keep a value that changes in a buffer, and write to that in place; or pass it as a tensor"
+            self.notify([HalWarning(message, code="recompiling", help=help)])
+
+    def provide(self, call: Call) -> Variant:
+        """The variant for a call that was bound to the current source: found, restored or compiled."""
+        source = self.table.source
+        if self.table.find(call)[1] is None and call.signature not in self.table.aliases:
+            with isolated():
+                saved = self.native and self.native.get(call)
+                simple = call if saved else simplest(self.selection, source, call)
+            if simple.spec.context != call.spec.context:
+                message = f"the artifact was not compiled with {' or '.join(call.spec.context.describe())} as set now"
+                help = "it runs as it was saved; to follow them, call the model under them before saving it"
+                self.notify([HalWarning(message, code="context", help=help)])
+            if simple.signature != call.signature:
+                self.publish(self.table.with_alias(call.signature, simple))
+        call, variant = self.table.find(call)
+        if variant is None and call.signature in self.table.variants:  # The weights are new.
+            variant = self.table.variants[call.signature]
+            with isolated():
+                self.notify(check_padding(Reference(self.selection, source, variant.call)))
+            variant.padding_checked = True
+        saved = self.native.get(call) if self.native and variant is None else None
+        return variant or (saved and self.restore(call, saved)) or self._compile(call)
+
+    def restore(self, call: Call, saved: SavedVariant) -> Variant | None:
+        """Add the variant from an artifact's native code, if that loads."""
+        variant = restore_variant(self.selection, self.table.source, call, saved)
+        if variant is not None:
+            variant.report.compilations = self.report.compilations
+            self._add(self.table.source, variant)
+        return variant
+
+    def every(self, buckets: bool) -> list[Variant]:
+        """For the model as it is now: all that were compiled, and perhaps each bucket, even past `max_variants`."""
+        self.update()
+        found, source = dict(self.table.variants), self.table.source
+        for old in self.table.outdated:
+            with suppress(InputError):  # The model may no longer take it.
+                variant = self.provide(source.binder.rebind(old, *old.arguments()))
+                found[variant.call.signature] = variant
+        found.update({variant.call.signature: variant for variant in (self._buckets() if buckets else ())})
+        return list(found.values())
+
+    def latest(self) -> Variant:
+        """The variant that was used last, for the model as it is now."""
+        self.update()
+        if self.table.variants:
+            return max(self.table.variants.values(), key=lambda variant: variant.last_used)
+        for old in self.table.outdated[-1:]:
+            return self.provide(self.table.source.binder.rebind(old, *old.arguments()))
+        raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
+
+    def notify(self, findings: Iterable[Finding]) -> None:
+        """Give each warning once, and raise the errors as one."""
+        errors = []
+        for finding in findings:
+            if isinstance(finding, HalError):
+                errors.append(finding)
+            elif isinstance(finding, HalWarning) and finding.message not in self._warnings:
+                self._warnings[finding.message] = finding
+                self.report.warnings = list(self._warnings.values())
+                warnings.warn(finding, stacklevel=2)
+        if errors:
+            raise first_of(errors)
+
+    def publish(self, table: Table) -> None:
+        """Make it the table that calls see. A variant that is not in it closes once nothing uses it."""
+        self.table = table
+        if self.closed:  # Closing takes no lock, so it may have come since this table was begun.
+            self.close()
+
+    def close(self) -> None:
+        """Release every variant."""
+        self.closed = True
+        old, self.table = self.table, replace(self.table, variants={}, outdated=())
+        for variant in old.variants.values():
+            variant.retire()
+        old.source.shared.clear()
+
+    def _compile(self, call: Call | None) -> Any:
+        source, first = self.table.source, self._first is None
+        if call is not None and source.live:
+            self._check_is_allowed(call)
+        source, variant = run_pipeline(self.selection, source, call, self.notify)
+        if variant is not None:
+            variant.report.compilations = self.report.compilations + 1
+            self._add(source, variant)
+            if first and not self.selection.config.recompile:
+                list(self._buckets())
+        return variant
+
+    def _add(self, source: Source, variant: Variant) -> None:
+        table = self.table if source is self.table.source else self.table.emptied()
+        variant.report.warnings, variant.report.candidates = list(self._warnings.values()), self.candidates
+        variant.last_used = next(self.clock)
+        self._first, self.report = self._first or variant.call, variant.report
+        self.publish(table.on(source, variant.reads).with_variant(variant, self.selection.config.max_variants))
+
+    def _bucket_calls(self) -> list[Call]:
+        buckets, source = self.selection.config.buckets, self.table.source
+        wanted = self._first is not None and buckets and source.live
+        return list(Padding(buckets, source.binder).every_bucket(self._first)) if self._first and wanted else []
+
+    def _buckets(self) -> Iterator[Variant]:
+        calls = self._bucket_calls()
+        for number, call in enumerate(calls):
+            with task("bucket", number, len(calls)):
+                variant = self.provide(call)
+            yield variant
+
+    def _check_is_allowed(self, call: Call) -> None:
+        """Log a new signature, or refuse it. Another bucket of the first call is not new."""
+        if self._first is None or call.signature in (each.signature for each in (self._first, *self._bucket_calls())):
+            return
+        known, given = self._first.describe(), call.describe()
+        changes = [
+            f"{name} is {given.get(name, 'absent')}, but was {known.get(name, 'absent')} when compiled"
+            for name in {**known, **given}
+            if known.get(name) != given.get(name)
+        ]
+        difference = "; ".join(changes[:4]) or "the containers differ, or strides or a repeated tensor that show"
+        if not self.selection.config.recompile:
+            raise InputError(
+                f"the inputs do not match the compiled signature: {difference}",
+                code="signature",
+                help="pass inputs like the examples, or set recompile=True",
+                stage="inputs",
+            )
+        log.info("recompiling, for a new input signature: %s", difference)

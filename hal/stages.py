@@ -1,0 +1,93 @@
+"""Named stages of work: for progress, the report's times, an error's `stage`, and stopping at Ctrl-C."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Iterator, Sequence
+
+from hal.errors import HalError
+
+log = logging.getLogger("hal.stage")
+
+_times: ContextVar[dict[str, float] | None] = ContextVar("times", default=None)
+_current: ContextVar[str | None] = ContextVar("stage", default=None)
+_task: ContextVar[str] = ContextVar("task", default="")
+_interrupts: ContextVar[Sequence[BaseException]] = ContextVar("interrupts", default=())
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Mark a stage of work. Time in a nested stage counts for that stage alone."""
+    for interrupt in _interrupts.get():
+        raise interrupt
+    outer, times = _current.get(), _times.get()
+    token = _current.set(name)
+    log.debug("%s", name, extra={"task": _task.get()})
+    started = time.perf_counter()
+    try:
+        yield
+    except HalError as error:
+        error.stage = error.stage or name
+        raise
+    finally:
+        _current.reset(token)
+        if times is not None:
+            elapsed = time.perf_counter() - started
+            times[name] = times.get(name, 0.0) + elapsed
+            if outer is not None:
+                times[outer] = times.get(outer, 0.0) - elapsed
+
+
+@contextmanager
+def timed() -> Iterator[dict[str, float]]:
+    """Collect the seconds spent in each stage."""
+    times: dict[str, float] = {}
+    times_token, current_token = _times.set(times), _current.set(None)
+    try:
+        yield times
+    finally:
+        _times.reset(times_token)
+        _current.reset(current_token)
+
+
+@contextmanager
+def task(noun: str, index: int, count: int) -> Iterator[None]:
+    """For progress: the stages inside are for one of several items, such as "bucket 2 of 4"."""
+    own = f"{noun} {index + 1} of {count}" if count > 1 else ""
+    token = _task.set(", ".join(filter(None, [_task.get(), own])))
+    try:
+        yield
+    finally:
+        _task.reset(token)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Finalizers and native code swallow Ctrl-C, or make another error of it. It is raised again at the next stage."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    raised: list[BaseException] = []
+
+    def remember(*arguments: Any) -> None:
+        try:
+            handler(*arguments)
+        except BaseException as interrupt:
+            raised.append(interrupt)
+            raise
+
+    token = _interrupts.set(raised)
+    try:
+        signal.signal(signal.SIGINT, remember)
+        yield
+    finally:
+        _interrupts.reset(token)
+        signal.signal(signal.SIGINT, handler)
+        if raised:
+            raise raised[0] from None

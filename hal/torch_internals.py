@@ -1,0 +1,141 @@
+"""The private names of torch that the core uses. When a release of torch breaks hal, look here first.
+
+It imports on torch 2.0.1. What only graphs need is imported inside its function, and may assume `OLDEST_FOR_GRAPHS`.
+"""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled, _set_grad_enabled
+from torch._ops import OpOverload
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+__all__ = ["OpOverload", "tree_flatten", "tree_map", "tree_unflatten"]
+
+OLDEST_FOR_GRAPHS = "2.6"
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+GLOBAL_HOOKS = (_global_forward_pre_hooks, _global_forward_hooks)
+WRAPPED_MODULE = "_orig_mod"
+"""The child of what `torch.compile` returns."""
+COMPILED_CALL = "_compiled_call_impl"
+"""What `Module.compile` leaves on a module."""
+RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
+
+parameters_of, buffers_of, children_of, unsaved_buffers_of = map(attrgetter, MODULE_TABLES)
+call_with_hooks: Callable[..., Any] = nn.Module._call_impl
+version_of = attrgetter("_version")
+version_and_shape_of = attrgetter("_version", "shape")
+any_autocast = _is_any_autocast_enabled
+set_grad_enabled = _set_grad_enabled
+without_operator_modes = _disable_current_modes
+
+
+class OperatorMode(TorchDispatchMode):
+    """Inside its `with` block, each operator that this thread runs goes through `call`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run the operator."""
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(op, args, kwargs or {})
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise Dynamo gives up for good on code that it meets here, such as torch.cond's.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports Dynamo, which takes seconds, just to switch it off.
+
+    supports_higher_order_operators = True
+
+
+def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
+    """For each parameter of an operator: its name, its value in this call, and whether the operator writes to it."""
+    for position, parameter in enumerate(op._schema.arguments if isinstance(op, OpOverload) else ()):
+        value = args[position] if position < len(args) else kwargs.get(parameter.name)
+        yield parameter.name, value, parameter.alias_info is not None and parameter.alias_info.is_write
+
+
+def run_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
+    """Run an operator's own code, so that `mode` sees the operators which that code calls, and not this one."""
+    device = next((value.device.type.upper() for value in args if isinstance(value, Tensor)), "CPU")
+    for key in (device, "CompositeExplicitAutograd"):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            with mode:
+                return op._op_dk(torch._C._dispatch_key_parse(key), *args, **kwargs)
+    return op(*args, **kwargs)
+
+
+def is_tracing() -> bool:
+    """Whether this thread's operators run on fake tensors."""
+    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
+    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None
+
+
+def is_from_dynamo(error: Exception) -> bool:
+    """Whether Dynamo raised this."""
+    return type(error).__module__.startswith("torch._dynamo")
+
+
+def has_training_hooks(optimizer: Any, parameters: Sequence[Tensor]) -> bool:
+    """Whether the optimizer has a step hook, or a parameter a gradient hook."""
+    hooks = [getattr(p, name, None) for p in parameters for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
+    return any([*hooks, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks])
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd takes it as a view of another."""
+    return tensor._is_view()
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """Equal for tensors that share storage, even for fake ones, which have no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def fake_tensors() -> tuple[Any, Any]:
+    """The classes `FakeTensor` and `FakeTensorMode`."""
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    return FakeTensor, FakeTensorMode
+
+
+def assume(condition: Any) -> None:
+    """Tell the tracer a fact about symbolic sizes."""
+    torch._check(condition)
+
+
+def tracer_caches() -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Results on fake tensors, and generated source by file name. Neither ever shrinks."""
+    sources = getattr(getattr(torch.fx.graph_module, "_loader", None), "eval_cache", {})
+    return getattr(fake_tensors()[1], "cache", {}), sources
+
+
+FRAME_FILTER = (torch.fx.proxy.TracerBase, "_filter_traceback_frames")
+"""The method that picks the frames for a node's stack trace. It keeps only those of functions named forward."""
+TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")
+
+
+def constant_for_dynamo(function: Any) -> None:
+    """As `torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True
+
+
+def operator_database() -> Any:
+    """PyTorch's own list of operators, with sample inputs."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db

@@ -1,0 +1,99 @@
+"""Further inputs that really differ from the examples, to expose a program that is right only for those."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hal.model.examples import index_bound
+from hal.verify.tolerance import numbers, scale_of
+
+_HOLES = 0.4
+_MASKED = -1e4
+_MAX_PERMUTATION = 2**22
+
+
+class Draw(NamedTuple):
+    """A kind of further input. Its floats are `scale` times the examples' size, and of both signs unless it has one."""
+
+    name: str
+    scale: float
+    sign: int = 0
+
+
+DRAWS = (Draw("new values", 1), Draw("larger values", 16), Draw("smaller values", 1 / 32))
+
+
+class Sampler:
+    """Seeded, so that a model which verifies once verifies every time."""
+
+    def __init__(self, examples: Sequence[Tensor], names: Sequence[str], model: nn.Module) -> None:
+        self.examples = examples
+        self.names = names
+        self._model = model
+
+    def draw(self, kind: Draw, seed: int) -> list[Tensor]:
+        """New floats, new ids, and masks with holes."""
+        generator = torch.Generator().manual_seed(hash((kind.scale, kind.sign, seed)) % 2**32)
+        return [
+            self._new(name.lower(), tensor.cpu(), kind, generator).to(tensor) if tensor.numel() else tensor
+            for name, tensor in zip(self.names, self.examples)
+        ]
+
+    def nearby(self, seed: int) -> list[Tensor]:
+        """For models that refuse those: floats keep their signs and ranges, and integers their values."""
+        generator = torch.Generator().manual_seed(seed + 1)
+        return [
+            tensor if is_mask(name, tensor) else _nearby(tensor.cpu(), generator).to(tensor)
+            for name, tensor in zip(self.names, self.examples)
+        ]
+
+    def _new(self, name: str, tensor: Tensor, kind: Draw, generator: torch.Generator) -> Tensor:
+        if is_mask(name, tensor):
+            return _with_holes(tensor, generator)
+        if tensor.is_floating_point() or tensor.is_complex():
+            noise = torch.randn(tensor.shape, generator=generator, dtype=torch.cdouble if tensor.is_complex() else None)
+            return (noise.abs() * kind.sign if kind.sign else noise) * (scale_of(numbers(tensor)) or 1) * kind.scale
+        if "position" in name:  # Libraries take it on trust that positions fit the cache and the mask.
+            return _nearby(tensor, generator)
+        values, limits = tensor.long(), torch.iinfo(tensor.dtype)
+        high = min(max(int(values.max()) + 1, index_bound(name, self._model) if kind.scale >= 1 else 2), limits.max)
+        low = min(int(values.min()), max(-high, limits.min) if kind.scale > 1 else 0)
+        if 1 < values.numel() == len(values.unique()) <= high - low:  # Among equals, sort and scatter may choose.
+            drawn = torch.randperm(min(high - low, max(_MAX_PERMUTATION, values.numel())), generator=generator)
+            return drawn[: values.numel()].view(tensor.shape) + low
+        return torch.randint(low, high, tensor.shape, generator=generator)
+
+
+def is_mask(name: str, tensor: Tensor) -> bool:
+    """Booleans; at most two values under a mask's name; or zeros beside 1 or beside a huge negative number."""
+    if tensor.is_complex() or not (tensor.is_floating_point() or tensor.dtype == torch.bool or "mask" in name.lower()):
+        return False
+    others = tensor[tensor != 0].double()
+    if not bool((others == others[:1]).all()):
+        return False
+    filled = 0 < others.numel() < tensor.numel() and bool(others[0] == 1 or others[0] <= _MASKED)
+    return filled or tensor.dtype == torch.bool or "mask" in name.lower()
+
+
+def _with_holes(mask: Tensor, generator: torch.Generator) -> Tensor:
+    """The first of each run of equal values stays, so that no row loses all that it keeps."""
+    width = next((size for size in reversed(mask.shape) if size > 1), 1)
+    rows = mask.reshape(-1, width)
+    chance = torch.rand(rows.shape, generator=generator)
+    chance[:, 0] = 1
+    chance[:, 1:][rows[:, 1:] != rows[:, :-1]] = 1
+    flipped = (chance < _HOLES) | ((chance == chance.min()) & (chance < 1))
+    if not flipped.any():
+        return rows.roll(1, 1).reshape(mask.shape) if width > 1 or mask.dtype != torch.bool else ~mask
+    other = rows[rows != 0][0] if rows.any() else rows.new_full((), _MASKED if mask.is_floating_point() else 1)
+    return torch.where(flipped, torch.where(rows == 0, other, rows.new_zeros(())), rows).reshape(mask.shape)
+
+
+def _nearby(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor.flatten()[torch.randperm(tensor.numel(), generator=generator)].reshape(tensor.shape)
+    noise = torch.rand(tensor.shape, generator=generator)
+    return tensor * (1 - noise / 2) if tensor.count_nonzero() else noise
