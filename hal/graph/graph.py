@@ -58,7 +58,7 @@ class Graph:
         for node in self.module.graph.nodes:
             copies[node] = new = copy.node_copy(node, copies.__getitem__)
             new.args, new.kwargs = fx.node.map_aggregate((new.args, new.kwargs), retyped)
-            if takes_default_dtype(node):
+            if takes_default_dtype(node) or (node.op == "placeholder" and dtypes):
                 copies[node] = copy.call_method("to", (new, retyped(node.meta["val"].dtype)))
         return fx.GraphModule(self.module, copy)
 

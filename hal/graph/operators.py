@@ -54,7 +54,7 @@ def takes_default_dtype(node: fx.Node) -> bool:
     """Whether the node makes floats from no floats, so that their type may follow torch's default."""
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     made, *taken = (isinstance(value, Tensor) and value.is_floating_point() for value in values)
-    return made and not any(taken)
+    return node.op == "call_function" and made and not any(taken)
 
 
 def _depends_on_values(node: fx.Node) -> bool:

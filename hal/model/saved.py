@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel
         state = {name: slot for name, slot in slots(self).items() if name in record.state}
         call = artifact.as_saved(Binder(self, state, record.mutating).bind(args, kwargs))
         saved = artifact.find(call)
-        results = _runner(self, saved.graph, None)(*map(plain, call.tensors))
+        results = _Runner(self, saved.graph, None).run(self, map(plain, call.tensors))
         return saved.results.unflatten(call, results, state)
 
     receiver = inspect.Parameter("_saved_model", inspect.Parameter.POSITIONAL_ONLY)
@@ -74,8 +75,9 @@ class SavedSource(Source):
                 raise ModelLoadError(message, help="give them the same values, or compile the model from its source")
 
     def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
-        vars(model)["forward"] = _runner(model, self.graph(call), precision)
-        return _FlatGraph(model, call.spec, results, precision)
+        runner, module = _Runner(model, self.graph(call), precision), _FlatGraph(model, call.spec, results, precision)
+        vars(model)["forward"], module.prepare = lambda *inputs: runner.run(model, inputs), lambda: runner.module
+        return module
 
     def graph(self, call: Call) -> Graph:
         graph: Graph = self.model.artifact.find(call).graph
@@ -104,18 +106,32 @@ def read_source(
 class _FlatGraph(FlatModule):
     """Its model takes flat tensors already."""
 
+    prepare: Callable[[], object]
+
     def compute(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        self.prepare()  # Outside the model's forward, which a backend may trace.
         return tuple(self.model(*inputs))
 
 
-def _runner(model: nn.Module, graph: Graph, precision: torch.dtype | None) -> Callable[..., list[Tensor]]:
-    """The graph as a function of flat tensors. Where the weights now have another dtype, it computes in that."""
-    getters = [
-        attrgetter(weight.name.partition(".")[2]) if weight.constant is None else lambda _, own=weight.constant: own
-        for weight in graph.weights
-    ]
-    recorded = [node.meta["val"].dtype for node in graph.arguments]
-    named = [(old, get(model)) for old, get, weight in zip(recorded, getters, graph.weights) if weight.constant is None]
-    dtypes = {old: precision for old in recorded if old.is_floating_point and precision and not named}
-    module = graph.in_dtypes({**dtypes, **{old: new.dtype for old, new in named if new.dtype != old}})
-    return lambda *inputs: [result.clone() for result in module(*[get(model).detach() for get in getters], *inputs)]
+class _Runner:
+    """Runs a graph with a model's weights. Where those now have another dtype, it computes in that."""
+
+    def __init__(self, model: nn.Module, graph: Graph, precision: torch.dtype | None) -> None:
+        self._graph, self._precision = graph, precision
+        self._getters = [
+            attrgetter(weight.name.partition(".")[2]) if weight.constant is None else lambda _, own=weight.constant: own
+            for weight in graph.weights
+        ]
+        self._dtypes = {i: self._getters[i](model).dtype for i, w in enumerate(graph.weights) if w.constant is None}
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """Made on demand: it takes seconds, which loading native code can do without."""
+        recorded = [node.meta["val"].dtype for node in self._graph.arguments]
+        if self._precision is not None and not self._dtypes:
+            return self._graph.in_dtypes({old: self._precision for old in recorded if old.is_floating_point})
+        return self._graph.in_dtypes({recorded[i]: new for i, new in self._dtypes.items() if new != recorded[i]})
+
+    def run(self, model: nn.Module, inputs: Iterable[Tensor]) -> list[Tensor]:
+        """Results that share no memory with weights or inputs."""
+        return [result.clone() for result in self.module(*[get(model).detach() for get in self._getters], *inputs)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import enum
 import functools
 import operator
 import re
@@ -34,17 +35,8 @@ STRUCTURE = (*MODULE_TABLES[:3], *HOOK_TABLES)
 
 _BOOKKEEPING = {*vars(nn.Module()), RNN_WEIGHT_REFERENCES}.difference(STRUCTURE)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-_OPAQUE_PACKAGES = (
-    "hal.api",
-    "hal.runtime",
-    "hal.store",
-    "hal.graph",
-    "logging",
-    "threading",
-    "torch.fx.graph",
-    "typing",
-    "enum",
-)
+# Objects of these packages hold caches and registries, not a model's settings.
+_OPAQUE = re.compile(r"hal\.(api|runtime|store|graph|model)|torch\.(_|library|fx\.graph$)|(logging|threading|typing)\b")
 _LIBRARY = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")
 
 
@@ -93,7 +85,7 @@ class Survey:
                     self._visit(((name, key),), value, place)
         for cls in {cls: None for module in self.modules.values() for cls in classes_of(module)}:
             for key, value in list(vars(cls).items()):
-                if key == "__call__" or not key.startswith("__"):
+                if (key == "__call__" or not key.startswith("__")) and not _is_library_code(value):
                     self._visit(((cls, key),), value, Place(operator.getitem, vars(cls), key))
 
     def changed_since(self, earlier: Survey) -> set[Path]:
@@ -132,6 +124,10 @@ def classes_of(module: nn.Module) -> list[type]:
     return [cls for cls in type(module).__mro__ if cls not in (nn.Module, object)]
 
 
+def _is_library_code(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and bool(_LIBRARY.search(value.__code__.co_filename))
+
+
 def _describe(value: Any) -> tuple[Any, list[tuple[Any, Any, Place | None]]]:
     """A value's fact; and its parts, each with its key and its place."""
     cls, parts = type(value), []
@@ -139,7 +135,7 @@ def _describe(value: Any) -> tuple[Any, list[tuple[Any, Any, Place | None]]]:
         return value.get_state().numpy().tobytes(), []
     if isinstance(value, (set, frozenset)):
         return frozenset(value), []
-    if isinstance(value, (type, types.ModuleType)) or str(cls.__module__).startswith(_OPAQUE_PACKAGES):
+    if isinstance(value, (type, types.ModuleType, enum.Enum)) or _OPAQUE.match(str(cls.__module__)):
         return id(value), []
     if hasattr(cls, "tobytes"):
         return (getattr(value, "shape", None), hash(value.tobytes())), []
@@ -181,7 +177,7 @@ def _enclosed(function: types.FunctionType) -> Iterator[tuple[Any, Any, Place | 
         with contextlib.suppress(ValueError):  # It is not assigned yet.
             yield (name,), cell.cell_contents, Place(getattr, cell, "cell_contents")
     yield ("defaults",), (function.__defaults__, function.__kwdefaults__), None
-    for name in () if _LIBRARY.search(code.co_filename) else _global_names(code):
+    for name in () if _is_library_code(function) else _global_names(code):
         if name in function.__globals__:
             yield (name,), function.__globals__[name], Place(dict.get, function.__globals__, name)
 

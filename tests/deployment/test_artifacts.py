@@ -140,16 +140,25 @@ def test_a_newer_format_asks_for_an_upgrade(artifact):
     assert raised.value.code == "artifact-version"
 
 
-@pytest.mark.parametrize("how", ["name", "link"])
-def test_a_path_that_leaves_the_folder_is_refused(artifact, how):
+def test_a_path_that_leaves_the_folder_is_refused(artifact):
     (weights,) = artifact.glob("*.safetensors")
-    outside = weights.rename(artifact.parent / weights.name)
-    if how == "link":
-        weights.symlink_to(outside)
-    else:
-        rewrite(artifact, lambda d: d["files"].update({f"../{weights.name}": d["files"].pop(weights.name)}))
+    weights.rename(artifact.parent / weights.name)
+    rewrite(artifact, lambda d: d["files"].update({f"../{weights.name}": d["files"].pop(weights.name)}))
     with pytest.raises(hal.ArtifactError, match="leaves its folder"):
         hal.load(artifact)
+
+
+def test_links_are_followed_but_only_to_what_the_checksums_name(saved, tmp_path):
+    links = tmp_path / "links"
+    links.mkdir()
+    for file in saved[1].iterdir():
+        (links / file.name).symlink_to(file)
+    assert_close(hal.load(links)(X), saved[0](X))
+    (weights,) = links.glob("*.safetensors")
+    weights.unlink()
+    weights.symlink_to(__file__)
+    with pytest.raises(hal.ArtifactError, match="altered"):
+        hal.load(links)
 
 
 def test_saving_replaces_only_an_artifact(saved, artifact, tmp_path):

@@ -69,7 +69,7 @@ def test_variants_share_weights_and_new_weights_need_no_compilation():
     compiled.load_state_dict(mlp().state_dict())
     expect([compiled(X), compiled(X[:1])], [model(X), model(X[:1])])
     assert compiled.report.compilations == 2
-    first, second = (variant.executable._resident for variant in compiled._own._variants.values())
+    first, second = (variant.executable._resident for variant in compiled._own.variants.table.variants.values())
     assert list(map(id, first)) == list(map(id, second))
 
 
@@ -120,7 +120,7 @@ def test_crash_in_a_real_mlir_pass_is_named(monkeypatch):
     parts = [tracer.argument("a", [2, 3], torch.float32), tracer.argument("b", [], torch.int64)]
     tracer.graph.output((tracer.record(torch.ops.aten.cat.default, (parts, 1), {}, [2, 3], torch.float32).node,))
     fatal = mlir.import_graph(tracer.graph)
-    monkeypatch.setattr(mlir, "import_graph", lambda graph: fatal)
+    monkeypatch.setattr(mlir, "import_graph", lambda *arguments: fatal)
     with pytest.raises(hal.CompilerCrashError, match="SIGSEGV in the pass canonicalize") as caught:
         hal.compile(mlp(), inputs=X)
     assert (caught.value.signal, caught.value.compiler_pass) == ("SIGSEGV", "canonicalize")
