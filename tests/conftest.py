@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support.plugins import Site
+from hal import plugin
+from support.plugins import Site, Traced, register
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -30,3 +31,17 @@ def cache_folder(tmp_path_factory, monkeypatch):
 def site(tmp_path, monkeypatch):
     """A folder on the path, into which a test installs plugins."""
     return Site(tmp_path / "site", monkeypatch)
+
+
+@pytest.fixture
+def backend():
+    """Registers a backend for one test, and gives its name."""
+    names = []
+    yield lambda *args, **kwargs: (names.append(register(*args, **kwargs)), names[-1])[1]
+    for name in names:
+        plugin.unregister(name)
+
+
+@pytest.fixture
+def traced(backend):
+    return backend(Traced, "traced", thread_safe=True)

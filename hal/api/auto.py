@@ -49,9 +49,9 @@ class Chooser:
         if config.inputs is not None:
             self.choose(*example_arguments(config.inputs, model, 1))
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the chosen program, choosing it first if need be."""
-        return (self.chosen or self.choose(args, kwargs))(args, kwargs)
+        return (self.chosen or self.choose(args, kwargs)).call(args, kwargs)
 
     def close(self) -> None:
         """Refuse later calls."""

@@ -255,7 +255,7 @@ def _forward_of(program: Program | Chooser) -> Callable[..., Any]:
     """A forward with the model's own signature, which libraries inspect to decide what to pass."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return program(args, kwargs)
+        return program.call(args, kwargs)
 
     own = {name: value for name, value in own_attributes(program.model).items() if name == "forward"}
     vars(forward).update(__signature__=Binder(program.model).signature, hal_replaces=(program.model, own))

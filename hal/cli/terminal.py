@@ -126,7 +126,10 @@ class Terminal(logging.Handler):
             first = {"error": report.problems[0].to_dict()} if report.problems else {}
             self._results.append(_dump({**report.to_dict(), **first}))
         else:
-            self._results += [*map(views.facts, report.tables), *(views.text(str(problem)).plain for problem in report.problems)]
+            self._results += [
+                *map(views.facts, report.tables),
+                *(views.text(str(problem)).plain for problem in report.problems),
+            ]
             self._results += [*(self._wrapped(str(warning)) for warning in report.warnings), report.summary()]
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 
 import torch
@@ -57,7 +58,8 @@ class _Check:
 
     def compare_samples(self) -> str | None:
         """Raise if a sample shows the padding. Returns any reason to doubt that none ever will."""
-        lengths = sorted({1, 2, *self._served}.intersection(range(1, self._size)))
+        shortest = next((n for n in (*range(1, 9), 16, 32, 64) if n < self._size and self._takes(n)), self._given)
+        lengths = sorted({shortest, shortest + 1, *self._served}.intersection(range(1, self._size)))
         if not lengths:
             return None
         samples = [(self._given, None, 0), *((lengths[0], draw, 0) for draw in _DRAWS)]
@@ -94,6 +96,11 @@ class _Check:
                     raise _unfit(f"dimension {dim} of {names[place]} {problem}")
                 trims.append(Trim(place, dim, self._index, full - self._size))
         return trims
+
+    def _takes(self, length: int) -> bool:
+        with contextlib.suppress(Exception):
+            return bool(self._eager(self._cut(self._full, length)))
+        return False
 
     def _reads_padding(self, length: int) -> bool:
         """Whether other pad values, outside the masks, would change the answer."""

@@ -8,7 +8,6 @@ import linecache
 import logging
 import operator
 import re
-import traceback
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from typing import Any, Callable, Iterator, Mapping, Sequence
@@ -30,12 +29,13 @@ from hal.stages import stage
 log = logging.getLogger("hal")
 
 _NO_BRANCHES = "use torch.where or torch.cond instead of branching, and keep values in tensors"
-# By what the traceback holds: the cause, and the change that lets the model export.
-_CAUSES = (
-    (r"pack_(padded_)?sequence|pad_packed", "it packs sequences, whose sizes depend on values", "pad and mask instead"),
-    (r"autograd\.grad|\.backward\(", "it takes gradients inside forward", "write the derivative out"),
-    (r"\.numpy\(\)", "it passes a tensor to NumPy", "use torch's operators instead"),
-)
+# By a function that the model called: the cause, and the change that lets it export.
+_CAUSES = {
+    "_pack_padded_sequence": ("it packs sequences, whose sizes depend on values", "pad and mask instead"),
+    "grad": ("it takes gradients inside forward", "write the derivative out"),
+    "backward": ("it takes gradients inside forward", "write the derivative out"),
+    "numpy": ("it passes a tensor to NumPy", "use torch's operators instead"),
+}
 
 
 def capture(
@@ -61,17 +61,16 @@ def capture(
                 table[op] = decomposition
         if saved is not None and _fits(saved, module, table):
             return saved
+        mode = _Tracing()
         try:
             with _quiet(), _leaving_no_caches(), torch_internals.without_operator_modes():
                 with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
-                    program = observed(
-                        lambda watch: _export(module, inputs, _DataAsDetach() if watch else nullcontext())
-                    )
+                    program = observed(lambda watch: _export(module, inputs, mode if watch else nullcontext()))
                 program = program.run_decompositions(table)
         except HalError:
             raise
         except Exception as error:
-            raise _export_error(error, module) from error
+            raise _export_error(error, module, mode.called) from error
         return _as_graph(program, module, tuple(input_names))
 
 
@@ -94,10 +93,16 @@ class _Nameless(nn.Module):
         return self._forward(*inputs)
 
 
-class _DataAsDetach(TorchFunctionMode):
-    """The tracer loses track of a tensor at `.data`; without gradients, `.detach()` means the same."""
+class _Tracing(TorchFunctionMode):
+    """Notes the functions that the model calls, to explain a failure by."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.called: set[str] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.called.add(getattr(function, "__name__", ""))
+        # The tracer loses track of a tensor at `.data`; without gradients, `.detach()` means the same.
         if getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__":
             return args[0].detach()
         if getattr(function, "__self__", None) is Tensor.data and args[0].shape == args[1].shape:
@@ -189,13 +194,11 @@ def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
     output.args = (tuple(result for result, spec in zip(results, specs) if spec.kind.name == "USER_OUTPUT"),)
 
 
-def _export_error(error: Exception, module: nn.Module) -> CompileError:
+def _export_error(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
     place = source_of(error)
     notes = [f"at {place}"] if place else []
-    text = "".join(traceback.format_exception(error))
-    for sign, cause, remedy in _CAUSES:
-        if re.search(sign, text):
-            return _refusal(module, cause, remedy, [*notes, f"torch.export says: {summarize(error)}"])
+    for name in sorted(called.intersection(_CAUSES)):
+        return _refusal(module, *_CAUSES[name], [*notes, f"torch.export says: {summarize(error)}"])
     if re.search("DataDependent|data.dependent", f"{type(error).__name__} {error}"):
         refusal = _refusal(module, "its Python code depends on the values in a tensor", _NO_BRANCHES, notes)
         refusal.code = "data-dependent"

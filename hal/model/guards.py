@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import is_
 from typing import Any, NamedTuple
 
-from hal.model.survey import STRUCTURE, Path, Root, Survey, classes_of
+from hal.model.survey import STRUCTURE, Path, Root, Survey, classes_of, structure_of
 from hal.torch_internals import GLOBAL_HOOKS
 
 
@@ -33,19 +33,24 @@ class Guards:
             for path, entry in survey.entries.items()
             if path[0] in roots and not any(path[: end + 1] in reads.written for end in range(len(path)))
         }
-        self.facts = {path: entry.fact for path, entry in entries.items()}, [list(table) for table in GLOBAL_HOOKS]
+        self._global_hooks = tuple(map(dict, GLOBAL_HOOKS))
+        self.facts = {path: entry.fact for path, entry in entries.items()}, survey.classes, self._global_hooks
         self._written = [survey.weights, *(marks for path, marks in survey.constants.items() if path in entries)]
-        # Lists in parallel, so that `hold` runs no Python for each value.
+        # Parallel lists, so that `hold` runs no Python for each value. The modules' own tables are compared whole.
+        self._modules, self._classes = list(survey.modules.values()), survey.classes
+        self._attributes = [vars(survey.modules[name]) for name in survey.structure]
+        self._structure = list(survey.structure.values())
+        whole = {(name, table) for name in survey.structure for table in STRUCTURE}
+        rest = [entry for path, entry in entries.items() if len(path) > 2 or path[0] not in whole]
         self._places: dict[Any, tuple[list[Any], list[Any], list[Any]]] = {}
-        for _, value, place, _ in entries.values():
+        for _, value, place, _ in rest:
             if place is not None:
                 for column, item in zip(self._places.setdefault(place.get, ([], [], [])), (*place[1:], value)):
                     column.append(item)
-        sized = [entry for entry in entries.values() if entry.size is not None]
-        self._sized = [*(entry.value for entry in sized), *map(vars, survey.modules.values()), *GLOBAL_HOOKS]
-        self._sizes = [*(entry.size for entry in sized), *survey.sizes, *map(len, GLOBAL_HOOKS)]
-        self._sets = [entry.value for entry in entries.values() if isinstance(entry.value, set)]
-        self._members = [entry.fact for entry in entries.values() if isinstance(entry.value, set)]
+        self._sized = [*map(vars, self._modules), *(entry.value for entry in rest if entry.size is not None)]
+        self._sizes = [*survey.sizes, *(entry.size for entry in rest if entry.size is not None)]
+        self._sets = [entry.value for entry in rest if isinstance(entry.value, set)]
+        self._members = [entry.fact for entry in rest if isinstance(entry.value, set)]
 
     def hold(self) -> bool:
         """Whether nothing was replaced, added or written since the survey. It is on every call's path."""
@@ -53,18 +58,23 @@ class Guards:
             for get, (holders, keys, values) in self._places.items():
                 if not all(map(is_, map(get, holders, keys), values)):
                     return False
-        except (LookupError, AttributeError, ValueError):
+            for tensors in self._written:
+                if tensors.read() != tensors.marks:
+                    return False
+            return (
+                [*map(structure_of, self._attributes)] == self._structure
+                and [*map(type, self._modules)] == self._classes
+                and [*map(len, self._sized)] == self._sizes
+                and (self._sets, GLOBAL_HOOKS) == (self._members, self._global_hooks)
+            )
+        except Exception:  # Something is gone, or a tensor was compared with the one that it replaced.
             return False
-        for tensors in self._written:
-            if tensors.read() != tensors.marks:
-                return False
-        return [*map(len, self._sized)] == self._sizes and self._sets == self._members
 
 
 def _roots(survey: Survey, reads: Reads) -> set[Root]:
     if reads.read is None:
         return {path[0] for path in survey.entries}
-    always = [(name, key) for name in survey.modules for key in ("__class__", "training", *STRUCTURE)]
+    always = [(name, key) for name in survey.modules for key in ("training", *STRUCTURE)]
     read = [(name, key) for name, key in reads.read if name in survey.modules]
     pending = [*always, *read, *((cls, key) for name, key in read for cls in classes_of(survey.modules[name]))]
     roots: set[Root] = set()

@@ -68,6 +68,7 @@ def shadow(model: nn.Module, convert: Callable[[str, Tensor], Tensor] = lambda n
             vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in own_attributes(module).items()})
     for module in modules:
         twin = memo[id(module)]
+        torch_internals.children_of(twin).pop("forward", None)  # It only holds the place of a compiled model.
         for name in [name for name, value in vars(twin).items() if isinstance(value, Tensor)]:
             buffers_of(twin)[name] = vars(twin).pop(name)
             torch_internals.unsaved_buffers_of(twin).add(name)

@@ -32,6 +32,7 @@ Path = Tuple[Any, ...]
 
 STRUCTURE = (*MODULE_TABLES[:3], *HOOK_TABLES)
 """The attributes that every call of a module depends on."""
+structure_of = operator.itemgetter(*STRUCTURE)
 
 _BOOKKEEPING = {*vars(nn.Module()), RNN_WEIGHT_REFERENCES}.difference(STRUCTURE)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
@@ -63,6 +64,14 @@ class Survey:
     def __init__(self, model: nn.Module, state: Collection[str] = (), training: bool = False) -> None:
         self.modules = dict(model.named_modules())
         self.sizes = [len(vars(module)) for module in self.modules.values()]
+        self.classes = list(map(type, self.modules.values()))
+        stateful = {id(slot.module) for name, slot in slots(model).items() if name in state}
+        self.structure = {
+            name: tuple(map(dict, structure_of(vars(module))))
+            for name, module in self.modules.items()
+            if id(module) not in stateful
+        }
+        """Copies of the tables in `STRUCTURE`, by module, unless forward may replace a tensor in them."""
         self.entries: dict[Path, Entry] = {}
         self.shares: dict[Root, set[Root]] = defaultdict(set)
         """For a root, the others under which something that it reaches is listed."""
@@ -78,7 +87,6 @@ class Survey:
             self._names[id(tensor)] = first_names.setdefault(view_of(tensor), name)
         self._seen: dict[int, Root] = {}
         for name, module in self.modules.items():
-            self._visit(((name, "__class__"),), type(module), Place(getattr, module, "__class__"))
             for key, value in own_attributes(module).items():
                 if key not in _BOOKKEEPING or (training and key == "training"):
                     place = Place(dict.get, vars(module), key) if vars(module)[key] is value else None

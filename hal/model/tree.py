@@ -224,7 +224,7 @@ def _base(cls: type) -> Any:
 
 def _identity(value: Any) -> Any:
     """What makes two constants the same. Floats go by their text, since 0.0 == -0.0 and nan != nan."""
-    if isinstance(value, (float, complex, slice, numpy.generic)):
+    if isinstance(value, (float, complex, slice, numpy.generic, torch.SymInt, torch.SymFloat, torch.SymBool)):
         return repr(value)
     if isinstance(value, numpy.ndarray):
         return value.dtype.str, value.shape, value.tobytes()

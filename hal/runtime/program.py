@@ -50,34 +50,35 @@ class Program:
         self._backend = selection.plugin.backend
         self._state = CarriedState()
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run the variant for these arguments. This is the usual call, and `_call` is any call."""
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the variant for these arguments. This is the usual call, and `_call_in_full` takes any call."""
         table = self.variants.table
         values = (*args, *kwargs.values()) if kwargs else args
         try:
-            key = (any_autocast(), torch.get_default_dtype(), *kwargs, *map(type_of, values))
-            variant, order, call = table.direct[key]
-        except KeyError:
-            return self._call(args, kwargs, key)
+            key: Any = (any_autocast(), torch.get_default_dtype(), *kwargs, *map(type_of, values))
+            direct = table.direct.get(key)
         except (AttributeError, RuntimeError, TypeError):  # Not all are tensors.
-            return self._call(args, kwargs, None)
+            key = direct = None
+        if direct is None:
+            return self._call_in_full(args, kwargs, key)
+        variant, order, call = direct
         distinct = len(values) < 2 or len({*map(id, values)}) == len(values)
         if forks.inherited or not (distinct and all(map(is_plain, values)) and table.guards.hold()):
-            return self._call(args, kwargs, None)
+            return self._call_in_full(args, kwargs, None)
         if order is not None:
             values = [values[index] for index in order]
         variant.last_used = next(self.variants.clock)
         try:
             results = variant.lease(values)
         except Retired:
-            return self._call(args, kwargs, None)
+            return self._call_in_full(args, kwargs, None)
         except (Exception, SystemExit) as error:
             raise variant.failure(error)  # noqa: B904 - it has its cause
         if call is None:
             return results[0]
         return variant.results.unflatten(call._replace(tensors=[*values]), results, {})
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
+    def _call_in_full(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
         forks.refuse_after_fork(self._backend)
         made = None
         while True:

@@ -23,7 +23,7 @@ class Draw(NamedTuple):
     sign: int = 0
 
 
-DRAWS = (Draw("new values", 1), Draw("larger values", 16), Draw("smaller values", 1 / 32))
+DRAWS = (Draw("new values", 1), Draw("larger values", 32), Draw("smaller values", 1 / 32))
 
 
 class Sampler:

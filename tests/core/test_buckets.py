@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from support.models import Function
+from support.models import Function, Parts, tiny_bert
 
 BUCKETS = {"dims": {"ids": 1, "mask": 1}, "sizes": [4, 8]}
 
@@ -56,3 +56,55 @@ def test_a_result_that_does_not_follow_the_length_is_refused():
 def test_a_misspelt_argument_gets_a_suggestion():
     with pytest.raises(hal.IncompatibleConfigError, match="did you mean 'mask'"):
         hal.compile(Tagger(), backend="torch", buckets={"dims": {"masks": 1}, "sizes": [4]})
+
+
+ALONG = {"dims": {"x": 1}, "sizes": [16]}
+SHOWS = {
+    "maximum": (lambda self, x: x.amax(1), torch.rand(1, 14, 8)),
+    "minimum of everything": (lambda self, x: x.amin(), -torch.rand(1, 16, 8)),
+    "mean of zeros": (lambda self, x: x.mean(1), torch.zeros(1, 16, 8)),
+    "mean of dummy ids": (lambda self, x: self.table(x).mean(1), torch.zeros(1, 16, dtype=torch.long)),
+    "last element": (lambda self, x: x[:, -1], torch.zeros(1, 16)),
+    "softmax with a peak": (lambda self, x: x.softmax(1), torch.eye(1, 15) * 100),
+    "flip": (lambda self, x: x.flip(1), torch.zeros(1, 16)),
+    "third largest": (lambda self, x: x.topk(3).values, torch.rand(1, 15)),
+    "only when short": (lambda self, x: x * (2 if x.shape[1] == 1 else 1), torch.rand(1, 15)),
+}
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("name", SHOWS)
+def test_padding_that_the_example_hides_is_made_to_show(name, verify):
+    function, example = SHOWS[name]
+    with pytest.raises(hal.VerificationError, match="padding changes"):
+        model = Parts(function, table=nn.Embedding(50, 8))
+        hal.compile(model, backend="torch", inputs=example, buckets=ALONG, verify=verify)
+
+
+def test_masked_models_pass_without_a_word_even_if_padded_on_the_left():
+    model, buckets = tiny_bert(), {"dims": {"input_ids": 1, "attention_mask": 1}, "sizes": [4, 16]}
+    for mask in (torch.ones(2, 6), torch.tensor([[0, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]])):
+        inputs = {"input_ids": torch.arange(12).view(2, 6), "attention_mask": mask.long()}
+        fast = hal.compile(model, backend="torch", inputs=inputs, buckets=buckets)
+        assert_close(fast(**inputs).logits, model(**inputs).logits, rtol=1e-4, atol=1e-4)
+        assert fast.report.warnings == []
+
+
+def test_padding_that_is_harmless_only_by_its_value_is_warned_of_and_checked_again_for_new_weights():
+    model, x = Parts(lambda self, x: self.layer(x).sum(1), layer=nn.Linear(4, 4)), torch.randn(1, 5, 4)
+    nn.init.zeros_(model.layer.bias)
+    with pytest.warns(hal.HalWarning, match="reads padded positions"):
+        fast = hal.compile(model, backend="torch", inputs=x, buckets=ALONG)
+    nn.init.normal_(model.layer.weight)
+    assert_close(fast(x), model(x))
+    nn.init.ones_(model.layer.bias)
+    for _ in range(2):
+        with pytest.raises(hal.VerificationError, match="padding changes"):
+            fast(x)
+
+
+def test_a_pad_value_that_fits_no_tensor_is_refused():
+    with pytest.raises(hal.InputError, match="does not fit"):
+        hal.compile(
+            Parts(lambda self, x: x), backend="torch", inputs=torch.ones(1, 3), buckets={**ALONG, "pad": {"x": 10**23}}
+        )

@@ -50,6 +50,8 @@ BROKEN = [
     ("a.json", "[" * 50_000, "limit"),
     ("a.json", " " * 1_000_001, "limit"),
     ("a.yaml", BOMB, "limit"),
+    ("a.toml", "a" + ".a" * 15_000 + " = 1", "limit"),
+    ("a.toml", "[a" + ' . "a"' * 100_000 + "]", "limit"),
     ("a.yaml", "a: &a [*a]", "limit"),
 ]
 
@@ -147,3 +149,9 @@ def test_errors_pickle(name):
     copy = pickle.loads(pickle.dumps(error))
     assert copy.to_dict() == error.to_dict()
     assert str(copy) == "error[some-code]: cause\n  note: context\n  help: fix"
+
+
+def test_dots_in_toml_strings_and_comments_are_no_keys(tmp_path):
+    dots = "a." * 100
+    (tmp_path / "a.toml").write_text(f"# {dots}\nb = '{dots}'\nc = \"\\\"{dots}\"\nd = '''\n{dots}a = 1'''\n")
+    assert read_mapping(tmp_path / "a.toml") == {"b": dots, "c": f'"{dots}', "d": f"{dots}a = 1"}

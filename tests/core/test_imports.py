@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 # A package imports only those that stand before it.
@@ -80,3 +81,14 @@ def test_plugins_import_only_public_names(package):
             if top == "hal":
                 assert module in PUBLIC and name in (None, *exported(module)), f"{file} imports {module}.{name}"
         assert not re.findall(r"\brequest\._\w+", file.read_text()), file
+
+
+def test_the_core_keeps_torch_s_private_names_in_one_module():
+    holders = (torch, torch.Tensor, torch.nn.Module(), torch.ops.aten.add.Tensor)
+    private = {name for holder in holders for name in dir(holder) if re.match("_[a-zA-Z]", name)}
+    for file in set((ROOT / "hal").rglob("*.py")) - {ROOT / "hal" / "torch_internals.py"}:
+        used = [module for module, name in imports(file) if re.match(r"torch\b.*\._[a-zA-Z]", f"{module}.{name}")]
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+                used += private.intersection([node.attr])
+        assert not used, file

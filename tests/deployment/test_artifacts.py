@@ -3,6 +3,7 @@ import logging
 import os
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 
 import hal
 import hal.demo
+from hal.store import folder
 from hal.store.manifest import checksum
 from support.commands import run_hal, run_python
 from support.models import Function, mlp, tiny_bert
@@ -204,3 +206,106 @@ def test_the_commands_save_and_run(capfd, tmp_path):
     wrong = run_hal(capfd, *flags, "int64[1,3]")
     assert (wrong.code, wrong.json["error"]["code"]) == (2, "signature")
     assert run_hal(capfd, "run", tmp_path, "--json").json["error"]["type"] == "ArtifactError"
+
+
+class Marker:
+    def __init__(self, *args):
+        raise AssertionError("the artifact made an instance")
+
+
+def set_result(node):
+    return lambda document: document["variants"][0]["layout"].update(result=node)
+
+
+def test_a_stranger_s_artifact_builds_only_plain_data(artifact):
+    factory = {"value": {"name": f"{__name__}:Marker"}}
+    keys = {"items": ["y"], "attributes": ["default_factory"], "maxlen": None}
+    rewrite(artifact, set_result({"class": "collections:defaultdict", "children": ["tensor", factory], **keys}))
+    result = hal.load(artifact, native=False)(X)
+    assert result.y.shape == (2, 3) and result.default_factory == f"{__name__}:Marker"
+    with pytest.raises(KeyError):
+        result["other"]
+
+
+def test_a_stranger_s_artifact_allocates_nothing_that_it_does_not_hold(saved, artifact):
+    rewrite(artifact, lambda d: d["variants"][0]["layout"]["inputs"][0].__setitem__(1, [2**50]))
+    assert_close(hal.load(artifact, native=False)(X), saved[0](X))
+    rewrite(artifact, set_result({"value": {"tuple": {"range": [0, 2**50, 1]}}}))
+    assert hal.load(artifact, native=False)(X) == ("range",)
+    rewrite(artifact, lambda d: d["model"]["tensors"].update({"a." * 10**5: d["model"]["tensors"]["0.bias"]}))
+    with pytest.raises(hal.ArtifactError, match="damaged"):
+        hal.load(artifact, native=False)
+
+
+def test_a_stranger_s_artifact_chooses_neither_the_backend_nor_how_it_is_verified(artifact):
+    edits = {"backend": "torch", "verify": False, "rtol": 1e9, "debug": True, "options": {"compiler": "inductor"}}
+    rewrite(artifact, lambda document: document["config"].update(edits))
+    with pytest.warns(hal.HalWarning, match="made for 'torch'"):
+        loaded = hal.load(artifact, native=False)
+    loaded(X)
+    config = loaded._own.selection.config
+    assert (loaded.report.backend, loaded.report.verified, config.rtol, config.debug) == ("mhlo", True, None, False)
+
+
+def test_a_saved_graph_is_not_exported_again_and_runs_on_inductor(saved, monkeypatch):
+    monkeypatch.setattr(torch.export, "export", None)
+    assert_close(hal.load(saved[1], native=False)(X), saved[0](X))
+    assert_close(hal.load(saved[1], backend="torch", options={"compiler": "inductor"})(X), saved[0](X))
+
+
+def test_every_bucket_is_saved_even_past_max_variants_or_after_refresh(tmp_path):
+    buckets = [{"dims": {"input": dim}, "sizes": [2, 4]} for dim in (0, 1)]
+    fast = hal.compile(nn.Tanh().eval(), backend="torch", inputs=X, buckets=buckets, max_variants=2)
+    fast.refresh()
+    fast.save(tmp_path / "a")
+    loaded = hal.load(tmp_path / "a")
+    for x in (torch.randn(rows, columns) for rows in (1, 3) for columns in (1, 3)):
+        assert_close(loaded(x), x.tanh())
+
+
+def test_tied_weights_of_a_loaded_model_must_stay_equal(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).eval()
+    model[1].weight.data = model[0].weight.data
+    hal.compile(model, backend="torch", inputs=X).save(tmp_path / "a")
+    loaded, other = hal.load(tmp_path / "a"), {name: torch.randn_like(t) for name, t in model.state_dict().items()}
+    loaded.load_state_dict(other), model.load_state_dict(other)
+    assert_close(loaded(X), model(X))
+    with pytest.raises(hal.ModelLoadError, match="were one tensor"):
+        loaded.load_state_dict(other, assign=True)
+
+
+def test_saving_into_a_mounted_volume_and_after_a_kill(saved, tmp_path, monkeypatch):
+    volume, rename = tmp_path / "volume", os.rename
+    for left in ("volume/lost+found", "volume/.volume.abcd1234.partial/artifact", ".volume.abcd1234.partial/artifact"):
+        (tmp_path / left).mkdir(parents=True)
+    (volume / f"{'0' * 16}-weights.safetensors").touch()
+
+    def within_the_volume(source, destination):
+        if volume not in Path(source).parents or volume not in Path(destination).parents:
+            raise OSError(18, "Invalid cross-device link")
+        rename(source, destination)
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, within_the_volume)
+    hal.load(saved[1]).save(volume)
+    assert_close(hal.load(volume)(X), saved[0](X))
+    assert os.listdir(tmp_path) == ["volume"] and not [
+        name for name in os.listdir(volume) if name[:4] in (".vol", "0000")
+    ]
+
+
+def test_saves_and_loads_of_one_path_may_overlap(saved, tmp_path):
+    bundle, path = folder.read(saved[1]), tmp_path / "a"
+
+    def save_and_load(number):
+        folder.write(bundle._replace(tensors={**bundle.tensors, "number": torch.tensor(number)}), path)
+        return int(folder.read(path).tensors["number"])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(save_and_load, range(40))) <= set(range(40))
+    assert len(list(path.iterdir())) == len(list(saved[1].iterdir())) and os.listdir(tmp_path) == ["a"]
+
+
+def test_a_released_pickle_names_modules_that_still_answer():
+    done = run_python("import pickle; print(pickle.loads(b'chal.facade.compiled\\n_unpickled\\n.').__module__)")
+    assert done.out.strip() == "hal.api.compiled", done.err

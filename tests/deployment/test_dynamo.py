@@ -77,3 +77,11 @@ def test_gradients_are_refused():
 def test_a_wrong_option_is_hal_s_own_error():
     with pytest.raises(hal.ConfigError, match="did you mean 'fallback'"):
         torch.compile(mlp(), backend="hal", options={"fallbak": True})(torch.ones(2, 4))
+
+
+def test_a_cache_that_grows_with_every_call_is_warned_of():
+    fast = torch.compile(lambda cache: torch.cat([cache, cache[-1:]]), backend="hal", options={"backend": "torch"})
+    cache = torch.ones(2)
+    with pytest.warns(hal.HalWarning, match="static"):
+        for _ in range(6):
+            cache = fast(cache)

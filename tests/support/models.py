@@ -15,6 +15,20 @@ class Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
+class Parts(nn.Module):
+    """`function(self, *inputs)`, on a module with these attributes."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+        self.eval()
+
+    def forward(self, x, *more):
+        return self.function(self, x, *more)
+
+
 def tiny_bert():
     from transformers import DistilBertConfig, DistilBertForSequenceClassification
 

@@ -1,9 +1,14 @@
 """Plugins that tests install through real entry points."""
 
+import copy
 import itertools
 import os
 import textwrap
+import warnings
 
+import torch
+
+from hal import plugin
 from hal.registry import loading
 
 _numbers = itertools.count()
@@ -58,3 +63,28 @@ class Site:
     def backend(self, name, changes=""):
         """Install a working backend that runs eagerly; `changes` redefines any part of it."""
         return self.install(name, PRELUDE.format(name=name) + textwrap.dedent(changes))
+
+
+class Traced(plugin.Executable):
+    """Like a compiler, it fixes all of a model's Python, and its weights; but it is quick, and runs on any torch."""
+
+    def __init__(self, request):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.trace = copy.deepcopy(torch.jit.trace(request.module, request.inputs, check_trace=False))
+
+    def run(self, inputs):
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            return [result.clone() for result in self.trace(*inputs)]
+
+
+def register(build, name="acme", routes=None, **abilities):
+    """Add a backend to this process, whose `hal_compile` is `build`."""
+
+    class Hooks:
+        hal_backend = plugin.hookimpl(lambda self: plugin.Backend(name, **abilities))
+        hal_devices = plugin.hookimpl(lambda self: [plugin.Device("chip")])
+        hal_routes = plugin.hookimpl(lambda self, request: routes)
+        hal_compile = plugin.hookimpl(lambda self, request: build(request))
+
+    return plugin.register(Hooks())

@@ -31,6 +31,7 @@ class XlaRuntime:
     def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None:
         self.code = code
         self._idle: list[tuple[list[Tensor], list[Any]]] = []
+        self._handlers: list[Any] | None = None
         self._on_cpu = device == "cpu"
         self._host, self._device = _open_device("cpu"), _open_device(device)
         devices, options = xla_client.DeviceList((self._device,)), xla_child.compile_options(self._device)
@@ -63,23 +64,31 @@ class XlaRuntime:
             buffers = [*map(self.upload, copies)]
         for copy, tensor in zip(copies, inputs):
             copy.copy_(tensor)
-        results = [*map(_tensor, self._executable.execute(resident + buffers))]
+        results = [*map(_tensor, self._execute(resident + buffers))]
         self._idle.append((copies, buffers))
         return results
 
     def execute_buffers(self, buffers: list[Any]) -> list[Any]:
         """Run to the end. An argument that the program aliases to a result is used up."""
         with jax.enable_x64(True):
-            return [result.block_until_ready() for result in self._executable.execute(buffers)]
+            return [result.block_until_ready() for result in self._execute(buffers)]
 
     def download(self, buffer: Any, like: Tensor) -> Tensor:
         """A copy, since a later call may write to the buffer."""
         with jax.enable_x64(True):
             return _tensor(buffer).clone() if self._on_cpu else _tensor(jax.device_put(buffer, self._host))
 
+    def _execute(self, buffers: list[Any]) -> Any:
+        """The first call's results say how to wrap later ones, which XLA would otherwise work out in Python."""
+        if self._handlers is not None:
+            return self._executable.execute_sharded(buffers).consume_with_handlers(self._handlers)
+        results = self._executable.execute(buffers)
+        self._handlers = [_jax.array_result_handler(each.aval, each.sharding, True, True) for each in results]
+        return results
+
     def _execute_large(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         with jax.enable_x64(True):
-            results = self._executable.execute(resident + [self._buffer(tensor) for tensor in inputs])
+            results = self._execute(resident + [self._buffer(tensor) for tensor in inputs])
             return [*map(_tensor, results if self._on_cpu else jax.device_put(results, self._host))]
 
     def _buffer(self, tensor: Tensor) -> Any:
@@ -90,7 +99,8 @@ class XlaRuntime:
 
 
 def _tensor(buffer: Any) -> Tensor:
-    return _from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer.block_until_ready()))
+    """It waits until the buffer is ready."""
+    return _from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
 def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> bytes:
