@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence, TypeVar
@@ -80,7 +81,7 @@ def eager_failure(error: Exception, call: Call) -> HalError:
     place, help = source_of(error), "give inputs of the shapes, dtypes and ranges that the model takes"
     if "does not require grad" in str(error):
         help = 'hal runs forward without gradients: take them under torch.enable_grad(), and use backend="torch"'
-    elif any(tensor.dtype == torch.float64 for tensor in call.tensors) and "double" in str(error).lower():
+    elif any(tensor.dtype == torch.float64 for tensor in call.tensors) and re.search("(?i)double|dtype", str(error)):
         help = 'an input is float64, as NumPy makes them: convert it with array.astype("float32") or tensor.float()'
     return (IndexRangeError if isinstance(error, IndexError) else InputError)(
         f"the model itself, in eager PyTorch, fails on these inputs: {summarize(error)}",
@@ -183,7 +184,7 @@ def _watch_fast_path(model: nn.Module, stack: ExitStack) -> list[HalWarning]:
             warnings.append(HalWarning(message, code="fast-path", help=help))
 
     for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", True):
+        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", getattr(module, "enable_nested_tensor", False)):
             stack.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
     return warnings
 

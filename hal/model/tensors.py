@@ -45,7 +45,7 @@ def laid_out(tensor: Tensor, strides: Strides | None) -> Tensor:
     tensor = tensor.permute(order).contiguous()
     gaps = sorted(order.index(dim) + 1 for dim in strides.gaps)
     for gap in reversed(gaps):  # Everything twice, of which the first copy is then taken.
-        tensor = torch.stack([tensor, tensor], gap)
+        tensor = torch.stack([tensor, tensor], gap).contiguous()
     for gap in gaps:
         tensor = tensor.select(gap, 0)
     return tensor.permute([order.index(dim) for dim in range(len(order))]).expand(shape)

@@ -8,7 +8,7 @@ import warnings
 import numpy
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -55,6 +55,7 @@ def can_view(tensor, start, end):
     return False
 
 
+@settings(max_examples=500)
 @given(views())
 def test_a_copy_that_is_laid_out_has_the_same_values_and_views(tensor):
     copy = laid_out(tensor.contiguous(), strides_of(tensor))

@@ -116,7 +116,7 @@ CHANGES = {
         lambda: Parts(lambda self, x: x + sum(self.parameters())),
         lambda m: m.register_parameter("late", nn.Parameter(torch.ones(4))),
     ),
-    "vector_to_parameters": (mlp, lambda m: nn.utils.vector_to_parameters(torch.randn(67), m.parameters())),
+    "vector_to_parameters": (square, lambda m: nn.utils.vector_to_parameters(torch.randn(16), m.parameters())),
     "data transposed": (square, lambda m: setattr(m.weight, "data", m.weight.data.t())),
     "data cut": (square, lambda m: setattr(m.weight, "data", m.weight.data[:2])),
     "tie by data broken": (tied_by_data, untie),

@@ -42,7 +42,7 @@ def scores():
 
 
 def with_bfloat16_mask():
-    return Parts(lambda self, x: x * (1 - self.drop), drop=torch.eye(8, 4, dtype=torch.bfloat16))
+    return Parts(lambda self, x: x * (1 - self.drop), drop=torch.eye(8, 4).bfloat16())
 
 
 def table():
