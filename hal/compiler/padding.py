@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import Trim
 from hal.model.tensors import plain
 from hal.stages import stage
-from hal.verify.samples import DRAWS, Draw, is_mask
+from hal.verify.samples import DRAWS, Draw, Sampler
 
 # A maximum over zeros shows only among negative values, and a minimum among positive ones.
 _DRAWS = (None, *DRAWS, Draw("negative values", 4, sign=-1), Draw("positive values", 4, sign=1))
@@ -54,11 +55,18 @@ class _Check:
         shortest = min(max([0, *(size for size in self._table.sizes if size < self._size)]) + 1, self._size - 1)
         self._served = sorted({shortest, (shortest + self._size) // 2, self._given, self._size - 1} - {0})
         self._full = padding.resized(padding.resized(arguments, lengths), self._sizes, _repeated)
+        self._masks = self._find_masks(padding.named(padding.resized(arguments, lengths)))
+        # A number among the other arguments may be a length or a position, and so not fit a shorter input.
+        numbers = [node.detail for _, node in reference.call.spec.leaves() if node.cls is int]
+        self._least = max([1, *(number for number in numbers if number <= self._given)])
+        self._served = [length for length in self._served if length >= self._least]
         self.trims = self._find_trims(arguments, lengths[table])
 
     def compare_samples(self) -> str | None:
         """Raise if a sample shows the padding. Returns any reason to doubt that none ever will."""
-        shortest = next((n for n in (*range(1, 9), 16, 32, 64) if n < self._size and self._takes(n)), self._given)
+        shortest = next(
+            (n for n in (*range(1, 9), 16, 32, 64) if self._least <= n < self._size and self._takes(n)), self._given
+        )
         lengths = sorted({shortest, shortest + 1, *self._served}.intersection(range(1, self._size)))
         if not lengths:
             return None
@@ -72,6 +80,15 @@ class _Check:
             if (length, draw) == (self._given, None) or not self._masks_all(short):
                 self._compare(short, self._padding.resized(short, self._sizes), length, draw)
         return "the model reads padded positions, though no sample that hal tried came out wrong" if suspect else None
+
+    def _find_masks(self, named: dict[str, Any]) -> set[str]:
+        """Those that look like one; or else, beside other arguments, the last that has only ones and zeros."""
+        tensors = {name: named[name] for name in self._table.dims if named.get(name) is not None}
+        masks = Sampler(list(tensors.values()), list(tensors), self._reference.source.model).masks
+        flags = [
+            n for n, t in tensors.items() if ((t == 0) | (t == 1)).all() and (t != self._table.pad.get(n, 0)).any()
+        ]
+        return masks or set(flags[-1:] if len(tensors) > 1 else [])
 
     def _find_trims(self, arguments: Arguments, length: int) -> list[Trim]:
         runs = {}
@@ -107,7 +124,7 @@ class _Check:
         hostile = self._padding.named(self._drawn(DRAWS[1], 0))
 
         def fill(name: str, tensor: Tensor, dim: int, count: int) -> Tensor:
-            if is_mask(name, self._padding.named(self._full)[name]):
+            if name in self._masks:
                 return pad_values(tensor, dim, count, self._table.pad.get(name, 0))
             rest: Tensor = hostile[name].narrow(dim, 0, count)
             return rest
@@ -146,17 +163,27 @@ class _Check:
 
     def _drawn(self, draw: Draw | None, seed: int) -> Arguments:
         call = self._reference.source.binder.bind(*self._full)
-        tensors = self._reference.sampler(list(map(plain, call.tensors))).draw(draw, seed) if draw else call.tensors
-        return call.spec.unflatten(tensors)[:2]
+        sampler = self._reference.sampler(list(map(plain, call.tensors)), self._masks)
+        return call.spec.unflatten(sampler.draw(draw, seed) if draw else call.tensors)[:2]
 
     def _cut(self, arguments: Arguments, length: int) -> Arguments:
-        return self._padding.resized(arguments, [*self._sizes[: self._index], length, *self._sizes[self._index + 1 :]])
+        """Small integers outside the buckets may be lengths or positions. They stay the example's, within `length`."""
+        sizes = [*self._sizes[: self._index], length, *self._sizes[self._index + 1 :]]
+        call, example = (
+            self._reference.source.binder.bind(*a) for a in (self._padding.resized(arguments, sizes), self._full)
+        )
+        tensors, bucketed = list(call.tensors), {name for table in self._padding.tables for name in table.dims}
+        for index, (name, given) in enumerate(zip(call.spec.tensor_names(), example.tensors)):
+            counts = name not in bucketed and given.dtype in (torch.int32, torch.int64)
+            if counts and bool((given.abs() <= self._table.sizes[-1]).all()):
+                tensors[index] = given.clamp(max=max(length - 1, 1))
+        return call.spec.unflatten(tensors)[:2]
 
     def _masks_all(self, arguments: Arguments) -> bool:
         """Whether cutting left a row with nothing to attend to, for which no answer is the right one."""
         full, short = self._padding.named(self._full), self._padding.named(arguments)
-        pads = {name: self._table.pad.get(name, 0) for name in self._table.dims if full.get(name) is not None}
-        masks = [name for name, pad in pads.items() if is_mask(name, full[name]) and (full[name] != pad).any()]
+        pads = {name: self._table.pad.get(name, 0) for name in self._masks}
+        masks = [name for name, pad in pads.items() if (full[name] != pad).any()]
         return any((short[name] == pads[name]).all(-1).any() for name in masks)
 
 

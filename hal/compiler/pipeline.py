@@ -48,7 +48,9 @@ def run_pipeline(
                     selection.assert_available(request)
                     selection.routes(request)
                 return source, None
-            call = simplest(selection, source, _example(selection, source, request).with_fields(context=context))
+            call = simplest(
+                selection, source, _example(selection, source, request).with_fields(context=context), context
+            )
 
         reference = Reference(selection, source, call)
         notify([*reference.run.warnings, *reference.source.mode_warnings(reference.example, reference.run)])

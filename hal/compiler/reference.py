@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from hal.compiler.selection import Selection
 from hal.contract.request import Request
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.model.calls import Call
+from hal.model.context import Context
 from hal.model.eager import observed
 from hal.model.flat import python_state_error
 from hal.model.isolation import OwnRandomNumbers, reseed
@@ -52,9 +53,9 @@ class Reference:
         """A request to compile this signature."""
         return self.selection.request(self.source, self.call, self.results)
 
-    def sampler(self, examples: Sequence[Tensor]) -> Sampler:
+    def sampler(self, examples: Sequence[Tensor], masks: Collection[str] = ()) -> Sampler:
         """For further inputs like these."""
-        return Sampler(examples, self.call.spec.tensor_names(), self.source.model)
+        return Sampler(examples, self.call.spec.tensor_names(), self.source.model, masks)
 
     def verifier(self, expected: Sequence[Tensor] | None = None) -> Verifier:
         """With results that are `expected`, if those are known."""
@@ -124,11 +125,11 @@ class Reference:
             )
 
 
-def simplest(selection: Selection, source: Source, call: Call) -> Call:
-    """The call without its strides and repeats, so that more calls share a variant; unless eager can tell."""
+def simplest(selection: Selection, source: Source, call: Call, usual: Context) -> Call:
+    """The call without its strides and repeats, and in the `usual` context, to share a variant; unless eager can tell."""
     if isinstance(source, SavedSource):
         return source.model.artifact.as_saved(call)
-    simple = call.simplified(source.mutating)
+    simple = call.simplified(source.mutating).with_fields(context=usual)
     if simple.signature == call.signature:
         return call
     given = Reference(selection, source, call)
@@ -139,11 +140,13 @@ def simplest(selection: Selection, source: Source, call: Call) -> Call:
         other = Reference(selection, source, simple)
     except HalError:
         return call
+    if other.run.dtypes != given.run.dtypes:
+        return call
     places = [call.spec.positions[simple.spec.positions.index(place)] for place in range(len(simple.tensors))]
     places += range(len(call.tensors), len(given.call.tensors) + len(given.run.results))
     if other.results._replace(sources=tuple(places[place] for place in other.results.sources)) != given.results:
         return call
-    for inputs in () if given.run.random else (given.call.tensors, given.sampler(given.call.tensors).draw(DRAWS[0], 0)):
+    for inputs in (given.call.tensors, given.sampler(given.call.tensors).draw(DRAWS[0], 0)):
         inputs = list(map(plain, given.call.spec.with_strides(inputs)))
         try:
             results = given.eager(inputs), other.eager([inputs[p].clone() for p in places[: len(other.call.tensors)]])

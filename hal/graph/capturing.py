@@ -137,7 +137,7 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         cause = "draws from a torch.Generator of its own" if own_generator else "uses a TorchScript object"
         raise _refusal(module, f"it {cause}", "draw without generator=..." if own_generator else "remove that object")
     tensors = {name: slot.tensor for name, slot in slots(module).items()}
-    names = {view_of(tensor): name for name, tensor in tensors.items()}
+    names = {view_of(tensor): name for name, tensor in reversed(tensors.items())}
     weights = []
     first_use: dict[Any, fx.Node] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
@@ -154,7 +154,8 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
             continue
         first_use[view] = node
         # A weight that is reached through a closure looks like a constant, but must follow new weights.
-        weights.append(Weight(names[view]) if view in names else Weight(spec.target, constant))
+        reached = constant is not None and view in names
+        weights.append(Weight(names[view]) if reached else Weight(spec.target, constant))
     return Graph(fx.GraphModule(program.graph_module, graph), tuple(weights), input_names)
 
 

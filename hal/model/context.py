@@ -18,10 +18,10 @@ class Context(NamedTuple):
     """The kinds of device that have it on, each with its dtype."""
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Make it the current one. Every thread shares the default dtype, so that is set only if it differs."""
+    def applied(self, with_dtype: bool) -> Iterator[None]:
+        """Make it the current one. Every thread shares the default dtype, so a call leaves that alone."""
         with ExitStack() as stack:
-            if torch.get_default_dtype() != self.default_dtype:
+            if with_dtype and torch.get_default_dtype() != self.default_dtype:
                 stack.callback(torch.set_default_dtype, torch.get_default_dtype())
                 torch.set_default_dtype(self.default_dtype)
             for device, dtype in self.autocast:

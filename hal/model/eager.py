@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence, TypeVar
 
@@ -15,10 +16,11 @@ from hal.errors import HalError, HalWarning, IndexRangeError, InputError, summar
 from hal.model.calls import Call, CallSpec
 from hal.model.flat import FlatModule, invoke
 from hal.model.frames import source_of
-from hal.model.guards import Reads
+from hal.model.guards import EVERY, WATCHED, Reads
 from hal.model.isolation import OwnRandomNumbers, host_draws, patched
 from hal.model.results import ResultSpec
 from hal.model.shadow import slots
+from hal.model.survey import Field, Root, Survey
 from hal.model.tensors import agree, spec_of, storage_of
 from hal.model.tree import Node, paths
 from hal.model.writes import WriteMarks
@@ -90,8 +92,8 @@ def eager_failure(error: Exception, call: Call) -> HalError:
     )
 
 
-def run_once(model: nn.Module, scratch: nn.Module, call: Call, watch: bool) -> EagerRun:
-    """Run `scratch`, a shadow of `model`, on copies of the call's tensors."""
+def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence[Survey]) -> EagerRun:
+    """Run `scratch`, a shadow of `model`, on copies of the call's tensors. Reads are noted if any are `watched`."""
     inputs = call.spec.with_strides(call.tensors)
     tensors = call.spec.with_strides([tensor.clone() for tensor in call.tensors])
     marks = [WriteMarks([tensor]) for tensor in tensors]
@@ -100,8 +102,8 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watch: bool) -> E
     with ExitStack() as stack:
         warnings = _watch_fast_path(scratch, stack)
         generators = stack.enter_context(OwnRandomNumbers())
-        read = _watch_reads(scratch, stack) if watch else None
-        if watch:
+        read = _watch_reads(watched, stack) if watched else None
+        if watched:
             stack.enter_context(observer)
         result, edits, leaves = invoke(scratch, call.spec, tensors)
 
@@ -113,7 +115,7 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watch: bool) -> E
     written = [
         n for n, (_, t, mark) in weights.items() if n in reassigned or _was_written(t, mark, originals[n].tensor)
     ]
-    dtypes = observer.dtypes if watch else {tensor.dtype for _, tensor, _ in weights.values()}
+    dtypes = observer.dtypes if watched else {tensor.dtype for _, tensor, _ in weights.values()}
     run = EagerRun(FlatModule(scratch, call.spec, spec, None), spec, results, dtypes, generators.drew)
     run.drew_on_host, run.reads = host_draws() != draws, Reads(None if read is None else frozenset(read))
     run.written, run.reassigned, run.warnings = written, reassigned, warnings
@@ -157,16 +159,25 @@ def _result_spec(
     return spec, results
 
 
-def _watch_reads(model: nn.Module, stack: ExitStack) -> set[tuple[str, str]]:
-    """Until the stack closes, collect each attribute that is read from one of the model's modules."""
-    names, read = {id(module): name for name, module in model.named_modules()}, set()
+def _watch_reads(surveys: Sequence[Survey], stack: ExitStack) -> set[Root]:
+    """Until the stack closes, collect each attribute that is read from the surveys' modules and plain objects."""
+    names = {id(module): name for survey in surveys for name, module in survey.modules.items()}
+    read: set[Root] = set()
 
-    def note(module: nn.Module, key: str) -> Any:
-        if id(module) in names:
-            read.add((names[id(module)], key))
-        return object.__getattribute__(module, key)
+    def note(owner: Any, key: str) -> Any:
+        # torch reads __dict__ to find a parameter.
+        if key != EVERY or sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in ("torch", "hal"):
+            read.add((names.get(id(owner), type(owner)), key))
+        return object.__getattribute__(owner, key)
 
-    stack.enter_context(patched(nn.Module, "__getattribute__", note))
+    fields = {path[-1].cls for path in surveys[0].entries if isinstance(path[-1], Field)}
+    plain = [
+        cls for cls in fields if cls.__getattribute__ is object.__getattribute__ and not issubclass(cls, nn.Module)
+    ]
+    for cls in (nn.Module, *plain):
+        with suppress(TypeError):  # A built-in class cannot be watched.
+            stack.enter_context(patched(cls, "__getattribute__", note))
+            read.add((cls, WATCHED))
     return read
 
 
@@ -184,7 +195,9 @@ def _watch_fast_path(model: nn.Module, stack: ExitStack) -> list[HalWarning]:
             warnings.append(HalWarning(message, code="fast-path", help=help))
 
     for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", getattr(module, "enable_nested_tensor", False)):
+        if isinstance(module, nn.TransformerEncoder) and getattr(
+            module, "use_nested_tensor", getattr(module, "enable_nested_tensor", False)
+        ):
             stack.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
     return warnings
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hal.errors import CompileError
 from hal.model.calls import CallSpec
+from hal.model.isolation import is_isolated
 from hal.model.results import ResultSpec
 from hal.model.shadow import Slot, slots
 from hal.model.tree import Flattener, Node, contents
@@ -68,7 +69,7 @@ def invoke(
     """Call the model. Returns the result, the edits and the leaves, as `ResultSpec` defines them."""
     args, kwargs, builder = spec.unflatten(tensors)
     before = [contents(container) for container in builder.containers]
-    with _state_as_attributes(model, spec.state, list(builder.tensors)) as state, spec.context.applied():
+    with _state_as_attributes(model, spec.state, list(builder.tensors)) as state, spec.context.applied(is_isolated()):
         result = model(*args, **kwargs)
         state_after = [vars(slot.module).get(slot.key) for slot in state]
     flattener = Flattener(builder.containers)

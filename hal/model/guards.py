@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from operator import is_
 from typing import Any, NamedTuple
 
-from hal.model.survey import STRUCTURE, Path, Root, Survey, classes_of, structure_of
-from hal.torch_internals import GLOBAL_HOOKS
+from hal.model.survey import STRUCTURE, Entry, Field, Path, Root, Survey, classes_of, structure_of
+from hal.torch_internals import GLOBAL_HOOKS, MODULE_TABLES
+
+EVERY, WATCHED = "__dict__", ""
+"""Among reads: all of an object's attributes at once; and that reads from a class's instances were noted at all."""
 
 
 class Reads(NamedTuple):
     """What eager runs did with a model's attributes."""
 
     read: frozenset[Root] | None = frozenset()
-    """None if that is not known, and any of them may matter."""
+    """By a module's name, or by a plain object's class. None if that is not known, and any of them may matter."""
     written: frozenset[Path] = frozenset()
     """Caches and logs that forward itself keeps. Guarding them would make every run in eager a change."""
+    extended: frozenset[Path] = frozenset()
+    """Dicts to which forward adds keys."""
 
     def merged(self, other: Reads) -> Reads:
         """Those of both."""
         read = None if self.read is None or other.read is None else self.read | other.read
-        return Reads(read, self.written | other.written)
+        return Reads(read, self.written | other.written, self.extended | other.extended)
+
+    def covers(self, key: Any) -> bool:
+        """False for an object's field that was watched, and not read."""
+        if not isinstance(key, Field) or self.read is None or (key.cls, WATCHED) not in self.read:
+            return True
+        return (key.cls, key.name) in self.read or (key.cls, EVERY) in self.read
 
 
 class Guards:
     """The part of a survey that captures have read. Compiled code holds for models with equal `facts`."""
 
     def __init__(self, survey: Survey, reads: Reads) -> None:
-        roots = _roots(survey, reads)
-        entries = {
-            path: entry
-            for path, entry in survey.entries.items()
-            if path[0] in roots and not any(path[: end + 1] in reads.written for end in range(len(path)))
-        }
+        entries = _guarded(survey, reads)
         self._global_hooks = tuple(map(dict, GLOBAL_HOOKS))
         self.facts = {path: entry.fact for path, entry in entries.items()}, survey.classes, self._global_hooks
         self._written = [survey.weights, *(marks for path, marks in survey.constants.items() if path in entries)]
@@ -40,17 +47,21 @@ class Guards:
         self._modules, self._classes = list(survey.modules.values()), survey.classes
         self._attributes = [vars(survey.modules[name]) for name in survey.structure]
         self._structure = list(survey.structure.values())
-        whole = {(name, table) for name in survey.structure for table in STRUCTURE}
-        rest = [entry for path, entry in entries.items() if len(path) > 2 or path[0] not in whole]
         self._places: dict[Any, tuple[list[Any], list[Any], list[Any]]] = {}
-        for _, value, place, _ in rest:
-            if place is not None:
+        self._sized, self._sizes = list(survey.namespaces), list(survey.sizes)
+        self._keyed: list[Any] = []
+        self._keys: list[Any] = []
+        for path, (_, value, place, items, outline) in entries.items():
+            whole = len(path) <= 2 and path[0][0] in survey.structure and path[0][1] in STRUCTURE
+            if place is not None and not whole:
                 for column, item in zip(self._places.setdefault(place.get, ([], [], [])), (*place[1:], value)):
                     column.append(item)
-        self._sized = [*map(vars, self._modules), *(entry.value for entry in rest if entry.size is not None)]
-        self._sizes = [*survey.sizes, *(entry.size for entry in rest if entry.size is not None)]
-        self._sets = [entry.value for entry in rest if isinstance(entry.value, set)]
-        self._members = [entry.fact for entry in rest if isinstance(entry.value, set)]
+            if isinstance(outline, int):
+                self._sized.append(items)
+                self._sizes.append(outline)
+            elif outline is not None and not (whole and (len(outline) < 2 or path[0][1] in MODULE_TABLES[:2])):
+                self._keyed.append(items)
+                self._keys.append(outline)
 
     def hold(self) -> bool:
         """Whether nothing was replaced, added or written since the survey. It is on every call's path."""
@@ -65,22 +76,31 @@ class Guards:
                 [*map(structure_of, self._attributes)] == self._structure
                 and [*map(type, self._modules)] == self._classes
                 and [*map(len, self._sized)] == self._sizes
-                and (self._sets, GLOBAL_HOOKS) == (self._members, self._global_hooks)
+                and [*map(tuple, self._keyed)] == self._keys
+                and self._global_hooks == GLOBAL_HOOKS
             )
         except Exception:  # Something is gone, or a tensor was compared with the one that it replaced.
             return False
 
 
-def _roots(survey: Survey, reads: Reads) -> set[Root]:
-    if reads.read is None:
-        return {path[0] for path in survey.entries}
-    always = [(name, key) for name in survey.modules for key in ("training", *STRUCTURE)]
-    read = [(name, key) for name, key in reads.read if name in survey.modules]
-    pending = [*always, *read, *((cls, key) for name, key in read for cls in classes_of(survey.modules[name]))]
-    roots: set[Root] = set()
+def _guarded(survey: Survey, reads: Reads) -> dict[Path, Entry]:
+    """The entries that can be reached from what was read. A value that was met before leads to where it is listed."""
+    below: dict[Path, list[Path]] = defaultdict(list)
+    for path in survey.entries:
+        below[path[:-1]].append(path)
+    read = reads.read
+    pending = [
+        (root,)
+        for (root,) in below[()]
+        if read is None or root in read or root[1] in ("training", *STRUCTURE) or (root[0], EVERY) in read
+    ]
+    modules = [(survey.modules[name], key) for name, key in read or () if name in survey.modules]
+    pending += [((cls, key),) for module, key in modules for cls in classes_of(type(module))]
+    found: dict[Path, Entry] = {}
     while pending:
-        root = pending.pop()
-        if root not in roots:
-            roots.add(root)
-            pending += survey.shares.get(root, ())
-    return roots
+        path = pending.pop()
+        if path in survey.entries and path not in found and path not in reads.written and reads.covers(path[-1]):
+            entry = survey.entries[path]
+            found[path] = entry._replace(fact=None, outline=None) if path in reads.extended else entry
+            pending += [*below.get(path, ()), *([survey.links[path]] if path in survey.links else [])]
+    return found

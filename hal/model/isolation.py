@@ -28,7 +28,7 @@ def isolated() -> Iterator[None]:
     with _lock, ExitStack() as stack:
         for manager in (torch.inference_mode(False), torch.no_grad(), without_autocast()):
             stack.enter_context(manager)
-        if not getattr(_own, "active", False):
+        if not is_isolated():
             stack.enter_context(interruptible())
             _isolate_globals(stack)
         yield
@@ -72,6 +72,11 @@ class OwnRandomNumbers(torch_internals.OperatorMode):
         return op(*args, **kwargs)
 
 
+def is_isolated() -> bool:
+    """Whether this thread is inside `isolated`."""
+    return bool(getattr(_own, "active", False))
+
+
 def own_generator(device: str = "cpu") -> torch.Generator:
     """Inside `isolated`, the generator that stands in for a device's default one."""
     generators: dict[str, torch.Generator] = _own.generators
@@ -101,7 +106,7 @@ class _DefaultGenerator:
     """What `torch.manual_seed` and `torch.set_rng_state` act on."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(own_generator() if getattr(_own, "active", False) else torch.default_generator, name)
+        return getattr(own_generator() if is_isolated() else torch.default_generator, name)
 
 
 def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
@@ -109,7 +114,7 @@ def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> A
     original = getattr(owner, name)
 
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if getattr(_own, "active", False) else original)(*args, **kwargs)
+        return (replacement if is_isolated() else original)(*args, **kwargs)
 
     return patched(owner, name, dispatch)
 
@@ -122,7 +127,10 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, value)
         yield
     finally:
-        delattr(owner, name) if original is None else setattr(owner, name, original)
+        if original is not None:
+            setattr(owner, name, original)
+        elif name in vars(owner):
+            delattr(owner, name)
 
 
 def _after_fork() -> None:

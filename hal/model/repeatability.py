@@ -11,7 +11,7 @@ from hal.errors import HalWarning
 from hal.model.eager import EagerRun
 from hal.model.flat import python_state_error
 from hal.model.isolation import OwnRandomNumbers, reseed
-from hal.model.survey import Path, Survey
+from hal.model.survey import PLAIN, Path, Survey
 from hal.model.tensors import agree
 from hal.torch_internals import HOOK_TABLES, MODULE_TABLES
 
@@ -31,9 +31,10 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey) 
     """What forward sets is harmless as a cache, but not if the next call then differs."""
     after = Survey(run.module.model)
     changed = {path for path in after.changed_since(before) if path[0][1] not in MODULE_TABLES or len(path) > 1}
-    written = frozenset(path for path in changed if len(path) > 1 or path[0][1] not in HOOK_TABLES)
-    run.reads = run.reads._replace(written=written)
     values = {path: after.entries[path].value for path in changed if path in after.entries}
+    extended = {path for path, value in values.items() if isinstance(value, dict) and path in before.entries}
+    hooks = {path for path in changed if len(path) == 1 and path[0][1] in HOOK_TABLES}  # These stay guarded.
+    run.reads = run.reads._replace(written=frozenset(changed - extended), extended=frozenset(extended - hooks))
     if any(isinstance(value, torch.Generator) for value in values.values()):
         run.random = True
     if not changed or run.random:
@@ -41,6 +42,9 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey) 
     if _differs(run, inputs):
         raise python_state_error(_names(changed))
     restless = Survey(run.module.model).changed_since(after)
+    # A number that forward sets only once, such as a default, is still the caller's to change.
+    settled = {path for path, value in values.items() if isinstance(value, PLAIN)} - restless
+    run.reads = run.reads._replace(written=run.reads.written - settled)
     for path in restless.intersection(values):
         if len(path) == 1 and path[0][0] in after.modules and type(values[path]) in (int, float):
             # A count may show only after many calls, as in a warm-up; so try it far ahead.

@@ -70,7 +70,8 @@ class SavedSource(Source):
         super().__init__(*args, **kwargs)
         every = {name: slot.tensor for name, slot in slots(self.model).items()}
         for name, record in self.model.artifact.manifest.model.tensors.items():
-            if name != record.key and not agree([every[name]], [every[record.key]], 0.0):  # Its graphs take only one.
+            tied = name != record.key and not self.state.keys() & {name, record.key}
+            if tied and not agree([every[name]], [every[record.key]], 0.0):  # Its graphs take only one.
                 message = f"{name} and {record.key} were one tensor when the model was saved, and now differ"
                 raise ModelLoadError(message, help="give them the same values, or compile the model from its source")
 

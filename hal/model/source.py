@@ -104,7 +104,7 @@ class Source:
         def run_on(scratch: nn.Module, watch: bool) -> EagerRun:
             before = Survey(scratch)
             reseed(0)
-            run = run_once(model, scratch, call, watch)
+            run = run_once(model, scratch, call, [before, self.survey] * watch)
             check_randomness(run, call.tensors)
             if not run.written:
                 check_python_state(run, call.tensors, before)

@@ -24,7 +24,7 @@ from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.guards import Guards, Reads
 from hal.model.isolation import isolated
-from hal.model.saved import read_source
+from hal.model.saved import SavedSource, read_source
 from hal.model.source import Source
 from hal.runtime.table import Table
 from hal.stages import task
@@ -93,11 +93,9 @@ class Variants:
         if self.table.find(call)[1] is None and call.signature not in self.table.aliases:
             with isolated():
                 saved = self.native and self.native.get(call)
-                simple = call if saved else simplest(self.selection, source, call)
-            if simple.spec.context != call.spec.context:
-                message = f"the artifact was not compiled with {' or '.join(call.spec.context.describe())} as set now"
-                help = "it runs as it was saved; to follow them, call the model under them before saving it"
-                self.notify([HalWarning(message, code="context", help=help)])
+                simple = call if saved else simplest(self.selection, source, call, (self._first or call).spec.context)
+            if isinstance(source, SavedSource):
+                self.notify(source.model.artifact.doubts(call, simple))
             if simple.signature != call.signature:
                 self.publish(self.table.with_alias(call.signature, simple))
         call, variant = self.table.find(call)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from torch import nn
 
-from hal.errors import ArtifactError, InputError, summarize
+from hal.errors import ArtifactError, HalWarning, InputError, summarize
 from hal.model.calls import Call
 from hal.model.constants import imported
 from hal.model.context import Context
 from hal.model.results import ResultSpec
 from hal.model.saved import saved_model
-from hal.store.layouts import decode_results, encode_signature, key_of, plain_class
+from hal.store.layouts import decode_context, decode_results, encode_signature, key_of, plain_class
 from hal.store.manifest import Bundle, VariantRecord
 from hal.store.weights import restore_tensor, restore_tensors, unpickle_model
 
@@ -72,10 +72,26 @@ class Artifact:
         return None
 
     def as_saved(self, call: Call) -> Call:
-        """The call; or else the same without its strides and repeats, or its context, if that is what was saved."""
+        """The call; or the same without its strides and repeats, or in another context, if that is what was saved."""
         simple = call.simplified(self.manifest.model.mutating)
-        forms = [call, simple, *(form.with_fields(context=Context()) for form in (call, simple))]
+        contexts = dict.fromkeys(
+            [call.spec.context, Context(), *(decode_context(v.record) for v in self.variants.values())]
+        )
+        forms = (form.with_fields(context=context) for context in contexts for form in (call, simple))
         return next((form for form in forms if self.get(form)), call)
+
+    def doubts(self, call: Call, as_saved: Call) -> Iterator[HalWarning]:
+        """Warnings for what a saved graph cannot follow, and there is cause to think that the model did."""
+        help = "it runs as it was saved; to have that followed, make such a call before saving the model"
+        if as_saved.spec.context != call.spec.context:
+            message = "the artifact was not compiled under this autocast and default dtype"
+            yield HalWarning(message, code="context", help=help)
+        if (as_saved.spec.strides, as_saved.spec.positions) != (call.spec.strides, call.spec.positions):
+            writes = dict(call.spec.strides).keys() & set(self.find(as_saved).results.mutated)
+            signatures = [variant.record.signature for variant in self.variants.values()]
+            if writes or any("strides" in s or len(set(s["positions"])) < len(s["positions"]) for s in signatures):
+                message = "the artifact was not compiled for these strides or repeated inputs, which may show"
+                yield HalWarning(message, code="context", help=help)
 
     def find(self, call: Call) -> SavedVariant:
         """As `get`, or an `InputError`."""

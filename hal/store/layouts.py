@@ -75,14 +75,19 @@ def decode_results(layout: LayoutRecord, find: Any) -> ResultSpec:
     )
 
 
+def decode_context(record: VariantRecord) -> Context:
+    """That of its signature."""
+    default, autocast = record.signature.get("context", ("float32", []))
+    return Context(torch_constant(default), tuple((device, torch_constant(dtype)) for device, dtype in autocast))
+
+
 def decode_call(record: VariantRecord, state: Sequence[str]) -> Call:
     """With zeros as its tensors."""
     saved, layout = record.signature, record.layout
-    default, autocast = saved.get("context", ("float32", []))
     shared = (
         layout.positions,
         tuple((place, Strides(*strides)) for place, strides in saved.get("strides", ())),
-        Context(torch_constant(default), tuple((device, torch_constant(dtype)) for device, dtype in autocast)),
+        decode_context(record),
     )
     types = [(torch.Size(s), torch_constant(d), torch.device(where), torch.strided) for d, s, where in saved["tensors"]]
     significant = tuple((name, _decode_node(node, imported)) for name, node in saved["arguments"])

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hal.model.examples import index_bound
+from hal.torch_internals import OperatorMode, arguments_of
 from hal.verify.tolerance import numbers, scale_of
 
 _HOLES = 0.4
 _MASKED = -1e4
+_IGNORED_LABEL = -100
 _MAX_PERMUTATION = 2**22
 
 
@@ -29,16 +31,20 @@ DRAWS = (Draw("new values", 1), Draw("larger values", 32), Draw("smaller values"
 class Sampler:
     """Seeded, so that a model which verifies once verifies every time."""
 
-    def __init__(self, examples: Sequence[Tensor], names: Sequence[str], model: nn.Module) -> None:
+    def __init__(
+        self, examples: Sequence[Tensor], names: Sequence[str], model: nn.Module, masks: Collection[str] = ()
+    ) -> None:
+        """`masks` names inputs that are known to be masks, whatever they look like."""
         self.examples = examples
         self.names = names
         self._model = model
+        self.masks = {name for name, tensor in zip(names, examples) if name in masks or _is_mask(name, tensor)}
 
     def draw(self, kind: Draw, seed: int) -> list[Tensor]:
         """New floats, new ids, and masks with holes."""
         generator = torch.Generator().manual_seed(hash((kind.scale, kind.sign, seed)) % 2**32)
         return [
-            self._new(name.lower(), tensor.cpu(), kind, generator).to(tensor) if tensor.numel() else tensor
+            self._new(name, tensor.cpu(), kind, generator).to(tensor) if tensor.numel() else tensor
             for name, tensor in zip(self.names, self.examples)
         ]
 
@@ -46,20 +52,25 @@ class Sampler:
         """For models that refuse those: floats keep their signs and ranges, and integers their values."""
         generator = torch.Generator().manual_seed(seed + 1)
         return [
-            tensor if is_mask(name, tensor) else _nearby(tensor.cpu(), generator).to(tensor)
+            tensor if name in self.masks else _nearby(tensor.cpu(), generator).to(tensor)
             for name, tensor in zip(self.names, self.examples)
         ]
 
     def _new(self, name: str, tensor: Tensor, kind: Draw, generator: torch.Generator) -> Tensor:
-        if is_mask(name, tensor):
+        if name in self.masks:
             return _with_holes(tensor, generator)
+        name = name.lower()
         if tensor.is_floating_point() or tensor.is_complex():
             noise = torch.randn(tensor.shape, generator=generator, dtype=torch.cdouble if tensor.is_complex() else None)
-            return (noise.abs() * kind.sign if kind.sign else noise) * (scale_of(numbers(tensor)) or 1) * kind.scale
+            size = max(scale_of(numbers(tensor)) or 1, kind.scale > 1) * kind.scale
+            return (noise.abs() * kind.sign if kind.sign else noise) * size
         if "position" in name:  # Libraries take it on trust that positions fit the cache and the mask.
             return _nearby(tensor, generator)
         values, limits = tensor.long(), torch.iinfo(tensor.dtype)
-        high = min(max(int(values.max()) + 1, index_bound(name, self._model) if kind.scale >= 1 else 2), limits.max)
+        high = max(int(values.max()) + 1, index_bound(name, self._model) if kind.scale >= 1 else 2)
+        if kind.scale > 1 and ("label" in name or "target" in name) and tensor.dtype == torch.int64:
+            return values.index_fill(-1, torch.tensor(0), _IGNORED_LABEL)
+        high = min(high * int(max(kind.scale, 1)), limits.max)
         low = min(int(values.min()), max(-high, limits.min) if kind.scale > 1 else 0)
         if 1 < values.numel() == len(values.unique()) <= high - low:  # Among equals, sort and scatter may choose.
             drawn = torch.randperm(min(high - low, max(_MAX_PERMUTATION, values.numel())), generator=generator)
@@ -67,7 +78,7 @@ class Sampler:
         return torch.randint(low, high, tensor.shape, generator=generator)
 
 
-def is_mask(name: str, tensor: Tensor) -> bool:
+def _is_mask(name: str, tensor: Tensor) -> bool:
     """Booleans; at most two values under a mask's name; or zeros beside 1 or beside a huge negative number."""
     if tensor.is_complex() or not (tensor.is_floating_point() or tensor.dtype == torch.bool or "mask" in name.lower()):
         return False
@@ -97,3 +108,22 @@ def _nearby(tensor: Tensor, generator: torch.Generator) -> Tensor:
         return tensor.flatten()[torch.randperm(tensor.numel(), generator=generator)].reshape(tensor.shape)
     noise = torch.rand(tensor.shape, generator=generator)
     return tensor * (1 - noise / 2) if tensor.count_nonzero() else noise
+
+
+class Ties(OperatorMode):
+    """Notices an operator that has to choose among equal values, where any choice is right."""
+
+    found = False
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, given = getattr(op, "__name__", ""), {key: value for key, value, _ in arguments_of(op, args, kwargs)}
+        if name.partition(".")[0] in ("topk", "sort", "kthvalue", "median", "mode") and not given.get("stable"):
+            dim = -1 if given.get("dim") is None else given["dim"]
+            ordered = (
+                torch.atleast_1d(args[0])
+                .sort(dim, descending=given.get("largest") is not False)
+                .values.movedim(dim, -1)
+            )
+            ordered = ordered[..., : given["k"] + 1] if name.startswith("topk") else ordered
+            self.found = self.found or bool((ordered[..., 1:] == ordered[..., :-1]).any())
+        return op(*args, **kwargs)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hal.errors import HalError, PluginError, VerificationError, summarize
 from hal.model.tensors import agree, name_of_dtype, spec_of
-from hal.verify.samples import DRAWS, Draw, Sampler
+from hal.verify.samples import DRAWS, Draw, Sampler, Ties
 from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_ordinary, is_rounding, numbers
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -136,11 +136,12 @@ class Verifier:
         """Whether the config asks for a 16-bit precision that is not the model's own."""
         return self.coarsest != self.computed
 
-    def _try(self, run: Run, draw: Draw, seed: int) -> Sequence[Tensor]:
+    def _try(self, run: Run, draw: Draw, seed: int, nearby: bool = False) -> Sequence[Tensor]:
         """Compare on one further input, and return it; or return the examples, if there is none to be had."""
-        inputs, expected = self.sample(draw, seed) or (self.sampler.examples, None)
-        if expected is None:
-            return inputs
+        found = self._accepted(self.sampler.nearby(seed)) if nearby else self.sample(draw, seed)
+        if found is None:
+            return self.sampler.examples
+        inputs, expected = found
         where = f"a second input ({draw.name})"
         try:
             actual = self._run(run, inputs)
@@ -152,9 +153,12 @@ class Verifier:
         try:
             self.judge(actual, expected, inputs, where)
         except VerificationError:
-            if self._lowered and any(map(_is_ruined, *self._eager_rounding(inputs, expected))):
-                return self.sampler.examples  # These values are too much for the precision, unlike the caller's.
-            raise
+            # Unlike the caller's, these values may tie, or be too much for the precision.
+            with Ties() as ties:
+                self.eager(inputs, None)
+            if not (ties.found or (self._lowered and any(map(_is_ruined, *self._eager_rounding(inputs, expected))))):
+                raise
+            return self.sampler.examples if nearby else self._try(run, draw, seed, nearby=True)
         return inputs
 
     def _accepted(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:

@@ -108,3 +108,16 @@ def test_a_pad_value_that_fits_no_tensor_is_refused():
         hal.compile(
             Parts(lambda self, x: x), backend="torch", inputs=torch.ones(1, 3), buckets={**ALONG, "pad": {"x": 10**23}}
         )
+
+
+@pytest.mark.parametrize("how", ["lengths", "number", "flags"])
+def test_a_model_that_masks_in_its_own_way_passes(how):
+    class Pooling(nn.Module):
+        def forward(self, x, valid):
+            keep = valid > 0 if how == "flags" else torch.arange(x.shape[1]) < torch.as_tensor(valid).view(-1, 1)
+            return x.masked_fill(~keep, -torch.inf).softmax(1).amax(1) + (x * keep).sum(1) / keep.sum(1)
+
+    inputs = torch.randn(2, 6), {"lengths": torch.tensor([6, 4]), "number": 5, "flags": torch.ones(2, 6).long()}[how]
+    buckets = {"dims": {"x": 1, **({"valid": 1} if how == "flags" else {})}, "sizes": [8]}
+    fast = hal.compile(Pooling().eval(), backend="torch", inputs=inputs, buckets=buckets)
+    assert_close(fast(*inputs), Pooling()(*inputs))

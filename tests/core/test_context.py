@@ -29,14 +29,14 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-def test_autocast_and_the_default_dtype_pick_their_own_variants():
+def test_autocast_and_the_default_dtype_get_variants_where_they_show():
     model, counting = mlp(), Function(lambda ids: ids / 3 + torch.ones(4))
     fast, fast_counting = (hal.compile(each, backend="torch") for each in (model, counting))
     for context in (contextlib.nullcontext(), torch.autocast("cpu"), default_dtype(torch.float64)):
         with context, torch.no_grad():
             for _ in range(2):
                 assert_close((fast(X), fast_counting(X.long())), (model(X), counting(X.long())))
-    assert fast.report.compilations == 3
+    assert (fast.report.compilations, fast_counting.report.compilations) == (2, 2)  # One context shows in each.
 
 
 @st.composite

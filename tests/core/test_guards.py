@@ -100,6 +100,31 @@ def square():
     return nn.Linear(4, 4, bias=False)
 
 
+def two_layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+
+def with_default(self, x):
+    self.gain = self.gain or 2
+    return x * self.gain
+
+
+def with_log(self, x):
+    self.store["rows"] = [x.shape]
+    return x * self.store["gain"]
+
+
+def with_presets():
+    presets = [[1.0], [2.0]]
+    return Parts(lambda self, x: x * self.current[0], presets=presets, current=presets[0])
+
+
+def with_settings():
+    settings = type("Settings", (), {"gain": 2})()
+    settings.shift = settings.step = 0
+    return Parts(lambda self, x: x * self.settings.gain + self.settings.shift, settings=settings)
+
+
 CHANGES = {
     "hook swapped": (hooked, swap_hook),
     "hook table replaced": (hooked, lambda m: setattr(m[0], "_forward_hooks", OrderedDict())),
@@ -145,6 +170,18 @@ CHANGES = {
         lambda: Parts(lambda self, x: x * ("a" in self.on), on={"a": True}),
         lambda m: m.on.update(b=m.on.pop("a")),
     ),
+    "default that forward set": (lambda: Parts(with_default, gain=None), lambda m: setattr(m, "gain", 5)),
+    "dict to which forward adds": (lambda: Parts(with_log, store={"gain": 1}), lambda m: m.store.update(gain=3)),
+    "pointed at another preset": (with_presets, lambda m: setattr(m, "current", m.presets[1])),
+    "children reordered": (two_layers, lambda m: m._modules.update({"0": m._modules.pop("0")})),
+    "equal scalar of another shape": (
+        lambda: Parts(lambda self, x: x * self.gain, gain=nn.Parameter(torch.ones(()))),
+        lambda m: setattr(m, "gain", nn.Parameter(torch.ones(1, 1, 1))),
+    ),
+    "field of an object": (with_settings, lambda m: setattr(m.settings, "shift", 2)),
+    "class attribute of an object": (with_settings, lambda m: setattr(type(m.settings), "gain", 5)),
+    "field over a class attribute": (with_settings, lambda m: setattr(m.settings, "gain", 5)),
+    "read through vars": (lambda: Parts(lambda self, x: x * vars(self)["k"], k=1), lambda m: setattr(m, "k", 2)),
     "global": (
         lambda: Parts(lambda self, x: x * SETTINGS["gain"]),
         lambda m: SETTINGS.update(gain=SETTINGS["gain"] + 1),
@@ -197,6 +234,15 @@ def test_what_the_capture_did_not_read_or_wrote_itself_costs_no_compilation(trac
     with pytest.warns(hal.HalWarning, match="shapes"):
         fast = hal.compile(model, backend=traced, inputs=X)
     for model.step in range(3):
+        assert_close(fast(X), model(X))
+    assert fast.report.compilations == 1
+
+
+def test_an_object_s_unread_fields_and_attributes_that_cannot_be_surveyed_cost_nothing(traced):
+    model = with_settings()
+    model.odd = [nn.LazyLinear(2), [[0] * 300] * 1000]
+    fast = hal.compile(model, backend=traced, inputs=X)
+    for model.settings.step in range(3):
         assert_close(fast(X), model(X))
     assert fast.report.compilations == 1
 

@@ -87,6 +87,7 @@ FAULTS = {
         "int64[16]",
         lambda run, i: i.div(3, rounding_mode="trunc"),
     ),
+    "wraps at 8 bits": (lambda: Function(lambda i: i + 1), "int64[16]", lambda run, i: run(i).char().long()),
     "repeats a row": (mlp, ZEROS + 1, lambda run, x: run(x[:1].expand_as(x))),
     "is 3% off beside an unused buffer": (with_unused_bfloat16, FLOATS, lambda run, x: run(x) * 1.03),
     "is 3% off beside a bfloat16 mask": (with_bfloat16_mask, FLOATS, lambda run, x: run(x) * 1.03),
@@ -158,3 +159,11 @@ def test_holes_change_a_mask_but_leave_each_row_both_of_its_values(rows, seed):
         (drawn,) = Sampler([mask], ["mask"], nn.Module()).draw(DRAWS[0], seed)
         assert not drawn.equal(mask) and len(drawn.unique()) == 2
         assert all(set(old.tolist()) <= set(new.tolist()) for old, new in zip(mask, drawn))
+
+
+def test_ties_that_only_further_inputs_have_are_no_fault(backend):
+    def other_order(run, x):
+        return x.shape[-1] - 1 - x.flip(-1).relu().topk(3).indices
+
+    model, example = Function(lambda x: x.relu().topk(3).indices), torch.rand(8, 4) + 1
+    assert compile_with(backend, other_order, model, example).second_input == "checked"

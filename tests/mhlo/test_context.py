@@ -113,3 +113,10 @@ def test_modules_named_like_keywords_and_weights_tied_by_data():
     fast = hal.compile(model, inputs=X)
     fast.load_state_dict({name: torch.randn_like(tensor) for name, tensor in model.state_dict().items()}, assign=True)
     assert_close(fast(X), model(X))
+
+
+def test_spectral_norm_takes_new_weights():
+    model, other = (nn.utils.spectral_norm(nn.Linear(4, 4)).eval() for _ in range(2))
+    fast = hal.compile(model, inputs=X)
+    model.load_state_dict(other.state_dict())
+    assert_close(fast(X), other(X))
