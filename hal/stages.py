@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import logging
 import signal
 import threading
 import time
+import traceback
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Iterator, Sequence
@@ -74,8 +76,12 @@ def interruptible() -> Iterator[None]:
         yield
         return
     raised: list[BaseException] = []
+    imports = _imports_running()
 
     def remember(*arguments: Any) -> None:
+        if _imports_running() > imports:  # A module that is half imported would fail every later compilation.
+            threading.Timer(0.05, _thread.interrupt_main).start()
+            return
         try:
             handler(*arguments)
         except BaseException as interrupt:
@@ -91,3 +97,7 @@ def interruptible() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if raised:
             raise raised[0] from None
+
+
+def _imports_running() -> int:
+    return sum(frame.f_code.co_name == "_find_and_load" for frame, _ in traceback.walk_stack(None))

@@ -31,7 +31,6 @@ RNN_WEIGHT_REFERENCES = "_flat_weight_refs"
 
 parameters_of, buffers_of, children_of, unsaved_buffers_of = map(attrgetter, MODULE_TABLES)
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
-version_of = attrgetter("_version")
 version_and_shape_of = attrgetter("_version", "shape")
 any_autocast = _is_any_autocast_enabled
 set_grad_enabled = _set_grad_enabled

@@ -70,6 +70,8 @@ class Chooser:
                 self.chosen.variants.candidates = self.chosen.variants.report.candidates = rows
                 if key is not None:
                     cache.keep(key, {_CHOICE: json.dumps([asdict(row) for row in rows]).encode()})
+                if self._closed:  # Meanwhile.
+                    self.chosen.close()
             return self.chosen
 
     def _start(self, selection: Selection, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:

@@ -43,7 +43,8 @@ class CheckReport:
                 self.tables = [*(table for table in self.tables if table.title != finding.title), finding]
             else:
                 kept: list[Any] = self.problems if isinstance(finding, HalError) else self.warnings
-                kept += [finding] * all(known.message != finding.message for known in kept)
+                if all(known.message != finding.message for known in kept):
+                    kept.append(finding)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""

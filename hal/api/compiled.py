@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import pickle
 import warnings
 from pathlib import Path
 from typing import Any, Callable, Mapping
@@ -22,8 +23,8 @@ from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, suggest
 from hal.model.calls import Binder
-from hal.model.isolation import isolated
-from hal.model.saved import read_source
+from hal.model.isolation import is_isolated, isolated
+from hal.model.saved import SavedModel, read_source
 from hal.model.shadow import own_attributes
 from hal.model.source import unwrapped
 from hal.runtime.program import Program
@@ -55,7 +56,9 @@ def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = Tr
     and unless it has `trust` it neither chooses the backend nor builds anything but plain data.
     """
     try:
-        return _wrapped(program_from(folder.read(Path(path).expanduser()), os.fspath(path), trust, native, overrides))
+        with torch.inference_mode(False):
+            bundle, plain = folder.read(Path(path).expanduser()), not (native or trust)
+            return _wrapped(program_from(bundle, os.fspath(path), overrides, trust, native, plain))
     except HalError as error:
         error.stage = error.stage or "load"
         raise
@@ -209,13 +212,20 @@ class CompiledModel(nn.Module):
             setattr(self.original, name, value)
             self._update()
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        if is_isolated():  # hal is copying a model that can reach this one, as through its hook's owner.
+            return self
+        rebuild, arguments = self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return rebuild(*arguments)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the compiled variants, and the model too if that pickles, so that it can compile more."""
         if isinstance(self._own, Chooser):
             return compile, (self.original, self._own.config)
         manifest, files, tensors = self._own.change(functools.partial(bundle_of, with_model=True))
+        plain = isinstance(self.original, SavedModel) and self.original.artifact.plain
         # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
-        return _unpickled, (manifest, files, safetensors.torch.save(tensors), self._own.selection.config.cache)
+        return _unpickled, (manifest, files, safetensors.torch.save(tensors), self._own.selection.config.cache, plain)
 
     def __repr__(self) -> str:
         report = self.report
@@ -243,12 +253,14 @@ def _named(name: str) -> type[CompiledModel]:
     return type(name, (CompiledModel,), {"__module__": __name__})
 
 
-def _unpickled(manifest: Manifest, files: dict[str, bytes], weights: bytes, cache: bool) -> CompiledModel:
+@torch.inference_mode(False)
+def _unpickled(
+    manifest: Manifest, files: dict[str, bytes], weights: bytes, cache: bool, plain: bool = False
+) -> CompiledModel:
     # Unpickling skips validation, and an earlier release had plain dicts in the place of some records.
-    bundle = Bundle(
-        Manifest.model_validate(manifest.model_dump(warnings=False)), files, safetensors.torch.load(weights)
-    )
-    return _wrapped(program_from(bundle, "a pickle", trust=True, native=True, overrides={"cache": cache}))
+    manifest = Manifest.model_validate(manifest.model_dump(warnings=False))
+    bundle = Bundle(manifest, files, safetensors.torch.load(weights))
+    return _wrapped(program_from(bundle, "a pickle", {"cache": cache}, trust=True, native=True, plain=plain))
 
 
 def _forward_of(program: Program | Chooser) -> Callable[..., Any]:

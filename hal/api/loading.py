@@ -25,7 +25,9 @@ _STRANGER_MAY_SET = ("buckets", "precision", "fallback")
 """These describe its graphs. The other fields say how far to trust them, and with which tools to run them."""
 
 
-def program_from(bundle: Bundle, name: str, trust: bool, native: bool, overrides: Mapping[str, Any]) -> Program:
+def program_from(
+    bundle: Bundle, name: str, overrides: Mapping[str, Any], trust: bool, native: bool, plain: bool
+) -> Program:
     """Variants whose native code fits are ready at once; the others are compiled at their first call."""
     manifest, stranger = bundle.manifest, not (native or trust)
     if manifest.model.pickle is not None and not trust:
@@ -35,7 +37,7 @@ def program_from(bundle: Bundle, name: str, trust: bool, native: bool, overrides
             help="pass trust=True (--trust) if you trust its source",
         )
     with timed() as times, stage("load"), isolated(), reading(name):
-        artifact = Artifact(bundle, plain=stranger)
+        artifact = Artifact(bundle, plain)
         model, optimizer = artifact.model(bundle)
     fields = {key: value for key, value in manifest.config.items() if not stranger or key in _STRANGER_MAY_SET}
     made_for = manifest.config.get("backend")

@@ -9,7 +9,7 @@ from hal.compiler.selection import Selection
 from hal.compiler.variant import Variant
 from hal.errors import ArtifactError, HalError, summarize
 from hal.model.isolation import isolated
-from hal.model.saved import SavedModel, SavedSource
+from hal.model.saved import SavedModel
 from hal.model.source import Source
 from hal.runtime.variants import Variants
 from hal.store.layouts import encode_layout, encode_signature, key_of
@@ -51,7 +51,7 @@ def bundle_of(variants: Variants, with_model: bool) -> Bundle:
                     raise
                 log.info("a variant is left out of the pickle, and will be compiled again: %s", error.message)
         toolchain = selection.plugin.toolchain(selection.request(source))
-    for key, saved in source.model.artifact.variants.items() if isinstance(source, SavedSource) else ():
+    for key, saved in source.model.artifact.variants.items() if isinstance(source.model, SavedModel) else ():
         if key not in records:
             records[key] = saved.record.model_copy(update={"native": {}, **_graph(saved.graph, files, table)})
     manifest = Manifest(

@@ -15,6 +15,7 @@ from hal.model.buckets import Arguments, Padding, pad_values
 from hal.model.eager import eager_failure
 from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import Trim
+from hal.model.saved import SavedModel
 from hal.model.tensors import plain
 from hal.stages import stage
 from hal.verify.samples import DRAWS, Draw, Sampler
@@ -26,7 +27,11 @@ _SEEDS_FOR_SUSPECTS = 3
 
 def check_padding(reference: Reference) -> list[HalWarning]:
     """Put the trims into the reference's results; or raise, if padding changes what eager gives."""
-    if not reference.selection.config.buckets or not reference.source.live:
+    if not reference.selection.config.buckets:
+        return []
+    if isinstance(reference.source.model, SavedModel):  # It has no other lengths to compare with.
+        artifact = reference.source.model.artifact
+        reference.results = reference.results._replace(trims=artifact.find(reference.call).results.trims)
         return []
     if reference.results.mutated or reference.call.spec.state or reference.source.training:
         raise _unfit("the model writes to its inputs or state, or trains, so padding would leave traces")

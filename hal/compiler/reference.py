@@ -16,7 +16,7 @@ from hal.model.context import Context
 from hal.model.eager import observed
 from hal.model.flat import python_state_error
 from hal.model.isolation import OwnRandomNumbers, reseed
-from hal.model.saved import SavedSource
+from hal.model.saved import SavedModel
 from hal.model.source import Source, refuse_exotic
 from hal.model.tensors import plain, spec_of
 from hal.model.training import find_loss
@@ -126,33 +126,39 @@ class Reference:
 
 
 def simplest(selection: Selection, source: Source, call: Call, usual: Context) -> Call:
-    """The call without its strides and repeats, and in the `usual` context, to share a variant; unless eager can tell."""
-    if isinstance(source, SavedSource):
+    """The call without its strides and repeats, and in the `usual` context; unless eager can tell the two apart."""
+    if isinstance(source.model, SavedModel):
         return source.model.artifact.as_saved(call)
     simple = call.simplified(source.mutating).with_fields(context=usual)
     if simple.signature == call.signature:
         return call
     given = Reference(selection, source, call)
-    given.results.check(call)
+    if given.results.reads_storage:  # Such a model refuses strided inputs at the call.
+        return call.with_fields(strides=())
     if given.source.mutating and simple.spec.positions != call.spec.positions:
         return call
     try:
         other = Reference(selection, source, simple)
     except HalError:
         return call
-    if other.run.dtypes != given.run.dtypes:
-        return call
-    places = [call.spec.positions[simple.spec.positions.index(place)] for place in range(len(simple.tensors))]
+    # For each of the simple call's places, that in the given one: the repeats, any new state, then the results.
+    places = list(range(len(call.tensors)) if source.mutating else call.spec.positions)
     places += range(len(call.tensors), len(given.call.tensors) + len(given.run.results))
-    if other.results._replace(sources=tuple(places[place] for place in other.results.sources)) != given.results:
-        return call
+    return simple if _behave_alike(given, other, places) else call
+
+
+def _behave_alike(given: Reference, simple: Reference, places: list[int]) -> bool:
+    results = simple.results._replace(sources=tuple(places[place] for place in simple.results.sources))
+    if (results, simple.run.dtypes) != (given.results, given.run.dtypes):
+        return False
     for inputs in (given.call.tensors, given.sampler(given.call.tensors).draw(DRAWS[0], 0)):
         inputs = list(map(plain, given.call.spec.with_strides(inputs)))
+        separate = [inputs[place].clone() for place in places[: len(simple.call.tensors)]]
         try:
-            results = given.eager(inputs), other.eager([inputs[p].clone() for p in places[: len(other.call.tensors)]])
+            pairs = zip(given.eager(inputs), simple.eager(separate))
         except Exception:  # It refuses the values that were drawn.
             continue
-        for a, b in zip(*results):
+        for a, b in pairs:
             if a.shape != b.shape or compare(a, b, TOLERANCES[coarsest([*given.run.dtypes, a.dtype])], None).wrong:
-                return call
-    return simple
+                return False
+    return True

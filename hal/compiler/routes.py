@@ -43,8 +43,9 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
                 break
             if isinstance(error, CompileTimeoutError):
                 selection.slow_routes[route] = f"for an earlier signature, {error.message}"
-            if isinstance(error, UnsupportedOperatorError) and refusal is None and request._captured:
-                queue += [(route, error)] * selection.config.fallback
+            may_fall_back = selection.config.fallback and refusal is None and request._captured
+            if isinstance(error, UnsupportedOperatorError) and may_fall_back:
+                queue.append((route, error))
             log.info("route %s was rejected: %s", route, error.message)
             continue
         report = variant.report

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import logging
+import sys
 import time
 import weakref
 from dataclasses import replace
@@ -81,9 +82,10 @@ class Variant:
 
     def refreshed(self, source: Source) -> Variant | None:
         """Retire it, and give the executable new weights once no call is running. None if it cannot take them."""
-        if self.lease is _retired:
+        lease = self.lease
+        if lease is _retired:
             return None
-        ownership, lease = self.lease.ownership, weakref.ref(self.lease)
+        ownership, lease = lease.ownership, weakref.ref(lease)
         self.retire()
         deadline = time.monotonic() + _DRAIN_SECONDS  # The call may be this thread's own, beneath a signal handler.
         while lease() is not None and time.monotonic() < deadline:
@@ -165,14 +167,14 @@ class _Ownership:
     """The executable is closed when this goes."""
 
     def __init__(self, plugin: Plugin, executable: Executable) -> None:
-        weakref.finalize(self, _close, plugin, executable).atexit = False
+        self._plugin, self._executable = plugin, executable
 
-
-def _close(plugin: Plugin, executable: Executable) -> None:
-    try:
-        executable.close()
-    except Exception as error:  # Closing often follows another error, which this must not hide.
-        log.warning("%s", plugin.translate(error, ExecutionError, "close"))
+    def __del__(self) -> None:
+        try:
+            if not sys.is_finalizing():
+                self._executable.close()
+        except Exception as error:  # Closing often follows another error, which this must not hide.
+            log.warning("%s", self._plugin.translate(error, ExecutionError, "close"))
 
 
 def _retired(inputs: Any) -> NoReturn:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from torch import Tensor, fx
-from torch.utils.flop_counter import FlopCounterMode, flop_registry
+from torch.utils.flop_counter import flop_registry
 
-from hal.torch_internals import OpOverload, run_kernel, tree_flatten
+from hal.torch_internals import OperatorMode, OpOverload, run_kernel, tree_flatten
 
-_PRODUCTS = r"linear|attention|conv|matmul|einsum"
+_PRODUCTS = r"linear|attention|conv|matmul|einsum|mm\b"
 
 
 def arithmetic(node: fx.Node, values: Mapping[fx.Node, Any]) -> int:
@@ -23,10 +23,24 @@ def arithmetic(node: fx.Node, values: Mapping[fx.Node, Any]) -> int:
     least = sum(tensor.numel() for tensor in results)
     if "linalg" in str(op):  # Factorising an n x n matrix takes about n ** 3 steps.
         return max([least, *(2 * t.numel() * min(t.shape[-2:], default=1) for t in operands)])
-    counter = FlopCounterMode(display=False)
-    if isinstance(node.target, OpOverload) and op.namespace != "aten":
+    counter = _Products()
+    if isinstance(op, OpOverload) and op.namespace != "aten":
         run_kernel(op, args, kwargs, counter)
-    elif getattr(node.target, "overloadpacket", None) in flop_registry or re.search(_PRODUCTS, str(node.target)):
+    elif re.search(_PRODUCTS, str(op)):
         with counter:
             op(*args, **kwargs)
-    return max(least, counter.get_total_flops())
+    return max(least, counter.operations)
+
+
+class _Products(OperatorMode):
+    """torch's own counter would add hooks to every module in the process."""
+
+    operations = 0
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if getattr(op, "overloadpacket", None) in flop_registry:
+            self.operations += flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)
+        elif "attention" in str(op):
+            self.operations += 4 * args[0].numel() * args[1].shape[-2]
+        return result

@@ -171,14 +171,16 @@ def _watch_reads(surveys: Sequence[Survey], stack: ExitStack) -> set[Root]:
         return object.__getattribute__(owner, key)
 
     fields = {path[-1].cls for path in surveys[0].entries if isinstance(path[-1], Field)}
-    plain = [
-        cls for cls in fields if cls.__getattribute__ is object.__getattribute__ and not issubclass(cls, nn.Module)
-    ]
+    plain = [cls for cls in fields if not _has_own_lookup(cls)]
     for cls in (nn.Module, *plain):
         with suppress(TypeError):  # A built-in class cannot be watched.
             stack.enter_context(patched(cls, "__getattribute__", note))
             read.add((cls, WATCHED))
     return read
+
+
+def _has_own_lookup(cls: type) -> bool:
+    return issubclass(cls, nn.Module) or any("__getattribute__" in vars(base) for base in cls.__mro__[:-1])
 
 
 def _watch_fast_path(model: nn.Module, stack: ExitStack) -> list[HalWarning]:

@@ -79,7 +79,8 @@ class ResultSpec(NamedTuple):
         value = builder.build(self.result)
         for number, node in self.edits:
             builder.fill(call.containers[number], node)
+        copies: dict[int, Tensor] = {}  # One tensor under two names stays one.
         for slot, tensor in zip(state.values(), builder.tensors):
             if tensor is not slot.tensor:
-                slot.holder[slot.key] = tensor.clone()
+                slot.holder[slot.key] = copies.setdefault(id(tensor), tensor.clone())
         return value

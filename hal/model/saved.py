@@ -101,7 +101,9 @@ def read_source(
     if isinstance(model, SavedModel) and not any(vars(model)[table] for table in HOOK_TABLES):
         record = model.artifact.manifest.model
         return SavedSource(model, training_of(model, optimizer) if training else None, record.state, record.mutating)
-    return Source(model, training_of(model, optimizer) if training else None, state, mutating)
+    source = Source(model, training_of(model, optimizer) if training else None, state, mutating)
+    source.live = not isinstance(model, SavedModel)
+    return source
 
 
 class _FlatGraph(FlatModule):

@@ -29,6 +29,7 @@ class Source:
     """`state` names the tensors that forward changes, and `mutating` says whether it writes to anything."""
 
     live = True
+    """Whether it takes any signature, and not only those that were saved."""
 
     def __init__(
         self, model: nn.Module, training: Training | None = None, state: Collection[str] = (), mutating: bool = False

@@ -31,6 +31,10 @@ _NO_GRADIENT = HalWarning(
 )
 
 
+class _NotReady(Exception):
+    """The table has no variant for the call."""
+
+
 class _Direct(NamedTuple):
     """A variant that has run for a call of plain tensors, and needed nothing done before or after."""
 
@@ -80,22 +84,15 @@ class Program:
 
     def _call_in_full(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
         forks.refuse_after_fork(self._backend)
-        made = None
+        prepared = None
         while True:
             in_turn = self._takes_turns(self.variants.table)
-            with self.variants.lock if in_turn else nullcontext(), suppress(Retired):
+            with self.variants.lock if in_turn else nullcontext(), suppress(_NotReady, Retired):
                 table = self.variants.table
-                # A table that was made for this very call is not checked, since a model may change without end.
-                if self._takes_turns(table) == in_turn and (table is made or table.guards.hold()):
-                    call, variant = table.find(given := self._bind(table, args, kwargs))
-                    if variant is not None:
-                        results = self._run(table.source, variant, call)
-                        if key and call is given and not in_turn and _is_direct(table.source, variant, call, results):
-                            table.direct[key] = _direct(variant, table.source.binder.binding(args, kwargs).order)
-                        results = [result.to(device) for result, device in zip(results, variant.results.devices)]
-                        return variant.results.unflatten(call, results, table.source.state)
-            table = variant = None  # type: ignore[assignment]  # Their device may be needed for the next.
-            made = self.prepare(args, kwargs)
+                # A table that was prepared for this very call is not checked, since a model may change without end.
+                if self._takes_turns(table) == in_turn and (table is prepared or table.guards.hold()):
+                    return self._run(table, args, kwargs, None if in_turn else key)
+            prepared = self.prepare(args, kwargs)
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Table:
         """A table that is current, and has a variant for these arguments."""
@@ -136,18 +133,26 @@ class Program:
             error.backend, error.stage = self._backend.name, "inputs"
             raise
 
-    def _run(self, source: Source, variant: Variant, call: Call) -> list[Tensor]:
-        variant.results.check(call)
-        if source.training is None and torch.is_grad_enabled():
-            arguments = call.tensors[: len(call.tensors) - len(source.state)]
-            self.variants.notify([_NO_GRADIENT] * any(tensor.requires_grad for tensor in arguments))
+    def _run(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
+        """With a `key`, a call that turns out to be direct is remembered under it."""
+        source, given = table.source, self._bind(table, args, kwargs)
+        call, variant = table.find(given)
+        if variant is None:
+            raise _NotReady
+        spec = variant.results
+        spec.check(call)
+        arguments = call.tensors[: len(call.tensors) - len(source.state)]
+        if source.training is None and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments):
+            self.variants.notify([_NO_GRADIENT])
         variant.last_used = next(self.variants.clock)
         inputs = list(map(plain, call.tensors))
         with without_autocast() if any_autocast() else nullcontext():
-            results = self._state.run(variant, inputs) if variant.results.carried else variant.run(inputs)
+            results = self._state.run(variant, inputs) if spec.carried else variant.run(inputs)
         if source.training is not None:
             source.survey.weights.marks = source.survey.weights.read()  # The step's own writes are no news.
-        return results
+        if key and call is given and _is_direct(source, variant, call, results):
+            table.direct[key] = _direct(variant, source.binder.binding(args, kwargs).order)
+        return spec.unflatten(call, [result.to(device) for result, device in zip(results, spec.devices)], source.state)
 
 
 def _is_direct(source: Source, variant: Variant, call: Call, results: Sequence[Tensor]) -> bool:

@@ -24,7 +24,7 @@ from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.guards import Guards, Reads
 from hal.model.isolation import isolated
-from hal.model.saved import SavedSource, read_source
+from hal.model.saved import SavedModel, SavedSource, read_source
 from hal.model.source import Source
 from hal.runtime.table import Table
 from hal.stages import task
@@ -32,7 +32,7 @@ from hal.store.artifact import Artifact, SavedVariant
 
 log = logging.getLogger("hal")
 
-_MANY_CAPTURES = 8
+_MANY_CHANGES = 8
 
 
 class Variants:
@@ -51,7 +51,7 @@ class Variants:
         """An artifact whose native code fits this machine and this model."""
         self._first: Call | None = None
         self._warnings: dict[str, HalWarning] = {}
-        self._captures_dropped = 0
+        self._changes = 0
 
     def start(self) -> None:
         """Validate the config; then compile its examples, or at least see that the device is there."""
@@ -64,28 +64,18 @@ class Variants:
             old.source.model, bool(training), training and training.optimizer, old.source.state, old.source.mutating
         )
         new = old.on(source)
-        # A training step keeps its program if it can, since the optimizer's state may lie in it.
-        if new.guards.facts != old.guards.facts or (recapture and source.live and not training):
+        if recapture and training:
+            message = "a training step keeps its program at refresh(), since the optimizer's state may lie in it"
+            self.notify([HalWarning(message, code="fixed-mode", help="it has the new weights; compile again for more")])
+        if new.guards.facts != old.guards.facts or (recapture and not training and not isinstance(source, SavedSource)):
             self.native = None
-            self._captures_dropped += bool(old.variants) and not recapture
-            self.publish(new.emptied())
-        elif not (recapture or new_weights) and source.inherit(old.source):
-            self.publish(new)
+            self._drop(new)
+            if old.variants and not recapture:
+                self._count_change()
+        elif recapture or new_weights or not source.inherit(old.source):
+            self._refresh(new)
         else:
-            self.table = new.emptied()  # If this is interrupted, nothing with the old weights is left to call.
-            with isolated():
-                fresh = [each for variant in old.variants.values() if (each := variant.refreshed(source))]
-            new = self.table
-            for variant in fresh:
-                new = new.with_variant(variant, self.selection.config.max_variants)
             self.publish(new)
-            if self.selection.config.buckets and not source.live:
-                message = "padding was checked with the saved weights, and cannot be checked with these"
-                self.notify([HalWarning(message, code="padding", help="compile the model from its source")])
-        if self._captures_dropped == _MANY_CAPTURES:
-            message = f"changes to the model have made it compile again {_MANY_CAPTURES} times"
-            help = "keep a value that changes in a buffer, and write to that in place; or pass it as a tensor"
-            self.notify([HalWarning(message, code="recompiling", help=help)])
 
     def provide(self, call: Call) -> Variant:
         """The variant for a call that was bound to the current source: found, restored or compiled."""
@@ -94,7 +84,7 @@ class Variants:
             with isolated():
                 saved = self.native and self.native.get(call)
                 simple = call if saved else simplest(self.selection, source, call, (self._first or call).spec.context)
-            if isinstance(source, SavedSource):
+            if isinstance(source.model, SavedModel):
                 self.notify(source.model.artifact.doubts(call, simple))
             if simple.signature != call.signature:
                 self.publish(self.table.with_alias(call.signature, simple))
@@ -104,8 +94,9 @@ class Variants:
             with isolated():
                 self.notify(check_padding(Reference(self.selection, source, variant.call)))
             variant.padding_checked = True
-        saved = self.native.get(call) if self.native and variant is None else None
-        return variant or (saved and self.restore(call, saved)) or self._compile(call)
+        if variant is None and self.native and (saved := self.native.get(call)):
+            variant = self.restore(call, saved)
+        return variant or self._compile(call)
 
     def restore(self, call: Call, saved: SavedVariant) -> Variant | None:
         """Add the variant from an artifact's native code, if that loads."""
@@ -118,10 +109,10 @@ class Variants:
     def every(self, buckets: bool) -> list[Variant]:
         """For the model as it is now: all that were compiled, and perhaps each bucket, even past `max_variants`."""
         self.update()
-        found, source = dict(self.table.variants), self.table.source
+        found = {signature: self.provide(variant.call) for signature, variant in self.table.variants.items()}
         for old in self.table.outdated:
             with suppress(InputError):  # The model may no longer take it.
-                variant = self.provide(source.binder.rebind(old, *old.arguments()))
+                variant = self._provide_example(old)
                 found[variant.call.signature] = variant
         found.update({variant.call.signature: variant for variant in (self._buckets() if buckets else ())})
         return list(found.values())
@@ -132,7 +123,7 @@ class Variants:
         if self.table.variants:
             return max(self.table.variants.values(), key=lambda variant: variant.last_used)
         for old in self.table.outdated[-1:]:
-            return self.provide(self.table.source.binder.rebind(old, *old.arguments()))
+            return self._provide_example(old)
         raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
 
     def notify(self, findings: Iterable[Finding]) -> None:
@@ -162,6 +153,33 @@ class Variants:
             variant.retire()
         old.source.shared.clear()
 
+    def _drop(self, table: Table) -> None:
+        """Publish it without its variants. They close now, since the next one may need their device."""
+        self.publish(table.emptied())
+        for variant in table.variants.values():
+            variant.retire()
+
+    def _refresh(self, table: Table) -> None:
+        """Publish it once its variants have its source's weights."""
+        if self.selection.plugin.backend.needs_model:  # Its saved code may hold the old ones.
+            self.native = None
+        self.table = fresh = table.emptied()  # If this is interrupted, nothing with the old weights is left to call.
+        with isolated():
+            for variant in table.variants.values():
+                if successor := variant.refreshed(table.source):
+                    fresh = fresh.with_variant(successor, self.selection.config.max_variants)
+        self.publish(fresh)
+        if self.selection.config.buckets and not table.source.live:
+            message = "padding was checked with the saved weights, and cannot be checked with these"
+            self.notify([HalWarning(message, code="padding", help="compile the model from its source")])
+
+    def _count_change(self) -> None:
+        self._changes += 1
+        if self._changes == _MANY_CHANGES:
+            message = f"changes to the model have made it compile again {_MANY_CHANGES} times"
+            help = "keep a value that changes in a buffer, or apart from the containers that forward reads"
+            self.notify([HalWarning(message, code="recompiling", help=help)])
+
     def _compile(self, call: Call | None) -> Any:
         source, first = self.table.source, self._first is None
         if call is not None and source.live:
@@ -170,21 +188,29 @@ class Variants:
         if variant is not None:
             variant.report.compilations = self.report.compilations + 1
             self._add(source, variant)
+            if isinstance(source.model, SavedModel) and source.model.artifact.plain and not variant.report.verified:
+                message = f"the artifact's program is not verified: {variant.report.reason}"
+                self.notify([HalWarning(message, code="untrusted", help="check its results yourself")])
             if first and not self.selection.config.recompile:
                 list(self._buckets())
         return variant
 
     def _add(self, source: Source, variant: Variant) -> None:
-        table = self.table if source is self.table.source else self.table.emptied()
+        if source is not self.table.source:  # The model turned out to have more state.
+            self._drop(self.table)
         variant.report.warnings, variant.report.candidates = list(self._warnings.values()), self.candidates
         variant.last_used = next(self.clock)
         self._first, self.report = self._first or variant.call, variant.report
-        self.publish(table.on(source, variant.reads).with_variant(variant, self.selection.config.max_variants))
+        self.publish(self.table.on(source, variant.reads).with_variant(variant, self.selection.config.max_variants))
+
+    def _provide_example(self, example: Call) -> Variant:
+        return self.provide(self.table.source.binder.rebind(example, *example.arguments()))
 
     def _bucket_calls(self) -> list[Call]:
         buckets, source = self.selection.config.buckets, self.table.source
-        wanted = self._first is not None and buckets and source.live
-        return list(Padding(buckets, source.binder).every_bucket(self._first)) if self._first and wanted else []
+        if self._first is None or not buckets or not source.live:
+            return []
+        return list(Padding(buckets, source.binder).every_bucket(self._first))
 
     def _buckets(self) -> Iterator[Variant]:
         calls = self._bucket_calls()

@@ -36,6 +36,7 @@ class Artifact:
 
     def __init__(self, bundle: Bundle, plain: bool) -> None:
         self.manifest = bundle.manifest
+        self.plain = plain
         self.variants: dict[str, SavedVariant] = {}
         graphs: dict[str, Any] = {}
         for record in bundle.manifest.variants:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import hashlib
 import json
 import logging
@@ -150,19 +151,12 @@ def _explain_miss(key: Key) -> str:
 
 def _files() -> dict[Path, os.stat_result]:
     found = {}
-    own = [root() / _OWN / name for name in _listed(root() / _OWN) if name.endswith((".zip", ".partial"))]
+    own = [Path(name) for end in ("zip", "partial") for name in glob.glob(f"{glob.escape(str(root() / _OWN))}/*.{end}")]
     theirs = [Path(folder, name) for folder, _, names in os.walk(root() / _BACKENDS) for name in names]
     for path in own + theirs:
         with contextlib.suppress(OSError):  # Another process may have just removed it.
             found[path] = path.lstat()
     return found
-
-
-def _listed(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
 
 
 def _prune() -> None:

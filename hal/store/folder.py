@@ -23,8 +23,8 @@ from hal.store.manifest import FORMAT, VERSION, Bundle, Manifest, checksum
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 * 2**20
 _FILE_NAME = r"[0-9a-f]{16}-\w[\w.-]*"
-# What a killed save leaves in a folder, and what a new volume has.
-_LEFTOVERS = rf"{_FILE_NAME}|\..*\.(partial|lock)|lost\+found"
+# What a killed save leaves in a folder beside whole files, and what a new volume has.
+_LEFTOVERS = r"\..*\.(partial|lock)|lost\+found"
 _AGAIN = "copy it again from its source, or compile and save the model again"
 
 
@@ -44,27 +44,45 @@ def write(bundle: Bundle, path: Path) -> None:
     """Files are named by their content and the manifest moves last, so an old artifact is whole until a new one is."""
     check_destination(path)
     path = path.resolve()
-    # A folder that exists may be a mounted volume, into which nothing can be renamed from outside.
-    home, prefix = path if path.is_dir() else path.parent, f".{path.name[:100]}."
-    with _writing(path), _locked(home / f"{prefix}lock"):
-        if home != path and path.exists():  # Another save has just made it.
-            return write(bundle, path)
-        for folder in {home, path.parent}:
-            for abandoned in folder.glob(f"{glob.escape(prefix)}{'[!.]' * 8}.partial"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(".partial", prefix, home) as scratch:
-            staged = Path(scratch, "artifact")
-            staged.mkdir()
-            names = _fill(staged, bundle)
-            if home != path:
-                staged.rename(path)
-                return None
-            for name in (*names, MANIFEST):
+    with _writing(path):
+        if not path.exists():
+            with _staged(bundle, path, path.parent) as staged:
+                if not path.exists():  # Another save may have made it meanwhile.
+                    staged.rename(path)
+                    return
+        # It may be a mounted volume, into which nothing can be renamed from outside.
+        with _staged(bundle, path, path) as staged:
+            old = _read_manifest(path).get("files", ()) if _is_artifact(path) else ()
+            names = sorted(os.listdir(staged), key=MANIFEST.__eq__)
+            for name in names:
                 (staged / name).replace(path / name)
-        for file in path.iterdir():
-            if re.fullmatch(_FILE_NAME, file.name) and file.name not in names:
-                file.unlink()
-    return None
+            for file in path.iterdir():
+                if (
+                    file.name not in names
+                    and re.fullmatch(_FILE_NAME, file.name)
+                    and (file.name in old or _is_own(file))
+                ):
+                    file.unlink()
+
+
+@contextlib.contextmanager
+def _staged(bundle: Bundle, path: Path, home: Path) -> Iterator[Path]:
+    """The whole artifact in a temporary folder, under a lock."""
+    prefix = f".{path.name[:100]}."
+    with _locked(home / f"{prefix}lock"):
+        _remove_abandoned(home, prefix)
+        if home == path:  # A first save, or an earlier release, staged beside it.
+            with contextlib.suppress(OSError), _locked(path.parent / f"{prefix}lock", timeout=0):
+                _remove_abandoned(path.parent, prefix)
+        with tempfile.TemporaryDirectory(".partial", prefix, home) as scratch:
+            Path(scratch, "artifact").mkdir()
+            _fill(Path(scratch, "artifact"), bundle)
+            yield Path(scratch, "artifact")
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    for abandoned in folder.glob(f"{glob.escape(prefix)}{'[!.]' * 8}.partial"):
+        shutil.rmtree(abandoned, ignore_errors=True)
 
 
 def read(path: Path) -> Bundle:
@@ -115,7 +133,7 @@ def reading(path: object) -> Iterator[None]:
         raise _damaged(path, summarize(error)) from error
 
 
-def _fill(folder: Path, bundle: Bundle) -> list[str]:
+def _fill(folder: Path, bundle: Bundle) -> None:
     for name, content in bundle.files.items():
         (folder / name).write_bytes(content)
     save_file(bundle.tensors, str(folder / "weights"))
@@ -135,7 +153,6 @@ def _fill(folder: Path, bundle: Bundle) -> list[str]:
     for file in folder.iterdir():
         with file.open("r+b") as stream:
             os.fsync(stream.fileno())
-    return list(digests)
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -152,7 +169,12 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 
 def _is_empty(path: Path) -> bool:
-    return all(re.fullmatch(_LEFTOVERS, name) for name in os.listdir(path))
+    return all(re.fullmatch(_LEFTOVERS, file.name) or _is_own(file) for file in path.iterdir())
+
+
+def _is_own(file: Path) -> bool:
+    """Only a file that hal wrote is named by its digest."""
+    return bool(re.fullmatch(_FILE_NAME, file.name)) and file.is_file() and _digest(file).startswith(file.name[:16])
 
 
 def _is_artifact(path: Path) -> bool:
@@ -185,8 +207,8 @@ def _damaged(path: object, problem: str) -> ArtifactError:
 
 
 @contextlib.contextmanager
-def _locked(file: Path) -> Iterator[None]:
-    with FileLock(file):
+def _locked(file: Path, timeout: float = -1) -> Iterator[None]:
+    with FileLock(file, timeout):
         try:
             yield
         finally:

@@ -19,12 +19,13 @@ from hal.store.manifest import LayoutRecord, NodeRecord, SignatureRecord, Varian
 from hal.store.stand_ins import _blank_record as _blank_record  # Released pickles of results name it here.
 from hal.store.stand_ins import record_class, tuple_class
 
-_PLAIN_CLASSES = {name_of(cls): cls for cls in (dict, list, tuple, OrderedDict, deque, SimpleNamespace, torch.Size)}
+_PLAIN_CLASSES = (dict, list, tuple, OrderedDict, deque, SimpleNamespace, torch.Size)
 
 
 def plain_class(name: str) -> type | None:
     """Like `imported`, but only for classes that do nothing with their data."""
-    return imported(name) if name.startswith("torch.return_types:") else _PLAIN_CLASSES.get(name)
+    cls = imported(name)
+    return cls if cls in _PLAIN_CLASSES or getattr(cls, "__module__", "") == "torch.return_types" else None
 
 
 def encode_signature(signature: Signature) -> SignatureRecord:

@@ -7,14 +7,14 @@ import inspect
 import json
 from typing import TYPE_CHECKING, Any, Dict, List, Literal, NamedTuple, Optional, Tuple, Union
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
 from typing_extensions import Annotated, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "hal-artifact"
-VERSION = 1
+VERSION = 2
 
 _REQUIRED, _OTHER = "required", "other"
 
@@ -72,6 +72,15 @@ class ModelRecord(_Record):
     state: List[str]
     mutating: bool
     pickle: Optional[str] = None
+
+    @field_validator("tensors")
+    @classmethod
+    def _few_modules(cls, tensors: dict[str, TensorRecord]) -> dict[str, TensorRecord]:
+        """Each part of a name becomes a module, which takes a thousand times the memory."""
+        modules = {name[:end] for name in tensors for end, letter in enumerate(name) if letter == "."}
+        if len(modules) > 8 * len(tensors) + 256:
+            raise ValueError("the tensors' names make far more modules than there are tensors")
+        return tensors
 
     def forward_parameters(self) -> list[inspect.Parameter]:
         """The inverse of `parameter_records`."""

@@ -72,6 +72,8 @@ def pickle_model(model: nn.Module, optimizer: Any) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> Any:
+            if isinstance(value, nn.Module) and getattr(vars(value).get("_program"), "model", None) is model:
+                raise pickle.PicklingError("the model refers to its own compiled form")
             return names.get(id(value))
 
     stream = io.BytesIO()

@@ -89,6 +89,19 @@ def test_strides_and_repeats_that_do_not_show_share_one_variant(traced):
             assert_close(fast(*arguments), torch.mul(*arguments))
 
 
+@pytest.mark.parametrize("shows", [True, False])
+def test_strides_and_repeats_meet_state(traced, shows):
+    def step(self, x, y):
+        self.total += x.T @ y * (1 + (shows and x.is_contiguous()))
+        return self.total * 1
+
+    model, eager = (Parts(step, total=torch.zeros(4, 4).t()) for _ in range(2))
+    strided = X.t().contiguous().t()
+    fast = hal.compile(model, backend=traced, inputs=(strided, X))
+    for arguments in [(strided, X), (X, X), (strided, strided), (X, strided)] * 2:
+        assert_close((fast(*arguments), model.total), (eager(*arguments), eager.total))
+
+
 def test_a_repeat_that_python_can_tell_is_followed(traced):
     def function(a, b):
         return a - b * (2 if a is b else 1)

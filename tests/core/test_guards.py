@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import hal
 from support.models import Parts, mlp
+from support.plugins import Traced
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 SETTINGS = {"gain": 1.0}
@@ -245,6 +246,36 @@ def test_an_object_s_unread_fields_and_attributes_that_cannot_be_surveyed_cost_n
     for model.settings.step in range(3):
         assert_close(fast(X), model(X))
     assert fast.report.compilations == 1
+
+
+def test_a_model_may_reach_its_own_compiled_form():
+    class Service:
+        def __init__(self):
+            self.model = mlp()
+            self.model.register_forward_hook(self.doubled)
+            self.fast = hal.compile(self.model, backend="torch")
+
+        def doubled(self, module, inputs, output):
+            return output * 2
+
+    service = Service()
+    assert_close([service.fast(X), service.fast(X[:1])], [service.model(X), service.model(X[:1])])
+
+
+def test_a_dropped_variant_frees_its_device_before_the_next_compiles(backend):
+    class Exclusive(Traced):
+        def __init__(self, request):
+            assert not busy
+            busy.append(super().__init__(request))
+
+        def close(self):
+            busy.clear()
+
+    busy, model = [], mlp()
+    fast = hal.compile(model, backend=backend(Exclusive, thread_safe=True), inputs=X)
+    fast(X)
+    model[1] = nn.Tanh()
+    assert_close(fast(X), model(X))
 
 
 def test_new_weights_keep_the_code_and_a_change_back_and_forth_is_warned_of():

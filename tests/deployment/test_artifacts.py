@@ -1,3 +1,4 @@
+import copy
 import json
 import logging
 import os
@@ -91,6 +92,14 @@ def test_version_1_opens():
     assert loaded(torch.tensor([[1.0, -2.0]]), scale=2)["calls"] == 2
 
 
+def test_version_2_opens():
+    """Its one signature has a context, strides and carried state."""
+    loaded = hal.load(Path(__file__).with_name("version_2.hal"))
+    with torch.autocast("cpu"):
+        results = [loaded(torch.tensor([[1.0, 2.0], [3.0, 4.0]]).t()) for _ in range(2)]
+    assert_close(results[1], torch.tensor([[2.0, 6.0], [4.0, 8.0]], dtype=torch.bfloat16))
+
+
 def test_it_loads_without_the_model_s_library_and_unpickles_nothing(tmp_path):
     model, ids = tiny_bert(), torch.arange(6).view(1, 6)
     hal.compile(model, inputs={"input_ids": ids}).save(tmp_path / "bert")
@@ -136,7 +145,7 @@ def test_any_damage_is_an_artifact_error(saved, tmp_path_factory, data):
 
 
 def test_a_newer_format_asks_for_an_upgrade(artifact):
-    rewrite(artifact, lambda document: document.update(version=2))
+    rewrite(artifact, lambda document: document.update(version=3))
     with pytest.raises(hal.ArtifactError, match="upgrade hal") as raised:
         hal.load(artifact)
     assert raised.value.code == "artifact-version"
@@ -168,12 +177,15 @@ def test_saving_replaces_only_an_artifact(saved, artifact, tmp_path):
     (tmp_path / "notes").mkdir()
     for file in (tmp_path / "notes" / "manifest.json", tmp_path / "file", artifact / "mine.txt"):
         file.write_text("{}")
-    for path in (tmp_path / "notes", tmp_path / "file"):
+    (tmp_path / "dated").mkdir()
+    for file in (tmp_path / "dated" / "2024010112000000-results.csv", artifact / "2024010112000000-results.csv"):
+        file.write_text("mine")
+    for path in (tmp_path / "notes", tmp_path / "file", tmp_path / "dated"):
         with pytest.raises(hal.ArtifactError, match="will not replace"):
             fast.save(path)
     fast.save(artifact)
     assert_close(hal.load(artifact)(X), X.tanh())
-    assert (artifact / "mine.txt").exists() and len(list(artifact.glob("*.safetensors"))) == 1
+    assert file.exists() and (artifact / "mine.txt").exists() and len(list(artifact.glob("*.safetensors"))) == 1
 
 
 def test_a_failed_save_leaves_the_old_artifact_whole(saved, artifact, monkeypatch):
@@ -189,10 +201,10 @@ def test_a_failed_save_leaves_the_old_artifact_whole(saved, artifact, monkeypatc
 
 def test_a_pickle_needs_no_compilation_and_can_compile_more():
     model = mlp()
-    copy = pickle.loads(pickle.dumps(hal.compile(model, inputs=X, cache=False)))
-    assert_close(copy(X), model(X))
-    assert copy.report.compilations == 0
-    assert_close(copy(X[:1]), model(X[:1]))
+    twin = pickle.loads(pickle.dumps(hal.compile(model, inputs=X, cache=False)))
+    assert_close(twin(X), model(X))
+    assert twin.report.compilations == 0
+    assert_close(twin(X[:1]), model(X[:1]))
 
 
 def test_the_commands_save_and_run(capfd, tmp_path):
@@ -224,7 +236,10 @@ def test_a_stranger_s_artifact_builds_only_plain_data(artifact):
     result = hal.load(artifact, native=False)(X)
     assert result.y.shape == (2, 3) and result.default_factory == f"{__name__}:Marker"
     with pytest.raises(KeyError):
-        result["other"]
+        copy.deepcopy(hal.load(artifact, native=False))(X)["other"]
+    rewrite(artifact, set_result({"class": "torch.return_types:torch.optim.SGD", "children": ["tensor"] * 2, **keys}))
+    rewrite(artifact, lambda document: document["variants"][0]["layout"].update(sources=[1, 1]))
+    assert not isinstance(hal.load(artifact, native=False)(X), torch.optim.SGD)
 
 
 def test_a_stranger_s_artifact_allocates_nothing_that_it_does_not_hold(saved, artifact):
@@ -278,7 +293,7 @@ def test_saving_into_a_mounted_volume_and_after_a_kill(saved, tmp_path, monkeypa
     volume, rename = tmp_path / "volume", os.rename
     for left in ("volume/lost+found", "volume/.volume.abcd1234.partial/artifact", ".volume.abcd1234.partial/artifact"):
         (tmp_path / left).mkdir(parents=True)
-    (volume / f"{'0' * 16}-weights.safetensors").touch()
+    (volume / "e3b0c44298fc1c14-weights.safetensors").touch()  # The digest of nothing.
 
     def within_the_volume(source, destination):
         if volume not in Path(source).parents or volume not in Path(destination).parents:
@@ -290,7 +305,7 @@ def test_saving_into_a_mounted_volume_and_after_a_kill(saved, tmp_path, monkeypa
     hal.load(saved[1]).save(volume)
     assert_close(hal.load(volume)(X), saved[0](X))
     assert os.listdir(tmp_path) == ["volume"] and not [
-        name for name in os.listdir(volume) if name[:4] in (".vol", "0000")
+        name for name in os.listdir(volume) if name[:4] in (".vol", "e3b0")
     ]
 
 
@@ -309,3 +324,11 @@ def test_saves_and_loads_of_one_path_may_overlap(saved, tmp_path):
 def test_a_released_pickle_names_modules_that_still_answer():
     done = run_python("import pickle; print(pickle.loads(b'chal.facade.compiled\\n_unpickled\\n.').__module__)")
     assert done.out.strip() == "hal.api.compiled", done.err
+
+
+def test_it_loads_in_inference_mode_and_takes_a_hook(saved):
+    with torch.inference_mode():
+        loaded = hal.load(saved[1])
+        assert_close(copy.deepcopy(loaded)(X), saved[0](X))
+    loaded.original.register_forward_hook(lambda module, inputs, output: output + 1)
+    assert_close(loaded(X), saved[0](X) + 1)
