@@ -40,6 +40,7 @@ def check_padding(reference: Reference) -> list[HalWarning]:
         for table in range(len(reference.selection.config.buckets)):
             check = _Check(reference, table)
             trims += check.trims
+            doubts.append("at length 1 the model drops a dimension, which hal keeps" if check.squeezes else None)
             doubts.append("the model is random" if reference.run.random else check.compare_samples())
     reference.results = reference.results._replace(trims=tuple(trims))
     help = "name the model's mask in buckets and pass it; or make sure that the pad value can never matter"
@@ -105,10 +106,14 @@ class _Check:
             except Exception as error:
                 if shorter == length:
                     raise eager_failure(error, self._reference.call) from error
+        whole = self._eager(arguments)
+        self.squeezes = 1 in runs and len(runs) > 1 and [t.dim() for t in runs[1]] != [t.dim() for t in whole]
+        if self.squeezes:
+            del runs[1], self._served[0]
         if self._served and not runs:
             raise _unfit(f"the model refuses inputs shorter than {self._size}")
         names, trims = [*self._reference.call.spec.tensor_names(), *self._reference.results.names], []
-        for place, tensor in enumerate(self._eager(arguments)):
+        for place, tensor in enumerate(whole):
             for dim, full in enumerate(tensor.shape):
                 seen = {shorter: run[place].shape[dim : dim + 1] for shorter, run in runs.items()}
                 if all(size == (full,) for size in seen.values()):

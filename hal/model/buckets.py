@@ -62,10 +62,10 @@ class Padding:
     def resized(self, arguments: Arguments, sizes: Sequence[int], fill: Fill | None = None) -> Arguments:
         """The arguments, cut or padded to one size for each table. A repeated tensor stays one."""
         named = self.named(arguments)
+        made: dict[Any, Tensor] = {}
         for table, size in zip(self.tables, sizes):
-            made: dict[Any, Tensor] = {}
             for name, dim, tensor in [(n, d, named[n]) for n, d in table.dims.items() if named.get(n) is not None]:
-                key, missing = (id(tensor), dim, table.pad.get(name, 0)), size - tensor.shape[dim]
+                key, missing = (id(tensor), dim, table.pad.get(name, 0), size), size - tensor.shape[dim]
                 if key not in made and missing > 0:
                     rest = fill(name, tensor, dim, missing) if fill else pad_values(tensor, dim, missing, key[2])
                     made[key] = torch.cat([tensor, rest], dim)

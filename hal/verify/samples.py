@@ -110,10 +110,10 @@ def _nearby(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return tensor * (1 - noise / 2) if tensor.count_nonzero() else noise
 
 
-class Ties(OperatorMode):
-    """Notices an operator that has to choose among equal values, where any choice is right."""
+class OtherDevice(OperatorMode):
+    """Takes the liberties that a right backend may: it flushes subnormal numbers, and notes any choice among ties."""
 
-    found = False
+    tied = False
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, given = getattr(op, "__name__", ""), {key: value for key, value, _ in arguments_of(op, args, kwargs)}
@@ -125,5 +125,9 @@ class Ties(OperatorMode):
                 .values.movedim(dim, -1)
             )
             ordered = ordered[..., : given["k"] + 1] if name.startswith("topk") else ordered
-            self.found = self.found or bool((ordered[..., 1:] == ordered[..., :-1]).any())
-        return op(*args, **kwargs)
+            self.tied = self.tied or bool((ordered[..., 1:] == ordered[..., :-1]).any())
+        result = op(*args, **kwargs)
+        if not isinstance(result, Tensor) or result.dtype != torch.float32 or result.layout != torch.strided:
+            return result
+        subnormal = (result != 0) & (result.abs() < torch.finfo(result.dtype).tiny)
+        return result.masked_fill(subnormal, 0) if subnormal.any() else result

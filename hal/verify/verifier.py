@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hal.errors import HalError, PluginError, VerificationError, summarize
 from hal.model.tensors import agree, name_of_dtype, spec_of
-from hal.verify.samples import DRAWS, Draw, Sampler, Ties
+from hal.verify.samples import DRAWS, Draw, OtherDevice, Sampler
 from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_ordinary, is_rounding, numbers
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -153,13 +153,18 @@ class Verifier:
         try:
             self.judge(actual, expected, inputs, where)
         except VerificationError:
-            # Unlike the caller's, these values may tie, or be too much for the precision.
-            with Ties() as ties:
-                self.eager(inputs, None)
-            if not (ties.found or (self._lowered and any(map(_is_ruined, *self._eager_rounding(inputs, expected))))):
+            slight = draw.scale > 1 and not any(_differ(a, b, _NOTABLE) for a, b in zip(actual, expected))
+            if not (slight or self._is_unsteady(inputs, expected)):
                 raise
             return self.sampler.examples if nearby else self._try(run, draw, seed, nearby=True)
         return inputs
+
+    def _is_unsteady(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+        """Whether drawn values have taken the model to where eager's own answer hangs on ties or on rounding."""
+        with OtherDevice() as device:
+            flushed = self.eager(inputs, None)
+        pairs = [*zip(flushed, expected), *zip(*reversed(self._eager_rounding(inputs, expected)))]
+        return device.tied or any(_differ(a, b, TOLERANCES[coarsest([self.coarsest, a.dtype])]) for a, b in pairs)
 
     def _accepted(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
         try:

@@ -121,3 +121,9 @@ def test_a_model_that_masks_in_its_own_way_passes(how):
     buckets = {"dims": {"x": 1, **({"valid": 1} if how == "flags" else {})}, "sizes": [8]}
     fast = hal.compile(Pooling().eval(), backend="torch", inputs=inputs, buckets=buckets)
     assert_close(fast(*inputs), Pooling()(*inputs))
+
+
+def test_a_squeeze_that_shows_only_at_length_1_is_warned_of():
+    with pytest.warns(hal.HalWarning, match="drops a dimension"):
+        fast = hal.compile(Parts(lambda self, x: x.squeeze()), backend="torch", inputs=torch.ones(2, 5), buckets=ALONG)
+    assert fast(torch.ones(2, 3)).shape == (2, 3)

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import hal
 from hal import plugin
@@ -167,3 +168,19 @@ def test_ties_that_only_further_inputs_have_are_no_fault(backend):
 
     model, example = Function(lambda x: x.relu().topk(3).indices), torch.rand(8, 4) + 1
     assert compile_with(backend, other_order, model, example).second_input == "checked"
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(-1).log(), lambda x: (1 - x.tanh() ** 2 + 1e-6).log()])
+def test_underflow_and_saturation_that_only_further_inputs_reach_are_no_fault(backend, function):
+    class Device(TorchFunctionMode):
+        def __torch_function__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if op is torch.Tensor.tanh:
+                return torch.where(args[0].abs() > 7, args[0].sign(), result)
+            return result * (result > 1.2e-38) if op is torch.Tensor.softmax else result
+
+    def on_device(run, x):
+        with Device():
+            return run(x)
+
+    assert compile_with(backend, on_device, Function(function), "float32[32,4]").verified
