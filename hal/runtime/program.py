@@ -24,12 +24,6 @@ from hal.torch_internals import any_autocast
 
 T = TypeVar("T")
 
-_NO_GRADIENT = HalWarning(
-    "an input requires a gradient, but none flows through a compiled model, so what comes before it will not train",
-    code="no-gradient",
-    help="train with .original; or, if that is meant, detach the input or call under torch.no_grad()",
-)
-
 
 class _NotReady(Exception):
     """The table has no variant for the call."""
@@ -57,7 +51,7 @@ class Program:
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the variant for these arguments. This is the usual call, and `_call_in_full` takes any call."""
         table = self.variants.table
-        values = (*args, *kwargs.values()) if kwargs else args
+        values = [*args, *kwargs.values()]
         try:
             key: Any = (any_autocast(), torch.get_default_dtype(), *kwargs, *map(type_of, values))
             direct = table.direct.get(key)
@@ -73,14 +67,14 @@ class Program:
             values = [values[index] for index in order]
         variant.last_used = next(self.variants.clock)
         try:
-            results = variant.lease(values)
+            results = variant.lease(values.copy())
         except Retired:
             return self._call_in_full(args, kwargs, None)
         except (Exception, SystemExit) as error:
             raise variant.failure(error)  # noqa: B904 - it has its cause
         if call is None:
             return results[0]
-        return variant.results.unflatten(call._replace(tensors=[*values]), results, {})
+        return variant.results.unflatten(call._replace(tensors=values), results, {})
 
     def _call_in_full(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
         forks.refuse_after_fork(self._backend)
@@ -143,7 +137,9 @@ class Program:
         spec.check(call)
         arguments = call.tensors[: len(call.tensors) - len(source.state)]
         if source.training is None and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments):
-            self.variants.notify([_NO_GRADIENT])
+            message = "no gradient flows through a compiled model, so what its inputs come from will not train"
+            help = "train with .original; or, if that is meant, detach the input or call under torch.no_grad()"
+            self.variants.notify([HalWarning(message, code="no-gradient", help=help)])
         variant.last_used = next(self.variants.clock)
         inputs = list(map(plain, call.tensors))
         with without_autocast() if any_autocast() else nullcontext():

@@ -43,6 +43,7 @@ class Fragile(plugin.Executable):
         return True
 
     def run(self, inputs):
+        assert isinstance(inputs, list), "released plugins add their weights to it"
         first = self.first
         time.sleep(0.0002)
         assert not self.closed, "it ran while closed"
