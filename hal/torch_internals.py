@@ -48,7 +48,13 @@ class OperatorMode(TorchDispatchMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.call(op, args, kwargs or {})
+        try:
+            return self.call(op, args, kwargs or {})
+        except RuntimeError as error:
+            if "Expected a value of type 'Tensor'" not in str(error):
+                raise
+            # torch 2.0 hands a mode a number where some overloads take only a tensor.
+            return op.overloadpacket(*args, **(kwargs or {}))
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
