@@ -1,12 +1,10 @@
 """Plugins that tests install through real entry points."""
 
-import copy
 import itertools
 import os
 import textwrap
-import warnings
 
-import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from hal import plugin
 from hal.registry import loading
@@ -69,13 +67,14 @@ class Traced(plugin.Executable):
     """Like a compiler, it fixes all of a model's Python, and its weights; but it is quick, and runs on any torch."""
 
     def __init__(self, request):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self.trace = copy.deepcopy(torch.jit.trace(request.module, request.inputs, check_trace=False))
+        self.trace = make_fx(lambda *inputs: request.module(*inputs))(*request.inputs)
+        for name in {node.target for node in self.trace.graph.nodes if node.op == "get_attr"}:
+            tensor = getattr(self.trace, name)
+            delattr(self.trace, name)
+            vars(self.trace)[name] = tensor.detach().clone()
 
     def run(self, inputs):
-        with torch.no_grad(), torch.jit.optimized_execution(False):
-            return [result.clone() for result in self.trace(*inputs)]
+        return [result.clone() for result in self.trace.forward(*inputs)]
 
 
 def register(build, name="acme", routes=None, **abilities):
