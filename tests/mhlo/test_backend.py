@@ -12,8 +12,8 @@ from torch import nn
 import hal
 import hal.demo
 from hal.conformance.case import Function, expect
-from hal_mhlo import mlir
 from hal_mhlo.lowering.tracing import Tracer
+from hal_mhlo.mlir import importing
 from hal_mhlo.options import ROUTES
 from hal_mhlo.runtimes import xla
 from support.commands import run_hal, run_python
@@ -119,8 +119,8 @@ def test_crash_in_a_real_mlir_pass_is_named(monkeypatch):
     tracer = Tracer(None, None)
     parts = [tracer.argument("a", [2, 3], torch.float32), tracer.argument("b", [], torch.int64)]
     tracer.graph.output((tracer.record(torch.ops.aten.cat.default, (parts, 1), {}, [2, 3], torch.float32).node,))
-    fatal = mlir.import_graph(tracer.graph)
-    monkeypatch.setattr(mlir, "import_graph", lambda *arguments: fatal)
+    fatal = importing.import_graph(tracer.graph, "stablehlo")
+    monkeypatch.setattr(importing, "import_graph", lambda *arguments: fatal)
     with pytest.raises(hal.CompilerCrashError, match="SIGSEGV in the pass canonicalize") as caught:
         hal.compile(mlp(), inputs=X)
     assert (caught.value.signal, caught.value.compiler_pass) == ("SIGSEGV", "canonicalize")

@@ -1,12 +1,15 @@
 """Lowering a function to mhlo's primitives, and running those in PyTorch."""
 
+import operator
 from typing import NamedTuple
 
 import torch
 
 from hal_mhlo import rules  # noqa: F401
+from hal_mhlo.lowering import control
 from hal_mhlo.lowering.dispatch import Dispatcher
 from hal_mhlo.lowering.tracing import Target, Tracer
+from hal_mhlo.mlir.outlining import outline
 from hal_mhlo.options import ROUTES
 from hal_mhlo.passes import optimize
 from hal_mhlo.passes.rewriting import live_nodes, shape_of
@@ -28,9 +31,27 @@ def lowered(function, *inputs, route="stablehlo-xla", weights=0):
     arguments = [tracer.argument("x", tensor.shape, tensor.dtype) for tensor in inputs]
     for argument in arguments[len(arguments) - weights :]:
         argument.node.meta["fixed"] = True
-    results = optimize([tracer.lift(result) for result in function(*arguments)], target)
+    with tracer.active():
+        results = optimize([tracer.lift(result) for result in function(*arguments)], target)
     nodes = live_nodes(results)
     tracer.graph.output([result.node for result in results])
     values = {**tracer.constants, **{argument.node: tensor for argument, tensor in zip(arguments, inputs)}}
-    interpreter = torch.fx.Interpreter(torch.nn.Module(), graph=tracer.graph)
-    return Lowered(list(interpreter.run(initial_env=values, enable_io_processing=False)), nodes)
+    main, controls = outline(tracer.graph)
+
+    def run(function, arguments):
+        known = dict(zip(function.arguments, arguments))
+        for node in function.nodes:
+            if node in controls:
+                kind, operands, captured, bodies = controls[node]
+                state, outer = ([known[each] for each in nodes] for nodes in (operands, captured))
+                if kind == "branch":
+                    state = run(bodies[0 if state[0] else 1], state[1:] + outer)
+                while kind == "loop" and run(bodies[0], state + outer)[0]:
+                    state = run(bodies[1], state + outer)
+                known[node] = state
+            else:
+                apply = operator.getitem if node.target is control.result else node.target
+                known[node] = apply(*torch.fx.node.map_arg(node.args, known.get), **node.kwargs)
+        return [known[node] for node in function.results]
+
+    return Lowered(run(main, map(values.get, main.arguments)), nodes)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Mapping
 
 from hal.plugin import Request, Workspace, stage
-from hal_mhlo import availability, mlir
+from hal_mhlo import availability
 from hal_mhlo.executable import MhloExecutable
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.interpreter import lower_request
+from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.options import device_of, route_of
 from hal_mhlo.runtimes.runtime import runtime_class
 
@@ -17,18 +18,21 @@ def compile_request(request: Request) -> MhloExecutable:
     """Compile for the request's route."""
     route = route_of(request)
     availability.require(route.runtime)
+    from hal_mhlo.mlir import importing, tools  # Loading a saved program does without torch-mlir.
+
     graph, interface = lower_request(request)
+    if not interface.returned():
+        return _start(request, interface, b"")
     with Workspace(request.timeout) as workspace:
         with stage("torch-mlir"):
             aliases = interface.positions(request.carried) if route.runtime == "xla" else None
-            texts = {"torch": mlir.import_graph(graph, aliases)}
-            text = mlir.text_at("stablehlo" if route.runtime == "xla" else "linalg", texts, route, workspace)
-            if "stablehlo.scatter" in text:  # linalg has no scatter, so IREE lowers such a program itself.
-                text = texts["stablehlo"]
+            text = importing.import_graph(graph, route.lowering, aliases)
+            # StableHLO's scatter does not survive half a conversion, so IREE lowers such a program itself.
+            scatters = graph.find_nodes(op="call_function", target=aten.index_put.default)
+            dialect = route.lowering if route.runtime == "xla" or scatters else "linalg"
+            module = tools.lower(workspace, text, route.lowering, dialect)
         with stage(route.runtime):
-            code = (
-                runtime_class(route.runtime).build(workspace, text, device_of(request)) if interface.returned() else b""
-            )
+            code = runtime_class(route.runtime).build(workspace, module, device_of(request))
     return _start(request, interface, code)
 
 

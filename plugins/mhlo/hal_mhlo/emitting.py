@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 
 from hal.plugin import Request, Workspace
-from hal_mhlo import mlir
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.interpreter import lower_request
 from hal_mhlo.options import route_of
@@ -13,9 +12,14 @@ from hal_mhlo.options import route_of
 
 def emit(request: Request, stage: str) -> str:
     """It takes the weights as the model has them, so it includes the steps that hal does once, when it reads them."""
+    from hal_mhlo.mlir import importing, tools
+
+    lowering = "stablehlo" if stage == "stablehlo" else route_of(request).lowering
     graph, interface = lower_request(request, prepare=False)
-    with Workspace(request.timeout) as workspace:
-        text = mlir.text_at(stage, {"torch": mlir.import_graph(graph)}, route_of(request), workspace)
+    text = importing.import_graph(graph, lowering)
+    if stage != "torch":
+        with Workspace(request.timeout) as workspace:
+            text = str(tools.lower(workspace, text, lowering, stage))
     return _header(request, interface) + text
 
 

@@ -111,7 +111,7 @@ class MhloExecutable(Executable):
 
         # Weak, so that what only one variant needs, such as a mask, goes when that variant does.
         pool = request.shared.setdefault(type(runtime), WeakValueDictionary())
-        key = repr(follow(recipe, identity, lambda op, args: (str(op), args)))
+        key = repr(follow(recipe, identity, lambda op, args: hashlib.blake2b(f"{op}{args}".encode()).digest()))
         buffer = pool.get(key)
         if buffer is None:
             made = follow(recipe, tensor, lambda op, args: op(*args))

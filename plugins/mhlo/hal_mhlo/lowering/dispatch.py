@@ -101,11 +101,6 @@ def complete(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list
     return positional, keywords
 
 
-def is_constant(arguments: Any) -> bool:
-    """Whether nested arguments hold no value."""
-    return not any(isinstance(leaf, Value) for leaf in tree_leaves(arguments))
-
-
 def on_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for computing a constant here, wherever the model is."""
     return {name: torch.device("cpu") if name == "device" else value for name, value in kwargs.items()}

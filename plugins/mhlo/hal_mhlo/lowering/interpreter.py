@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import logging
 import operator
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from hal import CompileError
 from hal.graph import Graph, unsupported
 from hal.plugin import Request, stage, summarize
 from hal_mhlo.interface import Check, Interface
 from hal_mhlo.lowering import preparing, primitives, scalars
-from hal_mhlo.lowering.dispatch import RULES, Dispatcher, is_constant, on_cpu
-from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value
+from hal_mhlo.lowering.dispatch import RULES, Dispatcher, on_cpu
+from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_constant
 from hal_mhlo.options import device_of, route_of
 from hal_mhlo.passes import optimize
-from hal_mhlo.rules import randomness, strides
+from hal_mhlo.rules import higher_order, randomness, strides
 
 log = logging.getLogger("hal.mhlo")
 
@@ -45,8 +45,9 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
     graph = request.graph()
     is_cpu, bfloat16 = device_of(request) == "cpu", request.config.precision == "bfloat16"
     target = Target(*route_of(request), is_cpu, bfloat16, request.options.winograd)
-    with stage("lower"):
-        return _lower_graph(graph, Tracer(Dispatcher(), target), prepare)
+    tracer = Tracer(Dispatcher(), target)
+    with stage("lower"), tracer.active():
+        return _lower_graph(graph, tracer, prepare)
 
 
 def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph, Interface]:
@@ -63,7 +64,7 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
     if any(isinstance(result, _Unknown) for result in results):
         raise CompileError("a result has a type that the mhlo backend lacks", help="return tensors of ordinary dtypes")
 
-    outputs = [_as_node(tracer, result) for result in results if result.numel()]
+    outputs = [tracer.node_of(result) for result in results if result.numel()]
     if tracer.guards:
         flags = primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0)
         outputs.append(tracer.lift(flags).node)
@@ -118,7 +119,7 @@ class _Walker:
 
     def _attempt(self, node: fx.Node) -> Any:
         expected = node.meta.get("val")
-        if self._failures is not None:  # In a branch, the place is the cond that holds it.
+        if self._failures is not None:  # In a body, the place is the loop or the branch that holds it.
             self._tracer.place = node
         try:
             return _conform(self._lower(node), expected)
@@ -142,8 +143,8 @@ class _Walker:
             raise Unsupported("its shape depends on values")
         if any(isinstance(leaf, _Unknown) for leaf in tree_leaves((args, kwargs))):
             raise _Consequence("its operand has a shape that depends on values, or a type that the backend lacks")
-        if op is torch.ops.higher_order.cond:
-            return self._cond(*args)
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return higher_order.lower(op, tree_map_only(fx.GraphModule, self._callable, args), kwargs, node.meta["val"])
         if not hasattr(op, "_schema"):
             return scalars.apply(op, args)
         if op in strides.OPERATORS:
@@ -156,21 +157,8 @@ class _Walker:
             return constant.zero_() if "empty" in op.name() else constant
         return self._tracer.apply(op, args, on_cpu(kwargs))
 
-    def _cond(self, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> Any:
-        """Both branches are computed, and the predicate selects."""
-        if not isinstance(predicate, Value):
-            return _Walker(self._tracer, None).run(if_true if predicate else if_false, operands)
-        taken, outer = predicate.bool().reshape(()), self._tracer.unless
-        draws, branches = len(self._tracer.draws), []
-        try:
-            for branch, skipped in ((if_true, ~taken), (if_false, taken)):
-                self._tracer.unless = skipped if outer is None else skipped | outer
-                branches.append(_Walker(self._tracer, None).run(branch, operands))
-        finally:
-            self._tracer.unless = outer
-        if len(self._tracer.draws) != draws:
-            raise Unsupported("a branch draws random numbers")
-        return [torch.where(taken, first, second) for first, second in zip(*branches)]
+    def _callable(self, module: fx.GraphModule) -> Callable[..., Any]:
+        return lambda *arguments: _Walker(self._tracer, None).run(module, arguments)
 
 
 def _conform(result: Any, expected: Any) -> Any:
@@ -203,12 +191,6 @@ def _stand_in(tracer: Tracer, example: Any) -> Any:
     if example.numel() == 0:
         return torch.empty(example.shape, dtype=example.dtype)
     return tracer.argument("argument", example.shape, example.dtype)
-
-
-def _as_node(tracer: Tracer, result: Tensor) -> fx.Node:
-    if result.is_complex() and not isinstance(result, Value):
-        result = torch.view_as_real(result.resolve_conj())
-    return tracer.lift(result).node
 
 
 def _order_arguments(graph: fx.Graph, arguments: list[fx.Node]) -> None:

@@ -1,29 +1,23 @@
 """Work that depends on the weights alone, moved out of the program and done once for each set of weights.
 
 A recipe is JSON: `{"weight": position}`, `{"constant": position}`, `{"dtype": name}`, `{"op": name, "args": [...]}`,
-or a plain argument.
+or a plain argument. `{"steps": [...]}` is the last of some recipes, in which `{"step": position}` is an earlier one.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, Callable, Mapping
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map
 
-from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.lowering.tracing import PREPARABLE, Value, aten, is_fixed_node
 
 Recipe = Any
 
-_NAMES = "permute reshape broadcast_to cat mm bmm rsqrt neg flip"
-_OPERATORS = {
-    str(op): op
-    for op in (
-        *(getattr(aten, name).default for name in _NAMES.split()),
-        *(getattr(aten, name).Tensor for name in ("slice", "add", "sub", "mul", "div")),
-        torch.ops.prims.convert_element_type.default,
-    )
-}
+_OPERATORS = {str(op): op for op in PREPARABLE}
 
 
 def is_fixed(x: Tensor) -> bool:
@@ -40,20 +34,27 @@ def prepared(x: Tensor) -> Tensor:
 
 def hoist(graph: fx.Graph, sources: Mapping[fx.Node, Recipe], constants: list[Tensor]) -> dict[fx.Node, Recipe]:
     """Replace each prepared node by a new argument, and return their recipes. Literals are added to `constants`."""
-    literals: dict[fx.Node, Recipe] = {}
+    known, order = dict(sources), {node: index for index, node in enumerate(graph.nodes)}
 
-    def recipe(argument: Any) -> Recipe:
-        if isinstance(argument, (list, tuple)):
-            return [recipe(item) for item in argument]
-        if isinstance(argument, torch.dtype):
-            return {"dtype": str(argument).removeprefix("torch.")}
-        if not isinstance(argument, fx.Node):
-            return argument
-        if argument.target is aten.lift_fresh_copy.default and argument not in literals:
-            literals[argument] = {"constant": len(constants)}
-            constants.append(argument.args[0])  # type: ignore[arg-type]
-        known = sources.get(argument) or literals.get(argument)
-        return known or {"op": str(argument.target), "args": recipe(argument.args)}
+    def recipe(last: fx.Node) -> Recipe:
+        needed, pending = set(), [last]
+        while pending:
+            node = pending.pop()
+            if node.target is aten.lift_fresh_copy.default and node not in known:
+                known[node] = {"constant": len(constants)}
+                constants.append(node.args[0])  # type: ignore[arg-type]
+            if node not in known and node not in needed:
+                needed.add(node)
+                pending += node.all_input_nodes
+        steps = {node: {"step": index} for index, node in enumerate(sorted(needed, key=order.__getitem__))}
+
+        def encode(argument: Any) -> Recipe:
+            if isinstance(argument, torch.dtype):
+                return {"dtype": str(argument).removeprefix("torch.")}
+            return (steps.get(argument) or known[argument]) if isinstance(argument, fx.Node) else argument
+
+        calls = [{"op": str(node.target), "args": tree_map(encode, list(node.args))} for node in steps]
+        return {"steps": calls} if calls else known[last]
 
     recipes = {node: recipe(node) for node in graph.nodes if node.meta.get("prepared") and node not in sources}
     arguments = {}
@@ -67,20 +68,27 @@ def hoist(graph: fx.Graph, sources: Mapping[fx.Node, Recipe], constants: list[Te
 
 def follow(recipe: Recipe, source: Callable[[str, int], Any], apply: Callable[[Any, list[Any]], Any]) -> Any:
     """Fold a recipe, with `source` for its weights and constants and `apply` for its operators."""
-    if isinstance(recipe, list):
-        return [follow(item, source, apply) for item in recipe]
-    if not isinstance(recipe, dict):
-        return recipe
-    if "op" in recipe:
-        return apply(_OPERATORS[recipe["op"]], follow(recipe["args"], source, apply))
-    ((kind, name),) = recipe.items()
-    return vars(torch)[name] if kind == "dtype" else source(kind, name)
+    made: dict[int, Any] = {}
+    steps = recipe.get("steps", [recipe])
+    uses = Counter(leaf["step"] for leaf in tree_leaves(steps, _is_step) if _is_step(leaf))
+
+    def fold(part: Recipe) -> Any:
+        if isinstance(part, list):
+            return [fold(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if "op" in part:
+            return apply(_OPERATORS[part["op"]], fold(part["args"]))
+        ((kind, name),) = part.items()
+        if kind == "step":
+            uses[name] -= 1
+            return made[name] if uses[name] else made.pop(name)
+        return vars(torch)[name] if kind == "dtype" else source(kind, name)
+
+    for index, step in enumerate(steps):
+        made[index] = fold(step)
+    return made[len(steps) - 1]
 
 
-def is_fixed_node(node: fx.Node) -> bool:
-    """Whether a node depends on weights and constants alone, through operators that a recipe can hold."""
-    if "fixed" not in node.meta:
-        known = str(node.target) in _OPERATORS and not node.kwargs
-        literal = node.target is aten.lift_fresh_copy.default
-        node.meta["fixed"] = literal or (known and all(map(is_fixed_node, node.all_input_nodes)))
-    return bool(node.meta["fixed"])
+def _is_step(part: Recipe) -> bool:
+    return isinstance(part, dict) and "step" in part

@@ -1,4 +1,4 @@
-"""The operators that reach torch-mlir.
+"""The operators that reach MLIR: ATen's through torch-mlir, and the rest by `mlir/definitions.py`.
 
 torch-mlir's own handling of type promotion, broadcasting, negative dimensions, small integers and empty
 tensors differs by route, and is at times silently wrong. So each primitive is given none of these.
@@ -12,7 +12,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from hal_mhlo.lowering.tracing import Guard, Unsupported, Value, aten, values_in
+from hal_mhlo.lowering.tracing import Guard, Unsupported, Value, aten, is_constant, values_in
 
 DTYPES = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
@@ -229,14 +229,48 @@ def put_rows(x: Tensor, index: Tensor, rows: Tensor, accumulate: bool) -> Tensor
     return emit(aten.index_put.default, (x, [index], rows, accumulate), x.shape, x.dtype)
 
 
+def window(x: Tensor, dim: int, start: Tensor, count: int) -> Tensor:
+    """`count` elements along `dim`, all of them in range, from an int64 `start` that is known at run time."""
+    if not isinstance(start, Value) or count == x.shape[dim]:
+        return narrow(x, dim, 0 if isinstance(start, Value) else int(start), count)
+    return emit(window, (x, dim, reshape(start, []), count), resized(x, dim, count), x.dtype)
+
+
+def overwrite(x: Tensor, dim: int, start: Tensor, part: Tensor) -> Tensor:
+    """`x` with `part` in the place of a `window`. Runtimes do it in place where `x` is not needed again."""
+    if part.shape == x.shape or part.numel() == 0:
+        return part if part.numel() else x
+    if is_constant((x, start, part)):
+        return x.slice_scatter(part, dim, int(start), int(start) + part.shape[dim])
+    return emit(overwrite, (x, dim, reshape(start, []), part), x.shape, x.dtype)
+
+
+def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bits, as another type of the same width."""
+    return emit(bitcast, (x, dtype), x.shape, dtype) if isinstance(x, Value) else x.view(dtype)
+
+
+def sort(rows: Tensor) -> Tensor:
+    """Each row of an int64 matrix, in ascending order."""
+    return emit(sort, (rows,), rows.shape, rows.dtype) if isinstance(rows, Value) else rows.sort().values
+
+
+def top(rows: Tensor, count: int) -> Tensor:
+    """For each row of a float32 matrix, the int32 places of its largest values: the first of equals first.
+
+    Values are ordered by their bits, so that -0 is below 0, and a NaN is at the end that its sign bit says.
+    """
+    if isinstance(rows, Value):
+        return emit(top, (rows, count), [len(rows), count], torch.int32)
+    return rows.argsort(dim=1, descending=True, stable=True)[:, :count].int()
+
+
 def guard(holds: Tensor, message: str, is_index: bool = False) -> None:
     """Make the call raise unless every element of `holds` is true."""
     if not isinstance(holds, Value):
         if not holds.all():
             raise Unsupported(message)
         return
-    if holds.tracer.unless is not None:
-        holds = holds | holds.tracer.unless
     flag = reshape(reduce(aten.amin.default, convert(holds, torch.int32), range(holds.dim())), [1])
     if isinstance(flag, Value):
         flag.tracer.guards.setdefault(flag.node, Guard(message, is_index, flag.tracer.place))

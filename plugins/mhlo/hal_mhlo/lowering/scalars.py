@@ -9,9 +9,9 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from hal_mhlo.lowering.dispatch import is_constant, rule
+from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import guard, reshape, scalar
-from hal_mhlo.lowering.tracing import Unsupported, aten
+from hal_mhlo.lowering.tracing import Unsupported, aten, is_constant
 
 DTYPES: dict[Any, torch.dtype] = {
     **dict.fromkeys((torch.SymInt, int), torch.int64),
@@ -44,7 +44,12 @@ def apply(function: Any, args: Sequence[Any]) -> Any:
         raise Unsupported
     if is_constant(args):
         return function(*args)
-    return _FUNCTIONS[function](*(a if isinstance(a, Tensor) else scalar(a, DTYPES[type(a)]) for a in args))
+    return _FUNCTIONS[function](*map(as_tensor, args))
+
+
+def as_tensor(number: Any) -> Tensor:
+    """A Python number as a 0-d tensor that loses nothing. A tensor stays as it is."""
+    return number if isinstance(number, Tensor) else scalar(number, DTYPES[type(number)])
 
 
 @rule(aten._local_scalar_dense.default, aten.item.default)

@@ -7,7 +7,9 @@ constant, so whatever depends on constants alone is simply computed, now, by PyT
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Callable, NamedTuple, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -31,6 +33,15 @@ class _Operators:
 # Operators come and go between torch releases; a rule for one that is gone must not break the others.
 aten: Any = _Operators(torch.ops.aten)
 _CPU = torch.device("cpu")
+_CURRENT: ContextVar[Tracer] = ContextVar("tracer")
+
+_NAMES = "permute reshape broadcast_to cat mm bmm rsqrt neg flip"
+PREPARABLE = frozenset(
+    {getattr(aten, name).default for name in _NAMES.split()}
+    | {getattr(aten, name).Tensor for name in ("slice", "add", "sub", "mul", "div")}
+    | {torch.ops.prims.convert_element_type.default}
+)
+"""The primitives that may be applied to weights ahead of the calls. A node made so has `meta["fixed"]`."""
 
 
 class Unsupported(Exception):
@@ -93,6 +104,11 @@ def values_in(arguments: Any) -> list[Value]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
 
 
+def is_constant(arguments: Any) -> bool:
+    """Whether nested arguments hold no value."""
+    return not values_in(arguments)
+
+
 class Tracer:
     """The graph being built, with its constants, random draws and guards."""
 
@@ -105,9 +121,21 @@ class Tracer:
         self.guards: dict[fx.Node, Guard] = {}
         self.place: fx.Node | None = None
         """The captured node that is being lowered."""
-        self.unless: Tensor | None = None
-        """True when the branch being lowered is not taken, so that its guards do not count."""
         self._known: dict[Any, fx.Node] = {}
+
+    @staticmethod
+    def current() -> Tracer:
+        """The one that is `active`."""
+        return _CURRENT.get()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """For rules that start from no value, as a loop may."""
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
 
     def argument(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Value:
         """A new argument of the program."""
@@ -128,10 +156,17 @@ class Tracer:
     ) -> Value:
         """Add a primitive, unless the graph already has the same one."""
         arguments = tuple(self._argument(arg) for arg in args)
-        key = (op, *(tuple(argument) if isinstance(argument, list) else argument for argument in arguments))
+        key = (op, *arguments)
         if key not in self._known:
-            self._known[key] = _typed(self.graph.call_function(op, arguments, kwargs), shape, dtype)
+            node = self._known[key] = _typed(self.graph.call_function(op, _listed(arguments), kwargs), shape, dtype)
+            node.meta["fixed"] = op in PREPARABLE and not kwargs and all(map(is_fixed_node, node.all_input_nodes))
         return Value(self, self._known[key], shape, dtype)
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        """The node for a value or a constant, which may be complex."""
+        if tensor.is_complex() and not isinstance(tensor, Value):
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        return self.lift(tensor).node
 
     def lift(self, tensor: Tensor) -> Value:
         """A constant as a value: a literal if all its elements are alike, or else an argument."""
@@ -148,8 +183,8 @@ class Tracer:
                 node = self.graph.call_function(aten.lift_fresh_copy.default, (machine_typed(core),))
             else:
                 node = self.graph.placeholder(f"constant_{len(self.constants)}")
-                node.meta["fixed"] = True
                 self.constants[node] = core
+            node.meta["fixed"] = True
             self._known[key] = _typed(node, core.shape, core.dtype)
         value = Value(self, self._known[key], core.shape, core.dtype)
         if core.shape == tensor.shape:
@@ -163,7 +198,12 @@ class Tracer:
             return self.lift(arg).node
         if arg is torch.uint8:
             return torch.int8
-        return [self._argument(item) for item in arg] if isinstance(arg, (list, tuple)) else arg
+        return tuple(map(self._argument, arg)) if isinstance(arg, (list, tuple)) else arg
+
+
+def is_fixed_node(node: fx.Node) -> bool:
+    """Whether a node depends on weights and constants alone, through `PREPARABLE` primitives."""
+    return bool(node.meta.get("fixed"))
 
 
 def machine_typed(tensor: Tensor) -> Tensor:
@@ -176,6 +216,11 @@ def machine_typed(tensor: Tensor) -> Tensor:
 def from_machine_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The inverse of `machine_typed`."""
     return torch.view_as_complex(tensor) if dtype.is_complex else tensor.view(dtype)
+
+
+def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """torch-mlir's importer takes lists, where a key needs tuples."""
+    return tuple(list(argument) if isinstance(argument, tuple) else argument for argument in arguments)
 
 
 def _typed(node: fx.Node, shape: Sequence[int], dtype: torch.dtype) -> fx.Node:

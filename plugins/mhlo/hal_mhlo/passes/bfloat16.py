@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from hal_mhlo.lowering.preparing import prepared
 from hal_mhlo.lowering.primitives import convert, permute, reshape, source_of
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.passes.rewriting import CONVERT, again, rewrite, shape_of
+from hal_mhlo.passes.rewriting import again, is_widened, rewrite, shape_of
 
 
 def multiply_in_bfloat16(results: Sequence[Value], asked: bool) -> list[Value]:
@@ -25,24 +25,27 @@ def multiply_in_bfloat16(results: Sequence[Value], asked: bool) -> list[Value]:
     def change(node: fx.Node, args: Any) -> Tensor | None:
         if node.target is not aten.mm.default or args[0].dtype != torch.float32:
             return None
-        if not asked and not all(map(_was_bfloat16, args)):
+        if not asked and not all(is_widened(_rearrangements(x)[-1]) for x in args):
             return None
         return again(node, [convert(_narrowed(operand), torch.float32) for operand in args], shape_of(node))
 
     return rewrite(results, change)
 
 
-def _was_bfloat16(x: Value) -> bool:
-    while x.node.target in (aten.permute.default, aten.reshape.default):
-        x = source_of(x)
-    return x.node.target is CONVERT and source_of(x).dtype == torch.bfloat16
+def _rearrangements(x: Value) -> list[Value]:
+    """`x`, what it is a permute or a reshape of, and so on."""
+    chain = [x]
+    while chain[-1].node.target in (aten.permute.default, aten.reshape.default):
+        chain.append(source_of(chain[-1]))
+    return chain
 
 
 def _narrowed(x: Value) -> Tensor:
     """Converted before any rearranging, which then moves half the bytes, or folds into the product."""
-    if x.node.target is aten.permute.default:
-        order: Any = x.node.args[1]
-        return permute(_narrowed(source_of(x)), order)
-    if x.node.target is aten.reshape.default:
-        return prepared(reshape(_narrowed(source_of(x)), x.shape))
-    return source_of(x) if _was_bfloat16(x) else prepared(convert(x, torch.bfloat16))
+    *later, first = _rearrangements(x)
+    result = source_of(first) if is_widened(first) else prepared(convert(first, torch.bfloat16))
+    for step in reversed(later):
+        order: Any = step.node.args[1]
+        is_permute = step.node.target is aten.permute.default
+        result = permute(result, order) if is_permute else prepared(reshape(result, step.shape))
+    return result

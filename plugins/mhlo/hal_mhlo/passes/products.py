@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
-import torch
 from torch import Tensor, fx
 
 from hal_mhlo.lowering.preparing import is_fixed, prepared
 from hal_mhlo.lowering.primitives import convert, elementwise, permute, reduce, reshape, source_of
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.passes.rewriting import CONVERT, again, rewrite, shape_of
+from hal_mhlo.passes.rewriting import again, is_widened, rewrite, shape_of
 
 _FEW_ROWS = 64
 
@@ -27,17 +26,13 @@ def _orient(node: fx.Node, args: Any) -> Tensor | None:
     if rows > _FEW_ROWS:
         return again(node, [x, _transposed(_transposed(args[1], prepared))], [rows, columns])
     weights = _transposed(args[1], prepared)
-    if rows == 1 and _is_widened(x):  # XLA has no bfloat16 product for one row, and would widen the weights first.
+    if rows == 1 and is_widened(x):  # XLA has no bfloat16 product for one row, and would widen the weights first.
         return reshape(reduce(aten.sum.dim_IntList, elementwise(aten.mul.Tensor, weights, x), [1]), [1, columns])
     return permute(again(node, [weights, _transposed(x)], [columns, rows]), [1, 0])
 
 
 def _transposed(x: Any, then: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
     """Widening from bfloat16 stays last, next to the product."""
-    if _is_widened(x):
+    if is_widened(x):
         return convert(then(permute(source_of(x), [1, 0])), x.dtype)
     return then(permute(x, [1, 0]))
-
-
-def _is_widened(x: Value) -> bool:
-    return x.node.target is CONVERT and source_of(x).dtype == torch.bfloat16

@@ -7,8 +7,8 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from hal_mhlo.lowering.preparing import is_fixed_node
-from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.lowering.primitives import source_of
+from hal_mhlo.lowering.tracing import Tracer, Value, aten, is_fixed_node
 
 CONVERT = torch.ops.prims.convert_element_type.default
 REDUCTIONS = (aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
@@ -29,7 +29,7 @@ def rewrite(results: Sequence[Value], change: Callable[[fx.Node, Any], Tensor | 
     made: dict[fx.Node, Value] = {}
     for node in live_nodes(results):
         tracer = results[0].tracer
-        if node.op == "placeholder" or is_fixed_node(node):
+        if not node.all_input_nodes or is_fixed_node(node):
             made[node] = tracer.value_of(node)
             continue
         args = fx.node.map_arg(node.args, made.__getitem__)
@@ -40,8 +40,7 @@ def rewrite(results: Sequence[Value], change: Callable[[fx.Node, Any], Tensor | 
 
 def again(node: fx.Node, args: Sequence[Any], shape: Sequence[int]) -> Value:
     """The node's operator, on other arguments."""
-    first = args[0] if isinstance(args[0], Value) else args[0][0]
-    return first.tracer.record(node.target, args, dict(node.kwargs), shape, node.meta["tensor_meta"].dtype)
+    return Tracer.current().record(node.target, args, dict(node.kwargs), shape, node.meta["tensor_meta"].dtype)
 
 
 def shape_of(node: Any) -> list[int]:
@@ -53,6 +52,11 @@ def is_pointwise(node: fx.Node) -> bool:
     """Whether each element of the result depends only on that element of each operand."""
     pointwise = node.target is CONVERT or torch.Tag.pointwise in getattr(node.target, "tags", ())
     return pointwise and all(shape_of(operand) == shape_of(node) for operand in node.all_input_nodes)
+
+
+def is_widened(x: Value) -> bool:
+    """Whether it was converted from bfloat16."""
+    return x.node.target is CONVERT and source_of(x).dtype == torch.bfloat16
 
 
 def kept_dims(node: fx.Node) -> list[int]:

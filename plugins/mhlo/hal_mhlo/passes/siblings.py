@@ -7,9 +7,9 @@ from typing import Any, Sequence
 
 from torch import Tensor, fx
 
-from hal_mhlo.lowering.preparing import is_fixed_node, prepared
+from hal_mhlo.lowering.preparing import prepared
 from hal_mhlo.lowering.primitives import concatenate, matmul, narrow, permute
-from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.lowering.tracing import Value, aten, is_fixed_node
 from hal_mhlo.passes.rewriting import CONVERT, live_nodes, rewrite, shape_of
 
 _MAX_WEIGHTS = 2**20

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor, fx
 
-from hal_mhlo.lowering.preparing import is_fixed_node
 from hal_mhlo.lowering.primitives import expand, narrow, permute, reshape
-from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.lowering.tracing import Value, aten, is_fixed_node
 from hal_mhlo.passes.rewriting import REDUCTIONS, again, is_pointwise, kept_dims, live_nodes, rewrite, shape_of
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from hal_mhlo.lowering.dispatch import complete, is_constant, on_cpu
+from hal_mhlo.lowering.dispatch import complete, on_cpu
 from hal_mhlo.lowering.primitives import guard
-from hal_mhlo.lowering.tracing import Tracer, Unsupported, Value, aten
+from hal_mhlo.lowering.tracing import Tracer, Unsupported, Value, aten, is_constant
 
 # Of their first operand, these read only the shape and the dtype.
 _SHAPED = frozenset(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import threading
 from dataclasses import dataclass
 from typing import Any, Sequence
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hal.plugin import Workspace
-from hal_mhlo.mlir import run_mlir_tool
+from hal_mhlo.mlir.crashes import run_mlir_tool
 from hal_mhlo.runtimes.runtime import ALIGNMENT
 
 _FLAGS = [
@@ -27,6 +26,8 @@ _FLAGS = [
     # Reductions in transformers need more than the default.
     "--iree-llvmcpu-stack-allocation-limit=1048576",
 ]
+# What linalg has no word for stays in another dialect, which IREE must be told of.
+_BEYOND_LINALG = ("tm_tensor.scatter", "stablehlo.scatter", "stablehlo.while", "stablehlo.if")
 _TYPES = rt.HalElementType
 _ELEMENT_TYPES = {
     torch.float64: _TYPES.FLOAT_64,
@@ -60,14 +61,14 @@ class IreeRuntime:
         self._turn = threading.Lock()
 
     @staticmethod
-    def build(workspace: Workspace, text: str, device: str) -> bytes:
+    def build(workspace: Workspace, module: Any, device: str) -> bytes:
         """Compile linalg."""
-        # IREE's copy of this dialect has the attribute as a property.
-        text = re.sub(r"tm_tensor\.scatter (\{.*?\})", r"tm_tensor.scatter <\1>", text)
-        (workspace.path / "program.mlir").write_text(text)
+        from hal_mhlo.mlir.patches import operations
+
+        (workspace.path / "program.mlir").write_text(str(module))
         tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
-        # A program with a scatter comes in a dialect that has one.
-        input_type = next((name for name in ("tm_tensor", "stablehlo") if f"{name}.scatter" in text), "none")
+        dialects = (name.partition(".")[0] for name in _BEYOND_LINALG if operations(module, name))
+        input_type = next(dialects, "none")
         command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={input_type}", *_FLAGS]
         run_mlir_tool(workspace, "iree-compile", command)
         return (workspace.path / "program.vmfb").read_bytes()

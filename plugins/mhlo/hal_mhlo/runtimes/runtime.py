@@ -20,8 +20,8 @@ class Runtime(Protocol):
     def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None: ...
 
     @staticmethod
-    def build(workspace: Workspace, text: str, device: str) -> bytes:
-        """Compile MLIR text to native code."""
+    def build(workspace: Workspace, module: Any, device: str) -> bytes:
+        """Compile a parsed MLIR module, which it may edit, to native code."""
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor. On the CPU it may use the tensor's memory, and keeps it alive."""

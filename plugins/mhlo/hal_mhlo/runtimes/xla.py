@@ -16,9 +16,8 @@ from torch._C import _from_dlpack, _to_dlpack
 
 from hal import CompilerCrashError, HalError
 from hal.plugin import Workspace
-from hal_mhlo.mlir import name_pass
+from hal_mhlo.mlir.crashes import name_pass
 from hal_mhlo.runtimes import xla_child
-from hal_mhlo.runtimes.xla_text import absorb_widening, in_full_precision
 
 _open_device = functools.lru_cache(maxsize=None)(xla_child.open_device)
 _SMALL_INPUTS = 2**16
@@ -38,10 +37,14 @@ class XlaRuntime:
         self._executable = self._device.client.deserialize_executable(code, devices, options)
 
     @staticmethod
-    def build(workspace: Workspace, text: str, device: str) -> bytes:
+    def build(workspace: Workspace, module: Any, device: str) -> bytes:
         """Compile StableHLO."""
-        text = absorb_widening(text)
-        text = text if device == "cpu" else in_full_precision(text)
+        from hal_mhlo.mlir import patches
+
+        patches.absorb_widening(module)
+        if device != "cpu":
+            patches.keep_full_precision(module)
+        text = str(module)
         if device.startswith("tpu"):  # Only one process at a time can open a TPU.
             return xla_child.compile_text(_open_device(device), text)
         return _compile_in_child(workspace, text, device)

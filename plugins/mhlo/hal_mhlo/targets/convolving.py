@@ -6,10 +6,11 @@ from typing import Sequence
 
 from torch import Tensor
 
-from hal_mhlo.lowering import primitives, winograd
+from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.preparing import is_fixed, prepared
 from hal_mhlo.lowering.primitives import concatenate, matmul, narrow, pad, permute, reshape
 from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.targets import winograd
 
 _SMALL_IMAGE = 256
 """Up to this many output pixels, copying patches costs less than XLA's convolution loses."""

@@ -1,0 +1,1 @@
+"""From a graph of primitives to MLIR, by torch-mlir."""

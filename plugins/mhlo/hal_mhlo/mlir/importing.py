@@ -1,0 +1,102 @@
+"""The graph of primitives as a module in torch-mlir's torch dialect."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Mapping, Sequence
+
+from torch import fx
+from torch_mlir import ir
+from torch_mlir.dialects import func
+from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
+
+from hal_mhlo.lowering.control import control, result
+from hal_mhlo.mlir.definitions import Site, define
+from hal_mhlo.mlir.outlining import Function, outline
+from hal_mhlo.mlir.tools import new_context
+
+
+def import_graph(graph: fx.Graph, lowering: str, aliases: Mapping[int, int] | None = None) -> str:
+    """The graph as the function `main`. `aliases` lets XLA write results over arguments."""
+    with new_context() as context, ir.Location.unknown():
+        importer = _Importer(graph, lowering, context)
+        main = importer.function("main", importer.main)
+        if aliases:
+            marks = {i: {"tf.aliasing_output": ir.Attribute.parse(f"{result} : i32")} for i, result in aliases.items()}
+            main.arg_attrs = [ir.DictAttr.get(marks.get(index, {})) for index in range(len(main.arguments))]
+        functions = [each.get_asm(assume_verified=True, use_local_scope=True) for each in importer.module.body]
+    return "\n".join([*functions, *importer.definitions, ""])
+
+
+class _Importer:
+    """torch-mlir imports ATen's operators. Any other primitive is a call of its definition, on builtin tensors."""
+
+    def __init__(self, graph: fx.Graph, lowering: str, context: Any) -> None:
+        self.main, self._controls = outline(graph)
+        self._lowering = lowering
+        self._torch, self._types, self._context = FxImporter(context=context), ContextCache(context), context
+        self.module = self._torch.module
+        self.definitions: list[str] = []
+        self._numbers = itertools.count()
+
+    def function(self, name: str, function: Function) -> Any:
+        """Add a function. All but `main` are called by definitions, and so take and give builtin tensors."""
+        is_main = function is self.main
+        type_of = self._types.node_val_to_type if is_main else self._builtin_type
+        signature = [*map(type_of, function.arguments)], [*map(type_of, function.results)]
+        place = ir.InsertionPoint(self.module.body)
+        made = func.FuncOp(name, signature, visibility=None if is_main else "private", ip=place)
+        block = made.add_entry_block()
+        values = GraphNodeImporter(self._torch, self._context, self._types, block)
+        with ir.InsertionPoint(block):
+            for node, argument in zip(function.arguments, block.arguments):
+                values.bind_node_value(node, argument if is_main else self._from_builtin(node, argument))
+            for node in function.nodes:
+                self._import(node, values)
+            func.ReturnOp(
+                [*map(values.resolve_node_value, function.results)]
+                if is_main
+                else self._to_builtin(function.results, values)
+            )
+        return made
+
+    def _import(self, node: Any, values: Any) -> None:
+        if hasattr(node.target, "_schema"):
+            values.import_nodes([node])
+        elif node.target is result:
+            values.bind_node_value(node, self._from_builtin(node, values.resolve_node_value(*node.args)))
+        elif node.target is control:
+            kind, operands, captured, bodies = self._controls[node]
+            names = [f"body_{next(self._numbers)}" for _ in bodies]
+            for name, body in zip(names, bodies):
+                self.function(name, body)
+            for index, value in enumerate(self._call(kind, operands + captured, bodies[-1].results, names, values)):
+                values.bind_node_value(node, value, index)
+        else:
+            operands = [argument for argument in node.args if isinstance(argument, fx.Node)]
+            settings = [argument for argument in node.args if not isinstance(argument, fx.Node)]
+            (value,) = self._call(node.target.__name__, operands, [node], settings, values)
+            values.bind_node_value(node, self._from_builtin(node, value))
+
+    def _call(self, primitive: str, operands: list[fx.Node], likes: list[fx.Node], settings: Any, values: Any) -> Any:
+        name = f"{primitive}_{next(self._numbers)}"
+        site = Site([*map(self._builtin_type, operands)], [*map(self._builtin_type, likes)])
+        self.definitions.append(define(name, self._lowering, primitive, site, settings))
+        return func.CallOp(site.results, name, self._to_builtin(operands, values)).results
+
+    def _builtin_type(self, node: fx.Node) -> Any:
+        meta = node.meta["tensor_meta"]
+        element = self._types.dtype_to_type(meta.dtype)
+        signless = ir.IntegerType.get_signless(element.width) if isinstance(element, ir.IntegerType) else element
+        return ir.RankedTensorType.get(list(meta.shape), signless)
+
+    def _from_builtin(self, node: fx.Node, value: Any) -> Any:
+        return ir.Operation.create("torch_c.from_builtin_tensor", [self._types.node_val_to_type(node)], [value]).result
+
+    def _to_builtin(self, nodes: Sequence[fx.Node], values: Any) -> list[Any]:
+        return [
+            ir.Operation.create(
+                "torch_c.to_builtin_tensor", [self._builtin_type(node)], [values.resolve_node_value(node)]
+            ).result
+            for node in nodes
+        ]

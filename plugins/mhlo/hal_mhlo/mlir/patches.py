@@ -1,0 +1,57 @@
+"""Passes over a parsed StableHLO module, for what torch-mlir cannot say."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir._mlir_libs._stablehlo import DotDimensionNumbers
+
+
+def operations(module: Any, *names: str) -> list[Any]:
+    """Those with these names, at any depth."""
+    found = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name in names:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def adopt_constants(module: Any) -> None:
+    """torch-mlir leaves constants in a dialect that StableHLO's consumers do not read."""
+    for old in operations(module, "arith.constant"):
+        value, place = {"value": old.attributes["value"]}, ir.InsertionPoint(old)
+        new = ir.Operation.create("stablehlo.constant", [old.result.type], [], value, loc=old.location, ip=place)
+        old.result.replace_all_uses_with(new.result)
+        old.erase()
+
+
+def absorb_widening(module: Any) -> None:
+    """A float32 product of two widened bfloat16 operands takes them as they were: the same values, by faster code."""
+    for product in operations(module, "stablehlo.dot_general"):
+        left, right = (_operand_of("stablehlo.convert", operand) for operand in product.operands)
+        if left is None or right is None or {str(x.type.element_type) for x in (left, right)} != {"bf16"}:
+            continue
+        transposed = _operand_of("stablehlo.transpose", right)
+        if transposed is not None and right.type.rank == 2:  # XLA would widen both operands again.
+            numbers = DotDimensionNumbers(product.attributes["dot_dimension_numbers"])
+            dims = numbers.lhs_contracting_dimensions, [1 - dim for dim in numbers.rhs_contracting_dimensions]
+            product.attributes["dot_dimension_numbers"] = DotDimensionNumbers.get([], [], *dims, module.context)
+            right = transposed
+        product.operands[0], product.operands[1] = left, right
+
+
+def keep_full_precision(module: Any) -> None:
+    """Accelerators otherwise round the operands of float32 products to fewer bits."""
+    highest = ir.Attribute.parse("[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]", module.context)
+    for product in operations(module, "stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution"):
+        product.attributes["precision_config"] = highest
+
+
+def _operand_of(name: str, value: Any) -> Any:
+    """What the value was made from, if by an operation of this name."""
+    return value.owner.operands[0] if getattr(value.owner, "name", None) == name else None

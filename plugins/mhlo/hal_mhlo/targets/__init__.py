@@ -1,0 +1,1 @@
+"""What is peculiar to one runtime or lowering."""
