@@ -74,6 +74,11 @@ def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterat
         yield parameter.name, value, parameter.alias_info is not None and parameter.alias_info.is_write
 
 
+def schema_of(op: Any) -> str:
+    """An operator's parameters and results, as `torch.library` writes them after its name."""
+    return "(" + str(op._schema).partition("(")[2]
+
+
 def run_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
     """Run an operator's own code, so that `mode` sees the operators which that code calls, and not this one."""
     device = next((value.device.type.upper() for value in args if isinstance(value, Tensor)), "CPU")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import keyword
 import linecache
@@ -18,7 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from hal import torch_internals
 from hal.errors import CompileError, HalError, UnavailableError, summarize
+from hal.graph.assertions import asserting_on_numbers, assertion_at
 from hal.graph.graph import Graph, Weight
+from hal.graph.stand_ins import restore_operators, stand_ins
 from hal.model.eager import observed
 from hal.model.frames import model_frames, source_of
 from hal.model.isolation import patched
@@ -61,7 +64,7 @@ def capture(
                 table[op] = decomposition
         if saved is not None and _fits(saved, module, table):
             return saved
-        mode = _Tracing()
+        mode = _Tracing(stand_ins(table))
         try:
             with _quiet(), _leaving_no_caches(), torch_internals.without_operator_modes():
                 with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
@@ -94,21 +97,24 @@ class _Nameless(nn.Module):
 
 
 class _Tracing(TorchFunctionMode):
-    """Notes the functions that the model calls, to explain a failure by."""
+    """Mends what the tracer would get wrong, and notes the functions that the model calls, to explain a failure by."""
 
-    def __init__(self) -> None:
+    def __init__(self, stand_ins: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
+        self._stand_ins = stand_ins
         self.called: set[str] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.called.add(getattr(function, "__name__", ""))
+        if function is Tensor.__bool__ and args[0].numel() == 1 and (assertion := assertion_at(inspect.currentframe())):
+            return assertion.check(args[0])
         # The tracer loses track of a tensor at `.data`; without gradients, `.detach()` means the same.
         if getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__":
             return args[0].detach()
         if getattr(function, "__self__", None) is Tensor.data and args[0].shape == args[1].shape:
             args[0].copy_(args[1])
             return None
-        return function(*args, **(kwargs or {}))
+        return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
 
 
 def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
@@ -116,7 +122,7 @@ def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
     forward = throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
-        with mode:
+        with mode, asserting_on_numbers():
             return forward(*inputs)
 
     vars(throwaway)["forward"] = traceable
@@ -129,6 +135,7 @@ def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
 
 def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:
     signature, graph = program.graph_signature, program.graph
+    restore_operators(program.graph_module)
     _inline_effects(graph)
     _keep_user_results(graph, signature.output_specs)
     objects = [program.constants.get(spec.target) for spec in signature.input_specs if spec.kind.name == "CUSTOM_OBJ"]

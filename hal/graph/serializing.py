@@ -30,6 +30,8 @@ _FUNCTIONS: dict[str, Any] = {
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
     "cond": torch.ops.higher_order.cond,
     "while_loop": torch.ops.higher_order.while_loop,
+    "scan": torch.ops.higher_order.scan,
+    "map": torch.ops.higher_order.map_impl,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _TOUCH_FILES = ("aten.from_file", "aten.save", "debugprims.")

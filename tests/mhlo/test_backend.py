@@ -116,7 +116,7 @@ def test_pt2_file_and_emit(capfd, tmp_path):
 
 def test_crash_in_a_real_mlir_pass_is_named(monkeypatch):
     # Joining tensors of different ranks makes torch-mlir read out of bounds.
-    tracer = Tracer(None, None)
+    tracer = Tracer(None, None, {})
     parts = [tracer.argument("a", [2, 3], torch.float32), tracer.argument("b", [], torch.int64)]
     tracer.graph.output((tracer.record(torch.ops.aten.cat.default, (parts, 1), {}, [2, 3], torch.float32).node,))
     fatal = importing.import_graph(tracer.graph, "stablehlo")

@@ -13,6 +13,7 @@ from hal_mhlo.mlir.outlining import outline
 from hal_mhlo.options import ROUTES
 from hal_mhlo.passes import optimize
 from hal_mhlo.passes.rewriting import live_nodes, shape_of
+from hal_mhlo.targets.expansions import expansions_for
 
 
 class Lowered(NamedTuple):
@@ -27,7 +28,7 @@ class Lowered(NamedTuple):
 def lowered(function, *inputs, route="stablehlo-xla", weights=0):
     """The last `weights` inputs count as weights."""
     target = Target(*ROUTES[route], on_cpu=True, bfloat16=False, winograd=True)
-    tracer = Tracer(Dispatcher(), target)
+    tracer = Tracer(Dispatcher(), target, expansions_for(target))
     arguments = [tracer.argument("x", tensor.shape, tensor.dtype) for tensor in inputs]
     for argument in arguments[len(arguments) - weights :]:
         argument.node.meta["fixed"] = True

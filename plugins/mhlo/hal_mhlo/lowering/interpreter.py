@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
+from dataclasses import replace
 from typing import Any, Callable, Sequence
 
 import torch
@@ -19,7 +20,10 @@ from hal_mhlo.lowering.dispatch import RULES, Dispatcher, on_cpu
 from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_constant
 from hal_mhlo.options import device_of, route_of
 from hal_mhlo.passes import optimize
-from hal_mhlo.rules import higher_order, randomness, strides
+from hal_mhlo.rules import bounded, higher_order, randomness, strides
+from hal_mhlo.rules.bounded import Bounded, open_dims
+from hal_mhlo.targets.exactness import SMOOTH, sensitive_nodes
+from hal_mhlo.targets.expansions import expansions_for
 
 log = logging.getLogger("hal.mhlo")
 
@@ -33,8 +37,8 @@ class _Consequence(Unsupported):
 
 
 def kept_whole() -> list[Any]:
-    """The operators that have a rule, which export must therefore not decompose."""
-    return [op for op in RULES if isinstance(op, torch._ops.OpOverload)]
+    """The operators that export must not decompose: chiefly those that have a rule."""
+    return [op for op in (*RULES, *SMOOTH) if isinstance(op, torch._ops.OpOverload)]
 
 
 def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Interface]:
@@ -45,7 +49,8 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
     graph = request.graph()
     is_cpu, bfloat16 = device_of(request) == "cpu", request.config.precision == "bfloat16"
     target = Target(*route_of(request), is_cpu, bfloat16, request.options.winograd)
-    tracer = Tracer(Dispatcher(), target)
+    tracer = Tracer(Dispatcher(), target, expansions_for(target))
+    tracer.sensitive = sensitive_nodes(graph.module.graph)
     with stage("lower"), tracer.active():
         return _lower_graph(graph, tracer, prepare)
 
@@ -59,6 +64,8 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
         node.meta["fixed"] = True
     failures: dict[fx.Node, str] = {}
     results = _Walker(tracer, failures).run(graph.module, arguments)
+    for result in bounded.among(results):
+        failures.setdefault(result.origin, "its shape depends on values, and so does a result's")
     if failures:
         raise unsupported("mhlo", failures)
     if any(isinstance(result, _Unknown) for result in results):
@@ -131,6 +138,10 @@ class _Walker:
             # Arithmetic on the sizes of what has failed already is no news to the user.
             if not isinstance(error, _Consequence) or any(isinstance(leaf, Tensor) for leaf in tree_leaves(expected)):
                 self._failures[node] = str(error) if isinstance(error, Unsupported) else summarize(error)
+            for operand in bounded.among([self._values[each] for each in node.all_input_nodes]):
+                self._failures.setdefault(
+                    operand.origin, f"its shape depends on values, which {node.target} cannot take"
+                )
             return tree_map(lambda leaf: _stand_in(self._tracer, leaf), expected)
 
     def _lower(self, node: fx.Node) -> Any:
@@ -139,10 +150,10 @@ class _Walker:
         kwargs: Any = fx.node.map_arg(node.kwargs, self._values.__getitem__)
         if op is operator.getitem and not isinstance(args[0], _Unknown):
             return args[0][args[1]]
-        if any(map(_is_dynamic, tree_leaves(node.meta.get("val")))):
-            raise Unsupported("its shape depends on values")
         if any(isinstance(leaf, _Unknown) for leaf in tree_leaves((args, kwargs))):
             raise _Consequence("its operand has a shape that depends on values, or a type that the backend lacks")
+        if bounded.is_needed(op, args, kwargs, node.meta.get("val")):
+            return bounded.lower(op, args, on_cpu(kwargs), node.meta.get("val"))
         if isinstance(op, torch._ops.HigherOrderOperator):
             return higher_order.lower(op, tree_map_only(fx.GraphModule, self._callable, args), kwargs, node.meta["val"])
         if not hasattr(op, "_schema"):
@@ -165,7 +176,10 @@ def _conform(result: Any, expected: Any) -> Any:
     """Hold a lowering to the shape that export recorded, and round it to the dtype."""
     if isinstance(expected, (list, tuple)):
         return [_conform(item, like) for item, like in zip(result, expected)]
-    if not isinstance(expected, Tensor) or not isinstance(result, Tensor) or _is_dynamic(expected):
+    if isinstance(result, Bounded):
+        padded = primitives.convert(result.padded, expected.dtype)
+        return replace(result, padded=padded)
+    if not isinstance(expected, Tensor) or not isinstance(result, Tensor):
         return result
     if expected.layout != torch.strided:
         raise Unsupported("its result is sparse")
@@ -176,17 +190,13 @@ def _conform(result: Any, expected: Any) -> Any:
     return primitives.convert(result, expected.dtype)
 
 
-def _is_dynamic(example: Any) -> bool:
-    return isinstance(example, Tensor) and not all(isinstance(size, int) for size in example.shape)
-
-
 def _stand_in(tracer: Tracer, example: Any) -> Any:
     if isinstance(example, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return tracer.argument("number", (), scalars.DTYPES[type(example)])
     if not isinstance(example, Tensor):
         return example
     dtype = example.dtype.to_real() if example.is_complex() else example.dtype
-    if _is_dynamic(example) or example.layout != torch.strided or dtype not in primitives.DTYPES:
+    if open_dims(example) or example.layout != torch.strided or dtype not in primitives.DTYPES:
         return _Unknown()
     if example.numel() == 0:
         return torch.empty(example.shape, dtype=example.dtype)

@@ -36,7 +36,7 @@ def emit(op: Any, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype,
     if value is None:
         constant: Tensor = op(*args, **kwargs)
         return constant
-    return value.tracer.record(op, args, kwargs, shape, dtype)
+    return value.tracer.emit(op, args, kwargs, shape, dtype)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -162,10 +162,6 @@ def pad(x: Tensor, dim: int, before: int, after: int, value: Any) -> Tensor:
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     """Reverse along `dims`."""
     dims = sorted(dim for dim in dims if x.dim() and x.shape[dim] > 1)
-    if isinstance(x, Value) and x.tracer.target[:2] == ("stablehlo", "iree"):
-        for dim in dims:  # IREE rejects the linalg that StableHLO's reverse becomes.
-            x = take(x, dim, torch.arange(x.shape[dim] - 1, -1, -1))
-        return x
     return emit(aten.flip.default, (x, dims), x.shape, x.dtype) if dims else x
 
 
@@ -252,7 +248,9 @@ def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def sort(rows: Tensor) -> Tensor:
     """Each row of an int64 matrix, in ascending order."""
-    return emit(sort, (rows,), rows.shape, rows.dtype) if isinstance(rows, Value) else rows.sort().values
+    if not isinstance(rows, Value):
+        return rows.sort().values
+    return emit(sort, (rows,), rows.shape, rows.dtype) if rows.shape[1] > 1 else rows
 
 
 def top(rows: Tensor, count: int) -> Tensor:
@@ -262,7 +260,8 @@ def top(rows: Tensor, count: int) -> Tensor:
     """
     if isinstance(rows, Value):
         return emit(top, (rows, count), [len(rows), count], torch.int32)
-    return rows.argsort(dim=1, descending=True, stable=True)[:, :count].int()
+    bits = rows.view(torch.int32)
+    return torch.where(bits < 0, bits ^ (2**31 - 1), bits).argsort(dim=1, descending=True, stable=True)[:, :count].int()
 
 
 def guard(holds: Tensor, message: str, is_index: bool = False) -> None:

@@ -65,6 +65,10 @@ def check(condition: Tensor, message: str = "an assertion in the model failed") 
     guard(condition.bool(), message)
 
 
+rule(aten._is_all_true.default)(torch.all)
+rule(aten._is_any_true.default)(torch.any)
+
+
 @rule(aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 def checked_at_export(*args: Any, **kwargs: Any) -> None:
     return None

@@ -112,15 +112,23 @@ def is_constant(arguments: Any) -> bool:
 class Tracer:
     """The graph being built, with its constants, random draws and guards."""
 
-    def __init__(self, apply: Callable[[Any, Sequence[Any], dict[str, Any]], Any], target: Target) -> None:
+    def __init__(
+        self,
+        apply: Callable[[Any, Sequence[Any], dict[str, Any]], Any],
+        target: Target,
+        expansions: dict[Any, Callable[..., Tensor]],
+    ) -> None:
         self.apply = apply
         self.target = target
+        self._expansions = expansions
         self.graph = fx.Graph()
         self.constants: dict[fx.Node, Tensor] = {}
         self.draws: dict[fx.Node, Callable[[], Tensor]] = {}
         self.guards: dict[fx.Node, Guard] = {}
         self.place: fx.Node | None = None
         """The captured node that is being lowered."""
+        self.sensitive: set[fx.Node] = set()
+        """The captured nodes whose results must be as exact as eager's."""
         self._known: dict[Any, fx.Node] = {}
 
     @staticmethod
@@ -150,6 +158,18 @@ class Tracer:
         value = self.argument(f"random_{len(self.draws)}", shape, dtype)
         self.draws[value.node] = make
         return value
+
+    def emit(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        """Apply a primitive, in the way that the target needs."""
+        if op not in self._expansions:
+            return self.record(op, args, kwargs, shape, dtype)
+        expansion = self._expansions.pop(op)
+        try:
+            return expansion(*args, **kwargs)
+        finally:
+            self._expansions[op] = expansion
 
     def record(
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int], dtype: torch.dtype

@@ -133,7 +133,7 @@ class _Linalg:
 
     @staticmethod
     def bitcast(site: Site, dtype: Any) -> str:
-        return f"%result = arith.bitcast %arg0 : {site.operands[0]} to {site.results[0]}"
+        return f"%result = tensor.bitcast %arg0 : {site.operands[0]} to {site.results[0]}"
 
     @staticmethod
     def loop(site: Site, condition: str, step: str) -> str:

@@ -2,14 +2,17 @@
 
 from hal_mhlo.rules import (  # noqa: F401
     arithmetic,
+    attention,
     comparisons,
     complex_numbers,
     convolutions,
+    experts,
     fourier,
     indexing,
     linear_systems,
     networks,
     pooling,
+    recurrent,
     reductions,
     resampling,
     scans,

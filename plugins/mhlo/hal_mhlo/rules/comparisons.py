@@ -11,7 +11,7 @@ from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import convert, elementwise, scalar
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.rules.promotion import common_dtype, promoted
+from hal_mhlo.rules.promotion import common_dtype, pointwise, promoted
 
 
 def _comparison(packet: Any) -> None:
@@ -51,20 +51,12 @@ def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 @rule(aten.maximum.default)
 def maximum(a: Any, b: Any) -> Tensor:
-    return _extreme(aten.maximum.default, a, b)
+    return pointwise(aten.maximum.default, a, b)
 
 
 @rule(aten.minimum.default)
 def minimum(a: Any, b: Any) -> Tensor:
-    return _extreme(aten.minimum.default, a, b)
-
-
-def _extreme(op: Any, a: Any, b: Any) -> Tensor:
-    (a, b), dtype = promoted(a, b)
-    result = elementwise(op, a, b)
-    if isinstance(result, Value) and result.tracer.target.lowering == "linalg":
-        result = primitives.where(a.isnan(), a, result)  # That route drops a NaN in the first operand.
-    return convert(result, dtype)
+    return pointwise(aten.minimum.default, a, b)
 
 
 @rule(aten.fmax.default)

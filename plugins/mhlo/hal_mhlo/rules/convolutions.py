@@ -7,10 +7,9 @@ from typing import Sequence
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, narrow, pad
+from hal_mhlo.lowering.primitives import convert, convolve, narrow, pad
 from hal_mhlo.lowering.tracing import Unsupported, aten
 from hal_mhlo.rules.promotion import widen
-from hal_mhlo.targets.convolving import convolve
 
 
 @rule(aten.convolution.default)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import broadcast_shape, expand, guard, narrow, reshape, take
+from hal_mhlo.lowering.primitives import broadcast_shape, expand, guard, narrow, put_rows, reshape, take
+from hal_mhlo.lowering.scalars import as_tensor
 from hal_mhlo.lowering.tracing import Unsupported, Value, aten
 from hal_mhlo.rules.promotion import axis, positions
 
@@ -20,6 +21,20 @@ def checked(index: Tensor, size: int, from_end: bool = False) -> Tensor:
     message = f"an index is out of range for a dimension of size {size}"
     guard((index >= (-size if from_end else 0)) & (index < size), message, is_index=True)
     return (torch.where(index < 0, index + size, index) if from_end else index).clamp(0, size - 1)
+
+
+def span(size: int, start: Any, end: Any) -> tuple[Tensor, Tensor]:
+    """The start and the length of Python's `[start:end]`, either of which may be known only at run time."""
+    bounds = as_tensor(0 if start is None else start), as_tensor(size if end is None else end)
+    first, last = (torch.where(bound < 0, bound + size, bound).clamp(0, size) for bound in bounds)
+    return first, (last - first).clamp(min=0)
+
+
+def start_of(size: int, start: Any, end: Any, length: int) -> Tensor:
+    """Where such a slice starts, which must have this length."""
+    first, found = span(size, start, end)
+    guard(found == length, f"a slice of length {length} does not fit in a dimension of size {size}", is_index=True)
+    return first.clamp(max=size - length)
 
 
 @rule(aten.index_select.default)
@@ -51,6 +66,14 @@ def flat_places(x: Tensor, dim: int, index: Tensor) -> Tensor:
         if other != dim and index.shape[other] > 1:
             places = places + positions(index, other) * math.prod(x.shape[other + 1 :])
     return places
+
+
+def true_places(mask: Tensor, count: int) -> Tensor:
+    """The flat places of a mask's first `count` true elements. Where it has fewer, the rest are 0."""
+    flat = mask.reshape(-1)
+    slots = torch.where(flat, flat.cumsum(0) - 1, count).clamp(max=count)
+    lanes = torch.arange(len(flat)).unsqueeze(1)
+    return put_rows(torch.zeros((), dtype=torch.int64).expand(count + 1, 1), slots, lanes, False)[:count, 0]
 
 
 def corner(source: Tensor, shape: Sequence[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Products, normalizations, activations and attention, kept out of float64."""
+"""Products, normalizations and activations, kept out of float64."""
 
 from __future__ import annotations
 
@@ -111,37 +111,6 @@ def _standardize(x: Tensor, dims: list[int], epsilon: float) -> tuple[Tensor, Te
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
     x = x if weight is None else x * convert(weight, x.dtype).reshape(shape)
     return x if bias is None else x + convert(bias, x.dtype).reshape(shape)
-
-
-@rule(aten.scaled_dot_product_attention.default)
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    is_causal: bool,
-    *,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Tensor:
-    if enable_gqa:
-        key, value = (_share_heads(tensor, query.shape[-3]) for tensor in (key, value))
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = (widen(query) * scale) @ widen(key).transpose(-2, -1)
-    if is_causal:
-        scores = torch.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), scores, -math.inf)
-    if mask is not None:
-        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + widen(mask)
-    # A row that is wholly masked gives zeros, as in eager.
-    peak = scores.amax(-1, keepdim=True)
-    powers = (scores - torch.where(peak == -math.inf, 0, peak)).exp()
-    total = powers.sum(-1, keepdim=True)
-    return convert((powers @ widen(value)) * torch.where(total == 0, 0, total.reciprocal()), query.dtype)
-
-
-def _share_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)
 
 
 @rule(aten._cdist_forward.default)

@@ -25,7 +25,7 @@ def draws_numbers(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return False
     positional, keywords = complete(op, args, kwargs)
     named = {**dict(zip((argument.name for argument in op._schema.arguments), positional)), **keywords}
-    return all(named.get(switch, True) not in (False, 0.0) for switch in ("dropout_p", "train", "training"))
+    return all(named.get(switch, True) not in (False, 0.0) for switch in ("dropout_p", "dropout", "train", "training"))
 
 
 def lower(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> Any:
@@ -43,6 +43,9 @@ def lower(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: dict[str, Any], 
         raise Unsupported("its distribution is known only at run time")
     if expected.numel() == 0:
         return torch.empty(expected.shape, dtype=expected.dtype)
-    blank = tree_map_only(Value, lambda value: torch.empty(value.shape, dtype=value.dtype), args)
+    # The numbers fill memory in order, so where each one lands depends on the strides.
+    blank = tree_map_only(
+        Value, lambda value: torch.empty_strided(value.shape, expected.stride(), dtype=value.dtype), args
+    )
     dtype = expected.dtype  # The default dtype may be another by the time of a call.
     return tracer.draw(lambda: op(*blank, **kwargs).to(dtype), expected.shape, expected.dtype)

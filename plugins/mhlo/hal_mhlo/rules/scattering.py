@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, expand, guard, pad, put_rows, reshape, scalar, take
+from hal_mhlo.lowering.primitives import convert, expand, guard, overwrite, pad, put_rows, reshape, scalar, take, window
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.rules.indexing import corner, flat_places, select
+from hal_mhlo.rules.indexing import corner, flat_places, select, true_places
 from hal_mhlo.rules.promotion import axis, widen
 from hal_mhlo.rules.scans import scan
 
@@ -26,19 +26,29 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
             values = reshape(convert(values, x.dtype), values.shape[max(values.dim() - trailing, 0) :])
             chosen = reshape(mask.bool(), [*mask.shape, *[1] * trailing])
             return torch.where(chosen, x + values if accumulate else values, x)
+        count = values.shape[values.dim() - trailing - 1]
+        guard(mask.bool().sum() == count, f"a mask does not select {count} elements, as its values need")
+        flat = x.flatten(dim, dim + mask.dim() - 1)
+        return index_put(flat, [None] * dim + [true_places(mask.bool(), count)], values, accumulate).view(x.shape)
 
     dims, places, position = select(x, indices)
     if places.numel() == 0:
         return x
-    front = list(range(len(dims)))
-    moved = widen(x).movedim(dims, front)
-    rest = moved.shape[len(dims) :]
-    shape = [*rest[:position], *places.shape, *rest[position:]]
-    rows = expand(reshape(widen(values, x.dtype), values.shape[max(values.dim() - len(shape), 0) :]), shape)
-    rows = rows.movedim(list(range(position, position + places.dim())), list(range(places.dim())))
-    width = math.prod(rest)
-    written = put_rows(moved.reshape(-1, width), places.reshape(-1), rows.reshape(-1, width), accumulate)
-    return convert(written.reshape(moved.shape).movedim(front, dims), x.dtype)
+    # The indexed dimensions are merged where they stand, so a large tensor is not transposed to update a part.
+    together = list(range(position, position + len(dims)))
+    moved = x.movedim(dims, together)
+    before, after = moved.shape[:position], moved.shape[position + len(dims) :]
+    merged = moved.reshape(math.prod(before), -1, math.prod(after))
+    shape = [*before, *places.shape, *after]
+    part = expand(reshape(convert(values, x.dtype), values.shape[max(values.dim() - len(shape), 0) :]), shape)
+    part = part.reshape(len(merged), places.numel(), merged.shape[2])
+    if places.numel() == 1:
+        start = places.reshape(())
+        written = overwrite(merged, 1, start, window(merged, 1, start, 1) + part if accumulate else part)
+    else:
+        rows = torch.arange(len(merged)).unsqueeze(1) * merged.shape[1] + places.reshape(-1)
+        written = put_rows(widen(merged).flatten(0, 1), rows.reshape(-1), widen(part).flatten(0, 1), accumulate)
+    return convert(written, x.dtype).reshape(moved.shape).movedim(together, dims)
 
 
 def scattered(x: Tensor, dim: int, index: Tensor, source: Any) -> tuple[Tensor, Tensor]:
@@ -162,6 +172,6 @@ def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
 def first_nonzeros(x: Tensor, *, size: int, fill_value: int) -> Tensor:
     if x.dim() == 0:
         return torch.empty(size, 0, dtype=torch.int64)
-    found = torch.searchsorted((x != 0).reshape(-1).cumsum(0), torch.arange(1, size + 1)).unsqueeze(1)
+    found, real = true_places(x != 0, size).unsqueeze(1), torch.arange(size).unsqueeze(1) < (x != 0).sum()
     strides = torch.tensor([math.prod(x.shape[dim + 1 :]) for dim in range(x.dim())])
-    return torch.where(found < x.numel(), found // strides % torch.tensor(x.shape), fill_value)
+    return torch.where(real, found // strides % torch.tensor(x.shape), fill_value)

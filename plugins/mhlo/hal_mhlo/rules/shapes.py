@@ -10,8 +10,10 @@ from torch import Tensor
 
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import concatenate, convert, expand, narrow, reshape, scalar, take
-from hal_mhlo.lowering.tracing import Unsupported, Value, aten
+from hal_mhlo.lowering.primitives import concatenate, convert, expand, narrow, overwrite, reshape, scalar, take, window
+from hal_mhlo.lowering.scalars import as_tensor
+from hal_mhlo.lowering.tracing import Value, aten, is_constant
+from hal_mhlo.rules.indexing import checked, start_of
 from hal_mhlo.rules.promotion import axis, positions
 
 
@@ -99,7 +101,7 @@ def slice_of(x: Tensor, dim: int, start: int | None, end: int | None, step: int)
 @rule(aten.select.int)
 def select(x: Tensor, dim: int, index: Any) -> Tensor:
     if isinstance(index, Value):
-        return x.movedim(dim, 0)[index.unsqueeze(0)].squeeze(0)
+        return window(x, axis(x, dim), checked(index, x.shape[dim], from_end=True), 1).squeeze(dim)
     return narrow(x, axis(x, dim), index % x.shape[dim], 1).squeeze(dim)
 
 
@@ -188,21 +190,24 @@ def replace_diagonal(x: Tensor, source: Tensor, offset: int, first: int, second:
 @rule(aten.slice_scatter.default)
 def replace_slice(x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     dim = axis(x, dim)
+    if step == 1 and not is_constant((start, end)):
+        return overwrite(x, dim, start_of(x.shape[dim], start, end, source.shape[dim]), convert(source, x.dtype))
     span = range(x.shape[dim])[start:end:step]
     if not span:
         return x
     source = expand(convert(source, x.dtype), primitives.resized(x, dim, len(span)))
     if step == 1:
-        after = narrow(x, dim, span.stop, x.shape[dim] - span.stop)
-        return concatenate([narrow(x, dim, 0, span.start), source, after], dim)
+        return overwrite(x, dim, torch.tensor(span.start), source)
     offsets = positions(x, dim) - span.start
     inside = (offsets >= 0) & (offsets % step == 0) & (offsets // step < len(span))
     return primitives.where(inside, take(source, dim, (offsets // step).clamp(0, len(span) - 1).flatten()), x)
 
 
 @rule(aten.select_scatter.default)
-def replace_selection(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    if isinstance(index, Value):
-        raise Unsupported("its index is known only at run time")
-    index %= x.shape[dim]
-    return replace_slice(x, source.unsqueeze(axis(x, dim)), dim, index, index + 1, 1)
+def replace_selection(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
+    place = checked(as_tensor(index), x.shape[dim], from_end=True)
+    source = expand(
+        convert(source, x.dtype).unsqueeze(axis(x, dim)) if source.dim() else convert(source, x.dtype),
+        primitives.resized(x, axis(x, dim), 1),
+    )
+    return overwrite(x, axis(x, dim), place, source)

@@ -1,4 +1,4 @@
-"""Sorting and searching. torch-mlir's own sort is not stable, and mishandles NaN."""
+"""Sorting and searching. Equal values keep their order, and NaN is the largest."""
 
 from __future__ import annotations
 
@@ -7,52 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, narrow, take
-from hal_mhlo.lowering.tracing import Unsupported, Value, aten
+from hal_mhlo.lowering.primitives import bitcast, narrow, take
+from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.promotion import axis, promoted, widen
+from hal_mhlo.rules.scans import scan
 
-# Every pair is compared at once. A sorting network would do less work, but XLA takes minutes to compile one.
-_SHORT_ROW, _MAX_PAIRS = 512, 2**26
-_FEW = 16
-_STABLE_IN_EAGER = 16
-
-
-def _precedes(a: Tensor, a_index: Tensor, b: Tensor, b_index: Tensor, descending: bool) -> Tensor:
-    """A total order, in which NaN is the largest value and equals keep their places."""
-    low, high = (b, a) if descending else (a, b)
-    tied = (a == b) | (a.isnan() & b.isnan())
-    return torch.where(tied, a_index < b_index, (low < high) | high.isnan())
+_LOW_HALF = 2**32 - 1
+_FEW = 8
+"""To pick up to one value in this many is quicker than to sort them all."""
 
 
-def _order(rows: Tensor, descending: bool) -> Tensor:
-    """The indices that sort each row of a matrix."""
-    size = rows.shape[1]
-    if size > _SHORT_ROW and rows.numel() * size > _MAX_PAIRS:
-        raise Unsupported(f"on rows as long as {size}")
-    index = torch.arange(size, dtype=torch.int32)
-    before = _precedes(rows.unsqueeze(1), index, rows.unsqueeze(2), index.unsqueeze(1), descending)
-    rank = before.sum(2, dtype=torch.int32)
-    return torch.where(rank.unsqueeze(1) == index.unsqueeze(1), index, 0).sum(2)
+def order(rows: Tensor, descending: bool) -> Tensor:
+    """The indices that sort each row of a matrix in a working dtype.
+
+    A key and its index are sorted as one int64: it is stable, and XLA sorts one array five times as fast as two.
+    """
+    keys, lanes = _as_integers(rows), torch.arange(rows.shape[1])
+    keys = ~keys if descending else keys
+    if keys.dtype == torch.int32:
+        return primitives.sort(keys.long() * 2**32 + lanes) & _LOW_HALF
+    by_low_half = order(((keys & _LOW_HALF) - 2**31).int(), False)
+    return _picked(by_low_half, order((_picked(keys, by_low_half) >> 32).int(), False))
 
 
-def _leading(rows: Tensor, count: int, descending: bool) -> Tensor:
-    """The first `count` indices of `_order`, picked one by one."""
-    size = rows.shape[1]
-    lane, picks = torch.arange(size, dtype=torch.int32), []
-    free = torch.ones(rows.shape, dtype=torch.bool)
-    for _ in range(count):
-        if descending:
-            best = torch.where(free, rows, -torch.inf).amax(1, keepdim=True)
-        else:
-            numbers = free & ~rows.isnan()
-            best = torch.where(
-                numbers.any(1, keepdim=True), torch.where(numbers, rows, torch.inf).amin(1, keepdim=True), torch.nan
-            )
-        matches = free & ((rows == best) | (rows.isnan() & best.isnan()))
-        picks.append(torch.where(matches, lane, size - 1).amin(1, keepdim=True))
-        free = free & (lane != picks[-1])
-    return torch.cat(picks, 1).long()
+def _as_integers(rows: Tensor) -> Tensor:
+    """In the same order as the values."""
+    if not rows.is_floating_point():
+        return rows
+    bits = bitcast(rows, torch.int32 if rows.dtype == torch.float32 else torch.int64)
+    largest = torch.iinfo(bits.dtype).max
+    return torch.where(rows.isnan(), largest, torch.where(bits < 0, -(bits & largest), bits))
+
+
+def _picked(rows: Tensor, index: Tensor) -> Tensor:
+    return take(rows.reshape(-1), 0, index + torch.arange(len(rows)).unsqueeze(1) * rows.shape[1])
 
 
 def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tuple[Tensor, Tensor]:
@@ -60,42 +50,46 @@ def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tu
     if x.dim() == 0:
         return x, torch.tensor(0)
     moved = x.movedim(dim, -1)
-    rows = widen(moved).reshape(-1, x.shape[dim])
-    few = rows.is_floating_point() and 0 < start + count <= _FEW and rows.shape[1] > _FEW
-    index = narrow(_leading(rows, start + count, descending) if few else _order(rows, descending), 1, start, count)
-    values = take(rows.reshape(-1), 0, index + torch.arange(len(rows)).unsqueeze(1) * rows.shape[1])
-    shape = [*moved.shape[:-1], count]
-    return convert(values, x.dtype).view(shape).movedim(-1, dim), index.view(shape).movedim(-1, dim)
-
-
-def _refuse_likely_ties(x: Tensor, remedy: str = "") -> None:
-    """Which of equal values eager picks is an accident of its algorithm, and coarse types are full of equals."""
-    place = x.tracer.place if isinstance(x, Value) else None
-    uses_indices = place is not None and any(user.args[1:] != (0,) and user.users for user in place.users)
-    if uses_indices and x.dtype not in (torch.float32, torch.float64):
-        raise Unsupported(f"among equal {x.dtype} values, its indices would differ from eager's{remedy}")
+    rows = moved.reshape(-1, x.shape[dim])
+    wide = widen(rows)
+    if wide.dtype == torch.float32 and 0 < (start + count) * _FEW <= rows.shape[1]:
+        # One NaN and one zero, and then the order of the bits is that of the values.
+        keys = torch.where(wide.isnan(), torch.nan, torch.where(wide == 0, 0, wide))
+        flipped = bitcast(bitcast(keys, torch.int32) ^ -(2**31), torch.float32)
+        index = primitives.top(keys if descending else flipped, start + count).long()
+    else:
+        index = order(wide, descending)
+    index, shape = narrow(index, 1, start, count), [*moved.shape[:-1], count]
+    return _picked(rows, index).view(shape).movedim(-1, dim), index.view(shape).movedim(-1, dim)
 
 
 @rule(aten.sort.default, aten.sort.stable)
 def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
-    size = x.shape[dim] if x.dim() else 1
-    if not stable and size > _STABLE_IN_EAGER:
-        _refuse_likely_ties(x, "; pass stable=True")
-    return _ranked(x, dim, 0, size, descending)
+    return _ranked(x, dim, 0, x.shape[dim] if x.dim() else 1, descending)
 
 
 @rule(aten.topk.default)
 def top(x: Tensor, count: int, dim: int, largest: bool, in_order: bool) -> tuple[Tensor, Tensor]:
-    if not in_order and count > 1:
-        raise Unsupported("with sorted=False, its order would differ from eager's")
-    _refuse_likely_ties(x)
     return _ranked(x, dim, 0, count, largest)
 
 
 @rule(aten.kthvalue.default)
 def kth_value(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
-    _refuse_likely_ties(x)
     return tuple(part if keepdim else part.squeeze(dim) for part in _ranked(x, dim, k - 1, 1, False))
+
+
+@rule(aten.mode.default)
+def commonest(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    """The smallest of the commonest values, and the last place that has it."""
+    if x.dim() == 0:
+        return x, torch.tensor(0)
+    values, index = sort(x.movedim(dim, -1))
+    lanes = torch.arange(x.shape[dim])
+    starts = torch.where(values != values.roll(1, -1), lanes, 0)
+    (run_start,) = scan([starts], x.dim() - 1, lambda a, b: [torch.maximum(a[0], b[0])])
+    end = (lanes - run_start).argmax(-1, keepdim=True)
+    picked = (part.gather(-1, end).movedim(-1, dim) for part in (values, index))
+    return tuple(part if keepdim else part.squeeze(dim) for part in picked)
 
 
 def _median(packet: Any, skip_nan: bool) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 from torch import Tensor
 
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.preparing import is_fixed, prepared
 from hal_mhlo.lowering.primitives import concatenate, matmul, narrow, pad, permute, reshape
-from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.lowering.tracing import Tracer, Value, aten
 from hal_mhlo.targets import winograd
+from hal_mhlo.targets.expansions import expands
 
 _SMALL_IMAGE = 256
 """Up to this many output pixels, copying patches costs less than XLA's convolution loses."""
@@ -18,19 +19,26 @@ _MANY_CHANNELS = 32
 _MANY_TAPS = 25
 
 
+@expands(aten.convolution.default, lambda target: target.is_xla_cpu)
 def convolve(
-    x: Tensor, kernel: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+    x: Tensor,
+    kernel: Tensor,
+    bias: None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    *rest: Any,
 ) -> Tensor:
-    """As `primitives.convolve`. Elsewhere than on XLA's CPU, it is that."""
-    if not isinstance(x, Value) or not x.tracer.target.is_xla_cpu or not kernel.numel():
+    groups, tracer = rest[-1], Tracer.current()
+    if not isinstance(x, Value) or not kernel.numel():
         return primitives.convolve(x, kernel, stride, padding, dilation, groups)
     outputs, channels, *taps = kernel.shape
     sizes = primitives.convolved_sizes(x, kernel, stride, padding, dilation)
     image, count = permute(x, [0, 2, 3, 1]), taps[0] * taps[1]
     wide = groups == 1 and channels >= _MANY_CHANNELS and count <= _MANY_TAPS
     dense = wide and [*taps, *stride, *dilation] == [3, 3, 1, 1, 1, 1] and outputs >= _MANY_CHANNELS
-    algorithm = winograd.algorithm_for(len(x), sizes, x.tracer.target.bfloat16)
-    if dense and algorithm and x.tracer.target.winograd and is_fixed(kernel):
+    algorithm = winograd.algorithm_for(len(x), sizes, tracer.target.bfloat16)
+    if dense and algorithm and tracer.target.winograd and is_fixed(kernel) and tracer.place not in tracer.sensitive:
         return permute(algorithm(image, kernel, padding, sizes), [0, 3, 1, 2])
     if groups == 1 and [*taps, *padding] == [*stride, 0, 0] and [*dilation] == [1, 1]:
         patches = _tiles(image, taps, sizes)

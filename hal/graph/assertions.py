@@ -1,0 +1,94 @@
+"""A model's assertions on values, such as `if not valid.all(): raise ...`, as checks in its graph.
+
+Python asks a tensor for its truth, which tracing cannot give. But where one answer can only lead to a `raise`, the
+graph may take the other, and check it at run time.
+"""
+
+from __future__ import annotations
+
+import dis
+from types import FrameType
+from typing import ContextManager, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from hal.model.isolation import patched
+
+_BETWEEN = ("__torch_function__", "handle_torch_function")
+_ENDS = ("RETURN", "YIELD")
+_NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAISE")
+
+
+class Assertion(NamedTuple):
+    """The answer that does not raise, and the error's words."""
+
+    holds: bool
+    message: str
+
+    def check(self, condition: Tensor | torch.SymBool) -> bool:
+        """Add it to the graph, and give Python that answer."""
+        truth = condition if isinstance(condition, Tensor) else torch.scalar_tensor(condition, dtype=torch.bool)
+        torch.ops.aten._assert_async.msg(truth != 0 if self.holds else truth == 0, self.message)
+        return self.holds
+
+
+def asserting_on_numbers() -> ContextManager[None]:
+    """For `assert x.sum().item() > 0`, where no tensor is asked."""
+    decide = torch.SymBool.__bool__
+
+    def truth(condition: torch.SymBool) -> bool:
+        try:
+            return decide(condition)
+        except GuardOnDataDependentSymNode as error:
+            assertion = assertion_at(error.__traceback__ and error.__traceback__.tb_frame.f_back)
+            if assertion is None:
+                raise
+        return assertion.check(condition)
+
+    return patched(torch.SymBool, "__bool__", truth)
+
+
+def assertion_at(frame: FrameType | None) -> Assertion | None:
+    """The one that the frame is making, if that is why it asks for a truth value."""
+    while frame is not None and frame.f_code.co_name in _BETWEEN:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    code = list(dis.get_instructions(frame.f_code))
+    jump = next(
+        i
+        for i, each in enumerate(code)
+        if each.offset >= frame.f_lasti and each.opname != "TO_BOOL" and each.opname != "EXTENDED_ARG"
+    )
+    name = code[jump].opname
+    if not name.startswith("POP_JUMP") or not name.endswith(("TRUE", "FALSE")):
+        return None
+    places = {each.offset: index for index, each in enumerate(code)}
+    sides = {name.endswith("TRUE"): places[code[jump].argval], name.endswith("FALSE"): jump + 1}
+    raising = {answer: _raising(code, places, start) for answer, start in sides.items()}
+    for answer, path in raising.items():
+        if path and not raising[not answer]:
+            words = [
+                each.argval.strip() for each in path if each.opname == "LOAD_CONST" and isinstance(each.argval, str)
+            ]
+            return Assertion(
+                not answer, ": ".join(filter(None, ["an assertion in the model failed", " ... ".join(words)]))
+            )
+    return None
+
+
+def _raising(code: list[dis.Instruction], places: dict[int, int], start: int) -> list[dis.Instruction]:
+    """All that can run from `start`; or nothing, if that may end other than by raising."""
+    reached, pending = set(), [start]
+    while pending:
+        index = pending.pop()
+        name = code[index].opname
+        if name.startswith(_ENDS):
+            return []
+        if index not in reached and name != "RAISE_VARARGS":
+            pending += [places[code[index].argval]] if code[index].opcode in (*dis.hasjrel, *dis.hasjabs) else []
+            pending += [] if name.startswith(_NO_FALLING_THROUGH) else [index + 1]
+        reached.add(index)
+    return [code[index] for index in sorted(reached)]

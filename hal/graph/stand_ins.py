@@ -1,0 +1,57 @@
+"""Operators that take the place of ATen's while a model is traced, and give it back afterwards."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Container
+
+import torch
+from torch import Tensor, fx
+
+from hal.torch_internals import schema_of
+
+_LIBRARY = torch.library.Library("hal", "FRAGMENT")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def _results_of_layers(op: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """PyTorch works out a recurrent layer's shapes by tracing each of its steps. One step tells as much."""
+    time = int(arguments[-1])
+    output, *states = op(x.narrow(time, 0, 1), *arguments)
+    sequence = output.new_empty(x.shape[time], x.shape[1 - time], output.shape[2])
+    return sequence.transpose(0, time), *states
+
+
+for _name in _RECURRENT:
+    _op = getattr(torch.ops.aten, _name).input
+    _LIBRARY.define(_name + schema_of(_op))
+    _LIBRARY.impl(_name, _op, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hal::{_name}", functools.partial(_results_of_layers, _op), lib=_LIBRARY)
+
+
+def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
+    """What to trace for each function, unless its operator is to be decomposed anyway."""
+    kept = {name: op for name in _RECURRENT if (op := getattr(torch.ops.aten, name).input) not in decomposed}
+    return {
+        function: functools.partial(_layers, function, getattr(torch.ops.hal, name).default)
+        for name, op in kept.items()
+        for function in (op, getattr(torch, name))
+    }
+
+
+def _layers(function: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:
+    """Not for packed sequences, whose fourth argument is the weights, nor where dropout draws numbers."""
+    plain = not kwargs and isinstance(args[3], bool) and not (args[5] and args[6])
+    return (stand_in if plain else function)(*args, **kwargs)
+
+
+def restore_operators(module: fx.GraphModule) -> None:
+    """Also the one that libraries trace for a grouped product, since ATen's can be traced only in bfloat16."""
+    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for node in part.graph.nodes:
+            namespace, name, *_ = f"{node.target}.".split(".")
+            if namespace == "hal" and name in _RECURRENT:
+                node.target = getattr(torch.ops.aten, name).input
+            elif name == "grouped_mm_fallback" and hasattr(torch.ops.aten, "_grouped_mm"):
+                node.target = torch.ops.aten._grouped_mm.default
+        part.recompile()

@@ -1,0 +1,125 @@
+"""Attention: at once where its scores are few, and otherwise in blocks, by the online softmax of FlashAttention."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from hal_mhlo.lowering.control import repeat
+from hal_mhlo.lowering.dispatch import rule
+from hal_mhlo.lowering.primitives import broadcast_shape, convert, overwrite, window
+from hal_mhlo.lowering.tracing import aten
+from hal_mhlo.rules.promotion import widen
+
+_MOST_AT_ONCE = 2**22
+_BLOCK = 512
+_BLOCK_SCORES = 2**19
+"""Heads share a step up to this many scores, which then stay in the cache."""
+
+
+@rule(aten.scaled_dot_product_attention.default)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (_share_heads(tensor, query.shape[-3]) for tensor in (key, value))
+    scaled = widen(query) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    batch = broadcast_shape(*(tensor.shape[:-2] for tensor in (query, key, value)))
+    rows, columns = query.shape[-2], key.shape[-2]
+    if math.prod(batch) * rows * columns <= _MOST_AT_ONCE:
+        visible = torch.ones(rows, columns, dtype=torch.bool).tril() if is_causal else None
+        scores = _masked(scaled @ widen(key).mT, visible, mask)
+        powers = (scores - _shift(scores.amax(-1, keepdim=True))).exp()
+        return convert(_normalized(powers @ widen(value), powers.sum(-1, keepdim=True)), query.dtype)
+    operands = [_by_head(tensor.expand(*batch, -1, -1), batch) for tensor in (scaled, key, value)]
+    result = _in_blocks(operands, None if mask is None else _by_head(mask, batch), is_causal)
+    return convert(result.view(*batch, rows, -1), query.dtype)
+
+
+def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool) -> Tensor:
+    """All are [batch, heads, rows, columns]. A last block that would not fit overlaps the one before it."""
+    query, key, value = operands
+    (batch, heads, rows, _), columns = query.shape, key.shape[2]
+    tall, wide = _even_block(rows), _even_block(columns)
+    group = max(size for size in range(1, max(_BLOCK_SCORES // (tall * wide), 1) + 1) if heads % size == 0)
+    bands = -(-rows // tall)
+
+    def band(index: Tensor, results: list[Tensor]) -> list[Tensor]:
+        first_head, top = index // bands * group, (index % bands * tall).clamp(max=rows - tall)
+        these = [(0, first_head // heads, 1), (1, first_head % heads, group)]
+        queries = _block(query, *these, (2, top, tall))
+
+        def step(index: Tensor, state: list[Tensor]) -> list[Tensor]:
+            peak, total, weighted = state
+            left = (index * wide).clamp(max=columns - wide)
+            keys, values = (widen(_block(tensor, *these, (2, left, wide))) for tensor in (key, value))
+            column = left + torch.arange(wide)
+            scores = _masked(
+                queries @ keys.mT,
+                column >= index * wide if columns % wide else None,
+                column <= top + torch.arange(tall)[:, None] if is_causal else None,
+                None if mask is None else _block(mask, *these, (2, top, tall), (3, left, wide)),
+            )
+            higher = torch.maximum(peak, scores.amax(-1, keepdim=True))
+            powers, decay = (scores - _shift(higher)).exp(), (peak - _shift(higher)).exp()
+            return [higher, total * decay + powers.sum(-1, keepdim=True), weighted * decay + powers @ values]
+
+        zeros = torch.zeros((), dtype=query.dtype).expand(1, group, tall, 1)
+        seen = (top + tall).clamp(max=columns) if is_causal else columns
+        start = [zeros - math.inf, zeros, zeros.expand(-1, -1, -1, value.shape[3])]
+        _, total, weighted = repeat((seen + wide - 1) // wide, step, start)
+        return [overwrite(results[0], 0, index, _normalized(weighted, total))]
+
+    count = batch * heads // group * bands
+    (blocks,) = repeat(count, band, [torch.zeros((), dtype=query.dtype).expand(count, group, tall, value.shape[3])])
+    joined = blocks.unflatten(0, (-1, bands)).transpose(1, 2).flatten(2, 3)
+    whole = (bands - 1) * tall
+    return joined if rows % tall == 0 else torch.cat([joined[:, :, :whole], joined[:, :, whole - rows :]], 2)
+
+
+def _even_block(size: int) -> int:
+    return -(-size // -(-size // _BLOCK))
+
+
+def _block(x: Tensor, *windows: tuple[int, Tensor, int]) -> Tensor:
+    """A dimension that broadcasts stays whole."""
+    for dim, start, count in windows:
+        x = window(x, dim, start, min(count, x.shape[dim]))
+    return x
+
+
+def _by_head(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """In four dimensions, with all before the heads merged."""
+    x = x.reshape([1] * (max(len(batch), 2) + 2 - x.dim()) + list(x.shape))
+    return (x if math.prod(x.shape[:-3]) == 1 else x.expand(*batch[:-1], -1, -1, -1)).flatten(0, -4)
+
+
+def _masked(scores: Tensor, *masks: Tensor | None) -> Tensor:
+    for mask in masks:
+        if mask is not None:
+            scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + widen(mask)
+    return scores
+
+
+def _shift(peak: Tensor) -> Tensor:
+    return torch.where(peak == -math.inf, 0, peak)
+
+
+def _normalized(weighted: Tensor, total: Tensor) -> Tensor:
+    """A row that is wholly masked gives zeros, as in eager."""
+    return weighted * torch.where(total == 0, 0, total.reciprocal())
+
+
+def _share_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)

@@ -1,0 +1,45 @@
+"""Finding the results in which even the smallest error can make a large one."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import Tensor, fx
+
+_JUMPS = frozenset({"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "fmod", "remainder", "floor_divide"})
+_POLES = frozenset({"reciprocal", "rsqrt", "sqrt", "log", "log2", "log10"})
+_ACTIVATIONS = "elu celu mish softplus _prelu_kernel hardswish hardsigmoid leaky_relu"
+SMOOTH = [getattr(torch.ops.aten, name).default for name in _ACTIVATIONS.split()]
+"""Export must keep these whole, or the comparisons inside them would be taken for jumps."""
+
+
+def sensitive_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """All that is compared, rounded or ranked further on; and what is divided by, element for element."""
+    exact: set[fx.Node] = set()
+    divisors: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+        if node in exact or _jumps(node, name):
+            exact.update(node.all_input_nodes)
+        elif name in _POLES or (node in divisors and _keeps_elements(node)):
+            divisors.update(node.all_input_nodes)
+        elif name == "div" and isinstance(node.args[1], fx.Node):
+            divisors.add(node.args[1])
+    return exact | divisors
+
+
+def _jumps(node: fx.Node, name: str) -> bool:
+    """An integer or a boolean that is made from floats is a jump, whichever operator makes it."""
+    value = node.meta.get("val")
+    if node.target is operator.getitem and not node.users:
+        return False
+    discrete = isinstance(value, torch.SymFloat) or (
+        isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+    )
+    opaque = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return discrete or opaque or name in _JUMPS or "quantize" in name or bool(node.kwargs.get("rounding_mode"))
+
+
+def _keeps_elements(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False) or torch.Tag.pointwise in getattr(node.target, "tags", ())
