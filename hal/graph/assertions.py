@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dis
 from types import FrameType
-from typing import ContextManager, NamedTuple
+from typing import Any, Callable, ContextManager, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Assertion(NamedTuple):
     holds: bool
     message: str
 
-    def check(self, condition: Tensor | torch.SymBool) -> bool:
+    def check(self, condition: Any) -> bool:
         """Add it to the graph, and give Python that answer."""
         truth = condition if isinstance(condition, Tensor) else torch.scalar_tensor(condition, dtype=torch.bool)
         torch.ops.aten._assert_async.msg(truth != 0 if self.holds else truth == 0, self.message)
@@ -36,7 +36,7 @@ class Assertion(NamedTuple):
 
 def asserting_on_numbers() -> ContextManager[None]:
     """For `assert x.sum().item() > 0`, where no tensor is asked."""
-    decide = torch.SymBool.__bool__
+    decide: Callable[[torch.SymBool], bool] = torch.SymBool.__bool__
 
     def truth(condition: torch.SymBool) -> bool:
         try:

@@ -8,6 +8,7 @@ from hal.plugin import Request, Workspace, stage
 from hal_mhlo import availability
 from hal_mhlo.executable import MhloExecutable
 from hal_mhlo.interface import Interface
+from hal_mhlo.lowering.control import control
 from hal_mhlo.lowering.interpreter import lower_request
 from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.options import device_of, route_of
@@ -27,9 +28,9 @@ def compile_request(request: Request) -> MhloExecutable:
         with stage("torch-mlir"):
             aliases = interface.positions(request.carried) if route.runtime == "xla" else None
             text = importing.import_graph(graph, route.lowering, aliases)
-            # StableHLO's scatter does not survive half a conversion, so IREE lowers such a program itself.
-            scatters = graph.find_nodes(op="call_function", target=aten.index_put.default)
-            dialect = route.lowering if route.runtime == "xla" or scatters else "linalg"
+            # linalg has no scatter and no control flow, so IREE lowers a program with those itself.
+            beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
+            dialect = route.lowering if route.runtime == "xla" or beyond_linalg else "linalg"
             module = tools.lower(workspace, text, route.lowering, dialect)
         with stage(route.runtime):
             code = runtime_class(route.runtime).build(workspace, module, device_of(request))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hal_mhlo.lowering.dispatch import complete, rule
@@ -45,7 +45,7 @@ class Bounded:
     padded: Tensor
     dim: int
     size: Tensor
-    origin: fx.Node | None
+    origin: Any
     """The captured node whose result was the first to have this size."""
 
     def filled(self, value: Any) -> Tensor:

@@ -63,7 +63,7 @@ def _register(op: Any, cell: Cell) -> None:
         sequence, finals, directions = widen(x.transpose(0, int(batch_first))), [], 1 + bidirectional
         share = len(weights) // (depth * directions)
         for layer in range(depth):
-            outputs = []
+            outputs: list[Tensor] = []
             for index in range(layer * directions, (layer + 1) * directions):
                 own, start = weights[index * share :][:share], [widen(state[index]) for state in states]
                 final, output = _run(cell, sequence, start, [*map(widen, own)], biased, reverse=bool(outputs))

@@ -26,8 +26,9 @@ _FLAGS = [
     # Reductions in transformers need more than the default.
     "--iree-llvmcpu-stack-allocation-limit=1048576",
 ]
-# What linalg has no word for stays in another dialect, which IREE must be told of.
-_BEYOND_LINALG = ("tm_tensor.scatter", "stablehlo.scatter", "stablehlo.while", "stablehlo.if")
+_CONTROL = ("stablehlo.while", "stablehlo.if", "scf.while", "scf.if")
+# IREE moves allocations past the structured loops that use them, and then rejects its own program.
+_AS_JUMPS = "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))"
 _TYPES = rt.HalElementType
 _ELEMENT_TYPES = {
     torch.float64: _TYPES.FLOAT_64,
@@ -67,9 +68,12 @@ class IreeRuntime:
 
         (workspace.path / "program.mlir").write_text(str(module))
         tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
-        dialects = (name.partition(".")[0] for name in _BEYOND_LINALG if operations(module, name))
-        input_type = next(dialects, "none")
-        command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={input_type}", *_FLAGS]
+        # A program with what linalg lacks comes in another dialect, and IREE must be told which.
+        outermost = {operation.operation.name for operation in operations(module, "func.func")[0].regions[0].blocks[0]}
+        beyond = "stablehlo" if any(name.startswith("stablehlo.") for name in outermost) else "none"
+        dialect = "tm_tensor" if operations(module, "tm_tensor.scatter") else beyond
+        command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={dialect}", *_FLAGS]
+        command += [_AS_JUMPS] if outermost.intersection(_CONTROL) else []
         run_mlir_tool(workspace, "iree-compile", command)
         return (workspace.path / "program.vmfb").read_bytes()
 
