@@ -44,6 +44,7 @@ class Report:
     verified: bool | None = None
     """True, or None with a `reason`. A model that disagrees with eager is never returned."""
     reason: str | None = None
+    """Why values were not compared: all of them, or some that hang on ties."""
     max_abs_error: float | None = None
     max_scaled_error: float | None = None
     second_input: str | None = None
@@ -91,7 +92,8 @@ class Report:
         if not self.verified:
             return f"no: {self.reason}"
         noise = f"; eager itself is within {self.eager_error:.2g} of float32" if self.eager_error else ""
-        return f"yes: within {self.max_abs_error:.2g} of eager ({self.max_scaled_error:.2g} of a typical value){noise}"
+        verdict = f"yes: within {self.max_abs_error:.2g} of eager ({self.max_scaled_error:.2g} of a typical value)"
+        return verdict + noise + (f"; but {self.reason}" if self.reason else "")
 
     def _fallback(self) -> str:
         arithmetic, operators = (min(int(share * 100), 99) for share in (self.arithmetic_share, self.compiled_share))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from functools import partial
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from hal.api.compiled import CompiledModel, compile
 from hal.errors import summarize
 from hal.model.tensors import spec_of
 from hal.model.tree import Flattener, paths
-from hal.verify.tolerance import TOLERANCES, coarsest, compare, is_rounding, numbers
+from hal.verify.ties import settle
+from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_rounding, numbers
 
 
 class Wrong(AssertionError):
@@ -52,16 +54,20 @@ class Subject:
 
     def agrees(self, model: Callable[..., Any], *calls: tuple[Any, ...]) -> None:
         """Compile for the first call; then each call's result, and what it mutates, must be eager's."""
-        eager, expectations = copy.deepcopy(model), []
-        for arguments in map(copy.deepcopy, calls):
+        unused, eager, expectations = copy.deepcopy(model), copy.deepcopy(model), []
+        for call in calls:
             try:
-                with torch.no_grad():
-                    expectations.append(copy.deepcopy((eager(*arguments), arguments, _buffers(eager))))
+                expectations.append(copy.deepcopy(_outcome(eager, [call])))
             except (RuntimeError, NotImplementedError) as error:
                 raise Excluded(f"eager PyTorch cannot run it here: {summarize(error)}") from error
         compiled = self.compile(model, calls[0])
-        for arguments, expected in zip(map(copy.deepcopy, calls), expectations):
-            expect((compiled(*arguments), arguments, _buffers(model)), expected, "(result, arguments, buffers)")
+
+        def replay(count: int) -> Any:
+            return _outcome(copy.deepcopy(unused), calls[:count])
+
+        for count, (arguments, expected) in enumerate(zip(map(copy.deepcopy, calls), expectations), 1):
+            actual = compiled(*arguments), arguments, _buffers(model)
+            expect(actual, expected, "(result, arguments, buffers)", eager=partial(replay, count))
 
     def close(self) -> None:
         """Release everything that was compiled."""
@@ -78,22 +84,40 @@ class Case:
     basic: bool = False
 
 
-def expect(actual: Any, expected: Any, name: str = "result", precise: Any = None) -> None:
+def expect(
+    actual: Any, expected: Any, name: str = "result", precise: Any = None, eager: Callable[[], Any] | None = None
+) -> None:
     """Raise `Wrong` unless structure, shapes, dtypes and values agree.
 
     With eager's `precise` result in a finer type, a value may be about as far from that as `expected` is.
+    With `eager`, which computes `expected` again, any valid choice among equals will do.
     """
-    got, want, finer = Flattener(), Flattener(), Flattener()
+    got, want = Flattener(), Flattener()
     structure = want.visit(expected)
     if got.visit(actual) != structure:
         raise Wrong(f"{name} is {actual!r:.200}, but eager gives {expected!r:.200}")
-    finer.visit(expected if precise is None else precise)
     names = [path for path, node in paths(structure, name) if node.kind == "tensor"]
-    for path, mine, theirs, exact in zip(names, got.tensors, want.tensors, finer.tensors):
+    try:
+        _expect_tensors(names, got.tensors, want.tensors, _tensors(precise))
+    except Wrong:
+        settled = eager and settle(lambda: _tensors(eager()), got.tensors, _compare)
+        if not settled:
+            raise
+        # The precise result made eager's own choices, so it speaks only for the tensors that are still the same.
+        finer = [
+            new if _compare(new, old).wrong else exact
+            for new, old, exact in zip(settled.expected, want.tensors, _tensors(precise))
+        ]
+        _expect_tensors(names, settled.actual, settled.expected, finer)
+
+
+def _expect_tensors(
+    names: Sequence[str], actual: Sequence[Tensor], expected: Sequence[Tensor], precise: Sequence[Tensor]
+) -> None:
+    for path, mine, theirs, exact in zip(names, actual, expected, precise or expected):
         require(spec_of(mine) == spec_of(theirs), f"{path} is {spec_of(mine)}, but eager gives {spec_of(theirs)}")
-        working = coarsest([theirs.dtype])
-        difference = compare(mine, theirs, TOLERANCES[working], None)
-        if difference.wrong and (precise is None or not is_rounding(mine, theirs, exact, working, ())):
+        difference = _compare(mine, theirs)
+        if difference.wrong and (exact is theirs or not is_rounding(mine, theirs, exact, coarsest([theirs.dtype]), ())):
             at = difference.worst
             values = f"at {list(at)} it is {numbers(mine)[at].item():.7g}, not {numbers(theirs)[at].item():.7g}"
             raise Wrong(f"{path} has {difference.wrong} wrong values: {values}")
@@ -103,6 +127,24 @@ def require(condition: object, problem: str) -> None:
     """Raise `Wrong` unless the condition holds."""
     if not condition:
         raise Wrong(problem)
+
+
+def _compare(actual: Tensor, expected: Tensor) -> Difference:
+    return compare(actual, expected, TOLERANCES[coarsest([expected.dtype])], None)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    flattener = Flattener()
+    flattener.visit(tree)
+    return flattener.tensors
+
+
+def _outcome(model: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Any:
+    """After these calls in eager PyTorch: the last one's result and arguments, and the buffers."""
+    with torch.no_grad():
+        for arguments in map(copy.deepcopy, calls):
+            result = model(*arguments)
+    return result, arguments, _buffers(model)
 
 
 def _buffers(model: object) -> dict[str, Tensor]:

@@ -44,6 +44,10 @@ class _Sample:
         """Copies that keep their strides."""
         return [copy.deepcopy(tensor) for tensor in self.tensors]
 
+    def eager(self) -> Any:
+        """Eager's result."""
+        return self(*self.fresh())
+
 
 def cases(dtypes: Sequence[str]) -> list[Case]:
     """A case for each operator that the CPU has in each dtype."""
@@ -92,7 +96,7 @@ def _deterministic_samples(info: Any, dtype: torch.dtype) -> list[_Sample]:
     for given in itertools.islice(info.sample_inputs("cpu", dtype), SAMPLES):
         sample = _Sample(info, given)
         try:
-            sample(*sample.fresh())
+            sample.eager()
         except Exception:
             continue
         samples.append(sample)
@@ -109,7 +113,7 @@ def _is_random(sample: _Sample) -> bool:
     if code is not None and "wrapper_set_seed" in code.co_names:
         return True
     before = torch.get_rng_state()
-    sample(*sample.fresh())
+    sample.eager()
     return not torch.get_rng_state().equal(before)
 
 
@@ -130,11 +134,11 @@ def _check(samples: list[_Sample], subject: Subject) -> None:
     compiled = subject.compile(run_all)
     results = compiled(*(sample.fresh() for sample in samples))
     for index, (sample, actual) in enumerate(zip(samples, results)):
-        expected = sample(*sample.fresh())
+        expected = sample.eager()
         try:
             expect(actual, expected, f"sample {index}")
         except Wrong:
-            expect(actual, expected, f"sample {index}", precise=_in_float64(sample))
+            expect(actual, expected, f"sample {index}", precise=_in_float64(sample), eager=sample.eager)
 
 
 def _in_float64(sample: _Sample) -> Any:

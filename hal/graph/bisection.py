@@ -10,10 +10,11 @@ from torch import Tensor, fx
 
 from hal.contract.executable import Executable
 from hal.contract.request import Request
-from hal.errors import HalError, UnsupportedOperatorError
+from hal.errors import CompileTimeoutError, HalError, UnsupportedOperatorError
 from hal.graph.partitioning import Piece, computing, extract, is_static_tensor
 from hal.graph.running import evaluate_all, request_for
-from hal.verify.tolerance import TOLERANCES, coarsest, compare
+from hal.verify.ties import settle
+from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare
 
 
 class Fault(NamedTuple):
@@ -64,6 +65,8 @@ def _fails(
     own = request_for(piece, request, [values[node] for node in piece.inputs])
     try:
         executable = compile(own)
+    except CompileTimeoutError:  # The bisection's time is up, which says nothing of this piece.
+        raise
     except HalError as error:
         return not isinstance(error, UnsupportedOperatorError)
     try:
@@ -77,7 +80,12 @@ def _fails(
         return True
     config = request.config
     rtol = TOLERANCES[coarsest(values[node].dtype for node in piece.nodes if is_static_tensor(node))]
-    return any(
-        compare(a, b, rtol if config.rtol is None else config.rtol, config.atol).wrong
-        for a, b in zip(results, expected)
-    )
+
+    def difference(got: Tensor, want: Tensor) -> Difference:
+        return compare(got, want, rtol if config.rtol is None else config.rtol, config.atol)
+
+    if not any(difference(a, b).wrong for a, b in zip(results, expected)):
+        return False
+    arguments = [*(weight.read(request.module) for weight in piece.graph.weights), *(own.inputs or ())]
+    settled = settle(lambda: piece.graph.module(*arguments), results, difference)
+    return settled is None or any(difference(a, b).wrong for a, b in zip(settled.actual, settled.expected))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hal.model.examples import index_bound
-from hal.torch_internals import OperatorMode, arguments_of
+from hal.torch_internals import OperatorMode
 from hal.verify.tolerance import numbers, scale_of
 
 _HOLES = 0.4
@@ -110,22 +110,10 @@ def _nearby(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return tensor * (1 - noise / 2) if tensor.count_nonzero() else noise
 
 
-class OtherDevice(OperatorMode):
-    """Takes the liberties that a right backend may: it flushes subnormal numbers, and notes any choice among ties."""
-
-    tied = False
+class Flushing(OperatorMode):
+    """Flushes subnormal numbers to zero, as a right backend may."""
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, given = getattr(op, "__name__", ""), {key: value for key, value, _ in arguments_of(op, args, kwargs)}
-        if name.partition(".")[0] in ("topk", "sort", "kthvalue", "median", "mode") and not given.get("stable"):
-            dim = -1 if given.get("dim") is None else given["dim"]
-            ordered = (
-                torch.atleast_1d(args[0])
-                .sort(dim, descending=given.get("largest") is not False)
-                .values.movedim(dim, -1)
-            )
-            ordered = ordered[..., : given["k"] + 1] if name.startswith("topk") else ordered
-            self.tied = self.tied or bool((ordered[..., 1:] == ordered[..., :-1]).any())
         result = op(*args, **kwargs)
         if not isinstance(result, Tensor) or result.dtype != torch.float32 or result.layout != torch.strided:
             return result

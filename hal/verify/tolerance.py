@@ -25,6 +25,8 @@ class Difference:
     scale: float
     wrong: int
     """The number of elements outside the tolerance."""
+    outside: Tensor
+    """Which they are."""
     worst: tuple[int, ...] = ()
 
 
@@ -77,7 +79,7 @@ def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, s
     """Compare tensors of one shape. With `atol` as None it is `rtol` times the scale; `slack` adds to it."""
     actual, expected = numbers(actual), numbers(expected)
     if actual.numel() == 0:
-        return Difference(0.0, 0.0, 0)
+        return Difference(0.0, 0.0, 0, actual.bool())
     if expected.is_floating_point():
         scale = scale_of(expected)
         error = (actual - expected).abs_()
@@ -99,7 +101,7 @@ def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, s
         for size in reversed(error.shape):
             position, index = divmod(position, size)
             worst.insert(0, index)
-    return Difference(float(error.max()), scale, wrong, tuple(worst))
+    return Difference(float(error.max()), scale, wrong, outside, tuple(worst))
 
 
 def is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtype, inputs: Sequence[Tensor]) -> bool:

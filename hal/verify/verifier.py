@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
-from typing import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from hal.errors import HalError, PluginError, VerificationError, summarize
 from hal.model.tensors import agree, name_of_dtype, spec_of
-from hal.verify.samples import DRAWS, Draw, OtherDevice, Sampler
+from hal.verify.samples import DRAWS, Draw, Flushing, Sampler
+from hal.verify.ties import settle
 from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_ordinary, is_rounding, numbers
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -20,12 +21,13 @@ _REDRAWS = 3
 _MAX_SEPARATE_INPUTS = 8
 _NOTABLE = 1e-2
 _RUINED = 0.1
+_TIED = "hang on choices among equals that the results do not show"
 _REMEDY = "try another route or backend; if a difference of this size is acceptable, set rtol and atol"
 
 
 @dataclass
 class Verdict:
-    """What verification found. `verified` is None, with a `reason`, where values could not be compared."""
+    """What verification found. `reason` says which values could not be compared; `verified` is None if that is all."""
 
     verified: bool | None = None
     reason: str | None = None
@@ -53,6 +55,8 @@ class Verifier:
     random: bool
     refusal: str = ""
     """Why eager last rejected a further input."""
+    excused: int = 0
+    """How many values were not compared, since they hang on ties."""
 
     @property
     def coarsest(self) -> torch.dtype:
@@ -67,7 +71,9 @@ class Verifier:
             self._check_kinds(first, self.expected, "the examples")
             return Verdict(reason="the model is random in eval mode, so only shapes and dtypes were compared")
         kept = [result.clone() for result in first]
-        verdict = self._passed(self.judge(first, self.expected, examples, "the examples"))
+        self.excused = 0
+        verdict = self._passed(self._judge_with_ties(first, self.expected, examples, "the examples"))
+        on_examples = self.excused
         unchanged = every = [index for index, tensor in enumerate(examples) if tensor.numel()]
         for draw in DRAWS if every else ():
             try:
@@ -83,7 +89,12 @@ class Verifier:
         names = ", ".join(self.sampler.names[index] for index in unchanged) or "a call without tensors"
         verdict.second_input = f"{'skipped' if unchanged == every else 'partial'}, as {names:.200} did not vary{why}"
         if every and not unchanged:
-            verdict.second_input = "checked"
+            further = self.excused - on_examples
+            verdict.second_input = f"partial, as {further:,} values {_TIED}" if further else "checked"
+        if on_examples:
+            total = sum(result.numel() for result in first)
+            verdict.reason = f"{on_examples:,} of {total:,} values were not compared, as they {_TIED}"
+            verdict.verified = on_examples < total or None
         return verdict
 
     def verify_once(self, run: Run) -> Verdict:
@@ -109,14 +120,12 @@ class Verifier:
     ) -> list[Difference]:
         """Raise unless each result is within its tolerance, or as near to a more precise run as eager is."""
         self._check_kinds(actual, expected, where)
-        overridden = self.rtol is not None or self.atol is not None
         rounding: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
         differences = []
         for index, (got, want) in enumerate(zip(actual, expected)):
-            working = coarsest([want.dtype, *([self.coarsest] if overridden or self._lowered else [])])
-            difference = compare(got, want, TOLERANCES[working] if self.rtol is None else self.rtol, self.atol)
+            working, difference = self._working(want), self._compare(got, want)
             differences.append(difference)
-            if difference.wrong and not overridden:
+            if difference.wrong and not self._overridden:
                 rounding = rounding or self._eager_rounding(inputs, expected)
                 coarse, precise = rounding[0][index], rounding[1][index]
                 # A coarser type somewhere in the model loosens only the results that its rounding reaches.
@@ -130,6 +139,39 @@ class Verifier:
                 rtol = TOLERANCES[working] if self.rtol is None else self.rtol
                 raise self._mismatch(self.output_names[index], where, got, want, difference, rtol)
         return differences
+
+    def _judge_with_ties(
+        self, actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor], where: str
+    ) -> list[Difference]:
+        """Raise unless the results are eager's, with its own choices among equals or with any other valid ones."""
+        try:
+            return self.judge(actual, expected, inputs, where)
+        except VerificationError:
+            settled = settle(lambda: self.eager(inputs, None), actual, self._compare)
+            if settled is None:
+                raise
+        differences = self._under(settled.choices).judge(settled.actual, settled.expected, inputs, where)
+        self.excused += settled.excused
+        return differences
+
+    def _compare(self, got: Tensor, want: Tensor) -> Difference:
+        return compare(got, want, TOLERANCES[self._working(want)] if self.rtol is None else self.rtol, self.atol)
+
+    def _working(self, want: Tensor) -> torch.dtype:
+        return coarsest([want.dtype, *([self.coarsest] if self._overridden or self._lowered else [])])
+
+    def _under(self, mode: Callable[[], Any]) -> Verifier:
+        """One whose eager runs are each inside a new `mode`."""
+
+        def eager(inputs: Sequence[Tensor], precision: torch.dtype | None) -> Sequence[Tensor]:
+            with mode():
+                return self.eager(inputs, precision)
+
+        return replace(self, eager=eager)
+
+    @property
+    def _overridden(self) -> bool:
+        return self.rtol is not None or self.atol is not None
 
     @property
     def _lowered(self) -> bool:
@@ -151,20 +193,25 @@ class Verifier:
             message = f"the compiled model fails on {where} that eager accepts: {error.message}"
             raise VerificationError(message, help="try another route or backend") from error
         try:
-            self.judge(actual, expected, inputs, where)
+            self._judge_with_ties(actual, expected, inputs, where)
         except VerificationError:
             slight = draw.scale > 1 and not any(_differ(a, b, _NOTABLE) for a, b in zip(actual, expected))
-            if not (slight or self._is_unsteady(inputs, expected)):
+            if not (slight or self._is_unsteady(inputs, actual, expected)):
                 raise
             return self.sampler.examples if nearby else self._try(run, draw, seed, nearby=True)
         return inputs
 
-    def _is_unsteady(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-        """Whether drawn values have taken the model to where eager's own answer hangs on ties or on rounding."""
-        with OtherDevice() as device:
-            flushed = self.eager(inputs, None)
+    def _is_unsteady(self, inputs: Sequence[Tensor], actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+        """Whether drawn values have taken the model to where eager's own answer hangs on rounding."""
+        flushing = self._under(Flushing)
+        flushed = flushing.eager(inputs, None)
         pairs = [*zip(flushed, expected), *zip(*reversed(self._eager_rounding(inputs, expected)))]
-        return device.tied or any(_differ(a, b, TOLERANCES[coarsest([self.coarsest, a.dtype])]) for a, b in pairs)
+        if any(_differ(a, b, TOLERANCES[coarsest([self.coarsest, a.dtype])]) for a, b in pairs):
+            return True
+        with contextlib.suppress(VerificationError):  # Flushing makes ties of its own.
+            flushing._judge_with_ties(actual, flushed, inputs, "")
+            return True
+        return False
 
     def _accepted(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
         try:

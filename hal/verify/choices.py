@@ -1,0 +1,167 @@
+"""Running eager PyTorch with other choices among equals, wherever its operators leave the choice open."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.torch_internals import OperatorMode, arguments_of, is_tracing
+from hal.verify.origins import Hint, Origins, Site
+
+_SELECTING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
+_WRITING = ("scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put")
+_OPEN = -1
+_CALL_COST = 2**12
+
+
+class Choices(OperatorMode):
+    """Makes only valid choices. It follows `hints` as far as they are valid, and otherwise the number of the `trial`.
+
+    Trial 0 takes the first of equals, and 1 the last. Later odd trials draw lots. The even ones rotate the equals, so
+    that each comes to each place.
+    """
+
+    def __init__(self, trial: int, hints: Mapping[Site, Hint], origins: Origins | None = None) -> None:
+        super().__init__()
+        self._trial, self._hints, self._origins = trial, hints, origins
+        self._generator = torch.Generator().manual_seed(trial)
+        self._count = 0
+        self.equals = 1
+        """The most that any choice without a hint was made among."""
+        self.cost = _CALL_COST
+        """Of the run, in elements."""
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if is_tracing():
+            return result
+        name = getattr(op, "__name__", "").partition(".")[0].rstrip("_")
+        outputs = [each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, Tensor)]
+        self.cost += _CALL_COST + sum(output.numel() for output in outputs)
+        if self._origins is not None:
+            self._origins.follow(name, op, args, kwargs, result)
+        if name in (*_SELECTING, *_WRITING) and outputs and outputs[0].numel() and args[0].numel():
+            given = {key: value for key, value, _ in arguments_of(op, args, kwargs)}
+            if name in _WRITING and not (given.get("accumulate") or given.get("reduce") or "value" in given):
+                self._write(name, given, result)
+            elif name in _SELECTING and (len(outputs) == 2 or name == "argsort") and not given.get("stable"):
+                self._select(given, outputs)
+        return result
+
+    def _select(self, given: Mapping[str, Any], outputs: Sequence[Tensor]) -> None:
+        """Replace the indices, which are the last output, and any values."""
+        source, dim = torch.atleast_1d(given["self"].detach().cpu()), -1 if given["dim"] is None else given["dim"]
+        shape = source.movedim(dim, -1).shape
+        count, length = source.numel() // shape[-1], shape[-1]
+
+        def by_row(tensor: Tensor) -> Tensor:
+            tensor = tensor.unsqueeze(dim) if 0 < tensor.dim() < source.dim() else tensor
+            return tensor.cpu().reshape(tensor.shape or 1).movedim(dim, -1).reshape(count, -1)
+
+        rows = by_row(source)
+        groups, offsets = _groups(rows), torch.arange(count)[:, None] * length
+        hints = [Hint(*map(by_row, self._hint(output, length))) for output in outputs]
+        indices, known = hints[-1]
+        hinted = torch.where(known & (indices >= 0) & (indices < length), indices + offsets, _OPEN).flatten()
+        hinted[_ranks(hinted) > 0] = _OPEN
+        wanted = groups[by_row(outputs[-1]) + offsets]
+        if given.get("sorted") is False:
+            wanted = self._order(wanted, groups, hinted, hints, given["largest"] is not False)
+        wanted = wanted.flatten()
+        hinted[groups[hinted] != wanted] = _OPEN
+        chosen = self._complete(hinted, known.flatten(), wanted, groups, self._trial).view(count, -1) - offsets
+        for output, new in zip(reversed(outputs), (chosen, rows.gather(1, chosen))):
+            output.detach().copy_(new.view(*shape[:-1], -1).movedim(-1, dim).reshape(output.shape))
+
+    def _order(self, wanted: Tensor, groups: Tensor, hinted: Tensor, hints: Sequence[Hint], largest: bool) -> Tensor:
+        """For a top k that need not be sorted: the group in each place."""
+        values, indices = hints
+        if values.known.all() and not indices.known.all():
+            return wanted.sort().values.gather(1, values.values.argsort().argsort())
+        ordered = wanted.sort(descending=largest).values.flatten()
+        places = torch.full_like(hinted, _OPEN)
+        self._deal(places, hinted != _OPEN, groups[hinted], ordered, 0)
+        rows = torch.arange(len(ordered)) // wanted.shape[1]
+        # Sorted is the likeliest order, whichever end of the equals a backend starts from.
+        return ordered[self._complete(places, indices.known.flatten(), rows, rows, self._trial * (self._trial > 1))]
+
+    def _write(self, name: str, given: Mapping[str, Any], result: Tensor) -> None:
+        """Where several writes go to one place, let one of them win."""
+        targets, values = _writes(name, given)
+        places, groups = targets.unique(return_inverse=True)
+        backends, known = (each.flatten()[places] for each in self._hint(result, 2))
+        if len(places) == len(targets):
+            return
+        wide = torch.promote_types(values.dtype, torch.float64)
+        distances = (values.to(wide) - backends[groups].to(wide)).abs()
+        nearest = distances.masked_fill(_equal(values, backends[groups]), -1).argsort()
+        nearest = nearest[_ranks(groups[nearest]) == 0]
+        hinted = torch.where(known, nearest[groups[nearest].argsort()], _OPEN)
+        winners = self._complete(hinted, known, torch.arange(len(places)), groups, self._trial)
+        result.detach().put_(places.to(result.device), values[winners].to(result.device))
+
+    def _hint(self, output: Tensor, length: int) -> Hint:
+        """What the backend has for the next output that holds a choice."""
+        site, self._count = Site(self._count, output.shape), self._count + 1
+        if self._origins is not None:
+            self._origins.start(site, output, length)
+        return self._hints.get(site) or Hint.blank(output)
+
+    def _complete(self, chosen: Tensor, known: Tensor, wanted: Tensor, groups: Tensor, trial: int) -> Tensor:
+        """Fill the open places. One whose hint was invalid gets the same in every trial, so that the fault shows."""
+        self._deal(chosen, known & (chosen == _OPEN), wanted, groups, 0)
+        self.equals = max(self.equals, self._deal(chosen, chosen == _OPEN, wanted, groups, trial))
+        return chosen
+
+    def _deal(self, chosen: Tensor, places: Tensor, wanted: Tensor, groups: Tensor, trial: int) -> int:
+        """Give each place an unused member of the group that it wants, while any last. Returns the largest group."""
+        unused = torch.ones_like(groups, dtype=torch.bool).index_fill(0, chosen[chosen != _OPEN], False)
+        members, wanted = unused.nonzero().flatten(), wanted[places]
+        if not len(wanted):
+            return 0
+        self.cost += 2**5 * (_CALL_COST + len(members))
+        if trial % 2:
+            members = members[torch.randperm(len(members), generator=self._generator)] if trial > 1 else members.flip(0)
+        ordered, order = groups[members].sort(stable=True)
+        starts, ranks = torch.searchsorted(ordered, wanted), _ranks(wanted)
+        sizes = torch.searchsorted(ordered, wanted, right=True) - starts
+        picks = (starts + (ranks + trial // 2) % sizes.clamp(min=1)).clamp(max=len(members) - 1)
+        chosen[places] = torch.where(ranks < sizes, members[order[picks]], _OPEN)
+        return int(sizes.max())
+
+
+def _writes(name: str, given: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each write's place in the flattened tensor, and its value."""
+    tensor = given["self"]
+    places = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+    if name == "scatter":
+        targets = places.gather(given["dim"], given["index"])
+        values = torch.atleast_1d(given["src"])[tuple(map(slice, torch.atleast_1d(targets).shape))]
+    elif name == "index_copy":
+        targets, values = places.index_select(given["dim"], given["index"]), given["source"]
+    elif name == "put":
+        targets, values = places.take(given["index"]), given["source"]
+    else:
+        targets = places[tuple(slice(None) if index is None else index for index in given["indices"])]
+        values = torch.broadcast_tensors(given["values"], targets)[0]
+    return targets.flatten().cpu(), values.detach().flatten().cpu()
+
+
+def _equal(first: Tensor, second: Tensor) -> Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def _groups(rows: Tensor) -> Tensor:
+    """For each element, flattened, a number that only its equals in its row share. It rises with the value."""
+    ordered, order = rows.sort()
+    starts = torch.ones_like(order)
+    starts[:, 1:] = ~_equal(ordered[:, 1:], ordered[:, :-1])
+    return torch.empty_like(order).scatter(1, order, starts.flatten().cumsum(0).view(order.shape)).flatten()
+
+
+def _ranks(keys: Tensor) -> Tensor:
+    """How many times each key has come before."""
+    ordered, order = keys.sort(stable=True)
+    return torch.empty_like(order).scatter(0, order, torch.arange(len(keys)) - torch.searchsorted(ordered, ordered))

@@ -1,0 +1,87 @@
+"""Ties are not faults: finding the choices among equals with which eager gives a backend's results."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.verify.choices import Choices
+from hal.verify.origins import Hint, Origins, Site
+from hal.verify.tolerance import Difference
+
+Eager = Callable[[], Sequence[Tensor]]
+Compare = Callable[[Tensor, Tensor], Difference]
+
+_FEW_TRIALS, _USUAL_TRIALS = 16, 64
+_BUDGET = 2**30
+"""Elements that all trials together may compute, once there have been a few."""
+
+
+class Settlement(NamedTuple):
+    """The results to compare in place of a backend's and eager's own."""
+
+    actual: Sequence[Tensor]
+    """The backend's, but for the `excused` values, which are eager's."""
+    expected: Sequence[Tensor]
+    choices: Callable[[], Choices]
+    """Makes a mode in which eager chooses so again."""
+    excused: int = 0
+    """How many values differ, but hang on choices of the backend's that its results do not show."""
+
+
+def settle(eager: Eager, actual: Sequence[Tensor], compare: Compare) -> Settlement | None:
+    """After a mismatch: eager's results with valid choices that are nearest the backend's. None if nothing is tied."""
+    origins = Origins()
+    first = Choices(0, {}, origins)
+    results = _run(eager, first, actual)
+    if results is None or first.equals == 1:
+        return None
+    if not any(compare(got, want).wrong for got, want in zip(actual, results)):
+        return Settlement(actual, results, partial(Choices, 0, {}))
+    return _search(eager, actual, compare, origins.hints(results, actual))
+
+
+def _search(eager: Eager, actual: Sequence[Tensor], compare: Compare, hints: Mapping[Site, Hint]) -> Settlement | None:
+    """Adopt the choices that show, and vary the rest: until all agrees, or all that differs has been seen to vary."""
+    adopted = Choices(0, hints)
+    expected = _run(eager, adopted, actual)
+    if expected is None:
+        return None
+    wrong = unexplained = _differences(actual, expected, compare)
+    trials = min(max(2 * adopted.equals, _USUAL_TRIALS), max(_BUDGET // adopted.cost, _FEW_TRIALS))
+    for trial in range(1, trials if adopted.equals > 1 else 1):
+        if not any(mask.any() for mask in unexplained):
+            break
+        results = _run(eager, Choices(trial, hints), actual)
+        if results is None:
+            continue
+        if not any(compare(got, want).wrong for got, want in zip(actual, results)):
+            return Settlement(actual, results, partial(Choices, trial, hints))
+        # A value that this trial gets right varies too, even if by less than the tolerance.
+        varied, missed = _differences(results, expected, compare), _differences(actual, results, compare)
+        unexplained = [mask & ~varies & misses for mask, varies, misses in zip(unexplained, varied, missed)]
+    excused = [was & ~still for was, still in zip(wrong, unexplained)]
+    held = [
+        torch.where(mask, want.cpu(), got.cpu()) if mask.any() else got
+        for mask, got, want in zip(excused, actual, expected)
+    ]
+    return Settlement(held, expected, partial(Choices, 0, hints), sum(int(mask.sum()) for mask in excused))
+
+
+def _run(eager: Eager, choices: Choices, like: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """None if the model fails with these choices, or its results are of another kind."""
+    with contextlib.suppress(Exception):
+        with choices:
+            results = eager()
+        if [(each.shape, each.dtype) for each in results] == [(each.shape, each.dtype) for each in like]:
+            return results
+    return None
+
+
+def _differences(first: Sequence[Tensor], second: Sequence[Tensor], compare: Compare) -> list[Tensor]:
+    masks = [compare(a, b).outside for a, b in zip(first, second)]
+    return [mask.any(-1) if tensor.is_complex() else mask for mask, tensor in zip(masks, first)]
