@@ -140,7 +140,7 @@ class CompilerCrashError(CompileError):
 
 
 class CompileTimeoutError(CompileError):
-    """A native compiler ran past the config's `timeout`."""
+    """A compilation ran past the config's `timeout`."""
 
     code = "compile-timeout"
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Iterator, Sequence
 
+from hal.deadline import at_stage
 from hal.errors import HalError
 
 log = logging.getLogger("hal.stage")
@@ -32,7 +33,8 @@ def stage(name: str) -> Iterator[None]:
     log.debug("%s", name, extra={"task": _task.get()})
     started = time.perf_counter()
     try:
-        yield
+        with at_stage(name):
+            yield
     except HalError as error:
         error.stage = error.stage or name
         raise

@@ -38,7 +38,7 @@ SET = typer.Option(None, "--set", "-s", metavar="KEY=VALUE", help="A backend opt
 PRECISION = typer.Option(None, "--precision", help="float32, bfloat16 or float16. The default is the model's own.")
 FALLBACK = typer.Option(None, "--fallback/--no-fallback", help="Run operators that the backend lacks in PyTorch.")
 VERIFY = typer.Option(None, "--verify/--no-verify", help="Compare with eager PyTorch. On by default.")
-TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for a native compiler.")
+TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for each compilation.")
 TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle files and run downloaded code.")
 EMIT = typer.Option(None, "--emit", metavar="STAGE", help="Print the IR: torch, stablehlo (or mhlo) or linalg.")
 OUTPUT = typer.Option(None, "--output", "-o", metavar="OUT", help="Save an artifact here; or, with --emit, the IR.")

@@ -39,7 +39,7 @@ def run_pipeline(
     since the eager run may find state in the model.
     """
     context = current_context()
-    with timed() as times, isolated():
+    with timed() as times, isolated(), selection.deadline():  # Waiting to be isolated does not count.
         if call is None:
             request = selection.request(source)
             notify(_config_findings(selection, source, request))

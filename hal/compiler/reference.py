@@ -132,6 +132,11 @@ def simplest(selection: Selection, source: Source, call: Call, usual: Context) -
     simple = call.simplified(source.mutating).with_fields(context=usual)
     if simple.signature == call.signature:
         return call
+    with selection.deadline():
+        return _simple_if_alike(selection, source, call, simple)
+
+
+def _simple_if_alike(selection: Selection, source: Source, call: Call, simple: Call) -> Call:
     given = Reference(selection, source, call)
     if given.results.reads_storage:  # Such a model refuses strided inputs at the call.
         return call.with_fields(strides=())

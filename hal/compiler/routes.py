@@ -11,6 +11,7 @@ from hal.compiler.reference import Reference
 from hal.compiler.training import verify_step
 from hal.compiler.variant import Variant
 from hal.contract.request import Request
+from hal.deadline import delegated, renew
 from hal.errors import (
     CompileError,
     CompilerCrashError,
@@ -43,6 +44,7 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
                 break
             if isinstance(error, CompileTimeoutError):
                 selection.slow_routes[route] = f"for an earlier signature, {error.message}"
+                renew()
             may_fall_back = selection.config.fallback and refusal is None and request._captured
             if isinstance(error, UnsupportedOperatorError) and may_fall_back:
                 queue.append((route, error))
@@ -100,7 +102,7 @@ def _investigate(error: HalError, reference: Reference, request: Request) -> Non
     from hal.graph.reproducer import write_reproducer
 
     try:
-        with stage("bisect"):
+        with delegated(counts=False), reference.selection.deadline(), stage("bisect"):
             verifier = reference.verifier()
             samples = [reference.call.tensors, *(found[0] for draw in DRAWS if (found := verifier.sample(draw, 0)))]
             fault = find_fault(request, samples, reference.selection.plugin.compile)

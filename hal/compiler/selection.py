@@ -12,6 +12,7 @@ from hal.config.schema import Config, first_of, from_source
 from hal.contract.options import Options, explain
 from hal.contract.records import Backend, Device, Finding
 from hal.contract.request import LazyGraph, Request
+from hal.deadline import Deadline
 from hal.errors import ConfigError, HalError, PluginError, UnavailableError, suggest
 from hal.model.calls import Call
 from hal.model.results import ResultSpec
@@ -52,12 +53,21 @@ class Selection:
         mixed = precision in self.plugin.backend.mixed_precisions
         return None if precision is None or mixed else getattr(torch, precision)
 
+    @property
+    def timeout(self) -> float:
+        """The seconds that a compilation may take."""
+        return self.config.timeout or self.plugin.backend.timeout
+
+    def deadline(self) -> Deadline:
+        """A limit for one compilation."""
+        return Deadline(self.timeout, self.plugin.backend.name)
+
     def request(
         self, source: Source, call: Call | None = None, results: ResultSpec | None = None, graph: Any = None
     ) -> Request:
         """A request over a new shadow of the source, with a call if one is known. `graph` spares a capture."""
-        model, timeout = source.converted(self.precision), self.config.timeout or self.plugin.backend.timeout
-        request = Request(model, self.config, self.options, self.device, timeout, training=source.training)
+        model = source.converted(self.precision)
+        request = Request(model, self.config, self.options, self.device, self.timeout, training=source.training)
         if call is None or results is None:
             return request
         module, names = source.flat(model, call, results, self.precision), call.spec.tensor_names()

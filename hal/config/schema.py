@@ -45,7 +45,7 @@ class Config(Options):
         default_factory=list, description="tables of dims, sizes and pad, for lengths that vary"
     )
     cache: bool = Field(True, description="true to keep compiled programs on disk")
-    timeout: Optional[float] = Field(None, gt=0, description="seconds for a native compiler, above 0")
+    timeout: Optional[float] = Field(None, gt=0, description="seconds for a compilation, above 0")
     debug: bool = Field(False, description="true to look for the operator at fault after a wrong result or a crash")
     training: bool = Field(False, description="true to make each call a training step")
     optimizer: Any = Field(None, description="a torch optimizer over the model's parameters", repr=False)

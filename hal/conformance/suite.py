@@ -64,7 +64,7 @@ class Suite:
         selection.routes(request)
         self._backend = selection.plugin.backend.name
         self._known = selection.plugin.known_failures(request)
-        self._new_worker = partial(Worker, {**config, "backend": self._backend}, wide, timeout)
+        self._new_worker = partial(Worker, {**config, "backend": self._backend, "timeout": timeout}, wide, timeout)
         self._worker: Worker | None = None
         self.cases = cases(wide)
         listed = [*cases(), *self.cases]

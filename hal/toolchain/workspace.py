@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import IO, Mapping, Sequence
 
+from hal.deadline import REMEDY, delegated
 from hal.errors import CompileError, CompilerCrashError, CompileTimeoutError, UnavailableError
 
 _STDERR_BYTES = 64_000
@@ -55,10 +56,13 @@ class Workspace:
     def run(self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
         """Run a tool in the folder and return its stdout. `name` is how errors call it.
 
-        Raises `CompilerCrashError` if a signal ends it, `CompileTimeoutError` if it runs past the timeout,
-        and `CompileError` if it exits with a failure.
+        Raises `CompilerCrashError` if a signal ends it, `CompileTimeoutError` if it runs past the timeout
+        or past what is left of the compilation's, and `CompileError` if it exits with a failure.
         """
-        environment = {**os.environ, "TMPDIR": str(self.path), **(env or {})}
+        with delegated() as left:
+            return self._run(name, command, {**os.environ, "TMPDIR": str(self.path), **(env or {})}, left)
+
+    def _run(self, name: str, command: Sequence[str], environment: Mapping[str, str], left: float) -> str:
         with tempfile.TemporaryFile(dir=self.path) as stdout, tempfile.TemporaryFile(dir=self.path) as stderr:
             try:
                 process = subprocess.Popen(
@@ -76,21 +80,19 @@ class Workspace:
                     code="sdk-broken",
                     help=f"reinstall the package that provides {command[0]}",
                 ) from error
-            status = self._wait(process, name)
+            status = self._wait(process, name, left)
             if status != 0:
                 raise _failure(name, status, _ends(stderr))
             stdout.seek(0)
             return stdout.read().decode(errors="replace")
 
-    def _wait(self, process: subprocess.Popen[bytes], name: str) -> int:
+    def _wait(self, process: subprocess.Popen[bytes], name: str, left: float) -> int:
         try:
             self._watch(str(process.pid))
-            return process.wait(self.timeout)
+            return process.wait(min(self.timeout, left))
         except subprocess.TimeoutExpired:
-            raise CompileTimeoutError(
-                f"{name} did not finish in {self.timeout:g} s",
-                help="raise `timeout` in the config (--timeout), or compile a smaller part of the model",
-            ) from None
+            limit = f"the {left:.3g} s that the compilation had left" if left < self.timeout else f"{self.timeout:g} s"
+            raise CompileTimeoutError(f"{name} did not finish in {limit}", help=REMEDY) from None
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 # A package imports only those that stand before it.
 LAYERS = [
     "errors",
+    "deadline",
     "stages",
     "torch_internals",
     "toolchain",

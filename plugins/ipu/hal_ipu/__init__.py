@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Iterator, Mapping
 
 from hal.plugin import Backend, Batching, Device, Executable, Finding, Request, Toolchain, hookimpl, installed
@@ -24,6 +25,7 @@ def hal_backend() -> Backend:
         device_kinds=("ipu", "model", "offline", "emulator"),
         training=True,
         needs_model=True,
+        timeout=math.inf,  # Poplar can take hours, and a limit could only discard its work afterwards.
     )
 
 

@@ -38,8 +38,8 @@ def unapplied(settings: Settings, device: str, half: bool, cache: bool, timeout:
             by_reason[reason].append(key)
     for key in options.unused_keys:
         by_reason[UNUSED_KEYS.get(key, "no IPU setting has that name")].append(key)
-    if timeout:
-        by_reason["PopTorch compiles in this process"].append("timeout")
+    if timeout and device != "emulator":
+        by_reason["to Poplar's own compiler, which cannot be interrupted"].append("timeout")
     listed = "; ".join(f"{', '.join(keys)} ({reason})" for reason, keys in by_reason.items())
     return [HalWarning(f"not applied: {listed}", code="not-applied")] if listed else []
 

@@ -1,0 +1,158 @@
+"""One time limit for all of a compilation.
+
+Python code is stopped by an exception that a watching thread raises in it. That needs neither a signal nor the code's
+help, but it arrives only once any running native call has returned.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+import threading
+import time
+import traceback
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Iterator
+
+from hal.errors import CompileTimeoutError
+
+REMEDY = "raise `timeout` in the config (--timeout), or compile a smaller part of the model"
+
+_POLL_SECONDS = 0.005
+_CLEANUP_SECONDS, _IMPORT_SECONDS = 2.0, 30.0
+# Stopping these halfway leaves a patch, a lock or a broken module behind, so they get some seconds to end.
+_PATIENCE = {
+    **dict.fromkeys(["__enter__", "__exit__", "enter_context", "__del__", "logging"], _CLEANUP_SECONDS),
+    "importlib._bootstrap": _IMPORT_SECONDS,
+}
+
+_running: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
+
+
+class _Expired(BaseException):
+    """Not an `Exception`, so that it passes the handlers of torch, of plugins and of hal itself."""
+
+
+class Deadline:
+    """Its `with` block raises `CompileTimeoutError` after `seconds`. Inside another, that one alone counts."""
+
+    def __init__(self, seconds: float, backend: str) -> None:
+        self.seconds, self.backend = seconds, backend
+        self.stage = "compile"
+        self.expired_in: str | None = None
+        self._end = self._quiet_until = 0.0
+        self._stopped = False
+        self._lock = threading.Lock()  # Entered directly: an interruption could split the condition's own __enter__.
+        self._changed = threading.Condition(self._lock)
+
+    def __enter__(self) -> None:
+        self._outermost = _running.get() is None
+        if self._outermost:
+            self.allow(self.seconds)
+            arguments = threading.get_ident(), sys._getframe(1)
+            self._watcher = threading.Thread(target=self._watch, args=arguments, name="hal-deadline", daemon=True)
+            self._watcher.start()
+            self._token = _running.set(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not self._outermost:
+            return
+        self._stopped = True
+        _running.reset(self._token)
+        with self._lock:
+            self._changed.notify()
+        self._watcher.join()
+        # Whatever the work made of the interruption, it is a timeout. Only Ctrl-C matters more.
+        if self.expired_in and (error is None or isinstance(error, (Exception, _Expired))):
+            message = f"the compilation did not finish in {self.seconds:g} s: it was at the {self.expired_in} stage"
+            raise CompileTimeoutError(message, help=REMEDY, backend=self.backend, stage=self.expired_in) from error
+
+    def allow(self, seconds: float, grace: float = 0.0) -> float:
+        """End `seconds` from now, and interrupt nothing for `grace`. Returns the time that was left until now."""
+        with self._lock:
+            now = time.monotonic()
+            left, self._end, self._quiet_until = self._end - now, now + seconds, now + grace
+            self._changed.notify()
+        return left
+
+    def _watch(self, thread: int, entry: FrameType) -> None:
+        importing = 0.0
+        with self._lock:
+            while not self._stopped:
+                late = time.monotonic() - max(self._end, self._quiet_until)
+                if late < 0:
+                    self._changed.wait(min(-late, threading.TIMEOUT_MAX))
+                    continue
+                self.expired_in = self.expired_in or self.stage
+                patience = _patience(thread, entry)
+                if patience is None:
+                    return
+                if late < patience == _IMPORT_SECONDS:
+                    importing = late
+                if late < min(importing + patience, _IMPORT_SECONDS) or self._stopped:
+                    self._changed.wait(_POLL_SECONDS)
+                    continue
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Expired))
+                self._quiet_until = time.monotonic() + _CLEANUP_SECONDS  # Then again, in case it was swallowed.
+
+
+def _patience(thread: int, entry: FrameType) -> float | None:
+    """How long to wait for what a thread is doing, below `entry`. None if it has left that frame."""
+    seconds = 0.0
+    for frame, _ in traceback.walk_stack(sys._current_frames().get(thread)):
+        if frame is entry:
+            return seconds
+        names = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        seconds = max(seconds, *(_PATIENCE.get(name, 0.0) for name in names))
+    return None
+
+
+@contextmanager
+def at_stage(name: str) -> Iterator[None]:
+    """Tell any deadline which stage to name. Once it has passed, no stage begins."""
+    deadline = _unexpired()
+    if deadline is None:
+        yield
+        return
+    outer, deadline.stage = deadline.stage, name
+    try:
+        yield
+    finally:
+        deadline.stage = outer
+
+
+@contextmanager
+def delegated(counts: bool = True) -> Iterator[float]:
+    """For work that keeps to a limit by itself, such as a child process. Gives the seconds that are left."""
+    deadline = _unexpired()
+    if deadline is None:
+        yield math.inf
+        return
+    started, left, token = time.monotonic(), deadline.allow(math.inf), _running.set(None)
+    try:
+        if left <= 0:
+            deadline.expired_in = deadline.stage
+            raise _Expired
+        yield left
+    finally:
+        _running.reset(token)
+        left -= (time.monotonic() - started) * counts
+        # The grace lets the work's own timeout reach whoever may try another way.
+        deadline.allow(left, grace=_CLEANUP_SECONDS * (left <= 0))
+
+
+def renew() -> None:
+    """Give any deadline its whole allowance again."""
+    deadline = _unexpired()
+    if deadline is not None:
+        deadline.allow(deadline.seconds)
+
+
+def _unexpired() -> Deadline | None:
+    deadline = _running.get()
+    if deadline is not None and deadline.expired_in:
+        raise _Expired
+    return deadline
