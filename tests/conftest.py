@@ -1,4 +1,9 @@
+import gc
+import os
 import sys
+
+# Before torch loads. OpenMP's idle threads would spin, on the core that another test process needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
@@ -6,6 +11,9 @@ from hypothesis import settings
 
 from hal import plugin
 from support.plugins import Site, Traced, register
+
+# Tracing makes so many objects that the usual threshold has the collector walk all of torch again and again.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -73,12 +73,14 @@ class Worker:
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the process
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-m", "hal.conformance.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            # OpenMP's idle threads would spin, on the cores that other workers need.
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONPATH": path},
             start_new_session=True,
         )
         if not self._ask(self._process, self._job, _START_SECONDS):

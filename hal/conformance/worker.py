@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import faulthandler
+import gc
 import json
 import os
 import queue
@@ -16,6 +17,9 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     faulthandler.enable()
+    gc.set_threshold(
+        50_000
+    )  # Tracing makes so many objects that collecting at the usual rate takes a tenth of the time.
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     _thread.start_new_thread(_read, (lines,))  # Uncounted, so that cases run as in a program with one thread.
 
