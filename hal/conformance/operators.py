@@ -146,6 +146,7 @@ case("index/negative", lambda a, i: a[i], matrix, exactly([-1, 0]))
 case("index/advanced", lambda a, i, j: (a[:, i, j], a[i % 2, :, j], a[..., i[:, None]]), cube, signed, signed)
 case("index/gather", lambda a, i: (a.gather(-1, i), a.index_select(-2, i[0])), matrix, integers(2, 5, low=0, high=3))
 case("index/put", lambda a, i, v: (a.index_put((i,), v, True), a.index_add(0, i % 3, v)), matrix, signed, floats(5, 4))
+case("index/update_slice", lambda a, i, v: a.index_copy(1, i, v), matrix, integers(1, low=0, high=4), floats(3, 1))
 case("index/mask_assignment", lambda a: a.index_put((a > 0,), torch.tensor(2.0)), matrix)
 for _how in ("sum", "prod", "mean", "amax", "amin"):
     case(
@@ -193,6 +194,12 @@ case(
     matrix,
 )
 case("ordinary/long_sort", lambda x: (x.round().sort(stable=True, descending=True), x.topk(5)), floats(2, 300))
+case("ordinary/vocabulary", lambda x: (x.topk(50), x.softmax(-1).sort().values.cumsum(-1)), floats(1, 20_000))
+case(
+    "ordinary/long_attention",
+    lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    floats(1, 4, 1100, 4),
+)
 case("ordinary/search", lambda x, e: torch.searchsorted(e.sort().values, x), matrix, floats(7))
 case(
     "ordinary/linear_systems",

@@ -196,7 +196,8 @@ def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> 
         if not all(word.isidentifier() for word in (name, *kwargs)):
             raise ValueError(f"the node {name!r} has a malformed name or keyword")
         if data["op"] == "output":
-            graph.output(tuple(argument(data["args"][0])))
+            results = argument(data["args"][0])  # A loop's condition gives one value alone.
+            graph.output(tuple(results) if isinstance(results, list) else results)
             continue
         if data["op"] == "placeholder":
             made[name] = graph.placeholder(name)

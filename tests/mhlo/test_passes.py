@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import hal
 from hal.conformance.case import expect
 from support.lowering import lowered
+from support.models import Parts
 
 
 def checked(function, *shapes, **options):
@@ -84,6 +85,19 @@ def test_every_convolution_algorithm(taps, stride, padding, dilation, kind, size
 def test_winograd(height, width, padding):
     result = checked(lambda x, w: [F.conv2d(x, w, padding=padding)], (2, 32, height, width), (33, 32, 3, 3), weights=1)
     assert len(result.shapes("bmm")) == 1
+
+
+def test_winograd_leaves_what_is_compared_rounded_or_divided_by():
+    def forward(self, mask):
+        counts = [F.conv2d(mask, ones, padding=1) for ones in self.ones]
+        return counts[0] == 0, counts[1].floor(), counts[2] / (counts[2] + 1e-8), F.elu(self.smooth(mask))
+
+    ones = nn.ParameterList(torch.ones(32, 32, 3, 3) for _ in range(3))
+    model, mask = Parts(forward, ones=ones, smooth=nn.Conv2d(32, 32, 3)), torch.ones(1, 32, 28, 28)
+    fast = hal.compile(model, inputs=mask, route="stablehlo-xla")
+    mask[..., 5:19, 6:21] = 0
+    assert_close(fast(mask)[:3], model(mask)[:3], rtol=0, atol=0)
+    assert fast.ir("stablehlo").count("stablehlo.convolution") == 3
 
 
 def test_a_chain_of_convolutions_stays_channels_last():

@@ -8,16 +8,8 @@ from torch.nn import functional as F
 
 import hal
 from hal.conformance.case import Function, expect
-from support.lowering import lowered
-
-
-def agrees(function, *inputs, **options):
-    expect(lowered(function, *inputs, **options).results, list(function(*inputs)))
-
-
-def randn(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
+from hal_mhlo.options import ROUTES
+from support.lowering import agrees, lowered, randn
 
 small = st.integers(1, 4)
 NUMBERS = st.floats(-1e6, 1e6, width=32, allow_subnormal=False) | st.sampled_from([float("nan"), float("inf"), -0.0])
@@ -36,10 +28,20 @@ def test_pooling_windows(size, kernel, stride, padding, dilation, ceil, count_pa
     agrees(lambda x: [F.avg_pool2d(x, kernel, stride, padding, ceil, count_padding)], x)
 
 
-@given(st.lists(NUMBERS, min_size=2, max_size=40), st.sampled_from([1, 13]), st.booleans())
-@settings(max_examples=15)
-def test_sorting_is_stable_and_puts_nan_last(values, copies, descending):
-    agrees(lambda x: x.sort(stable=True, descending=descending), torch.tensor(values * copies))
+@given(st.lists(NUMBERS, min_size=2, max_size=40), st.booleans(), st.booleans(), st.sampled_from(sorted(ROUTES)))
+@settings(max_examples=30)
+def test_sorting_is_stable_and_puts_nan_last(values, descending, wide, route):
+    x = torch.tensor(values * 2, dtype=torch.float64 if wide else torch.float32)
+    agrees(lambda x: x.sort(stable=True, descending=descending), x, route=route)
+    count = max(len(x) // 8, 1)
+    picked = lowered(lambda x: x.topk(count, largest=descending), x, route=route).results
+    expect(picked, [part[:count] for part in x.sort(stable=True, descending=descending)])
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-2, 2), min_size=1, max_size=20), st.booleans())
+@settings(max_examples=20)
+def test_sorting_integers(values, descending):
+    agrees(lambda x: (*x.sort(stable=True, descending=descending), x.mode().values), torch.tensor(values))
 
 
 @given(st.integers(1, 9), st.integers(1, 20), st.sampled_from(["nearest", "nearest-exact", "bilinear", "bicubic"]))
@@ -64,7 +66,10 @@ def test_special_functions(name, dtype):
 
 
 def test_random_operators_follow_torchs_seed():
-    model, x = Function(lambda x: (x + torch.randn_like(x), F.dropout(x, 0.5), torch.rand(3))), torch.ones(50)
+    model, x = (
+        Function(lambda x: (x + torch.randn_like(x), torch.randn_like(x.t()), F.dropout(x, 0.5), torch.rand(3))),
+        torch.ones(8, 9),
+    )
     compiled = hal.compile(model, inputs=x)
     results = []
     for run in (compiled, model):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from hal.conformance.case import expect
 from hal_mhlo import rules  # noqa: F401
 from hal_mhlo.lowering import control
 from hal_mhlo.lowering.dispatch import Dispatcher
@@ -56,3 +57,11 @@ def lowered(function, *inputs, route="stablehlo-xla", weights=0):
         return [known[node] for node in function.results]
 
     return Lowered(run(main, map(values.get, main.arguments)), nodes)
+
+
+def agrees(function, *inputs, **options):
+    expect(lowered(function, *inputs, **options).results, list(function(*inputs)))
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

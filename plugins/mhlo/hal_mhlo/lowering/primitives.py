@@ -254,14 +254,16 @@ def sort(rows: Tensor) -> Tensor:
 
 
 def top(rows: Tensor, count: int) -> Tensor:
-    """For each row of a float32 matrix, the int32 places of its largest values: the first of equals first.
-
-    Values are ordered by their bits, so that -0 is below 0, and a NaN is at the end that its sign bit says.
-    """
+    """For each row of a float32 matrix, the int32 places of its largest `ordered_bits`: the first of equals first."""
     if isinstance(rows, Value):
         return emit(top, (rows, count), [len(rows), count], torch.int32)
-    bits = rows.view(torch.int32)
-    return torch.where(bits < 0, bits ^ (2**31 - 1), bits).argsort(dim=1, descending=True, stable=True)[:, :count].int()
+    return ordered_bits(rows).argsort(dim=1, descending=True, stable=True)[:, :count].int()
+
+
+def ordered_bits(x: Tensor) -> Tensor:
+    """Floats as integers in the same order, in which -0 is below 0, and a NaN is at the end that its sign bit says."""
+    bits = bitcast(x, torch.int32 if x.dtype == torch.float32 else torch.int64)
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
 
 def guard(holds: Tensor, message: str, is_index: bool = False) -> None:

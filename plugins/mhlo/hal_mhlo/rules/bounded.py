@@ -23,6 +23,8 @@ from hal_mhlo.rules.promotion import axes, axis, positions
 _RULES: dict[Any, Callable[..., Any]] = {}
 """Each gets the results that export recorded, and then the operator's arguments."""
 
+_UNTAGGED = [getattr(torch.ops.aten, name) for name in "floor_divide fill copy hardswish _prelu_kernel".split()]
+"""They are pointwise, though PyTorch does not say so."""
 # Operators that treat each position of a dimension alone, by the dimensions of their first operand that they mix.
 _MIXES: dict[Any, Callable[..., Any]] = {}
 for _names, _mixed in {
@@ -94,7 +96,7 @@ def lower(op: Any, args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -
 
 def _by_position(op: Any, args: list[Any], kwargs: dict[str, Any], expected: Any) -> Any:
     """The operator on the padded tensors, if it keeps their positions apart."""
-    operands, pointwise = among((args, kwargs)), torch.Tag.pointwise in op.tags
+    operands, pointwise = among((args, kwargs)), torch.Tag.pointwise in op.tags or op.overloadpacket in _UNTAGGED
     first = operands[0]
     if not pointwise:
         named = dict(zip((argument.name for argument in op._schema.arguments), args))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import bitcast, narrow, take
+from hal_mhlo.lowering.primitives import bitcast, narrow, ordered_bits, take
 from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.promotion import axis, promoted, widen
 from hal_mhlo.rules.scans import scan
@@ -24,21 +24,17 @@ def order(rows: Tensor, descending: bool) -> Tensor:
 
     A key and its index are sorted as one int64: it is stable, and XLA sorts one array five times as fast as two.
     """
-    keys, lanes = _as_integers(rows), torch.arange(rows.shape[1])
+    keys = ordered_bits(_canonical(rows)) if rows.is_floating_point() else rows
     keys = ~keys if descending else keys
     if keys.dtype == torch.int32:
-        return primitives.sort(keys.long() * 2**32 + lanes) & _LOW_HALF
+        return primitives.sort(keys.long() * 2**32 + torch.arange(rows.shape[1])) & _LOW_HALF
     by_low_half = order(((keys & _LOW_HALF) - 2**31).int(), False)
     return _picked(by_low_half, order((_picked(keys, by_low_half) >> 32).int(), False))
 
 
-def _as_integers(rows: Tensor) -> Tensor:
-    """In the same order as the values."""
-    if not rows.is_floating_point():
-        return rows
-    bits = bitcast(rows, torch.int32 if rows.dtype == torch.float32 else torch.int64)
-    largest = torch.iinfo(bits.dtype).max
-    return torch.where(rows.isnan(), largest, torch.where(bits < 0, -(bits & largest), bits))
+def _canonical(x: Tensor) -> Tensor:
+    """With one NaN and one zero, so that the order of the bits is that of the values."""
+    return torch.where(x.isnan(), torch.nan, torch.where(x == 0, 0, x))
 
 
 def _picked(rows: Tensor, index: Tensor) -> Tensor:
@@ -53,8 +49,7 @@ def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tu
     rows = moved.reshape(-1, x.shape[dim])
     wide = widen(rows)
     if wide.dtype == torch.float32 and 0 < (start + count) * _FEW <= rows.shape[1]:
-        # One NaN and one zero, and then the order of the bits is that of the values.
-        keys = torch.where(wide.isnan(), torch.nan, torch.where(wide == 0, 0, wide))
+        keys = _canonical(wide)
         flipped = bitcast(bitcast(keys, torch.int32) ^ -(2**31), torch.float32)
         index = primitives.top(keys if descending else flipped, start + count).long()
     else:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.control import scan
-from hal_mhlo.lowering.primitives import elementwise, narrow, pad, take
+from hal_mhlo.lowering.primitives import elementwise, narrow, ordered_bits, pad, take
 from hal_mhlo.lowering.tracing import Target, aten
 from hal_mhlo.rules.sorting import order
 from hal_mhlo.targets.expansions import expands
@@ -39,7 +39,7 @@ def bitonic_sort(rows: Tensor) -> Tensor:
 
 @expands(primitives.top, is_iree)
 def top_by_sorting(rows: Tensor, count: int) -> Tensor:
-    return narrow(order(rows, descending=True), 1, 0, count).int()
+    return narrow(order(ordered_bits(rows), descending=True), 1, 0, count).int()
 
 
 @expands(aten.flip.default, lambda target: is_iree(target) and target.lowering == "stablehlo")
