@@ -7,6 +7,9 @@ import re
 from contextlib import contextmanager
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
+OR_FALL_BACK = "or set fallback=True (--fallback), to run in PyTorch what cannot be compiled"
+"""Ends the help of an error that refuses what eager runs."""
+
 
 class HalError(Exception):
     """A failure with a stable `code`, the cause in `message`, context in `notes` and the fix in `help`."""

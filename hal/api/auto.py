@@ -16,7 +16,7 @@ from hal.bench.timing import interleaved
 from hal.compiler.report import Candidate, Report
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
-from hal.errors import CompileError, ConfigError, ExecutionError, HalError, UnavailableError, suggest
+from hal.errors import CompileError, ConfigError, ExecutionError, HalError, UnavailableError, VerificationError, suggest
 from hal.model.calls import Binder
 from hal.model.examples import example_arguments
 from hal.model.isolation import isolated
@@ -226,5 +226,5 @@ def _nothing_works(rows: list[Candidate], errors: list[HalError]) -> HalError:
         backend=AUTO,
         stage="compile",
     )
-    error.__cause__ = errors[0] if errors else None
+    error.__cause__ = min(errors, key=lambda each: not isinstance(each, VerificationError), default=None)
     return error

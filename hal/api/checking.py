@@ -10,13 +10,18 @@ from torch import nn
 from hal.api.auto import AUTO, candidates, check_auto
 from hal.api.compiled import source_model
 from hal.api.configuring import ConfigLike, every_error, resolve_config
+from hal.api.falling_back import check_buckets, may_run_in_parts
 from hal.compiler.pipeline import run_pipeline
+from hal.compiler.refusals import as_refusal, explained
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
 from hal.contract.records import Finding, Table
 from hal.errors import HalError, HalWarning, UnsupportedOperatorError
+from hal.model.examples import example_arguments
 from hal.model.isolation import isolated
 from hal.model.saved import read_source
+from hal.model.source import unreadable
+from hal.partial.copies import run_copies
 from hal.runtime import forks
 
 
@@ -73,13 +78,13 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
     try:
         resolved = resolve_config(config, overrides)
         if resolved.backend == AUTO:
-            return _check_candidates(source_model(model), resolved)
+            return _check_candidates(source_model(model, resolved), resolved)
         selection = select(resolved)
         report.backend = selection.plugin.backend.name
         report.device = selection.device.name if selection.device else None
         report.record(selection.problems)
         if selection.options is not None:
-            _check_selection(source_model(model), selection, report)
+            _check_selection(source_model(model, resolved), selection, report)
     except HalError as error:
         report.record(every_error(error) if report.backend is None else [error])
     for problem in report.problems:
@@ -89,7 +94,8 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
 
 def _check_selection(model: nn.Module, selection: Selection, report: CheckReport) -> None:
     forks.claim(selection.plugin.backend)
-    source = read_source(model, selection.config.training, selection.config.optimizer)
+    config, refusal = selection.config, unreadable(model)
+    source = read_source(nn.Identity() if refusal else model, config.training, config.optimizer)
     try:
         if not selection.problems:
             with isolated():
@@ -98,17 +104,26 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
     except HalError as error:
         report.record([HalWarning(f"it cannot run here: {error.message}", code=error.code, help=error.help)])
     try:
-        run_pipeline(selection, source, None, report.record, until="dry run" if report.available else "validate")
-    except UnsupportedOperatorError as error:
-        if not selection.config.fallback:
+        if refusal is None:
+            run_pipeline(selection, source, None, report.record, until="dry run" if report.available else "validate")
+    except HalError as error:
+        if isinstance(error, UnsupportedOperatorError) and config.fallback:
+            report.record(HalWarning(f"{use} will run in PyTorch", code="fallback") for use in error.operators)
+        elif may_run_in_parts(model, config) and as_refusal(error):
+            refusal = error
+        else:
             raise
-        report.record(HalWarning(f"{operator} will run in PyTorch", code="fallback") for operator in error.operators)
+    if refusal is not None:
+        check_buckets(config, refusal)
+        if config.inputs is not None:
+            run_copies(model, *example_arguments(config.inputs, model, 1), refusal)
+        report.record([HalWarning(f"the model will run in parts: {explained(refusal)}", code="fallback")])
 
 
 def _check_candidates(model: nn.Module, config: Config) -> CheckReport:
     """The problems of one backend are only warnings, so long as another has none."""
     check_auto(config)
-    selections, absent = candidates(model, config)
+    selections, absent = candidates(nn.Identity() if unreadable(model) else model, config)
     configs = {selection.config.backend: selection.config for selection in selections}
     reports = [check(model, own, inputs=config.inputs, route=config.route) for own in configs.values()]
     report = CheckReport(AUTO, available=any(own.ok and own.available for own in reports))

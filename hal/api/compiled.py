@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import os
@@ -17,16 +18,19 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from hal.api.auto import AUTO, Chooser
 from hal.api.configuring import ConfigLike, resolve_config
+from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
 from hal.api.loading import program_from
-from hal.api.saving import bundle_of
+from hal.api.saving import bundle_of, pickled_source, unsaveable
 from hal.compiler.report import Report
 from hal.compiler.selection import select
+from hal.config.schema import Config
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, suggest
 from hal.model.calls import Binder
 from hal.model.isolation import is_isolated, isolated
-from hal.model.saved import SavedModel, read_source
+from hal.model.saved import SavedModel
 from hal.model.shadow import own_attributes
-from hal.model.source import unwrapped
+from hal.model.source import unreadable, unwrapped
+from hal.partial.program import PartialProgram
 from hal.runtime.program import Program
 from hal.runtime.variants import Variants
 from hal.store import folder
@@ -41,12 +45,12 @@ def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Co
     Raises a `HalError` that says why, if the model cannot be compiled or gives other answers.
     """
     resolved = resolve_config(config, overrides)
-    if resolved.backend == AUTO:
-        return _wrapped(Chooser(source_model(model), resolved))
-    selection = select(resolved).checked()
-    program = Program(selection, read_source(source_model(model), resolved.training, resolved.optimizer))
-    program.change(Variants.start)
-    return _wrapped(program)
+    if resolved.backend != AUTO:
+        select(resolved).checked()  # A mistake in the config is told before one in the model.
+    model = source_model(model, resolved)
+    if may_run_in_parts(model, resolved):
+        return _wrapped(Fallback(model, resolved, _wrapped))
+    return _wrapped(compile_whole(model, resolved))
 
 
 def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = True, **overrides: Any) -> CompiledModel:
@@ -64,9 +68,13 @@ def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = Tr
         raise
 
 
-def source_model(model: nn.Module) -> nn.Module:
-    """The plain module behind any compiled wrapper."""
-    return model.original if isinstance(model, CompiledModel) else unwrapped(model)
+def source_model(model: nn.Module, config: Config) -> nn.Module:
+    """The plain module behind any compiled wrapper; or raise, if the config has no way to take it."""
+    model = model.original if isinstance(model, CompiledModel) else unwrapped(model)
+    refusal = None if may_run_in_parts(model, config) else unreadable(model)
+    if refusal is not None:
+        raise refusal
+    return model
 
 
 class UncompiledMethodError(ExecutionError, AttributeError):
@@ -78,7 +86,7 @@ class UncompiledMethodError(ExecutionError, AttributeError):
 class CompiledModel(nn.Module):
     """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
 
-    def __init__(self, program: Program | Chooser) -> None:
+    def __init__(self, program: Whole | Fallback) -> None:
         super().__init__()
         self.training = isinstance(program, Program) and program.selection.config.training
         vars(self).update({name: vars(program.model)[name] for name in MODULE_TABLES})
@@ -94,7 +102,7 @@ class CompiledModel(nn.Module):
     @property
     def report(self) -> Report:
         """The latest compilation: backend, device, verification and times."""
-        return self._own.report if isinstance(self._own, Chooser) else self._own.variants.report
+        return own.variants.report if isinstance(own := self._own, Program) else own.report
 
     @property
     def original(self) -> nn.Module:
@@ -109,6 +117,8 @@ class CompiledModel(nn.Module):
             with isolated():
                 return variant.ir(variants.table.source, stage.lower())
 
+        if isinstance(self._own, PartialProgram):
+            return self._own.ir(stage)
         backend = self._decided().selection.plugin.backend
         text = self._decided().change(emit) if stage.lower() in backend.ir_stages else None
         if text is None:
@@ -123,6 +133,8 @@ class CompiledModel(nn.Module):
         """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket."""
         try:
             folder.check_destination(Path(path).expanduser())
+            if isinstance(self._own, PartialProgram):
+                raise unsaveable(self.report)
             bundle = self._decided().change(functools.partial(bundle_of, with_model=False))
             folder.write(bundle, Path(path).expanduser())
         except HalError as error:
@@ -131,7 +143,8 @@ class CompiledModel(nn.Module):
 
     def close(self) -> None:
         """Release the device. Later calls raise."""
-        self._own.close()
+        program = vars(self)["_program"]
+        (program if isinstance(program, Fallback) else self._own).close()
 
     def __enter__(self) -> CompiledModel:
         return self
@@ -179,16 +192,19 @@ class CompiledModel(nn.Module):
         )
 
     @property
-    def _own(self) -> Program | Chooser:
-        program: Program | Chooser = vars(self)["_program"]
+    def _own(self) -> Whole | PartialProgram:
+        given: Whole | Fallback = vars(self)["_program"]
+        program = given.current if isinstance(given, Fallback) else given
         return program.chosen or program if isinstance(program, Chooser) else program
 
     def _update(self, **how: bool) -> None:
-        if isinstance(self._own, Program):
+        if isinstance(program := vars(self)["_program"], Fallback):
+            program.update(**how)
+        elif isinstance(self._own, Program):
             self._own.change(lambda variants: variants.update(**how))
 
     def _decided(self) -> Program:
-        if isinstance(self._own, Chooser):
+        if not isinstance(self._own, Program):
             raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
         return self._own
 
@@ -215,6 +231,8 @@ class CompiledModel(nn.Module):
     def __deepcopy__(self, memo: Any) -> Any:
         if is_isolated():  # hal is copying a model that can reach this one, as through its hook's owner.
             return self
+        if isinstance(self._own, PartialProgram):
+            return compile(copy.deepcopy(self.original, memo), self._own.config)
         rebuild, arguments = self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return rebuild(*arguments)
 
@@ -222,6 +240,8 @@ class CompiledModel(nn.Module):
         """A pickle holds the compiled variants, and the model too if that pickles, so that it can compile more."""
         if isinstance(self._own, Chooser):
             return compile, (self.original, self._own.config)
+        if isinstance(self._own, PartialProgram):
+            return _compiled_again, (pickled_source(self.original), self._own.config)
         manifest, files, tensors = self._own.change(functools.partial(bundle_of, with_model=True))
         plain = isinstance(self.original, SavedModel) and self.original.artifact.plain
         # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
@@ -243,7 +263,7 @@ def unknown_stage(stage: str, backend: str, stages: tuple[str, ...]) -> ConfigEr
     )
 
 
-def _wrapped(program: Program | Chooser) -> CompiledModel:
+def _wrapped(program: Whole | Fallback) -> CompiledModel:
     return _named(type(program.model).__name__)(program)
 
 
@@ -263,7 +283,11 @@ def _unpickled(
     return _wrapped(program_from(bundle, "a pickle", {"cache": cache}, trust=True, native=True, plain=plain))
 
 
-def _forward_of(program: Program | Chooser) -> Callable[..., Any]:
+def _compiled_again(model: bytes, config: Config) -> CompiledModel:
+    return compile(pickle.loads(model), config)
+
+
+def _forward_of(program: Whole | Fallback) -> Callable[..., Any]:
     """A forward with the model's own signature, which libraries inspect to decide what to pass."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:

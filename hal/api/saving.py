@@ -5,6 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import cloudpickle
+from torch import nn
+
+from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Variant
 from hal.errors import ArtifactError, HalError, summarize
@@ -62,6 +66,25 @@ def bundle_of(variants: Variants, with_model: bool) -> Bundle:
         variants=list(records.values()),
     )
     return Bundle(manifest, files, table.tensors)
+
+
+def unsaveable(report: Report) -> ArtifactError:
+    """The error for a model that runs in parts."""
+    return ArtifactError(
+        f"an artifact holds no Python code, and this model runs in parts: {next(iter(report.fallback_reasons), '')}",
+        help="pickle the compiled model instead, or change the model so that it compiles whole",
+    )
+
+
+def pickled_source(model: nn.Module) -> bytes:
+    """For a model that runs in parts, which its copy compiles again."""
+    try:
+        return bytes(cloudpickle.dumps(model))
+    except Exception as error:
+        raise ArtifactError(
+            f"a model that runs in parts needs its Python code, and this one does not pickle: {summarize(error)}",
+            help="remove from the model what cannot be pickled, or compile it in each process",
+        ) from error
 
 
 def _pickled(selection: Selection, source: Source) -> bytes | None:

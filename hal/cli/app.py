@@ -36,7 +36,7 @@ INPUT = typer.Option(
 )
 SET = typer.Option(None, "--set", "-s", metavar="KEY=VALUE", help="A backend option. Repeatable.")
 PRECISION = typer.Option(None, "--precision", help="float32, bfloat16 or float16. The default is the model's own.")
-FALLBACK = typer.Option(None, "--fallback/--no-fallback", help="Run operators that the backend lacks in PyTorch.")
+FALLBACK = typer.Option(None, "--fallback/--no-fallback", help="Run in PyTorch what cannot be compiled.")
 VERIFY = typer.Option(None, "--verify/--no-verify", help="Compare with eager PyTorch. On by default.")
 TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for a native compiler.")
 TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle files and run downloaded code.")

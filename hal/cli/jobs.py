@@ -82,7 +82,7 @@ class Job:
         configs = list(map(_checked, configs)) if named else configs
         model, inputs = self._load(config)
         self._require(inputs)
-        return benchmark(source_model(model), configs, inputs, rounds)
+        return benchmark(source_model(model, config), configs, inputs, rounds)
 
     def _config(self) -> Config:
         overrides = {name: value for name, value in self.fields.items() if value is not None}

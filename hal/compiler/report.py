@@ -7,6 +7,8 @@ from typing import Any
 
 from hal.errors import HalWarning
 
+_OPERATORS_SHOWN = 8
+
 
 @dataclass
 class Candidate:
@@ -49,7 +51,7 @@ class Report:
     second_input: str | None = None
     fallback_ops: list[str] = field(default_factory=list)
     compiled_share: float = 1.0
-    """The share of the graph's operators that the backend compiled."""
+    """The share of a call's operators that the backend compiled."""
     cache_hit: bool = False
     rejected_routes: dict[str, str] = field(default_factory=dict)
     candidates: list[Candidate] = field(default_factory=list)
@@ -60,9 +62,11 @@ class Report:
     compilations: int = 0
     """How many variants this model has compiled so far."""
     arithmetic_share: float = 1.0
-    """The share of the graph's arithmetic that the backend compiled, as estimated from the operators' shapes."""
+    """The share of a call's arithmetic that the backend compiled, as estimated from the operators' shapes."""
     eager_error: float | None = None
     """How far eager itself is from a run in float32, where 16-bit rounding makes `max_abs_error` large."""
+    fallback_reasons: list[str] = field(default_factory=list)
+    """For a model that runs in parts: why it is not compiled whole, and then why any part runs in PyTorch."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
@@ -82,6 +86,7 @@ class Report:
             ("verified", self._verdict()),
             ("second input", self.second_input),
             ("fallback", self.fallback_ops and self._fallback()),
+            *(("because", reason) for reason in self.fallback_reasons),
             ("cache", self.cache_hit and "hit"),
             ("time", self._times()),
         ]
@@ -95,9 +100,9 @@ class Report:
 
     def _fallback(self) -> str:
         arithmetic, operators = (min(int(share * 100), 99) for share in (self.arithmetic_share, self.compiled_share))
-        return (
-            f"{', '.join(self.fallback_ops)} (compiled: {arithmetic}% of the arithmetic, {operators}% of the operators)"
-        )
+        names, more = ", ".join(self.fallback_ops[:_OPERATORS_SHOWN]), len(self.fallback_ops) - _OPERATORS_SHOWN
+        names += f" and {more} more" * (more > 0)
+        return f"{names} (compiled: {arithmetic}% of the arithmetic, {operators}% of the operators)"
 
     def _times(self) -> str:
         stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.times.items() if seconds >= 0.05)

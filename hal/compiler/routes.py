@@ -57,7 +57,9 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
             partitioned: Any = variant.executable
             report.fallback_ops, report.compiled_share, report.arithmetic_share = partitioned.shares
         return variant
-    (first_route, first), *others = failures.items()
+    # Fallback would answer any other failure by running the model in PyTorch, and so hide a wrong answer.
+    wrong = {route: error for route, error in failures.items() if isinstance(error, VerificationError)}
+    (first_route, first), *others = {**(wrong if selection.config.fallback else {}), **failures}.items()
     if first_route is not None and first.stage != "export" and not isinstance(first, UnsupportedOperatorError):
         first.notes.append(f"on the route {first_route}")
         first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
@@ -65,6 +67,8 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
         isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
     ):
         _investigate(first, reference, replace(request, route=first_route))
+    if selection.config.fallback and isinstance(first, ExecutionError):  # Code that never ran is as good as refused.
+        raise CompileError(first.message, notes=first.notes, help=first.help, stage=first.stage) from first
     raise first
 
 

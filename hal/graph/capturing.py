@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from hal import torch_internals
-from hal.errors import CompileError, HalError, UnavailableError, summarize
+from hal.errors import OR_FALL_BACK, CompileError, HalError, UnavailableError, summarize
 from hal.graph.graph import Graph, Weight
 from hal.model.eager import observed
 from hal.model.frames import model_frames, source_of
@@ -35,6 +35,7 @@ _CAUSES = {
     "grad": ("it takes gradients inside forward", "write the derivative out"),
     "backward": ("it takes gradients inside forward", "write the derivative out"),
     "numpy": ("it passes a tensor to NumPy", "use torch's operators instead"),
+    "__array__": ("it passes a tensor to NumPy", "use torch's operators instead"),
 }
 
 
@@ -210,7 +211,7 @@ def _export_error(error: Exception, module: nn.Module, called: set[str]) -> Comp
 def _refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = ()) -> CompileError:
     if any(".quantized" in type(each).__module__ for each in module.modules()):
         cause, remedy = "it has quantized modules, whose packed weights are not tensors", "compile the float model"
-    help = f'{remedy}; or use backend="torch", which needs no export'
+    help = f'{remedy}; or use backend="torch", which needs no export; {OR_FALL_BACK}'
     return CompileError(f"the model cannot be exported: {cause}", code="export", notes=notes, help=help)
 
 

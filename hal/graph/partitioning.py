@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Collection, Sequence
+from typing import Collection, Iterator, Mapping, Sequence
 
 import torch
 from graphlib import TopologicalSorter
@@ -63,7 +64,11 @@ def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Nod
             outside.update(arg for arg in node.all_input_nodes[:1] if _is_view(arg))
     outside |= {node for node in whole.nodes if node.target is operator.getitem and node.args[0] in outside}
     support = create_op_support(lambda modules, node: node.op == "call_function" and node not in outside)
-    proposed = CapabilityBasedPartitioner(graph.module, support, allows_single_node_partition=True).propose_partitions()
+    draws = [node for node in whole.nodes if node in outside and _draws(node)]
+    after = dict(zip(draws[1:], draws))  # In eager's order, so that a seed gives eager's numbers.
+    with _ordered(after):
+        partitioner = CapabilityBasedPartitioner(graph.module, support, allows_single_node_partition=True)
+        proposed = partitioner.propose_partitions()
 
     steps: dict[fx.Node, Piece | fx.Node] = {
         node: node for node in whole.nodes if node.op in ("call_function", "get_attr")
@@ -73,7 +78,8 @@ def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Nod
         steps.update(dict.fromkeys(piece.nodes, piece) if piece.outputs else {})
     sorter: TopologicalSorter[Piece | fx.Node] = TopologicalSorter()
     for node, step in steps.items():
-        sorter.add(step, *(steps[arg] for arg in node.all_input_nodes if steps.get(arg, step) is not step))
+        earlier = [*node.all_input_nodes, after.get(node, node)]
+        sorter.add(step, *(steps[arg] for arg in earlier if steps.get(arg, step) is not step))
     return list(sorter.static_order())
 
 
@@ -91,6 +97,23 @@ def computing(nodes: Sequence[fx.Node]) -> list[fx.Node]:
         and node.target is not operator.getitem
         and any(isinstance(leaf, Tensor) for leaf in tree_flatten(node.meta.get("val"))[0])
     ]
+
+
+def _draws(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+@contextmanager
+def _ordered(after: Mapping[fx.Node, fx.Node]) -> Iterator[None]:
+    """For a while, each node counts as a user of the one that it must follow, so that no piece reaches around both."""
+    added = {later: earlier for later, earlier in after.items() if later not in earlier.users}
+    for later, earlier in added.items():
+        earlier.users[later] = None
+    try:
+        yield
+    finally:
+        for later, earlier in added.items():
+            del earlier.users[later]
 
 
 def _is_static(value: object) -> bool:

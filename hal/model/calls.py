@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
-from hal.errors import InputError, suggest
+from hal.errors import OR_FALL_BACK, InputError, suggest
 from hal.model.context import Context, current_context
 from hal.model.shadow import Slot
 from hal.model.tensors import Strides, laid_out, plain, spec_of, strides_of, view_of
@@ -152,7 +152,7 @@ class Binder:
         try:
             types = tuple(map(type_of, every))
         except RuntimeError as error:
-            raise InputError("hal cannot pass nested tensors", help="pad them to one shape") from error
+            raise InputError("hal cannot pass nested tensors", help=f"pad them to one shape; {OR_FALL_BACK}") from error
         places: dict[Any, tuple[int, Tensor]] = {}
         positions = tuple([places.setdefault(self._identity(t), (len(places), t))[0] for t in every])
         strides = tuple([(place, found) for place, t in places.values() if (found := strides_of(t))])

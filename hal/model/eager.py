@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hal.errors import HalError, HalWarning, IndexRangeError, InputError, summarize
+from hal.errors import OR_FALL_BACK, HalError, HalWarning, IndexRangeError, InputError, summarize
 from hal.model.calls import Call, CallSpec
 from hal.model.flat import FlatModule, invoke
 from hal.model.frames import source_of
@@ -83,6 +83,7 @@ def eager_failure(error: Exception, call: Call) -> HalError:
     place, help = source_of(error), "give inputs of the shapes, dtypes and ranges that the model takes"
     if "does not require grad" in str(error):
         help = 'hal runs forward without gradients: take them under torch.enable_grad(), and use backend="torch"'
+        help += f"; {OR_FALL_BACK}"
     elif any(tensor.dtype == torch.float64 for tensor in call.tensors) and re.search("(?i)double|dtype", str(error)):
         help = 'an input is float64, as NumPy makes them: convert it with array.astype("float32") or tensor.float()'
     return (IndexRangeError if isinstance(error, IndexError) else InputError)(

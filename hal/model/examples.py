@@ -28,7 +28,7 @@ def example_arguments(inputs: Any, model: nn.Module, batch_factor: int) -> tuple
     def realize(name: str, value: Any) -> Any:
         if looks_like_spec(value):
             value = _tensor(name.lower(), parse_spec(value), model, generator)
-        if isinstance(value, Tensor) and value.dim() and len(value) % scale:
+        if scale > 1 and isinstance(value, Tensor) and value.dim() and len(value) % scale:
             value = torch.cat([value] * scale)
         return value
 

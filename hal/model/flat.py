@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal.errors import CompileError
+from hal.errors import OR_FALL_BACK, CompileError
 from hal.model.calls import CallSpec
 from hal.model.isolation import is_isolated
 from hal.model.results import ResultSpec
@@ -45,7 +45,7 @@ class FlatModule(nn.Module):
             raise CompileError(
                 "the structure of the model's result, or a Python value in it, depends on tensor values",
                 code="data-dependent",
-                help="return tensors, and call .item() or .tolist() on them afterwards",
+                help=f"return tensors, and call .item() or .tolist() on them afterwards; {OR_FALL_BACK}",
             )
         return (*(leaves[index] for index in spec.picked), *(tensors[index] for index in spec.mutated))
 
@@ -91,7 +91,8 @@ def python_state_error(names: Sequence[str]) -> CompileError:
     return CompileError(
         f"forward keeps state in Python attributes, which a compiled model cannot follow: {', '.join(names)}",
         code="python-state",
-        help="keep the state in a tensor made in __init__ (register_buffer), or pass it in and return it",
+        help="keep the state in a tensor made in __init__ (register_buffer), or pass it in and return it;"
+        f" {OR_FALL_BACK}",
     )
 
 

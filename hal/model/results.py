@@ -7,7 +7,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from hal.errors import InputError
+from hal.errors import OR_FALL_BACK, InputError
 from hal.model.calls import Call
 from hal.model.shadow import Slot
 from hal.model.tensors import span_of
@@ -53,7 +53,7 @@ class ResultSpec(NamedTuple):
             if tensor.storage_offset() or not tensor.is_contiguous():
                 raise InputError(
                     f"the model uses as_strided, and {call.spec.tensor_names()[index]} is a strided or offset view",
-                    help="pass tensor.clone(memory_format=torch.contiguous_format)",
+                    help=f"pass tensor.clone(memory_format=torch.contiguous_format); {OR_FALL_BACK}",
                 )
         spans = list(map(span_of, call.tensors)) if self.mutated else []
         for index in self.mutated:
@@ -63,7 +63,7 @@ class ResultSpec(NamedTuple):
                     raise InputError(
                         f"forward writes to {names[index]}, which shares memory with {names[other]}",
                         code="overlapping-inputs",
-                        help=f"pass {names[other]}.clone()",
+                        help=f"pass {names[other]}.clone(); {OR_FALL_BACK}",
                     )
 
     def unflatten(self, call: Call, results: Sequence[Tensor], state: Mapping[str, Slot]) -> Any:

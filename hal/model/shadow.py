@@ -53,8 +53,19 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 def shadow(model: nn.Module, convert: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor) -> nn.Module:
     """A copy whose tensors are new objects over `convert(name, tensor)`. Plain tensor attributes become buffers."""
+    memo: dict[int, Any] = {}
+    result = twin(model, convert, memo)
+    for module in (memo[id(original)] for original in model.modules()):
+        for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
+            buffers_of(module)[name] = vars(module).pop(name)
+            torch_internals.unsaved_buffers_of(module).add(name)
+    return result
+
+
+def twin(model: nn.Module, convert: Callable[[str, Tensor], Tensor], memo: dict[int, Any]) -> nn.Module:
+    """A shadow with every attribute where it was. `memo` is deepcopy's, and may hold tensors that are to be shared."""
     modules = list(model.modules())
-    memo: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
+    memo.update({id(module): object.__new__(type(module)) for module in modules})
     for name, slot in slots(model).items():
         tensor = slot.tensor
         if id(tensor) not in memo:
@@ -63,20 +74,16 @@ def shadow(model: nn.Module, convert: Callable[[str, Tensor], Tensor] = lambda n
                 data = nn.Parameter(data, requires_grad=tensor.requires_grad and not data.is_inference())
             vars(data).update(vars(tensor))
             memo[id(tensor)] = data
-    with redirected(model, memo, lambda value: _copy(value, memo)):
+    with redirected(model, memo, lambda value: copied(value, memo)):
         for module in modules:
-            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in own_attributes(module).items()})
+            vars(memo[id(module)]).update({name: copied(value, memo) for name, value in own_attributes(module).items()})
     for module in modules:
-        twin = memo[id(module)]
-        torch_internals.children_of(twin).pop("forward", None)  # It only holds the place of a compiled model.
-        for name in [name for name, value in vars(twin).items() if isinstance(value, Tensor)]:
-            buffers_of(twin)[name] = vars(twin).pop(name)
-            torch_internals.unsaved_buffers_of(twin).add(name)
+        torch_internals.children_of(memo[id(module)]).pop("forward", None)  # It holds a compiled model's place.
     result: nn.Module = memo[id(model)]
     return result
 
 
-def _copy(value: Any, memo: dict[int, Any]) -> Any:
+def copied(value: Any, memo: dict[int, Any]) -> Any:
     """A deep copy; or the value itself where it has none, as with locks and open files."""
     if isinstance(value, torch.fx.Graph):
         return value
@@ -89,11 +96,11 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         for half_built in list(memo)[known:]:
             del memo[half_built]
     if type(value) in (list, tuple):
-        return memo.setdefault(id(value), type(value)(_copy(item, memo) for item in value))
+        return memo.setdefault(id(value), type(value)(copied(item, memo) for item in value))
     if isinstance(value, dict):
-        memo[id(value)] = twin = copy.copy(value)
-        twin.update({key: _copy(item, memo) for key, item in value.items()})
-        return twin
+        memo[id(value)] = own = copy.copy(value)
+        own.update({key: copied(item, memo) for key, item in value.items()})
+        return own
     return value
 
 
@@ -102,7 +109,7 @@ def on_scratch(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
 
     Parameters are large and seldom written, so they are copied only if an attempt without copies fails.
     """
-    guard = _WriteGuard({storage_of(parameter) for parameter in model.parameters()} - {0})
+    guard = WriteGuard({storage_of(parameter) for parameter in model.parameters()} - {0})
     scratch = shadow(model, lambda _, tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone())
     with contextlib.suppress(Exception), guard:
         result = action(scratch)
@@ -129,7 +136,7 @@ def in_eval(model: nn.Module) -> nn.Module:
     return on_scratch(model, evaluate)
 
 
-class _WriteGuard(torch_internals.OperatorMode):
+class WriteGuard(torch_internals.OperatorMode):
     """Stops an operator before it writes to protected memory."""
 
     def __init__(self, addresses: set[int]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hal.contract.records import Training
-from hal.errors import HalError, HalWarning, InputError, ModelLoadError
+from hal.errors import OR_FALL_BACK, HalError, HalWarning, InputError, ModelLoadError
 from hal.model.calls import Binder, Call
 from hal.model.eager import EagerRun, carried_pairs, eager_failure, observed, run_once
 from hal.model.flat import FlatModule, in_precision
@@ -19,7 +19,7 @@ from hal.model.results import ResultSpec
 from hal.model.shadow import in_eval, on_scratch, shadow, slots
 from hal.model.survey import Survey
 from hal.model.tensors import agree
-from hal.torch_internals import WRAPPED_MODULE, children_of
+from hal.torch_internals import WRAPPED_MODULE
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -98,8 +98,7 @@ class Source:
             same = same and (run.random or agree(run.results, evaluated.results))
         except Exception:
             same = False
-        message = "the model is in training mode, and behaves differently there; it is compiled as in eval()"
-        return [] if same else [HalWarning(message, code="eval-mode", help="call model.eval() first")]
+        return [] if same else [eval_mode_warning()]
 
     def _run(self, model: nn.Module, call: Call) -> EagerRun:
         def run_on(scratch: nn.Module, watch: bool) -> EagerRun:
@@ -120,7 +119,7 @@ def refuse_exotic(call: Call) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
             raise InputError(
                 f"the input {name} is a sparse, quantized or meta tensor",
-                help="pass a dense tensor with values, such as tensor.to_dense()",
+                help=f"pass a dense tensor with values, such as tensor.to_dense(); {OR_FALL_BACK}",
                 stage="inputs",
             )
 
@@ -134,17 +133,35 @@ def unwrapped(model: object) -> nn.Module:
             help="pass an instance; wrap a function in a module, or call .module() on an exported program",
             stage="load",
         )
-    inner = children_of(model).get(WRAPPED_MODULE)
-    model = model if inner is None else inner
+    return dict(model.named_children()).get(WRAPPED_MODULE, model)
+
+
+def unreadable(model: nn.Module) -> HalError | None:
+    """The error for a model of which no shadow can be made, if this is one."""
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             problem, remedy = "is TorchScript", "pass the Python module that it was made from"
         elif any(map(nn.parameter.is_lazy, [*module.parameters(False), *module.buffers(False)])):
-            problem, remedy = (
-                "has lazy parameters with no shape yet",
-                "call the model once before compiling it",
-            )
+            problem, remedy = "has lazy parameters with no shape yet", "call the model once before compiling it"
         else:
             continue
-        raise ModelLoadError(f"{name or 'the model'} {problem}", help=remedy, stage="load")
-    return model
+        return ModelLoadError(f"{name or 'the model'} {problem}", help=f"{remedy}; {OR_FALL_BACK}", stage="load")
+    return None
+
+
+def is_lazy(model: nn.Module) -> bool:
+    """Whether any of its tensors has no shape until its first call."""
+    return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
+
+
+def eval_mode_warning() -> HalWarning:
+    """For a model whose mode shows."""
+    message = "the model is in training mode, and behaves differently there; it is compiled as in eval()"
+    return HalWarning(message, code="eval-mode", help="call model.eval() first")
+
+
+def no_gradient_warning() -> HalWarning:
+    """For an input that requires a gradient."""
+    message = "no gradient flows through a compiled model, so what its inputs come from will not train"
+    help = "train with .original; or, if that is meant, detach the input or call under torch.no_grad()"
+    return HalWarning(message, code="no-gradient", help=help)

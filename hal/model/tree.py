@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Type
 import numpy
 import torch
 
-from hal.errors import InputError
+from hal.errors import OR_FALL_BACK, InputError
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Flattener:
         if depth > MAX_DEPTH:
             raise InputError(
                 f"a value is nested deeper than the limit of {MAX_DEPTH} levels",
-                help="pass and return tensors in flatter containers",
+                help=f"pass and return tensors in flatter containers; {OR_FALL_BACK}",
             )
         if isinstance(value, tuple):
             return Node("tuple", cls, None, tuple([self.visit(item, depth + 1) for item in value]))
@@ -235,6 +235,6 @@ def _identity(value: Any) -> Any:
     except TypeError:
         raise InputError(
             f"hal cannot pass a {type(value).__name__} into or out of a compiled model",
-            help="use tensors, numbers and strings, in containers or plain objects",
+            help=f"use tensors, numbers and strings, in containers or plain objects; {OR_FALL_BACK}",
         ) from None
     return value

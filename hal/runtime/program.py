@@ -10,11 +10,11 @@ from torch import Tensor
 
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Retired, Variant
-from hal.errors import ExecutionError, HalError, HalWarning
+from hal.errors import ExecutionError, HalError
 from hal.model.buckets import Padding
 from hal.model.calls import Call, type_of
 from hal.model.context import without_autocast
-from hal.model.source import Source
+from hal.model.source import Source, no_gradient_warning
 from hal.model.tensors import is_plain, plain
 from hal.runtime import forks
 from hal.runtime.state import CarriedState
@@ -137,9 +137,7 @@ class Program:
         spec.check(call)
         arguments = call.tensors[: len(call.tensors) - len(source.state)]
         if source.training is None and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments):
-            message = "no gradient flows through a compiled model, so what its inputs come from will not train"
-            help = "train with .original; or, if that is meant, detach the input or call under torch.no_grad()"
-            self.variants.notify([HalWarning(message, code="no-gradient", help=help)])
+            self.variants.notify([no_gradient_warning()])
         variant.last_used = next(self.variants.clock)
         inputs = list(map(plain, call.tensors))
         with without_autocast() if any_autocast() else nullcontext():

@@ -25,6 +25,7 @@ LAYERS = [
     "plugin",
     "compiler",
     "runtime",
+    "partial",
     "bench",
     "api",
     "dynamo",

@@ -1,0 +1,124 @@
+"""`fallback=True`: a model is compiled whole where that can be done, and otherwise in parts."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable, Mapping, Sequence, Union
+
+from torch import nn
+
+from hal.api.auto import AUTO, Chooser, check_auto
+from hal.compiler.refusals import as_refusal
+from hal.compiler.report import Report
+from hal.compiler.selection import select
+from hal.config.schema import Config
+from hal.errors import HalError, IncompatibleConfigError, InputError
+from hal.model.examples import example_arguments
+from hal.model.saved import SavedModel, read_source
+from hal.model.source import unreadable
+from hal.partial.program import PartialProgram
+from hal.runtime.program import Program
+from hal.runtime.variants import Variants
+
+Whole = Union[Program, Chooser]
+
+
+def compile_whole(model: nn.Module, config: Config) -> Whole:
+    """The model as one graph for each signature."""
+    if config.backend == AUTO:
+        return Chooser(model, config)
+    program = Program(select(config).checked(), read_source(model, config.training, config.optimizer))
+    program.change(Variants.start)
+    return program
+
+
+def may_run_in_parts(model: nn.Module, config: Config) -> bool:
+    """Parts need the model's Python code, and are for inference."""
+    return config.fallback and not config.training and not isinstance(model, SavedModel)
+
+
+def check_buckets(config: Config, refusal: HalError) -> None:
+    """Raise if the config asks for padding, which cannot be checked on a model in parts."""
+    if config.buckets and isinstance(refusal, InputError):
+        raise refusal
+    if config.buckets:
+        raise IncompatibleConfigError(
+            f"buckets need a model that is compiled whole, and {refusal.message}",
+            code="buckets",
+            notes=refusal.notes,
+            help="remove buckets, and pad the inputs yourself",
+        ) from refusal
+
+
+class Fallback:
+    """Sends each call to the whole program, or else to the one in parts. `current` is the one that ran last."""
+
+    def __init__(self, model: nn.Module, config: Config, wrap: Callable[[Whole], Any]) -> None:
+        self.model = model
+        self._config = bare = config.model_copy(update={"inputs": None})
+        for_parts = bare.model_copy(update={"recompile": True})
+        self._parts = PartialProgram(model, bare, _blank(bare), lambda graph: wrap(compile_whole(graph, for_parts)))
+        self._whole: Whole | None = None
+        self._lock = threading.Lock()
+        self.current: Whole | PartialProgram = self._parts
+        try:
+            self.current = self._start_whole(config)
+        except Exception as error:
+            refusal = self._refusal(error)
+            compile_whole(nn.Identity(), bare).close()  # The refusal may have come before the device was looked for.
+            if config.inputs is not None:
+                self._parts.prepare(*example_arguments(config.inputs, model, 1), refusal)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A call that was refused has changed nothing, so it can be made again."""
+        plan = self._parts.find(args, kwargs)
+        if plan is None:
+            try:
+                whole = self._whole or self._start_whole(self._config)
+                result = whole.call(args, kwargs)
+            except Exception as error:
+                plan = self._parts.prepare(args, kwargs, self._refusal(error))
+            else:
+                self.current = whole
+                return result
+        self.current = self._parts
+        return self._parts.call(args, kwargs, plan)
+
+    def update(self, **how: bool) -> None:
+        """Tell both of a change to the model."""
+        whole = self._whole.chosen if isinstance(self._whole, Chooser) else self._whole
+        if whole is not None:
+            whole.change(lambda variants: variants.update(**how))
+        self._parts.update(**how)
+
+    def close(self) -> None:
+        """Close both."""
+        self._parts.close()
+        if self._whole is not None:
+            self._whole.close()
+
+    def _start_whole(self, config: Config) -> Whole:
+        with self._lock:
+            self._parts.check_open()
+            if refusal := unreadable(self.model):
+                raise refusal
+            self._whole = self._whole or compile_whole(self.model, config)
+            return self._whole
+
+    def _refusal(self, error: Exception) -> HalError:
+        """The error as a reason to run in parts; or raise it, if it is none."""
+        refusal = as_refusal(error)
+        if refusal is None:
+            raise error
+        check_buckets(self._config, refusal)
+        return refusal
+
+
+def _blank(config: Config) -> Report:
+    """The config is checked on the way."""
+    reason = "it compiles at the first call"
+    if config.backend == AUTO:
+        check_auto(config)
+        return Report(AUTO, "", reason=reason)
+    selection = select(config).checked()
+    return Report(selection.plugin.backend.name, selection.device.name if selection.device else "", reason=reason)

@@ -1,0 +1,112 @@
+"""Running copies of a model on copies of its arguments, whatever those are, so that neither is changed."""
+
+from __future__ import annotations
+
+import copy
+import random
+from contextlib import contextmanager, nullcontext
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from hal.errors import HalError, IndexRangeError, InputError, summarize
+from hal.model.context import current_context
+from hal.model.isolation import OwnRandomNumbers, isolated, reseed
+from hal.model.shadow import WriteGuard, copied, twin
+from hal.model.source import is_lazy, unreadable
+from hal.model.tensors import storage_of
+from hal.torch_internals import tree_flatten
+
+Run = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], Any]
+
+
+class Copies:
+    """One call, to be run as often as need be, with the same random numbers. Making it runs it in eager."""
+
+    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.model, self._arguments = model, (list(args), dict(kwargs))
+        self._context = current_context()
+        self._shares_parameters = not is_lazy(model)
+        self.draws = True
+        self.needs_gradients = False
+        """Whether the model takes gradients itself, and relies on its caller to have them on."""
+        self.expected = self._first_run()
+
+    def run(self, how: Run, precision: torch.dtype | None = None, in_eval: bool = True) -> Any:
+        """What `how` gives for new copies."""
+        with isolated():
+            model, (args, kwargs) = self._copy(precision)
+            reseed(0)
+            random.seed(0)
+            numpy.random.seed(0)
+            self._generators = OwnRandomNumbers()
+            watch = self._generators if self.draws or not in_eval else nullcontext()
+            mode = evaluating(model) if in_eval else nullcontext()
+            with watch, mode, self._context.applied(False), torch.set_grad_enabled(self.needs_gradients):
+                return how(model, args, kwargs)
+
+    def _first_run(self) -> Any:
+        """Parameters are large and seldom written, so they are copied only if a run without copies fails."""
+        guard = WriteGuard({storage_of(p) for p in self.model.parameters() if self._shares_parameters} - {0})
+
+        def guarded(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            with guard:
+                return model(*args, **kwargs)
+
+        try:
+            result = self.run(guarded)
+        except Exception as error:
+            self.needs_gradients = "does not require grad" in str(error)
+            self._shares_parameters = False
+            result = self.run(eagerly)
+        self._shares_parameters = self._shares_parameters and not guard.tripped
+        self.draws = self._generators.drew
+        return result
+
+    def _copy(self, precision: torch.dtype | None) -> tuple[nn.Module, Any]:
+        shared = list(self.model.parameters()) if self._shares_parameters and precision is None else []
+        memo: dict[int, Any] = {id(parameter): parameter for parameter in shared}
+        if unreadable(self.model):
+            model = copy.deepcopy(self.model, memo)
+        else:
+            model = twin(self.model, lambda _, tensor: tensor.clone(), memo)
+        for value in tree_flatten(self._arguments)[0]:
+            if isinstance(value, Tensor) and precision is not None and value.is_floating_point():
+                memo[id(value)] = value.to(precision, copy=True)
+            elif isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses those.
+                memo[id(value)] = value.detach().clone().requires_grad_()
+        return model if precision is None else model.to(precision), copied(self._arguments, memo)
+
+
+def run_copies(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: HalError) -> Copies:
+    """Copies of a call that hal has refused; or an `InputError`, if eager refuses it too."""
+    try:
+        return Copies(model, args, kwargs)
+    except Exception as error:
+        if isinstance(refusal, InputError):
+            raise refusal from error
+        raise (IndexRangeError if isinstance(error, IndexError) else InputError)(
+            f"the model itself, in eager PyTorch, fails on these inputs: {summarize(error)}",
+            help="give inputs of the shapes, dtypes and ranges that the model takes",
+            stage="eager",
+        ) from error
+
+
+def eagerly(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A plain call."""
+    return model(*args, **kwargs)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """For one call, the model is in eval mode, like any that is compiled for inference."""
+    training = [module for module in model.modules() if getattr(module, "training", False)]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True

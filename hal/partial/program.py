@@ -1,0 +1,216 @@
+"""The call path of a model that runs in parts: its own Python code, with compiled graphs between the breaks."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from dataclasses import replace
+from typing import Any, Hashable, Mapping, NamedTuple, Sequence
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from hal.compiler.refusals import explained
+from hal.compiler.report import Report
+from hal.config.schema import Config
+from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, summarize
+from hal.model.context import current_context
+from hal.model.source import eval_mode_warning, is_lazy, no_gradient_warning
+from hal.model.tensors import spec_of
+from hal.partial.copies import Copies, eagerly, evaluating, run_copies
+from hal.partial.parts import Parts, Trace
+from hal.partial.reporting import PYTHON, measure
+from hal.partial.runner import Compiler
+from hal.partial.verifying import leaves, same
+from hal.torch_internals import OLDEST_FOR_GRAPHS
+
+_MAX_REMEMBERED = 1024
+
+
+class Plan(NamedTuple):
+    """How calls of one signature run."""
+
+    signature: Any
+    reason: str
+    """Why they are not compiled whole."""
+    needs_gradients: bool
+    in_parts: bool
+
+
+class PartialProgram:
+    """It runs the caller's model itself, since state and changes that lie in Python must be followed both ways.
+
+    Each signature, and each new way through the model's branches, is verified and counted on copies.
+    """
+
+    def __init__(self, model: nn.Module, config: Config, report: Report, compile: Compiler) -> None:
+        self.model = model
+        self.config = config
+        self.report = self._blank = report
+        self._closed = False
+        self._plans: dict[Hashable, Plan] = {}
+        self._reports: dict[Hashable, Report] = {}
+        self._warnings: dict[str, HalWarning] = {}
+        self._parts = Parts(compile)
+        self._lock = threading.RLock()
+        weakref.finalize(self, self._parts.release)
+
+    def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan | None:
+        """The plan for a call like this, if one was prepared."""
+        if not self._plans:
+            return None
+        plan = self._plans.get(_signature(args, kwargs))
+        if plan is None and not self.config.recompile:
+            raise InputError(
+                f"the inputs do not match the compiled signature: {self.report.inputs}",
+                code="signature",
+                help="pass inputs like the examples, or set recompile=True",
+                stage="inputs",
+            )
+        return plan
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: HalError) -> Plan:
+        """Compile the parts for a call like this. If eager refuses it too, raise."""
+        with self._lock:
+            self.check_open()
+            copies, lazy = run_copies(self.model, args, kwargs, refusal), is_lazy(self.model)
+            if _differs_in_training(copies):
+                self._notify(eval_mode_warning())
+            if len(self._reports) > _MAX_REMEMBERED:
+                self._plans, self._reports = {}, {}
+            in_parts = torch.__version__ >= OLDEST_FOR_GRAPHS and not lazy
+            plan = Plan(_signature(args, kwargs), explained(refusal), copies.needs_gradients, in_parts)
+            plan = self._measure(copies, plan)
+            if not lazy:  # Its first call gives it shapes, and then it may compile whole.
+                self._plans[plan.signature] = plan
+            return plan
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
+        """Run a call, one at a time."""
+        with self._lock:
+            self.check_open()
+            cut_off = torch.is_grad_enabled() and not plan.needs_gradients
+            if cut_off and any(isinstance(v, Tensor) and v.requires_grad for v in (*args, *kwargs.values())):
+                self._notify(no_gradient_warning())
+            trace = Trace(plan.signature)
+            with evaluating(self.model), torch.set_grad_enabled(plan.needs_gradients):
+                if plan.in_parts:
+                    result = self._parts.run(self.model, args, kwargs, trace)
+                else:
+                    result = self.model(*args, **kwargs)
+            if trace.path not in self._reports:
+                self._reports[trace.path] = self._report_branch(args, kwargs, trace, plan)
+            self._publish(self._reports[trace.path])
+            return result
+
+    def ir(self, stage: str) -> str:
+        """The parts of the latest call, with the separator that `--split-input-file` of MLIR's tools reads."""
+        with self._lock:
+            self.check_open()
+            models = [part.runner.compiled for part in self._parts.trace.compiled if part.runner]
+            if not models:
+                raise ConfigError(
+                    f"there is no {stage} to show, since no part of the model was compiled",
+                    code="unknown-stage",
+                    notes=self.report.fallback_reasons,
+                    help="change the model so that it exports",
+                    stage="emit",
+                )
+            return "// -----\n".join(model.ir(stage) for model in models if model is not None)
+
+    def update(self, recapture: bool = False, new_weights: bool = False) -> None:
+        """Dynamo and the parts notice most changes themselves. These are for those that leave no mark."""
+        with self._lock:
+            if recapture:
+                self._parts.release()
+                self._plans, self._reports = {}, {}
+            for model in self._parts.models() if new_weights else ():
+                model.load_state_dict({}, strict=False)
+
+    def close(self) -> None:
+        """Release the device, once a running call has ended."""
+        with self._lock:
+            self._closed = True
+            for model in self._parts.models():
+                model.close()
+            self._parts.release()
+
+    def _measure(self, copies: Copies, plan: Plan) -> Plan:
+        trace, report = Trace(plan.signature, counted=True), self._nothing_compiled(plan)
+        try:
+            report = measure(copies, self._parts, trace, self.config, report) if plan.in_parts else report
+        except (HalError, Warning):
+            raise
+        except Exception as error:  # Eager runs it, so the fault is Dynamo's.
+            trace, plan = Trace(plan.signature), plan._replace(in_parts=False)
+            report.fallback_reasons.append(f"Dynamo cannot run the model: {summarize(error)}")
+        self._reports[trace.path] = report
+        self._publish(report)
+        return plan
+
+    def _report_branch(self, args: Sequence[Any], kwargs: Mapping[str, Any], trace: Trace, plan: Plan) -> Report:
+        """For a call that went a new way. If it has changed the state that chose the way, its copies go another."""
+        try:
+            copies = Copies(self.model, args, kwargs)
+        except Exception:
+            self._publish(replace(self.report, verified=None, reason="this call cannot be made again, to compare it"))
+        else:
+            self._measure(copies, plan)
+        if trace.compiled or trace.path in self._reports:
+            return self.report
+        return self._nothing_compiled(plan, *trace.refused.values())
+
+    def _nothing_compiled(self, plan: Plan, *reasons: str) -> Report:
+        return replace(
+            self._blank,
+            precision=self.config.precision,
+            inputs=dict(plan.signature[0]),
+            reason="nothing could be compiled",
+            fallback_ops=[PYTHON],
+            fallback_reasons=list(dict.fromkeys([plan.reason, *reasons])),
+            compiled_share=0.0,
+            arithmetic_share=0.0,
+        )
+
+    def _publish(self, report: Report) -> None:
+        self._warnings.update({warning.message: warning for warning in report.warnings})
+        report.compilations, report.warnings = self._parts.compilations, list(self._warnings.values())
+        self.report = report
+
+    def _notify(self, warning: HalWarning) -> None:
+        if warning.message not in self._warnings:
+            self._warnings[warning.message] = warning
+            warnings.warn(warning, stacklevel=2)
+
+    def check_open(self) -> None:
+        """Raise if it was closed."""
+        if self._closed:
+            raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+
+
+def _differs_in_training(copies: Copies) -> bool:
+    if not any(getattr(module, "training", False) for module in copies.model.modules()):
+        return False
+    try:
+        return not same(copies.run(eagerly, in_eval=False), copies.expected)
+    except Exception:
+        return True
+
+
+def _signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """A looser one than a variant's, which any call has: Dynamo tells the rest apart."""
+    named = [*((f"args[{index}]", value) for index, value in enumerate(args)), *sorted(kwargs.items())]
+    found = [(path, _describe(leaf)) for name, value in named for path, leaf in leaves(value, name)]
+    return tuple(found), current_context()
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        if value.is_nested:
+            return "a nested tensor"
+        return spec_of(value) + f", {value.layout}" * (value.layout != torch.strided)
+    if isinstance(value, numpy.ndarray):
+        return f"an array of {value.dtype}{list(value.shape)}"
+    return repr(value) if value is None or isinstance(value, bool) else f"a {type(value).__name__}"

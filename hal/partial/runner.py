@@ -1,0 +1,80 @@
+"""One of Dynamo's graphs as a compiled model."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
+
+import torch
+from torch import fx, nn
+
+from hal.compiler.report import Report
+from hal.partial.views import Views
+from hal.torch_internals import set_grad_enabled
+
+if TYPE_CHECKING:
+    from hal.api.compiled import CompiledModel
+
+Compiler = Callable[[nn.Module], "CompiledModel"]
+
+
+class DynamoGraph(nn.Module):
+    """A graph that holds some of its arguments as weights."""
+
+    def __init__(self, graph: fx.GraphModule, weights: Mapping[int, nn.Parameter]) -> None:
+        super().__init__()
+        self.graph = graph
+        self.weights = nn.ParameterList(weights.values())
+        self._positions = list(weights)
+        self.training = graph.training = self.weights.training = False
+
+    def forward(self, *inputs: Any) -> Any:
+        """Takes the other arguments."""
+        arguments = list(inputs)
+        for position, weight in zip(self._positions, self.weights):
+            arguments.insert(position, weight)
+        with torch.no_grad():
+            return self.graph.forward(*arguments)  # Its __call__ would print each error.
+
+
+class Runner:
+    """Symbolic sizes arrive as integers, so each set of sizes is a variant."""
+
+    def __init__(self, graph: fx.GraphModule, compile: Compiler) -> None:
+        self.compiled: CompiledModel | None = None
+        self._views = Views(graph)
+        self._compile = compile
+        self._grad_modes = [node.args[0] for node in graph.graph.nodes if node.target is set_grad_enabled]
+        self._weights: dict[int, nn.Parameter] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def report(self) -> Report | None:
+        """That of the latest compilation."""
+        return None if self.compiled is None else self.compiled.report
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self._lock:
+            compiled, weights = self._current(arguments), self._weights
+        with torch.no_grad():
+            results = compiled(*[argument for position, argument in enumerate(arguments) if position not in weights])
+        if self._grad_modes:
+            torch.set_grad_enabled(bool(self._grad_modes[-1]))
+        return self._views.finish(arguments, results)
+
+    def _current(self, arguments: Sequence[Any]) -> CompiledModel:
+        """Dynamo gives like modules one graph. A parameter that differs between calls becomes a plain input."""
+        if self.compiled is None:
+            weights = {position: value for position, value in enumerate(arguments) if type(value) is nn.Parameter}
+        else:
+            weights = {position: value for position, value in self._weights.items() if arguments[position] is value}
+        if self.compiled is None or len(weights) != len(self._weights):
+            self.compiled = self._compile(DynamoGraph(self._views.head, weights))
+        self._weights = weights
+        return self.compiled
+
+
+def needs_gradients(graph: fx.GraphModule) -> bool:
+    """Whether autograd records any of its operators."""
+    values = [node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder"]
+    return any(getattr(value, "grad_fn", None) is not None for value in values)
