@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = Tr
     try:
         with torch.inference_mode(False):
             bundle, plain = folder.read(Path(path).expanduser()), not (native or trust)
-            return _wrapped(program_from(bundle, os.fspath(path), overrides, trust, native, plain))
+            return _restored(program_from(bundle, os.fspath(path), overrides, trust, native, plain))
     except HalError as error:
         error.stage = error.stage or "load"
         raise
@@ -267,6 +267,12 @@ def _wrapped(program: Whole | Fallback) -> CompiledModel:
     return _named(type(program.model).__name__)(program)
 
 
+def _restored(program: Program) -> CompiledModel:
+    """One that came with its Python code can still fall back."""
+    model, config = program.model, program.selection.config
+    return _wrapped(Fallback(model, config, _wrapped, program) if may_run_in_parts(model, config) else program)
+
+
 @functools.lru_cache(maxsize=256)
 def _named(name: str) -> type[CompiledModel]:
     """Libraries such as transformers tell what a model is for by the name of its class."""
@@ -280,7 +286,7 @@ def _unpickled(
     # Unpickling skips validation, and an earlier release had plain dicts in the place of some records.
     manifest = Manifest.model_validate(manifest.model_dump(warnings=False))
     bundle = Bundle(manifest, files, safetensors.torch.load(weights))
-    return _wrapped(program_from(bundle, "a pickle", {"cache": cache}, trust=True, native=True, plain=plain))
+    return _restored(program_from(bundle, "a pickle", {"cache": cache}, trust=True, native=True, plain=plain))
 
 
 def _compiled_again(model: bytes, config: Config) -> CompiledModel:

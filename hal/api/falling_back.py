@@ -53,12 +53,14 @@ def check_buckets(config: Config, refusal: HalError) -> None:
 class Fallback:
     """Sends each call to the whole program, or else to the one in parts. `current` is the one that ran last."""
 
-    def __init__(self, model: nn.Module, config: Config, wrap: Callable[[Whole], Any]) -> None:
+    def __init__(
+        self, model: nn.Module, config: Config, wrap: Callable[[Whole], Any], whole: Whole | None = None
+    ) -> None:
         self.model = model
         self._config = bare = config.model_copy(update={"inputs": None})
         for_parts = bare.model_copy(update={"recompile": True})
         self._parts = PartialProgram(model, bare, _blank(bare), lambda graph: wrap(compile_whole(graph, for_parts)))
-        self._whole: Whole | None = None
+        self._whole = whole
         self._lock = threading.Lock()
         self.current: Whole | PartialProgram = self._parts
         try:

@@ -19,6 +19,7 @@ from hal.config.schema import Config
 from hal.errors import HalError, eager_errors
 from hal.model.examples import example_arguments
 from hal.model.shadow import in_eval
+from hal.model.source import unreadable
 from hal.model.tree import Flattener
 from hal.registry.discovery import devices
 from hal.stages import stage, task
@@ -59,7 +60,8 @@ def usable_backends() -> list[str]:
 def benchmark(model: nn.Module, configs: Sequence[Config], inputs: Any, rounds: int) -> list[Measurement]:
     """Eager's row, then one for each config. Compilation is cold, and a backend that fails costs only its own row."""
     args, kwargs = example_arguments(inputs, model, 1)
-    rows, engines = [Measurement(EAGER, max_abs_error=0.0)], {0: functools.partial(in_eval(model), *args, **kwargs)}
+    eager = model.eval() if unreadable(model) else in_eval(model)
+    rows, engines = [Measurement(EAGER, max_abs_error=0.0)], {0: functools.partial(eager, *args, **kwargs)}
     with torch.no_grad(), contextlib.ExitStack() as compiled:
         with PeakMemory() as memory, eager_errors():
             engines[0]()

@@ -38,7 +38,7 @@ class Config(Options):
     verify: bool = Field(True, description="true to compare with eager PyTorch after each compilation")
     rtol: Optional[float] = Field(None, ge=0, description="relative tolerance, 0 or more")
     atol: Optional[float] = Field(None, ge=0, description="absolute tolerance, 0 or more")
-    fallback: bool = Field(False, description="true to run operators that the backend lacks in PyTorch")
+    fallback: bool = Field(False, description="true to run in PyTorch what cannot be compiled")
     recompile: bool = Field(True, description="true to compile a variant for each new input signature")
     max_variants: int = Field(32, ge=1, description="how many variants to keep, 1 or more")
     buckets: List[Buckets] = Field(

@@ -79,7 +79,7 @@ def test_it_is_checked_copied_and_closed_but_not_saved(config, tmp_path):
     checked = hal.check(model, config, inputs=X, backend="mhlo")
     assert checked.ok and "in parts" in checked.warnings[0].message
     with hal.compile(model, config, inputs=X, recompile=False) as fast:
-        with pytest.raises(hal.ArtifactError, match="cannot be exported"):
+        with pytest.raises(hal.ArtifactError, match="a Python value in it"):
             fast.save(tmp_path / "model.hal")
         with pytest.raises(hal.InputError, match="signature"):
             fast(X[:2])
@@ -154,10 +154,10 @@ def test_shares_are_of_the_whole_call(config, make, x, share):
 
 def test_sizes_that_keep_changing_end_up_in_pytorch_and_are_reported(config, monkeypatch):
     monkeypatch.setattr("hal.partial.parts.MAX_SIZES", 1)
-    model = Net(lambda model, x: model.layer(x[: int(x.tolist()[0][0])]))
+    model = Net(lambda model, x: model.layer(x[x[:, 0] > 0]).tolist())
     fast = hal.compile(model, config, verify=False)
     for rows in (2, 3, 4):
-        x = torch.full((8, 8), float(rows))
+        x = torch.ones(8, 8).tril(rows - 8)
         assert_close(fast(x), model(x))
     assert fast.report.arithmetic_share == 0 and "keep changing" in fast.report.fallback_reasons[1]
 
