@@ -51,8 +51,13 @@ class Work(OperatorMode):
         result = run_kernel(op, args, kwargs, inner) if looks_inside else op(*args, **kwargs)
         self.dtypes.update(tensor.dtype for tensor in _tensors(result))
         if not getattr(op, "is_view", False):
-            self.add(str(op), max(_operations(op, args, kwargs, result), sum(inner.operations.values())))
+            self.add(str(op), max(_operations(op, args, kwargs, result), inner.products))
         return result
+
+    @property
+    def products(self) -> int:
+        """The operations of those operators that multiply or factorise matrices."""
+        return sum(count for name, count in self.operations.items() if re.search(f"linalg|{_PRODUCTS}", name))
 
     def add(self, name: str, operations: int) -> None:
         """Count one call."""

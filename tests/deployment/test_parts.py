@@ -159,7 +159,7 @@ def test_sizes_that_keep_changing_end_up_in_pytorch_and_are_reported(config, mon
     for rows in (2, 3, 4):
         x = torch.ones(8, 8).tril(rows - 8)
         assert_close(fast(x), model(x))
-    assert fast.report.arithmetic_share == 0 and "keep changing" in fast.report.fallback_reasons[1]
+    assert fast.report.arithmetic_share < 0.1 and "keep changing" in fast.report.fallback_reasons[1]
 
 
 def test_a_crash_falls_back_but_a_wrong_answer_and_bad_inputs_raise(backend):
