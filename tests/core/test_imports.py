@@ -26,6 +26,7 @@ LAYERS = [
     "plugin",
     "compiler",
     "runtime",
+    "partial",
     "bench",
     "api",
     "dynamo",
