@@ -26,7 +26,7 @@ from hal.model.eager import observed
 from hal.model.frames import model_frames, source_of
 from hal.model.isolation import patched
 from hal.model.shadow import shadow, slots
-from hal.model.tensors import view_of
+from hal.model.tensors import inner_names, leaves_of, view_of
 from hal.stages import stage
 
 log = logging.getLogger("hal")
@@ -144,8 +144,8 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         own_generator = any("Generator" in repr(each) for each in objects)
         cause = "draws from a torch.Generator of its own" if own_generator else "uses a TorchScript object"
         raise _refusal(module, f"it {cause}", "draw without generator=..." if own_generator else "remove that object")
-    tensors = {name: slot.tensor for name, slot in slots(module).items()}
-    names = {view_of(tensor): name for name, tensor in reversed(tensors.items())}
+    tensors = _by_exported_name(module)
+    names = {view_of(tensor): name for name, tensor in reversed(tensors.values())}
     weights = []
     first_use: dict[Any, fx.Node] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs):
@@ -153,8 +153,8 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
             graph.erase_node(node)
         if spec.kind.name in ("USER_INPUT", "TOKEN"):
             continue
-        constant = None if spec.target in tensors else program.constants[spec.target]
-        view = view_of(tensors[spec.target] if constant is None else constant)
+        name, tensor = tensors.get(spec.target) or (spec.target, program.constants[spec.target])
+        constant, view = None if spec.target in tensors else tensor, view_of(tensor)
         if view in first_use:
             node.replace_all_uses_with(first_use[view])
         if not node.users:
@@ -163,8 +163,18 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         first_use[view] = node
         # A weight that is reached through a closure looks like a constant, but must follow new weights.
         reached = constant is not None and view in names
-        weights.append(Weight(names[view]) if reached else Weight(spec.target, constant))
+        weights.append(Weight(names[view]) if reached else Weight(name, constant))
     return Graph(fx.GraphModule(program.graph_module, graph), tuple(weights), input_names)
+
+
+def _by_exported_name(module: nn.Module) -> dict[str, tuple[str, Tensor]]:
+    """The module's ordinary tensors with their own names. Export takes wrappers apart, as parametrizations."""
+    found = {}
+    for name, slot in slots(module, repeats=True).items():
+        unwrapped = f"{name[: -len(slot.key)]}parametrizations.{slot.key}.original"
+        for index, leaf in enumerate(leaves_of(name, slot.tensor).items()):
+            found[f"{unwrapped}{index}" if inner_names(slot.tensor) else name] = leaf
+    return found
 
 
 def _inline_effects(graph: fx.Graph) -> None:
@@ -182,18 +192,18 @@ def _inline_effects(graph: fx.Graph) -> None:
                 user.update_arg(1, user.args[1] - 1)
 
 
-def _is_from_batch_norm(node: Any) -> bool:
+def _is_statistic(node: Any) -> bool:
     while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
         node = node.args[0]
-    return "batch_norm" in str(node.target)
+    return "batch_norm" in str(node.target) or "moving_avg_obs" in str(node.target)
 
 
 def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
     output = graph.output_node()
     results: Any = output.args[0]
     for result, spec in zip(results, specs):
-        # Batch norm declares writes to its statistics even where the probe saw that it makes none.
-        harmless = spec.kind.name in ("USER_OUTPUT", "TOKEN") or _is_from_batch_norm(result)
+        # Batch norm and observers declare writes to their statistics even where the probe saw none.
+        harmless = spec.kind.name in ("USER_OUTPUT", "TOKEN") or _is_statistic(result)
         if not harmless:
             raise CompileError(
                 f"forward writes to a tensor in a way that hal cannot follow: {spec.target}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Collection, Iterable, Mapping
 
 import torch
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A leading argument of a graph: one of the module's tensors, by name, or a constant from its code."""
+    """A leading argument of a graph: one of the module's tensors, by name, or a constant from its code.
+
+    A wrapper subclass stands as the tensors inside it, with names such as "linear.weight.scale".
+    """
 
     name: str
     constant: Tensor | None = field(default=None, repr=False)
@@ -26,8 +30,7 @@ class Weight:
         """Its current value in `module`, which is a request's."""
         if self.constant is not None:
             return self.constant.detach()
-        parent, _, key = self.name.rpartition(".")
-        tensor: Tensor = getattr(module.get_submodule(parent), key)
+        tensor: Tensor = attrgetter(self.name)(module)
         return tensor.detach()
 
 

@@ -72,7 +72,7 @@ def twin(model: nn.Module, convert: Callable[[str, Tensor], Tensor], memo: dict[
             data = convert(name, tensor).detach()
             if isinstance(tensor, nn.Parameter):
                 data = nn.Parameter(data, requires_grad=tensor.requires_grad and not data.is_inference())
-            vars(data).update(vars(tensor))
+            vars(data).update({**vars(tensor), **vars(data)})  # A wrapper subclass has its own inner tensors.
             memo[id(tensor)] = data
     with redirected(model, memo, lambda value: copied(value, memo)):
         for module in modules:

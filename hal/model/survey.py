@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from hal.model.shadow import own_attributes, slots
-from hal.model.tensors import view_of
+from hal.model.tensors import inner_names, tensors_in, view_of
 from hal.model.tree import slot_names
 from hal.model.writes import WriteMarks
 from hal.torch_internals import HOOK_TABLES, MODULE_TABLES, RNN_WEIGHT_REFERENCES
@@ -114,7 +114,8 @@ class Survey:
         self._names: dict[int, Any] = {id(module): name for name, module in self.modules.items()}
         first_names: dict[Any, str] = {}
         for name, slot in every.items():
-            self._names[id(slot.tensor)] = None if name in state else first_names.setdefault(view_of(slot.tensor), name)
+            for path, tensor in tensors_in(name, slot.tensor).items():
+                self._names[id(tensor)] = None if name in state else first_names.setdefault(view_of(tensor), path)
         for root, value, place in self._roots():
             self._room = MAX_VALUES
             self._visit((root,), value, place)
@@ -151,7 +152,8 @@ class Survey:
             return repr(value), []
         if isinstance(value, Tensor) and id(value) in self._names:
             fact = self._names[id(value)] and (self._names[id(value)], value.shape, value.dtype, value.device)
-            return fact, list(_attributes(value, ["requires_grad"] * self._training))
+            wrapped = inner_names(value) and sorted({*inner_names(value), *vars(value)})
+            return fact, list(_attributes(value, wrapped + ["requires_grad"] * self._training))
         if isinstance(value, Tensor):
             self.constants[path] = WriteMarks([value])
             return (id(value), self.constants[path].marks), []

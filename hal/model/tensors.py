@@ -76,6 +76,25 @@ def view_of(tensor: Tensor) -> Any:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
+def inner_names(tensor: Tensor) -> list[str]:
+    """The attributes in which a wrapper subclass, such as a quantized weight, keeps its tensors."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [name for name in names if isinstance(getattr(tensor, name), Tensor)]
+
+
+def tensors_in(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The tensor and all that it wraps, by dotted name."""
+    found = {name: tensor}
+    for key in inner_names(tensor):
+        found.update(tensors_in(f"{name}.{key}", getattr(tensor, key)))
+    return found
+
+
+def leaves_of(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The ordinary tensors that it consists of: for most, just itself."""
+    return {path: part for path, part in tensors_in(name, tensor).items() if not inner_names(part)}
+
+
 def span_of(tensor: Tensor) -> range:
     """The addresses from its first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from hal.model.tensors import storage_of
+from hal.model.tensors import storage_of, tensors_in
 from hal.torch_internals import version_and_shape_of
 
 _steps = itertools.count()
@@ -28,6 +28,7 @@ class WriteMarks:
     """Cheap enough to read in every call. A write through `.data` or NumPy leaves no mark."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
+        tensors = [part for tensor in tensors for part in tensors_in("", tensor).values()]
         self.identities = list(map(id, tensors))
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
         self._stored = [tensor for tensor in tensors if storage_of(tensor)]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hal.errors import ArtifactError
 from hal.model.shadow import slots
-from hal.model.tensors import plain, storage_of, view_of
+from hal.model.tensors import leaves_of, plain, storage_of, view_of
 from hal.store.manifest import TensorRecord
 from hal.torch_internals import buffers_of, unsaved_buffers_of
 
@@ -42,14 +42,15 @@ class TensorTable:
         return TensorRecord(key=self._keys[view_of(tensor)][0], kind=kind, complex=tensor.is_complex())
 
     def add_model(self, model: nn.Module) -> dict[str, TensorRecord]:
-        """Store all that the modules hold, under every name that they have."""
+        """Store all that the modules hold, under every name that they have. Wrapper subclasses are taken apart."""
         records = {}
         for name, (module, holder, key) in slots(model, repeats=True).items():
             if isinstance(holder[key], nn.Parameter):
                 kind = "parameter" if holder[key].requires_grad else "frozen"
             else:
                 kind = "buffer" if key in buffers_of(module).keys() - unsaved_buffers_of(module) else "attribute"
-            records[name] = self.add(name, holder[key], kind)
+            for path, leaf in leaves_of(name, holder[key]).items():
+                records[path] = self.add(path, leaf, "frozen" if kind == "parameter" and path != name else kind)
         return records
 
 
@@ -67,7 +68,7 @@ def restore_tensors(records: Mapping[str, TensorRecord], tensors: Mapping[str, T
 
 def pickle_model(model: nn.Module, optimizer: Any) -> bytes:
     """The model and its optimizer, with a name in place of each of the model's tensors."""
-    tensors = {name: slot.tensor for name, slot in slots(model).items()}
+    tensors = {path: leaf for name, slot in slots(model).items() for path, leaf in leaves_of(name, slot.tensor).items()}
     names = {id(tensor): (name, str(tensor.device), vars(tensor)) for name, tensor in tensors.items()}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
