@@ -1,4 +1,6 @@
-"""Fourier transforms, as matrix products: one for a short length, and Cooley-Tukey steps for a long one."""
+"""Fourier transforms, as matrix products: one for a short length, Cooley-Tukey steps for a long one, and
+Bluestein's convolution for a long prime one.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +11,10 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.tracing import Unsupported, aten
+from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.complex_numbers import join, on_complex, parts
 
 _DIRECT = 512
-_LARGEST_PRIME = 4096
 
 Parts = tuple[Tensor, Tensor]
 
@@ -30,17 +31,33 @@ def _transform(real: Tensor, imaginary: Tensor, sign: int) -> Parts:
     """Along the last dimension, unscaled."""
     size = real.shape[-1]
     first = next(factor for factor in range(math.isqrt(size), 0, -1) if size % factor == 0)
-    if size <= _DIRECT or first == 1:
-        if size > _LARGEST_PRIME:
-            raise Unsupported(f"its length has the prime factor {size}, past the limit of {_LARGEST_PRIME}")
+    if size <= _DIRECT:
         c, d = _roots(size, size, size, sign, real.dtype)
         return real @ c - imaginary @ d, real @ d + imaginary @ c
+    if first == 1:
+        return _bluestein(real, imaginary, sign)
     second = size // first
     columns = (part.reshape(*real.shape[:-1], first, second).mT for part in (real, imaginary))
     a, b = _transform(next(columns), next(columns), sign)
     c, d = _roots(second, first, size, sign, real.dtype)
     a, b = _transform((a * c - b * d).mT, (a * d + b * c).mT, sign)
     return a.mT.flatten(-2), b.mT.flatten(-2)
+
+
+def _bluestein(real: Tensor, imaginary: Tensor, sign: int) -> Parts:
+    """The transform as a convolution with a chirp, which may be padded to a power of two."""
+    size = real.shape[-1]
+    padded = 1 << (2 * size - 2).bit_length()
+    chirp = ((torch.arange(size) ** 2 % (2 * size)).double() * (sign * math.pi / size) * 1j).exp()
+    kernel = torch.cat([chirp, chirp.new_zeros(padded - 2 * size + 1), chirp[1:].flip(0)]).conj()
+
+    def times(factor: Tensor, a: Tensor, b: Tensor) -> Parts:
+        c, d = parts(factor, real.dtype.to_complex())
+        return a * c - b * d, a * d + b * c
+
+    a, b = (torch.nn.functional.pad(part, (0, padded - size)) for part in times(chirp, real, imaginary))
+    a, b = _transform(*times(torch.fft.fft(kernel, norm="forward"), *_transform(a, b, -1)), 1)
+    return times(chirp, a[..., :size], b[..., :size])
 
 
 @on_complex(aten._fft_c2c.default)

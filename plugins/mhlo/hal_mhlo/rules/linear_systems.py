@@ -1,4 +1,4 @@
-"""Solving, inverting and factoring small matrices, with the elimination unrolled."""
+"""Solving, inverting and factoring matrices, in loops that eliminate one column at a time."""
 
 from __future__ import annotations
 
@@ -7,21 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hal_mhlo.lowering.control import State, repeat
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import guard
-from hal_mhlo.lowering.tracing import Unsupported, aten
-
-_LARGEST = 64
-
-
-def _steps(matrix: Tensor) -> range:
-    if min(matrix.shape[-2:]) > _LARGEST:
-        raise Unsupported(f"its matrix is larger than the limit of {_LARGEST}")
-    return range(min(matrix.shape[-2:]))
-
-
-def _rows(matrix: Tensor) -> Tensor:
-    return torch.arange(matrix.shape[-2]).unsqueeze(1)
+from hal_mhlo.lowering.tracing import aten
+from hal_mhlo.rules.matrices import batched, column, columns, row, rows
 
 
 def _first_failure(failed: Tensor) -> Tensor:
@@ -38,12 +28,14 @@ def check_errors(info: Tensor, name: str, **options: Any) -> None:
 def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     if not left:
         return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
-    x = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
-    for k in reversed(_steps(a)) if upper else _steps(a):
-        solved = x[..., k : k + 1, :] if unitriangular else x[..., k : k + 1, :] / a[..., k : k + 1, k : k + 1]
-        pending = _rows(a) < k if upper else _rows(a) > k
-        x = torch.where(_rows(a) == k, solved, torch.where(pending, x - a[..., k : k + 1] * solved, x))
-    return x
+
+    def step(index: Tensor, state: State) -> State:
+        (x,), k = state, a.shape[-1] - 1 - index if upper else index
+        solved = row(x, k) if unitriangular else row(x, k) / row(column(a, k), k)
+        pending = rows(a) < k if upper else rows(a) > k
+        return [torch.where(rows(a) == k, solved, torch.where(pending, x - column(a, k) * solved, x))]
+
+    return repeat(a.shape[-1], step, [batched(b, a.shape[:-2])])[0] if b.numel() else b
 
 
 @rule(aten.triangular_solve.default)
@@ -54,12 +46,13 @@ def solve_triangular_and_copy(b: Tensor, a: Tensor, upper: bool, transpose: bool
 
 @rule(aten.linalg_cholesky_ex.default)
 def cholesky(a: Tensor, *, upper: bool, check_errors: bool = False) -> tuple[Tensor, Tensor]:
-    rest, columns, pivots = a.mT if upper else a, [], []
-    for k in _steps(a):
-        pivots.append(rest[..., k, k])
-        columns.append(torch.where(_rows(a) >= k, rest[..., k : k + 1] * pivots[-1].rsqrt()[..., None, None], 0))
-        rest = rest - columns[-1] * columns[-1].mT
-    lower, info = torch.cat(columns, -1), _first_failure(~(torch.stack(pivots, -1) > 0))
+    def step(k: Tensor, state: State) -> State:
+        (a,) = state
+        factors = column(a, k) * row(column(a, k), k).rsqrt()
+        return [torch.where(columns(a) > k, a - factors * factors.mT, torch.where(columns(a) == k, factors, a))]
+
+    lower = repeat(a.shape[-1], step, [a.mT if upper else a])[0].tril()
+    info = _first_failure(~(lower.diagonal(0, -2, -1) > 0))
     return lower.mT if upper else lower, _checked(info, check_errors)
 
 
@@ -74,37 +67,42 @@ def _checked(info: Tensor, check: bool) -> Tensor:
     return info
 
 
-def _swap(matrix: Tensor, k: int, other: Tensor) -> Tensor:
+def _swap(matrix: Tensor, k: Tensor, other: Tensor) -> Tensor:
     """Exchange row `k` with the row that `other` names, for each matrix of a batch."""
-    chosen = _rows(matrix) == other[..., None, None]
+    chosen = rows(matrix) == other.unsqueeze(-1)
     incoming = torch.where(chosen, matrix, 0).sum(-2, keepdim=True)
-    return torch.where(_rows(matrix) == k, incoming, torch.where(chosen, matrix[..., k : k + 1, :], matrix))
+    return torch.where(rows(matrix) == k, incoming, torch.where(chosen, row(matrix, k), matrix))
 
 
 @rule(aten.linalg_lu_factor_ex.default)
 def lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    pivots, columns = [], torch.arange(a.shape[-1])
-    for k in _steps(a):
-        pivots.append(a[..., k:, k].abs().argmax(-1) + k)
-        a = _swap(a, k, pivots[-1])
-        head = a[..., k : k + 1, k : k + 1]
-        factors = a[..., k : k + 1] / torch.where(head == 0, 1, head)
-        eliminated = torch.where(columns == k, factors, a - factors * a[..., k : k + 1, :])
-        a = torch.where((_rows(a) > k) & (columns >= k), eliminated, a)
-    return a, torch.stack(pivots, -1).int() + 1, _checked(_first_failure(a.diagonal(0, -2, -1) == 0), check_errors)
+    def step(k: Tensor, state: State) -> State:
+        a, pivots = state
+        best = torch.where(rows(a) >= k, column(a, k).abs(), -1).argmax(-2)
+        a = _swap(a, k, best)
+        head = row(column(a, k), k)
+        factors = column(a, k) / torch.where(head == 0, 1, head)
+        eliminated = torch.where(columns(a) == k, factors, a - factors * row(a, k))
+        a = torch.where((rows(a) > k) & (columns(a) >= k), eliminated, a)
+        return [a, torch.where(columns(pivots) == k, best.int() + 1, pivots)]
+
+    count = min(a.shape[-2:])
+    a, pivots = repeat(count, step, [a, torch.zeros(*a.shape[:-2], count, dtype=torch.int32)])
+    return a, pivots, _checked(_first_failure(a.diagonal(0, -2, -1) == 0), check_errors)
 
 
 def _permuted(b: Tensor, pivots: Tensor, backwards: bool = False) -> Tensor:
-    order = range(pivots.shape[-1])
-    for k in reversed(order) if backwards else order:
-        b = _swap(b, k, pivots[..., k] - 1)
-    return b
+    def step(index: Tensor, state: State) -> State:
+        k = pivots.shape[-1] - 1 - index if backwards else index
+        return [_swap(state[0], k, column(pivots, k) - 1)]
+
+    return repeat(pivots.shape[-1], step, [batched(b, pivots.shape[:-1])])[0] if b.numel() else b
 
 
 @rule(aten.lu_unpack.default)
 def lu_unpack(lu: Tensor, pivots: Tensor, data: bool = True, permutation: bool = True) -> tuple[Tensor, ...]:
-    rows, size, nothing = lu.shape[-2], len(_steps(lu)), torch.empty(0, dtype=lu.dtype)
-    identity = torch.eye(rows, dtype=lu.dtype)
+    size, nothing = min(lu.shape[-2:]), torch.empty(0, dtype=lu.dtype)
+    identity = torch.eye(lu.shape[-2], dtype=lu.dtype)
     triangles = (lu[..., :size].tril(-1) + identity[:, :size], lu[..., :size, :].triu()) if data else (nothing, nothing)
     return _permuted(identity, pivots).mT if permutation else nothing, *triangles
 
