@@ -113,6 +113,6 @@ if sys.version_info >= (3, 11):
     @pytest.mark.slow
     def test_wide_mode():
         suite = Suite(backend="mhlo", wide=["float32"])
-        report = suite.run(suite.select(["/remainder", "/bernoulli", "/linalg.qr", "/matrix_exp"]))
+        report = suite.run(suite.select(["/remainder", "/bernoulli", "/linalg.eigh", "/linalg.ldl_solve"]))
         assert report.ok
         assert report.counts == {"pass": 1, "excluded": 1, "fallback": 2}

@@ -20,7 +20,7 @@ class Middle(nn.Module):
         self.matrix = nn.Parameter(torch.randn(4, 4))
 
     def forward(self, x):
-        turned = x @ torch.linalg.matrix_exp(self.matrix)
+        turned = x @ torch.linalg.eigh(self.matrix).eigenvectors
         return mystery(turned).relu()
 
 
@@ -30,7 +30,7 @@ def model():
 
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
-MISSING = ["aten.linalg_matrix_exp.default", "hal_tests.mystery.default"]
+MISSING = ["aten._linalg_eigh.default", "hal_tests.mystery.default"]
 
 
 def test_every_missing_operator_is_listed_with_its_module_and_line(model):

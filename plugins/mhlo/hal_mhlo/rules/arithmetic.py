@@ -42,6 +42,11 @@ def multiply(a: Any, b: Any) -> Tensor:
     return convert(elementwise(aten.mul.Tensor, widen(a, dtype), _factor(b, dtype)), dtype)
 
 
+def rounded_product(a: Tensor, b: Any) -> Tensor:
+    """`a * b`, where its last bit matters: compilers would fuse it with a following addition, and not round it."""
+    return torch.where(a.isnan(), a, a * b)
+
+
 @rule(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor)
 def divide(a: Any, b: Any) -> Tensor:
     dtype = common_dtype(a, b, floating=True)

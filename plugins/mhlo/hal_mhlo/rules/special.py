@@ -1,8 +1,9 @@
-"""The error, gamma and Bessel functions, by series and continued fractions."""
+"""The error, gamma and zeta functions, by series and continued fractions."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,28 +107,23 @@ def polygamma(order: int, x: Tensor) -> Tensor:
     return torch.where(pole, sign * math.inf, result).to(common_dtype(x, floating=True))
 
 
-def _zeta(power: int, offset: Tensor) -> Tensor:
-    """Hurwitz's, for a positive offset, by the Euler-Maclaurin formula."""
-    far = offset + _STEPS
-    terms = [b * math.perm(power + 2 * k - 2, 2 * k - 1) / math.factorial(2 * k) for k, b in enumerate(_BERNOULLI, 1)]
-    tail = far**-power * (far / (power - 1) + 0.5 + polynomial(far**-2, terms[::-1]) / far)
-    return ((offset.unsqueeze(-1) + torch.arange(_STEPS)) ** -power).sum(-1) + tail
+def _zeta(power: Any, offset: Tensor) -> Tensor:
+    """Hurwitz's, for a positive offset, by the Euler-Maclaurin formula. The power is a number, or like the offset."""
+    far, series = offset + _STEPS, torch.zeros(())
+    for k, b in reversed(list(enumerate(_BERNOULLI, 1))):
+        series = b / math.factorial(2 * k) + series * ((power + 2 * k - 1) / far) * ((power + 2 * k) / far)
+    last = far**-power
+    tail = last * far / (power - 1) + torch.where(last == 0, 0, last * (0.5 + series * power / far))
+    steps = torch.arange(_STEPS).view(-1, *[1] * offset.dim())
+    return ((offset + steps) ** -power).sum(0) + tail  # type: ignore[no-any-return]
 
 
-def _scaled_bessel(x: Tensor, order: int) -> Tensor:
-    """exp(-|x|) I(x) in float64: by its power series, and far out by its asymptotic one."""
-    size = x.double().abs()
-    near, far = size.clamp(max=20), size.clamp(min=20)
-    terms = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(40)]
-    series = polynomial(near * near / 4, terms[::-1]) * (near / 2) ** order * (-near).exp()
-    terms = [math.prod(((2 * j - 1) ** 2 - 4 * order**2) / (8 * j) for j in range(1, k + 1)) for k in range(14)]
-    asymptotic = polynomial(1 / far, terms[::-1]) * (2 * math.pi * far).rsqrt()
-    return torch.where(size <= 20, series, asymptotic) * x.sign() ** order
-
-
-floating(aten.special_i0e.default)(lambda x: _scaled_bessel(x, 0))
-floating(aten.special_i1e.default)(lambda x: _scaled_bessel(x, 1))
-floating(aten.i0.default, aten.special_modified_bessel_i0.default)(lambda x: _scaled_bessel(x, 0) * x.abs().exp())
-floating(aten.special_i1.default, aten.special_modified_bessel_i1.default)(
-    lambda x: _scaled_bessel(x, 1) * x.abs().exp()
-)
+@floating(aten.special_zeta.default, aten.special_zeta.self_scalar, aten.special_zeta.other_scalar)
+def zeta(power: Tensor, offset: Tensor) -> Tensor:
+    power, offset = torch.broadcast_tensors(power.double(), offset.double())
+    # The terms with negative bases are a difference of two further sums.
+    starts = [torch.where(offset > 0, offset, offset - offset.floor()), offset.ceil() - offset, 1 - offset]
+    positive, mirrored, beyond = _zeta(power, torch.stack(starts))
+    negative = torch.where(power == power.floor(), (1 - 2 * (power % 2)) * (mirrored - beyond), math.nan)
+    result = torch.where(offset > 0, positive, torch.where(offset == offset.floor(), math.inf, positive + negative))
+    return torch.where(power == 1, math.inf, torch.where(power < 1, math.nan, result))
