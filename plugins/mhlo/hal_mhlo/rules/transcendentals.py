@@ -54,10 +54,25 @@ def _native(op: Any, float64_on_iree: bool = True) -> Function:
     return function
 
 
-for _op in (aten.exp, aten.expm1, aten.log, aten.log1p, aten.sqrt, aten.rsqrt, aten.sigmoid):
+for _op in (aten.exp, aten.log, aten.sqrt, aten.rsqrt, aten.sigmoid):
     floating(_op.default)(_native(_op.default))
 for _op in (aten.asin, aten.acos, aten.atan, aten.erf):
     floating(_op.default)(_native(_op.default, float64_on_iree=False))
+
+
+@floating(aten.expm1.default)
+def expm1(x: Tensor) -> Tensor:
+    if x.dtype == torch.float64 and runs_on("iree", x):
+        series = x * polynomial(x, [1 / math.factorial(k) for k in range(7, 0, -1)])
+        return torch.where(x.abs() < 0.01, series, x.exp() - 1)
+    return elementwise(aten.expm1.default, x)
+
+
+@floating(aten.log1p.default)
+def log1p(x: Tensor) -> Tensor:
+    if x.dtype == torch.float64 and runs_on("iree", x):
+        return torch.where(x.abs() < 0.01, x * polynomial(-x, [1 / k for k in range(8, 0, -1)]), (1 + x).log())
+    return elementwise(aten.log1p.default, x)
 
 
 @floating(aten.log2.default)
