@@ -24,11 +24,6 @@ def subtract(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return _with_alpha(aten.sub.Tensor, a, b, alpha)
 
 
-@rule(aten.rsub.Tensor, aten.rsub.Scalar)
-def subtract_from(a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    return subtract(b, a, alpha)
-
-
 def _with_alpha(op: Any, a: Any, b: Any, alpha: Any) -> Tensor:
     (a, b), dtype = promoted(a, b)
     if isinstance(alpha, Tensor) or alpha != 1:
@@ -47,7 +42,7 @@ def rounded_product(a: Tensor, b: Any) -> Tensor:
     return torch.where(a.isnan(), a, a * b)
 
 
-@rule(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor)
+@rule(aten.div.Tensor, aten.div.Scalar)
 def divide(a: Any, b: Any) -> Tensor:
     dtype = common_dtype(a, b, floating=True)
     a, b = widen(a, dtype), _factor(b, dtype)

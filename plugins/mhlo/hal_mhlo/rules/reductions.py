@@ -68,11 +68,6 @@ def any_true(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     return x.bool() if dims in ([], ()) else largest(x.bool(), dims, keepdim)
 
 
-@rule(aten.all.default, aten.all.dim, aten.all.dims)
-def all_true(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-    return ~any_true(~x.bool(), dims, keepdim)
-
-
 def _extreme(find: Any, with_index: Any, index_only: Any) -> None:
     @rule(with_index)
     def value_and_index(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
