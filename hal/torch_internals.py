@@ -84,6 +84,16 @@ def schema_of(op: Any) -> str:
     return "(" + str(op._schema).partition("(")[2]
 
 
+def grouped_product() -> Any:
+    """The operator that multiplies each run of rows by a matrix of its own, if this torch has it."""
+    return getattr(getattr(torch.ops.aten, "_grouped_mm", None), "default", None)
+
+
+def assert_at_run_time(holds: Any, message: str) -> None:
+    """An assertion on a tensor of one element, which a graph keeps."""
+    torch.ops.aten._assert_async.msg(holds, message)
+
+
 def run_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
     """Run an operator's own code, so that `mode` sees the operators which that code calls, and not this one."""
     device = next((value.device.type.upper() for value in args if isinstance(value, Tensor)), "CPU")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from typing import Any, Callable, Mapping, Sequence, Union
 
@@ -59,7 +60,9 @@ class Fallback:
         self.model = model
         self._config = bare = config.model_copy(update={"inputs": None})
         for_parts = bare.model_copy(update={"recompile": True})
-        self._parts = PartialProgram(model, bare, _blank(bare), lambda graph: wrap(compile_whole(graph, for_parts)))
+        self._parts = PartialProgram(
+            model, bare, _blank(bare), lambda graph: wrap(compile_whole(graph, for_parts)), _timeout(bare)
+        )
         self._whole = whole
         self._lock = threading.Lock()
         self.current: Whole | PartialProgram = self._parts
@@ -124,3 +127,8 @@ def _blank(config: Config) -> Report:
         return Report(AUTO, "", reason=reason)
     selection = select(config).checked()
     return Report(selection.plugin.backend.name, selection.device.name if selection.device else "", reason=reason)
+
+
+def _timeout(config: Config) -> float:
+    """With "auto" and no limit in the config, each part has its backend's own."""
+    return (config.timeout or math.inf) if config.backend == AUTO else select(config).timeout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hal.errors import CompileError, HalError, InputError, ModelLoadError, VerificationError, summarize
 
-_ASKED_FOR = ("signature", "bucket-size", "batch-size")
+_ASKED_FOR = ("signature", "bucket-size", "batch-size", "compile-timeout")
 """Limits that come from the config."""
 
 

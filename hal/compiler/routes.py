@@ -13,6 +13,7 @@ from hal.compiler.variant import Variant
 from hal.contract.request import Request
 from hal.deadline import delegated, renew
 from hal.errors import (
+    OR_FALL_BACK,
     CompileError,
     CompilerCrashError,
     CompileTimeoutError,
@@ -87,6 +88,7 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     variant = Variant(reference.selection, reference.call, reference.results, executable, request)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     try:
+        _check_shapes(reference, request)
         with stage("verify"):
             verdict = verdict or reference.verifier().verify(variant.run_example)
     except BaseException:
@@ -94,6 +96,21 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
         raise
     variant.report = replace(variant.report, cache_hit=cache_hit, **asdict(verdict))
     return variant
+
+
+def _check_shapes(reference: Reference, request: Request) -> None:
+    """Export can be mistaken, as about `out=`. This costs nothing, so it holds without verification too."""
+    graph = request._captured
+    results: Any = graph.module.graph.output_node().args[0] if graph and request.training is None else ()
+    for name, node, eager in zip(reference.results.names, results, reference.run.results):
+        shape = getattr(node.meta.get("val"), "shape", [None])
+        if all(isinstance(size, int) for size in shape) and shape != eager.shape:
+            raise CompileError(
+                f"the model cannot be exported: {name} would have the shape {list(shape)}, not {list(eager.shape)}",
+                code="export",
+                help=f"give any out= argument the shape of its result; {OR_FALL_BACK}",
+                stage="export",
+            )
 
 
 def _investigate(error: HalError, reference: Reference, request: Request) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hal.model.isolation import patched
+from hal.torch_internals import assert_at_run_time
 
 _BETWEEN = ("__torch_function__", "handle_torch_function")
 _ENDS = ("RETURN", "YIELD")
@@ -30,7 +31,7 @@ class Assertion(NamedTuple):
     def check(self, condition: Any) -> bool:
         """Add it to the graph, and give Python that answer."""
         truth = condition if isinstance(condition, Tensor) else torch.scalar_tensor(condition, dtype=torch.bool)
-        torch.ops.aten._assert_async.msg(truth != 0 if self.holds else truth == 0, self.message)
+        assert_at_run_time(truth != 0 if self.holds else truth == 0, self.message)
         return self.holds
 
 

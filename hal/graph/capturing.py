@@ -208,7 +208,7 @@ def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
             raise CompileError(
                 f"forward writes to a tensor in a way that hal cannot follow: {spec.target}",
                 code="python-state",
-                help=f"make it a buffer, with register_buffer{OR_FALL_BACK}",
+                help=f"make it a buffer, with register_buffer; {OR_FALL_BACK}",
             )
     output.args = (tuple(result for result, spec in zip(results, specs) if spec.kind.name == "USER_OUTPUT"),)
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, Container
 import torch
 from torch import Tensor, fx
 
-from hal.torch_internals import schema_of
+from hal.torch_internals import grouped_product, schema_of
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -52,6 +52,6 @@ def restore_operators(module: fx.GraphModule) -> None:
             namespace, name, *_ = f"{node.target}.".split(".")
             if namespace == "hal" and name in _RECURRENT:
                 node.target = getattr(torch.ops.aten, name).input
-            elif name == "grouped_mm_fallback" and hasattr(torch.ops.aten, "_grouped_mm"):
-                node.target = torch.ops.aten._grouped_mm.default
+            elif name == "grouped_mm_fallback":
+                node.target = grouped_product() or node.target
         part.recompile()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hal.compiler.refusals import explained
 from hal.compiler.report import Report
 from hal.config.schema import Config
+from hal.deadline import Deadline
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, summarize
 from hal.model.context import current_context
 from hal.model.source import eval_mode_warning, is_lazy, no_gradient_warning
@@ -45,7 +46,8 @@ class PartialProgram:
     Each signature, and each new way through the model's branches, is verified and counted on copies.
     """
 
-    def __init__(self, model: nn.Module, config: Config, report: Report, compile: Compiler) -> None:
+    def __init__(self, model: nn.Module, config: Config, report: Report, compile: Compiler, timeout: float) -> None:
+        self._timeout = timeout
         self.model = model
         self.config = config
         self.report = self._blank = report
@@ -73,7 +75,7 @@ class PartialProgram:
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: HalError) -> Plan:
         """Compile the parts for a call like this. If eager refuses it too, raise."""
-        with self._lock:
+        with self._lock, Deadline(self._timeout, self._blank.backend):
             self.check_open()
             copies, lazy = run_copies(self.model, args, kwargs, refusal), is_lazy(self.model)
             if _differs_in_training(copies):

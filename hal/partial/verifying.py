@@ -39,7 +39,7 @@ def verify(actual: Any, copies: Copies, dtypes: set[torch.dtype], config: Config
                 f"{name} is {found.get(name, 'absent'):.100}, but eager gives {expected.get(name, 'none'):.100}",
                 help="try another route or backend",
             )
-        return verifier.verify_once(lambda inputs: list(got.values()))
+        return verifier.verify_once(lambda inputs: list(got.values()), with_ties=True)
     except VerificationError:
         if not copies.draws and same(copies.run(eagerly), copies.expected):
             raise

@@ -97,10 +97,11 @@ class Verifier:
             verdict.verified = on_examples < total or None
         return verdict
 
-    def verify_once(self, run: Run) -> Verdict:
+    def verify_once(self, run: Run, with_ties: bool = False) -> Verdict:
         """As `verify`, on the examples alone: a training step changes the model that a second would meet."""
         examples = self.sampler.examples
-        verdict = self._passed(self.judge(self._run(run, examples), self.expected, examples, "the examples"))
+        judge = self._judge_with_ties if with_ties else self.judge
+        verdict = self._passed(judge(self._run(run, examples), self.expected, examples, "the examples"))
         verdict.second_input = "not used in training"
         return verdict
 

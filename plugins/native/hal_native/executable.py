@@ -66,7 +66,8 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+    has_own = tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    return tensor.untyped_storage().data_ptr() if has_own else id(tensor)
 
 
 def _own_code(forward: Callable[..., Any]) -> Callable[..., Any]:

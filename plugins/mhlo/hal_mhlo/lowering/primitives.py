@@ -20,11 +20,6 @@ DTYPES = frozenset(
 )
 
 
-def runs_on(runtime: str, *tensors: Tensor) -> bool:
-    """Whether these tensors are being lowered for that runtime."""
-    return any(isinstance(tensor, Value) and tensor.tracer.target.runtime == runtime for tensor in tensors)
-
-
 def emit(op: Any, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, **kwargs: Any) -> Tensor:
     """Apply a primitive whose result has this shape and dtype."""
     if dtype not in DTYPES:

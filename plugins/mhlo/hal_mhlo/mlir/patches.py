@@ -42,6 +42,9 @@ def absorb_widening(module: Any) -> None:
             dims = numbers.lhs_contracting_dimensions, [1 - dim for dim in numbers.rhs_contracting_dimensions]
             product.attributes["dot_dimension_numbers"] = DotDimensionNumbers.get([], [], *dims, module.context)
             right = transposed
+        if not isinstance(left, ir.BlockArgument):  # XLA would fold a transpose in, and then have no kernel for that.
+            place = {"loc": product.location, "ip": ir.InsertionPoint(product)}
+            left = ir.Operation.create("stablehlo.optimization_barrier", [left.type], [left], **place).result
         product.operands[0], product.operands[1] = left, right
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import convert, elementwise, guard, scalar, working_dtype
-from hal_mhlo.lowering.tracing import Value, aten
+from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.promotion import common_dtype, pointwise, promoted, widen
 
 
@@ -45,21 +44,13 @@ def rounded_product(a: Tensor, b: Any) -> Tensor:
 @rule(aten.div.Tensor, aten.div.Scalar)
 def divide(a: Any, b: Any) -> Tensor:
     dtype = common_dtype(a, b, floating=True)
-    a, b = widen(a, dtype), _factor(b, dtype)
-    if isinstance(a, Value) and (not isinstance(b, Value) or b.shape != a.shape) and not _is_power_of_two(b):
-        # XLA multiplies by the reciprocal of a known or broadcast divisor, and then floor(41 / 41) is 0.
-        b = torch.where(a.isnan(), a, b)
-    return convert(elementwise(aten.div.Tensor, a, b), dtype)
+    return convert(elementwise(aten.div.Tensor, widen(a, dtype), _factor(b, dtype)), dtype)
 
 
 def _factor(b: Any, dtype: torch.dtype) -> Tensor:
     """Eager does not round a single factor or divisor to a half-precision type."""
     single = not isinstance(b, Tensor) or b.dim() == 0
     return scalar(b, working_dtype(dtype)) if single and dtype.is_floating_point else widen(b, dtype)
-
-
-def _is_power_of_two(x: Tensor) -> bool:
-    return not isinstance(x, Value) and x.numel() == 1 and abs(math.frexp(x.item())[0]) == 0.5
 
 
 @rule(aten.reciprocal.default)

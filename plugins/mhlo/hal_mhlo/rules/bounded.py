@@ -23,7 +23,7 @@ from hal_mhlo.rules.promotion import axes, axis, positions
 _RULES: dict[Any, Callable[..., Any]] = {}
 """Each gets the results that export recorded, and then the operator's arguments."""
 
-_UNTAGGED = [getattr(torch.ops.aten, name) for name in "floor_divide fill copy hardswish _prelu_kernel".split()]
+_UNTAGGED = [getattr(torch.ops.aten, name) for name in ["floor_divide", "fill", "copy", "hardswish", "_prelu_kernel"]]
 """They are pointwise, though PyTorch does not say so."""
 # Operators that treat each position of a dimension alone, by the dimensions of their first operand that they mix.
 _MIXES: dict[Any, Callable[..., Any]] = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from hal_mhlo.lowering.control import State, repeat
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.tracing import aten
-from hal_mhlo.rules.matrices import batched, column, columns, row, rows
+from hal_mhlo.rules.linalg.matrices import batched, column, columns, row, rows
 
 
 def _reflect(x: Tensor, k: Tensor, below: Tensor, tau: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from hal_mhlo.lowering.control import State, repeat
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import guard
 from hal_mhlo.lowering.tracing import aten
-from hal_mhlo.rules.matrices import batched, column, columns, row, rows
+from hal_mhlo.rules.linalg.matrices import batched, column, columns, row, rows
 
 
 def _first_failure(failed: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hal_mhlo.lowering.control import State, loop
 from hal_mhlo.lowering.tracing import aten
-from hal_mhlo.rules.transcendentals import floating, polynomial
+from hal_mhlo.rules.functions.transcendentals import floating, polynomial
 
 # Iteration takes about sqrt(a) steps, so past this Temme's expansion is used.
 _LARGE = 1e5

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.tracing import aten
+from hal_mhlo.rules.functions.transcendentals import floating, polynomial
 from hal_mhlo.rules.promotion import common_dtype
-from hal_mhlo.rules.transcendentals import floating, polynomial
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 # Arguments are stepped up by this much, to where the asymptotic series are exact in float64.

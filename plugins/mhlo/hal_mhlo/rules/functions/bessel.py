@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.tracing import Unsupported, aten
-from hal_mhlo.rules.transcendentals import floating, polynomial
+from hal_mhlo.rules.functions.transcendentals import floating, polynomial
 
 _EULER = 0.5772156649015329
 # Where a power series has lost as many digits as the other method lacks.

@@ -11,7 +11,7 @@ from torch import Tensor
 from hal_mhlo.lowering.control import State, loop
 from hal_mhlo.lowering.primitives import guard
 from hal_mhlo.lowering.tracing import aten
-from hal_mhlo.rules.transcendentals import floating
+from hal_mhlo.rules.functions.transcendentals import floating
 
 Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """From x, k, and the polynomials of degrees k and k - 1, that of degree k + 1."""
