@@ -83,7 +83,8 @@ class Reference:
 
         def run(watch: bool) -> list[tuple[Tensor, ...]]:
             reseed(0)
-            with OwnRandomNumbers(), Widening(precision) if precision and finer and watch else nullcontext():
+            generators = OwnRandomNumbers() if self.run.drew else nullcontext()
+            with generators, Widening(precision) if precision and finer and watch else nullcontext():
                 return [module.compute(batch) for batch in self.micro_batches(inputs)]
 
         results = observed(run)

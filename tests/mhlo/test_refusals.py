@@ -94,7 +94,7 @@ def test_one_nonzero_in_a_mixture_of_experts_is_one_cause():
         total = torch.zeros_like(x)
         for index, expert in enumerate(self.experts):
             rows = (x.argmax(-1) == index).nonzero()[:, 0]
-            total = total.index_add(0, rows, expert(x[rows]))
+            total = total.index_add(0, rows, expert(x[rows]).softmax(0))
         return total
 
     (problem,) = hal.check(Parts(route, experts=nn.ModuleList(nn.Linear(4, 4) for _ in range(4))), inputs=X).problems

@@ -57,8 +57,8 @@ def loop(go_on: Callable[[State], Tensor], step: Callable[[State], Sequence[Tens
 
 def repeat(count: int | Tensor, step: Callable[[Tensor, State], Sequence[Tensor]], state: Sequence[Tensor]) -> State:
     """`for index in range(count): state = step(index, state)`."""
-    if isinstance(count, int) and count < 2:
-        return list(step(torch.tensor(0), list(state)) if count else state)
+    if not isinstance(count, Value) and count < 2:
+        return list(step(torch.tensor(0), list(state)) if count > 0 else state)
     return loop(lambda s: s[0] < count, lambda s: [s[0] + 1, *step(s[0], s[1:])], [torch.tensor(0), *state])[1:]
 
 

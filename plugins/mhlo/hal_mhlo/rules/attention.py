@@ -58,28 +58,33 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool)
     def band(index: Tensor, results: list[Tensor]) -> list[Tensor]:
         first_head, top = index // bands * group, (index % bands * tall).clamp(max=rows - tall)
         these = [(0, first_head // heads, 1), (1, first_head % heads, group)]
-        queries = _block(query, *these, (2, top, tall))
+        queries = _block(query, *these, (2, top, tall))[0]
 
-        def step(index: Tensor, state: list[Tensor]) -> list[Tensor]:
+        def step(index: Tensor, state: list[Tensor], at_edge: bool) -> list[Tensor]:
             peak, total, weighted = state
             left = (index * wide).clamp(max=columns - wide)
-            keys, values = (widen(_block(tensor, *these, (2, left, wide))) for tensor in (key, value))
+            keys, values = (widen(_block(tensor, *these, (2, left, wide))[0]) for tensor in (key, value))
             column = left + torch.arange(wide)
             scores = _masked(
                 queries @ keys.mT,
-                column >= index * wide if columns % wide else None,
-                column <= top + torch.arange(tall)[:, None] if is_causal else None,
-                None if mask is None else _block(mask, *these, (2, top, tall), (3, left, wide)),
+                column >= index * wide if at_edge and columns % wide else None,
+                column <= top + torch.arange(tall)[:, None] if at_edge and is_causal else None,
+                None if mask is None else _block(mask, *these, (2, top, tall), (3, left, wide))[0],
             )
             higher = torch.maximum(peak, scores.amax(-1, keepdim=True))
             powers, decay = (scores - _shift(higher)).exp(), (peak - _shift(higher)).exp()
             return [higher, total * decay + powers.sum(-1, keepdim=True), weighted * decay + powers @ values]
 
-        zeros = torch.zeros((), dtype=query.dtype).expand(1, group, tall, 1)
-        seen = (top + tall).clamp(max=columns) if is_causal else columns
-        start = [zeros - math.inf, zeros, zeros.expand(-1, -1, -1, value.shape[3])]
-        _, total, weighted = repeat((seen + wide - 1) // wide, step, start)
-        return [overwrite(results[0], 0, index, _normalized(weighted, total))]
+        # Every row sees all of the inner blocks. Only those at the edge need the causal mask.
+        inner = (top.clamp(max=columns) if is_causal else torch.tensor(columns)) // wide
+        seen = (top + tall).clamp(max=columns) if is_causal else torch.tensor(columns)
+        zeros = torch.zeros((), dtype=query.dtype).expand(group, tall, 1)
+        state = [zeros - math.inf, zeros, zeros.expand(-1, -1, value.shape[3])]
+        state = repeat(inner, lambda index, state: step(index, state, False), state)
+        _, total, weighted = repeat(
+            -(-seen // wide) - inner, lambda index, state: step(inner + index, state, True), state
+        )
+        return [overwrite(results[0], 0, index, _normalized(weighted, total)[None])]
 
     count = batch * heads // group * bands
     (blocks,) = repeat(count, band, [torch.zeros((), dtype=query.dtype).expand(count, group, tall, value.shape[3])])
