@@ -8,7 +8,7 @@ from typing import Any, Iterator, Mapping
 from hal import ConfigError
 from hal.plugin import Backend, Device, Executable, Finding, Request, Toolchain, hookimpl, host_cpu, installed
 from hal_mhlo import availability
-from hal_mhlo.options import KNOWN_FAILURES, ROUTES, MhloOptions, device_of, routes_for
+from hal_mhlo.options import ROUTES, MhloOptions, device_of, routes_for
 
 __all__ = ["MhloOptions"]
 
@@ -80,12 +80,6 @@ def hal_dry_run(request: Request) -> None:
     from hal_mhlo.lowering.interpreter import lower_request
 
     lower_request(request)
-
-
-@hookimpl
-def hal_known_failures(request: Request) -> dict[str, str]:
-    routes = [request.config.route] if request.config.route else hal_routes(request)
-    return KNOWN_FAILURES.get(routes[0], {}) if len(routes) == 1 else {}
 
 
 @hookimpl

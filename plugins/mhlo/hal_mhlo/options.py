@@ -32,18 +32,6 @@ ROUTES = {
 }
 
 
-_SHARED_INDEX = "IREE cannot compile two StableHLO scatters that share an index"
-# Conformance cases that one route refuses; another takes them unless that one is forced.
-KNOWN_FAILURES = {
-    "stablehlo-iree": {
-        "op/index/scatter_reduce_sum": _SHARED_INDEX,
-        "op/index/scatter_reduce_mean": _SHARED_INDEX,
-        "module/embedding_bag": _SHARED_INDEX,
-    },
-    "linalg-iree": {"op/complex/long_fft": "IREE's code generation fails on the mirrored spectrum"},
-}
-
-
 def routes_for(options: MhloOptions, device: str) -> list[str]:
     """The names of the routes that fit the options and the device."""
     return [

@@ -1,4 +1,4 @@
-"""Passes over a parsed StableHLO module, for what torch-mlir cannot say."""
+"""Passes over a parsed module, for what torch-mlir cannot say."""
 
 from __future__ import annotations
 
@@ -53,6 +53,27 @@ def keep_full_precision(module: Any) -> None:
     highest = ir.Attribute.parse("[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]", module.context)
     for product in operations(module, "stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution"):
         product.attributes["precision_config"] = highest
+
+
+def narrow_scatter_indices(module: Any) -> None:
+    """IREE would make them int32 itself, and fail where two scatters share them."""
+    for scatter in operations(module, "stablehlo.scatter"):
+        indices = scatter.operands[1]
+        with scatter.location, ir.InsertionPoint(scatter):
+            narrow = ir.RankedTensorType.get(indices.type.shape, ir.IntegerType.get_signless(32))
+            scatter.operands[1] = ir.Operation.create("stablehlo.convert", [narrow], [indices]).result
+
+
+def store_gathered_slices(module: Any) -> None:
+    """IREE cannot generate code that gathers from a slice in place, so the slice is made first."""
+    for read in operations(module, "tensor.extract"):
+        table, kernel = read.operands[0], read.parent
+        source = table
+        while getattr(source.owner, "name", None) in ("tensor.collapse_shape", "tensor.expand_shape"):
+            source = source.owner.operands[0]
+        if kernel.name == "linalg.generic" and _operand_of("tensor.extract_slice", source) is not None:
+            with read.location, ir.InsertionPoint(kernel):
+                read.operands[0] = ir.Operation.create("util.optimization_barrier", [table.type], [table]).result
 
 
 def _operand_of(name: str, value: Any) -> Any:

@@ -33,11 +33,6 @@ def is_nan(x: Tensor) -> Tensor:
     return x != x if x.is_floating_point() else torch.zeros((), dtype=torch.bool).expand(x.shape)
 
 
-@rule(aten.isinf.default)
-def is_infinite(x: Tensor) -> Tensor:
-    return x.abs() == torch.inf if x.is_floating_point() else is_nan(x)
-
-
 @rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
 def where(condition: Tensor, chosen: Any, other: Any) -> Tensor:
     dtype = common_dtype(chosen, other)
@@ -69,22 +64,12 @@ def minimum_of_numbers(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a.isnan() | (b < a), b, a)
 
 
-@rule(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+@rule(aten.clamp.default, aten.clamp.Tensor)
 def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     dtype = common_dtype(x, *(bound for bound in (low, high) if bound is not None))
     x = convert(x, dtype)
     x = x if low is None else maximum(scalar(_in_range(low, dtype), dtype), x)
     return x if high is None else minimum(scalar(_in_range(high, dtype), dtype), x)
-
-
-@rule(aten.clamp_max.default, aten.clamp_max.Tensor)
-def clamp_above(x: Tensor, high: Any) -> Tensor:
-    return clamp(x, None, high)
-
-
-@rule(aten.hardtanh.default)
-def hard_tanh(x: Tensor, low: Any, high: Any) -> Tensor:
-    return clamp(x, low, high) if x.is_floating_point() else clamp(x, int(low), int(high))
 
 
 def _in_range(bound: Any, dtype: torch.dtype) -> Any:

@@ -117,8 +117,3 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     dims, places, position = select(x, indices)
     gathered = x.movedim(dims, list(range(position, position + len(dims))))
     return take(gathered.flatten(position, position + len(dims) - 1), position, places)
-
-
-@rule(aten.take.default)
-def take_flat(x: Tensor, index: Tensor) -> Tensor:
-    return take(x.reshape(-1), 0, checked(index, x.numel(), from_end=True))

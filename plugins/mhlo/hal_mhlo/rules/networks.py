@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Sequence
 
 import torch
@@ -40,26 +39,10 @@ def relu(x: Tensor) -> Tensor:
     return x.clamp(min=0)
 
 
-@rule(aten.gelu.default)
-def gelu(x: Tensor, *, approximate: str) -> Tensor:
-    wide = widen(x)
-    if approximate == "tanh":
-        gate = (math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide))).tanh()
-    else:
-        gate = (wide * math.sqrt(0.5)).erf()
-    return convert(wide * 0.5 * (gate + 1), x.dtype)
-
-
 @rule(aten._softmax.default)
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     powers = (widen(x) - widen(x).amax(dim, keepdim=True)).exp()
     return convert(powers * powers.sum(dim, keepdim=True).reciprocal(), torch.float32 if half_to_float else x.dtype)
-
-
-@rule(aten._log_softmax.default)
-def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted = widen(x) - widen(x).amax(dim, keepdim=True)
-    return convert(shifted - shifted.exp().sum(dim, keepdim=True).log(), torch.float32 if half_to_float else x.dtype)
 
 
 @rule(aten.native_layer_norm.default)

@@ -44,11 +44,6 @@ def zeros_like(x: Tensor, dtype: torch.dtype | None = None, **placement: Any) ->
     return full_like(x, 0, dtype)
 
 
-@rule(aten.ones_like.default)
-def ones_like(x: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
-    return full_like(x, 1, dtype)
-
-
 @rule(aten.full.default)
 def full(shape: Sequence[int], value: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
     return expand(convert(value, dtype or value.dtype), shape)
