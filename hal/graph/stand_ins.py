@@ -33,15 +33,17 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
     """What to trace for each function, unless its operator is to be decomposed anyway."""
     kept = {name: op for name in _RECURRENT if (op := getattr(torch.ops.aten, name).input) not in decomposed}
     return {
-        function: functools.partial(_layers, function, getattr(torch.ops.hal, name).default)
+        function: functools.partial(_layers, function, op, getattr(torch.ops.hal, name).default)
         for name, op in kept.items()
         for function in (op, getattr(torch, name))
     }
 
 
-def _layers(function: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:
+def _layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:
     """Not for packed sequences, whose fourth argument is the weights, nor where dropout draws numbers."""
     plain = not kwargs and isinstance(args[3], bool) and not (args[5] and args[6])
+    if plain and torch.is_autocast_enabled(args[0].device.type):  # Autocast acts on the operators inside a layer.
+        return op.decompose(*args)
     return (stand_in if plain else function)(*args, **kwargs)
 
 

@@ -34,6 +34,7 @@ def test_a_loop_runs_as_often_as_its_values_say_and_survives_saving(tmp_path):
 
 def test_a_check_counts_only_in_steps_that_run_and_ends_the_loop():
     def follow(links, start):
+        assert (links != torch.arange(3)).all()
         return torch.while_loop(lambda at: at != -1, lambda at: (links.index_select(0, at[None]).sum(),), (start + 0,))
 
     compiled = hal.compile(Function(follow), verify=False)
@@ -41,6 +42,8 @@ def test_a_check_counts_only_in_steps_that_run_and_ends_the_loop():
     assert compiled(torch.tensor([1, 2, 7]), torch.tensor(-1)) == (-1,)
     with pytest.raises(IndexError):  # Clamped into range, this index would lead to itself for ever.
         compiled(torch.tensor([1, 2, 7]), torch.tensor(0))
+    with pytest.raises(hal.InputError, match="assertion"):
+        compiled(torch.tensor([0, 1, 2]), torch.tensor(0))
 
 
 @settings(max_examples=12)

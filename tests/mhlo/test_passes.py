@@ -5,6 +5,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._higher_order_ops import map as map_rows
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -89,8 +90,10 @@ def test_winograd(height, width, padding):
 
 def test_winograd_leaves_what_is_compared_rounded_or_divided_by():
     def forward(self, mask):
-        counts = [F.conv2d(mask, ones, padding=1) for ones in self.ones]
-        return counts[0] == 0, counts[1].floor(), counts[2] / (counts[2] + 1e-8), F.elu(self.smooth(mask))
+        box, *others = self.ones
+        counts = [F.conv2d(mask, ones, padding=1) for ones in others]
+        rounded = map_rows(lambda x: F.conv2d(x, box, padding=1).floor(), mask[None])
+        return counts[0] == 0, rounded, counts[1] / (counts[1] + 1e-8), F.elu(self.smooth(mask))
 
     ones = nn.ParameterList(torch.ones(32, 32, 3, 3) for _ in range(3))
     model, mask = Parts(forward, ones=ones, smooth=nn.Conv2d(32, 32, 3)), torch.ones(1, 32, 28, 28)

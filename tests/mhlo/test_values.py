@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import hal
 from hal.conformance.case import expect
@@ -29,6 +30,9 @@ def selections(x):
         (x[chosen].sum(), x[chosen].mean(), rows.softmax(1).t().sum(1), x[chosen].numel() * x),
         (12 // whole[whole != 0]).sum(),
         x.masked_select(x < 9).max(),
+        (x[x > -9][x[x > -9] < 9].min(0), torch.cat([x[chosen], x[0], x[~chosen]])[3], x[chosen].half().mean()),
+        F.cross_entropy(F.normalize(rows, dim=1), x.argmax(1)[x[:, 0] > 0], reduction="sum"),
+        x[chosen[:, 0].sum().item() :].sum(0),
         x[: chosen[:, 0].sum().item()].sum(0),
     )
 
@@ -57,6 +61,21 @@ def test_the_last_marked_token_of_each_row_and_positions_read_from_tensors():
         expect(compiled(*arguments), forward(*arguments))
     with pytest.raises(hal.InputError):
         compiled(x, torch.tensor([[1, 0, 1], [0, 1, 0]]).bool(), torch.tensor(0))
+
+
+def test_a_write_takes_one_value_for_each_place_or_one_for_all():
+    def forward(x, places, values):
+        result = x.clone()
+        result[:, places] = x[:, values]
+        return result, x[places.nonzero().squeeze()].sum(0)
+
+    compiled, masks = hal.compile(Function(forward), verify=False), torch.ones(4, 4).tril().bool()
+    for places, values in ((masks[2], masks[0]), (masks[1], masks[1].flip(0))):
+        expect(compiled(X, places, values), forward(X, places, values))
+    with pytest.raises(hal.InputError, match="number of values"):
+        compiled(X, masks[2], masks[1])
+    with pytest.raises(hal.InputError, match="squeeze"):
+        compiled(X, masks[0], masks[0])
 
 
 def test_an_operator_that_would_mix_the_padding_in_is_refused():

@@ -124,9 +124,10 @@ class _Region:
     @contextmanager
     def body(self) -> Iterator[dict[fx.Node, Guard]]:
         """Collects the checks that are made inside, which count only if the body runs."""
-        outer, draws, self.tracer.guards = self.tracer.guards, len(self.tracer.draws), {}
+        outer, draws, own = self.tracer.guards, len(self.tracer.draws), dict[fx.Node, Guard]()
+        self.tracer.guards = outer.new_child(own)
         try:
-            yield self.tracer.guards
+            yield own
         finally:
             self.tracer.guards = outer
         if len(self.tracer.draws) != draws:

@@ -21,7 +21,7 @@ from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_con
 from hal_mhlo.options import device_of, route_of
 from hal_mhlo.passes import optimize
 from hal_mhlo.rules import bounded, higher_order, randomness, strides
-from hal_mhlo.rules.bounded import Bounded, open_dims
+from hal_mhlo.rules.bounded.tensors import Bounded, among, open_dims
 from hal_mhlo.targets.exactness import SMOOTH, sensitive_nodes
 from hal_mhlo.targets.expansions import expansions_for
 
@@ -64,7 +64,7 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
         node.meta["fixed"] = True
     failures: dict[fx.Node, str] = {}
     results = _Walker(tracer, failures).run(graph.module, arguments)
-    for result in bounded.among(results):
+    for result in among(results):
         failures.setdefault(result.origin, "its shape depends on values, and so does a result's")
     if failures:
         raise unsupported("mhlo", failures)
@@ -138,7 +138,7 @@ class _Walker:
             # Arithmetic on the sizes of what has failed already is no news to the user.
             if not isinstance(error, _Consequence) or any(isinstance(leaf, Tensor) for leaf in tree_leaves(expected)):
                 self._failures[node] = str(error) if isinstance(error, Unsupported) else summarize(error)
-            for operand in bounded.among([self._values[each] for each in node.all_input_nodes]):
+            for operand in among([self._values[each] for each in node.all_input_nodes]):
                 self._failures.setdefault(
                     operand.origin, f"its shape depends on values, which {node.target} cannot take"
                 )

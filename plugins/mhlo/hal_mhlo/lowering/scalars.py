@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import guard, reshape, scalar
-from hal_mhlo.lowering.tracing import Unsupported, aten, is_constant
+from hal_mhlo.lowering.tracing import Tracer, Unsupported, aten, is_constant
 
 DTYPES: dict[Any, torch.dtype] = {
     **dict.fromkeys((torch.SymInt, int), torch.int64),
@@ -67,6 +67,15 @@ def check(condition: Tensor, message: str = "an assertion in the model failed") 
 
 rule(aten._is_all_true.default)(torch.all)
 rule(aten._is_any_true.default)(torch.any)
+
+
+@rule(aten.sym_storage_offset.default)
+def storage_offset(x: Tensor) -> int:
+    """Values have no storage. Export asks for this only to assert that it is not negative."""
+    node: Any = Tracer.current().place
+    if any(user.target is not operator.ge or user.args[1] != 0 for user in node.users):
+        raise Unsupported("values have no storage")
+    return 0
 
 
 @rule(aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)

@@ -7,6 +7,7 @@ constant, so whatever depends on constants alone is simply computed, now, by PyT
 from __future__ import annotations
 
 import hashlib
+from collections import ChainMap
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -124,7 +125,8 @@ class Tracer:
         self.graph = fx.Graph()
         self.constants: dict[fx.Node, Tensor] = {}
         self.draws: dict[fx.Node, Callable[[], Tensor]] = {}
-        self.guards: dict[fx.Node, Guard] = {}
+        self.guards: ChainMap[fx.Node, Guard] = ChainMap()
+        """With a map for each loop or branch that is open, innermost first."""
         self.place: fx.Node | None = None
         """The captured node that is being lowered."""
         self.sensitive: set[fx.Node] = set()

@@ -64,15 +64,13 @@ def narrow_scatter_indices(module: Any) -> None:
             scatter.operands[1] = ir.Operation.create("stablehlo.convert", [narrow], [indices]).result
 
 
-def store_gathered_slices(module: Any) -> None:
-    """IREE cannot generate code that gathers from a slice in place, so the slice is made first."""
+def store_gathered_tables(module: Any) -> None:
+    """IREE would gather straight from the source of a slice, and then fail to generate the code."""
     for read in operations(module, "tensor.extract"):
-        table, kernel = read.operands[0], read.parent
-        source = table
-        while getattr(source.owner, "name", None) in ("tensor.collapse_shape", "tensor.expand_shape"):
-            source = source.owner.operands[0]
-        if kernel.name == "linalg.generic" and _operand_of("tensor.extract_slice", source) is not None:
-            with read.location, ir.InsertionPoint(kernel):
+        table, *indices = read.operands
+        gathers = any(_operand_of("arith.index_cast", index) is not None for index in indices)
+        if gathers and read.parent.name == "linalg.generic" and not isinstance(table, ir.BlockArgument):
+            with read.location, ir.InsertionPoint(read.parent):
                 read.operands[0] = ir.Operation.create("util.optimization_barrier", [table.type], [table]).result
 
 

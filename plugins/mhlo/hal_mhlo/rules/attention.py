@@ -32,6 +32,8 @@ def attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
+    if not key.shape[-2] or not query.numel():
+        return query.new_zeros(*query.shape[:-1], value.shape[-1])
     if enable_gqa:
         key, value = (_share_heads(tensor, query.shape[-3]) for tensor in (key, value))
     scaled = widen(query) * (query.shape[-1] ** -0.5 if scale is None else scale)

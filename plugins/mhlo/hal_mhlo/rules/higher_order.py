@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hal_mhlo.lowering import control
 from hal_mhlo.lowering.scalars import as_tensor
-from hal_mhlo.lowering.tracing import Unsupported
+from hal_mhlo.lowering.tracing import Tracer, Unsupported
 
 Body = Callable[..., Any]
 
@@ -34,8 +34,11 @@ def _cond(expected: Any, predicate: Any, if_true: Body, if_false: Body, operands
 
 
 def _while_loop(expected: Any, go_on: Body, step: Body, state: Sequence[Any], others: Sequence[Any]) -> list[Tensor]:
+    """After a failed check eager would not get here, and the loop might never end."""
+    tracer = Tracer.current()
+    passed = torch.cat([torch.ones(1, dtype=torch.int32), *map(tracer.value_of, tracer.guards)]).all()
     return control.loop(
-        lambda state: as_tensor(go_on(*state, *others)),
+        lambda state: as_tensor(go_on(*state, *others)).bool() & passed,
         lambda state: [*map(as_tensor, step(*state, *others))],
         [*map(as_tensor, state)],
     )

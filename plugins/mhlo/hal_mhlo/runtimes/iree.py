@@ -64,10 +64,10 @@ class IreeRuntime:
     @staticmethod
     def build(workspace: Workspace, module: Any, device: str) -> bytes:
         """Compile linalg."""
-        from hal_mhlo.mlir.patches import narrow_scatter_indices, operations, store_gathered_slices
+        from hal_mhlo.mlir.patches import narrow_scatter_indices, operations, store_gathered_tables
 
         narrow_scatter_indices(module)
-        store_gathered_slices(module)
+        store_gathered_tables(module)
         (workspace.path / "program.mlir").write_text(str(module))
         tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
         # A program with what linalg lacks comes in another dialect, and IREE must be told which.

@@ -7,7 +7,8 @@ import operator
 import torch
 from torch import Tensor, fx
 
-_JUMPS = frozenset({"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "fmod", "remainder", "floor_divide"})
+_JUMPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "fmod", "remainder", "floor_divide"}
+_JUMPS |= {"histc", "histogram"}
 _POLES = frozenset({"reciprocal", "rsqrt", "sqrt", "log", "log2", "log10"})
 _ACTIVATIONS = "elu celu mish softplus _prelu_kernel hardswish hardsigmoid leaky_relu"
 SMOOTH = [getattr(torch.ops.aten, name).default for name in _ACTIVATIONS.split()]
@@ -21,7 +22,7 @@ def sensitive_nodes(graph: fx.Graph) -> set[fx.Node]:
     for node in reversed(graph.nodes):
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
         if node in exact or _jumps(node, name):
-            exact.update(node.all_input_nodes)
+            exact.update([node, *node.all_input_nodes])
         elif name in _POLES or (node in divisors and _keeps_elements(node)):
             divisors.update(node.all_input_nodes)
         elif name == "div" and isinstance(node.args[1], fx.Node):
@@ -30,7 +31,7 @@ def sensitive_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _jumps(node: fx.Node, name: str) -> bool:
-    """An integer or a boolean that is made from floats is a jump, whichever operator makes it."""
+    """An integer or a boolean that is made from floats is a jump, whichever operator makes it. A body may hold one."""
     value = node.meta.get("val")
     if node.target is operator.getitem and not node.users:
         return False
