@@ -1,4 +1,4 @@
-"""linalg, compiled to native code by IREE."""
+"""linalg or StableHLO, compiled to native code by IREE."""
 
 from __future__ import annotations
 
@@ -63,19 +63,19 @@ class IreeRuntime:
 
     @staticmethod
     def build(workspace: Workspace, module: Any, device: str) -> bytes:
-        """Compile linalg."""
-        from hal_mhlo.mlir.patches import narrow_scatter_indices, operations, store_gathered_tables
+        """Compile linalg, or StableHLO."""
+        from hal_mhlo.mlir import patches
 
-        narrow_scatter_indices(module)
-        store_gathered_tables(module)
+        patches.narrow_scatter_indices(module)
+        patches.store_gathered_tables(module)
         (workspace.path / "program.mlir").write_text(str(module))
+        (main,) = patches.operations(module, "func.func")
+        names = {each.operation.name for each in main.regions[0].blocks[0]}
+        dialect = "stablehlo" if any(name.startswith("stablehlo.") for name in names) else "none"
+        dialect = "tm_tensor" if patches.operations(module, "tm_tensor.scatter") else dialect
         tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
-        # A program with what linalg lacks comes in another dialect, and IREE must be told which.
-        outermost = {operation.operation.name for operation in operations(module, "func.func")[0].regions[0].blocks[0]}
-        beyond = "stablehlo" if any(name.startswith("stablehlo.") for name in outermost) else "none"
-        dialect = "tm_tensor" if operations(module, "tm_tensor.scatter") else beyond
         command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={dialect}", *_FLAGS]
-        command += [_AS_JUMPS] if outermost.intersection(_CONTROL) else []
+        command += [_AS_JUMPS] if names.intersection(_CONTROL) else []
         run_mlir_tool(workspace, "iree-compile", command)
         return (workspace.path / "program.vmfb").read_bytes()
 

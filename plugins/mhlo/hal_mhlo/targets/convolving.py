@@ -20,16 +20,9 @@ _MANY_TAPS = 25
 
 
 @expands(aten.convolution.default, lambda target: target.is_xla_cpu)
-def convolve(
-    x: Tensor,
-    kernel: Tensor,
-    bias: None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    *rest: Any,
-) -> Tensor:
-    groups, tracer = rest[-1], Tracer.current()
+def convolve(x: Tensor, kernel: Tensor, *settings: Any) -> Tensor:
+    _, stride, padding, dilation, _, _, groups = settings
+    tracer = Tracer.current()
     if not isinstance(x, Value) or not kernel.numel():
         return primitives.convolve(x, kernel, stride, padding, dilation, groups)
     outputs, channels, *taps = kernel.shape

@@ -51,22 +51,15 @@ def flip_by_index(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 @expands(aten.convolution.default, is_iree)
-def convolve_without_leftovers(
-    x: Tensor,
-    kernel: Tensor,
-    bias: None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    *rest: Any,
-) -> Tensor:
+def convolve_without_leftovers(x: Tensor, kernel: Tensor, *settings: Any) -> Tensor:
     """Where one window is all that fits along a dimension, IREE needs it to fit exactly."""
+    _, stride, padding, dilation, _, _, groups = settings
     margins = list(padding)
     for index, size in enumerate(primitives.convolved_sizes(x, kernel, stride, padding, dilation)):
         if size == 1:
             reach = dilation[index] * (kernel.shape[index + 2] - 1) + 1
             x, margins[index] = pad(x, index + 2, padding[index], reach - padding[index] - x.shape[index + 2], 0), 0
-    return primitives.convolve(x, kernel, stride, margins, dilation, rest[-1])
+    return primitives.convolve(x, kernel, stride, margins, dilation, groups)
 
 
 def _keeping_nan(op: Any) -> None:

@@ -37,7 +37,7 @@ def _evaluate(x: Tensor, degree: Tensor, first: Callable[[Tensor], Tensor], foll
     return torch.where(degree < 0, 0, torch.where(degree == 0, 1, result))
 
 
-def _register(name: str, first: Callable[[Tensor], Tensor], following: Recurrence) -> None:
+def _register(name: str, first: Callable[[Tensor], Tensor], following: Recurrence, by_angle: Any = None) -> None:
     packet = getattr(aten, f"special_{name}")
 
     @floating(packet.default, packet.x_scalar, packet.n_scalar)
@@ -46,18 +46,25 @@ def _register(name: str, first: Callable[[Tensor], Tensor], following: Recurrenc
         if name.startswith("hermite"):
             beyond = degree > _HIGHEST_HERMITE[x.dtype]
             return torch.where(beyond, math.nan, _evaluate(x, torch.where(beyond, 0, degree), first, following))
-        return _evaluate(2 * x - 1 if name.startswith("shifted") else x, degree, first, following)
+        x = 2 * x - 1 if name.startswith("shifted") else x
+        result = _evaluate(x, degree, first, following)
+        if by_angle is None or x.dtype != torch.float32:
+            return result
+        # At high degrees eager takes the closed form, whose rounding shows near the roots.
+        highest_by_steps = 6 if name.startswith("shifted") or name.endswith("_t") else 8
+        return torch.where((degree > highest_by_steps) & (x.abs() < 1), by_angle(degree, x.acos()), result)
 
 
+# Of each kind: that of degree 1, and the closed form in acos(x).
 _CHEBYSHEV: dict[str, Any] = {
-    "t": lambda x: x,
-    "u": lambda x: 2 * x,
-    "v": lambda x: 2 * x - 1,
-    "w": lambda x: 2 * x + 1,
+    "t": (lambda x: x, lambda n, angle: (n * angle).cos()),
+    "u": (lambda x: 2 * x, lambda n, angle: ((n + 1) * angle).sin() / angle.sin()),
+    "v": (lambda x: 2 * x - 1, lambda n, angle: ((n + 0.5) * angle).cos() / (angle / 2).cos()),
+    "w": (lambda x: 2 * x + 1, lambda n, angle: ((n + 0.5) * angle).sin() / (angle / 2).sin()),
 }
-for _kind, _first in _CHEBYSHEV.items():
+for _kind, (_first, _by_angle) in _CHEBYSHEV.items():
     for _prefix in ("", "shifted_"):
-        _register(f"{_prefix}chebyshev_polynomial_{_kind}", _first, lambda x, k, p, q: 2 * x * p - q)
+        _register(f"{_prefix}chebyshev_polynomial_{_kind}", _first, lambda x, k, p, q: 2 * x * p - q, _by_angle)
 _register("hermite_polynomial_h", lambda x: 2 * x, lambda x, k, p, q: 2 * x * p - 2 * k * q)
 _register("hermite_polynomial_he", lambda x: x, lambda x, k, p, q: x * p - k * q)
 _register("laguerre_polynomial_l", lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
