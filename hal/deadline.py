@@ -37,12 +37,16 @@ class _Expired(BaseException):
 
 
 class Deadline:
-    """Its `with` block raises `CompileTimeoutError` after `seconds`. Inside another, that one alone counts."""
+    """Its `with` block raises `CompileTimeoutError` after `seconds`. Inside another, that one alone counts.
+
+    Several blocks in turn share the seconds, and the time between them is free.
+    """
 
     def __init__(self, seconds: float, backend: str) -> None:
         self.seconds, self.backend = seconds, backend
         self.stage = "compile"
         self.expired_in: str | None = None
+        self._left = seconds
         self._end = self._quiet_until = 0.0
         self._stopped = False
         self._lock = threading.Lock()  # Entered directly: an interruption could split the condition's own __enter__.
@@ -51,7 +55,8 @@ class Deadline:
     def __enter__(self) -> None:
         self._outermost = _running.get() is None
         if self._outermost:
-            self.allow(self.seconds)
+            self._stopped = False
+            self.allow(self._left)
             arguments = threading.get_ident(), sys._getframe(1)
             self._watcher = threading.Thread(target=self._watch, args=arguments, name="hal-deadline", daemon=True)
             self._watcher.start()
@@ -61,6 +66,7 @@ class Deadline:
         if not self._outermost:
             return
         self._stopped = True
+        self._left = self._end - time.monotonic()
         _running.reset(self._token)
         with self._lock:
             self._changed.notify()
@@ -79,7 +85,7 @@ class Deadline:
         return left
 
     def _watch(self, thread: int, entry: FrameType) -> None:
-        importing = 0.0
+        import_ended = 0.0  # Like `late`, in seconds past the end. A cleanup's patience counts from there.
         with self._lock:
             while not self._stopped:
                 late = time.monotonic() - max(self._end, self._quiet_until)
@@ -90,9 +96,9 @@ class Deadline:
                 patience = _patience(thread, entry)
                 if patience is None:
                     return
-                if late < patience == _IMPORT_SECONDS:
-                    importing = late
-                if late < min(importing + patience, _IMPORT_SECONDS) or self._stopped:
+                if patience == _IMPORT_SECONDS:
+                    import_ended = late
+                if late < min(import_ended + patience, _IMPORT_SECONDS) or self._stopped:
                     self._changed.wait(_POLL_SECONDS)
                     continue
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Expired))

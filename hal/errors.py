@@ -9,6 +9,8 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 OR_FALL_BACK = "or set fallback=True (--fallback), to run in PyTorch what cannot be compiled"
 """Ends the help of an error that refuses what eager runs."""
+FAILED_ASSERTION = "an assertion in the model failed"
+"""Begins the message of a check that a graph makes in the place of the model's `raise`."""
 
 
 class HalError(Exception):

@@ -8,10 +8,10 @@ from __future__ import annotations
 import logging
 import sys
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from types import CodeType
-from typing import Any, Callable, ClassVar, Iterator, Sequence
+from typing import Any, Callable, ClassVar, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -171,11 +171,18 @@ class PrivateDynamo:
     """`torch.compile(function, backend=backend)`, with settings, limits and a memory of sizes that are its own.
 
     Dynamo keeps its cache on code objects, which every model of a class shares, and its other state in globals.
+    It traces each frame inside `tracing()`.
     """
 
     _retired: ClassVar[list[PrivateDynamo]] = []
 
-    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any], limit: int) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        backend: Callable[..., Any],
+        limit: int,
+        tracing: Callable[[], ContextManager[None]],
+    ) -> None:
         validates = torch.distributions.Distribution._validate_args
         from torch._dynamo import config, optimize
 
@@ -185,6 +192,7 @@ class PrivateDynamo:
             **dict.fromkeys(("allow_rnn", "allow_unspec_int_on_nn_module"), True),
             **dict.fromkeys(("disable", "trace_numpy", "error_on_recompile", "fail_on_recompile_limit_hit"), False),
             **dict.fromkeys(("capture_scalar_outputs", "capture_dynamic_output_shape_ops"), False),
+            "skip_nnmodule_hook_guards": False,
             **dict.fromkeys(("accumulated_recompile_limit", "accumulated_cache_size_limit"), sys.maxsize),
             **dict.fromkeys(("recompile_limit", "cache_size_limit"), limit),
         }
@@ -194,6 +202,7 @@ class PrivateDynamo:
         # Dynamo tells caches apart by their backends, which it compares with ==; and keeps each backend for good.
         self._backend = lambda graph, examples: self._compile(graph, examples)
         self._compile: Any = backend
+        self._tracing: Any = tracing
         isolates = hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
         context: Any = optimize(self._backend, **({"isolate_recompiles": True} if isolates else {}))
         torch.distributions.Distribution.set_default_validate_args(validates)  # Dynamo's first use switches it off.
@@ -203,14 +212,14 @@ class PrivateDynamo:
 
     def retire(self) -> None:
         """Its cache goes when the next one is made: this may run in a finalizer, while Dynamo is reading that."""
-        self._compile, vars(self._backend)["retired"] = None, True
+        self._compile, self._tracing, vars(self._backend)["retired"] = None, nullcontext, True
         self._retired.append(self)
 
     def _privately(self, convert: Any) -> Any:
         from torch._dynamo import config, convert_frame, pgo
 
         def callback(frame: Any, entry: Any, shared_state: Any) -> Any:
-            with convert_frame.compile_lock, config.patch(self._settings), _quiet_dynamo():
+            with convert_frame.compile_lock, self._tracing(), config.patch(self._settings), _quiet_dynamo():
                 others, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes
                 try:
                     return convert(frame, entry, self._frames.setdefault(id(frame.f_code), (frame.f_code, {}))[1])

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import json
 import statistics
-import threading
 from dataclasses import asdict, replace
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -16,10 +15,19 @@ from hal.bench.timing import interleaved
 from hal.compiler.report import Candidate, Report
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
-from hal.errors import CompileError, ConfigError, ExecutionError, HalError, UnavailableError, VerificationError, suggest
+from hal.errors import (
+    CompileError,
+    CompileTimeoutError,
+    ConfigError,
+    ExecutionError,
+    HalError,
+    UnavailableError,
+    VerificationError,
+    suggest,
+)
 from hal.model.calls import Binder
 from hal.model.examples import example_arguments
-from hal.model.isolation import isolated
+from hal.model.isolation import alone, isolated
 from hal.model.saved import read_source
 from hal.model.shadow import slots
 from hal.registry.discovery import devices
@@ -45,7 +53,6 @@ class Chooser:
         self.chosen: Program | None = None
         self.report = Report(AUTO, "", reason="it compiles at the first call")
         self._closed = False
-        self._lock = threading.Lock()
         if config.inputs is not None:
             self.choose(*example_arguments(config.inputs, model, 1))
 
@@ -59,7 +66,7 @@ class Chooser:
 
     def choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         """The fastest program for a call like this one."""
-        with self._lock:
+        with alone():
             if self._closed:
                 raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
             if self.chosen is None:
@@ -89,10 +96,13 @@ class Chooser:
     ) -> tuple[Program, list[Candidate]]:
         """Each candidate meets the best so far, so that only two are in memory at once."""
         best: tuple[Program, Candidate] | None = None
-        rows, errors = [], []
+        rows, errors, too_slow = [], [], set()
         for number, selection in enumerate(selections):
             row = candidate_of(selection)
             rows.append(row)
+            if row.backend in too_slow:
+                row.reason = "skipped: it would repeat the work on which another of its routes ran out of time"
+                continue
             try:
                 with task("candidate", number, len(selections)), contextlib.ExitStack() as undo:
                     program = self._start(selection, args, kwargs)
@@ -104,6 +114,8 @@ class Chooser:
                     raise
                 row.reason = f"{error.code}: {error.message}"
                 errors.append(error)
+                if isinstance(error, CompileTimeoutError) and not selection.slow_routes:  # Not in a route's own tool.
+                    too_slow.add(row.backend)
                 continue
             # Scaled to the first timing of the best, since the machine's own speed drifts between duels.
             row.seconds = mine if best is None else mine / theirs * (best[1].seconds or theirs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from typing import Any, Callable, Mapping, Sequence, Union
 
 from torch import nn
@@ -15,6 +14,7 @@ from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.model.examples import example_arguments
+from hal.model.isolation import alone
 from hal.model.saved import SavedModel, read_source
 from hal.model.source import unreadable
 from hal.partial.program import PartialProgram
@@ -64,7 +64,6 @@ class Fallback:
             model, bare, _blank(bare), lambda graph: wrap(compile_whole(graph, for_parts)), _timeout(bare)
         )
         self._whole = whole
-        self._lock = threading.Lock()
         self.current: Whole | PartialProgram = self._parts
         try:
             self.current = self._start_whole(config)
@@ -103,7 +102,7 @@ class Fallback:
             self._whole.close()
 
     def _start_whole(self, config: Config) -> Whole:
-        with self._lock:
+        with alone():
             self._parts.check_open()
             if refusal := unreadable(self.model):
                 raise refusal

@@ -25,7 +25,7 @@ log = logging.getLogger("hal")
 _NOT_SAVED = {"inputs", "optimizer", "source", "debug", "cache"}
 _REPORTED = (
     *("route", "inputs", "verified", "reason", "max_abs_error", "max_scaled_error", "second_input", "eager_error"),
-    *("fallback_ops", "compiled_share", "arithmetic_share"),
+    *("fallback_ops", "compiled_share", "arithmetic_share", "ties"),
 )
 
 

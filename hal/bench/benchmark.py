@@ -46,6 +46,9 @@ class Measurement:
     max_abs_error: float | None = None
     calls: int = 0
     error: HalError | None = None
+    in_parts: bool = False
+    arithmetic_share: float | None = None
+    """The share that the backend compiled. The rest ran in PyTorch."""
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as JSON data."""
@@ -103,6 +106,7 @@ def _start(
         report.route if report.backend == row.backend else "/".join(filter(None, [report.backend, report.route]))
     )
     row.device, row.max_abs_error, row.peak_memory_mb = report.device, report.max_abs_error, memory.megabytes
+    row.in_parts, row.arithmetic_share = bool(report.fallback_reasons), report.arithmetic_share
     return functools.partial(fast, *args, **kwargs)
 
 

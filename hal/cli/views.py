@@ -86,7 +86,7 @@ def tensors(previews: Mapping[str, Mapping[str, Any]]) -> RichTable:
 
 
 def bench(rows: Sequence[Measurement], width: int) -> list[Any]:
-    """A row for each engine, then a line for each that failed or is slower than eager. It fits 80 columns."""
+    """A row for each engine, then a line for each that failed, fell back or is slower. It fits 80 columns."""
     table = _table(["engine", "speed-up", "median\nms", "p95\nms", "samples\n/s", "compile\ns", "peak\nMB", "error"])
     table.padding, bar_width = ((0, 1), _BAR_WIDTH) if width >= 120 else ((0, 0), 6)
     for column in table.columns[1:]:
@@ -106,6 +106,9 @@ def bench(rows: Sequence[Measurement], width: int) -> list[Any]:
             *("-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in figures),
             "-" if row.max_abs_error is None else f"{row.max_abs_error:.2g}",
         )
+        if row.arithmetic_share is not None and (row.in_parts or row.arithmetic_share < 1):
+            how, share = "in parts" if row.in_parts else "with fallback", int(row.arithmetic_share * 100)
+            lines.append(text(f"{name} ran {how}: {share}% of the arithmetic was compiled", "yellow"))
         if row.slower_than_eager:
             lines.append(text(f"{name} is slower than eager: it takes {1 / row.speedup:.2f}x the time", "yellow"))
     return [table, *lines]

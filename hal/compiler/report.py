@@ -68,6 +68,8 @@ class Report:
     """How far eager itself is from a run in float32, where 16-bit rounding makes `max_abs_error` large."""
     fallback_reasons: list[str] = field(default_factory=list)
     """For a model that runs in parts: why it is not compiled whole, and then why any part runs in PyTorch."""
+    ties: bool = False
+    """Whether the errors are from eager with other choices among equals, since the backend's are not eager's own."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
@@ -98,7 +100,8 @@ class Report:
             return f"no: {self.reason}"
         noise = f"; eager itself is within {self.eager_error:.2g} of float32" if self.eager_error else ""
         verdict = f"yes: within {self.max_abs_error:.2g} of eager ({self.max_scaled_error:.2g} of a typical value)"
-        return verdict + noise + (f"; but {self.reason}" if self.reason else "")
+        ties = "; ties are broken otherwise than in eager" * self.ties
+        return verdict + noise + ties + (f"; but {self.reason}" if self.reason else "")
 
     def _fallback(self) -> str:
         arithmetic, operators = (min(int(share * 100), 99) for share in (self.arithmetic_share, self.compiled_share))

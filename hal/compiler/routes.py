@@ -30,6 +30,8 @@ from hal.verify.verifier import Verdict
 
 log = logging.getLogger("hal")
 
+_OF_THE_MODEL = ("data-dependent", "python-state")
+
 
 def compile_and_verify(reference: Reference, request: Request, routes: Sequence[str | None]) -> Variant:
     """Try each route whole; then, if allowed, with fallback. If all fail, raise the first one's error."""
@@ -41,7 +43,7 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
             variant = _on_route(reference, replace(request, route=route), refusal)
         except (CompileError, VerificationError, ExecutionError, UnavailableError) as error:
             failures[route] = error
-            if error.stage == "export":  # Every route starts from the same graph.
+            if error.stage == "export" or error.code in _OF_THE_MODEL:  # Every route would meet it.
                 break
             if isinstance(error, CompileTimeoutError):
                 selection.slow_routes[route] = f"for an earlier signature, {error.message}"

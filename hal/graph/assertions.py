@@ -1,7 +1,7 @@
 """A model's assertions on values, such as `if not valid.all(): raise ...`, as checks in its graph.
 
 Python asks a tensor for its truth, which tracing cannot give. But where one answer can only lead to a `raise`, the
-graph may take the other, and check it at run time.
+graph may take the other, and check it at run time. That holds unless the model catches the error.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from hal.errors import FAILED_ASSERTION
+from hal.graph.handlers import is_caught
 from hal.model.isolation import patched
 from hal.torch_internals import assert_at_run_time
 
@@ -70,13 +72,11 @@ def assertion_at(frame: FrameType | None) -> Assertion | None:
     sides = {name.endswith("TRUE"): places[code[jump].argval], name.endswith("FALSE"): jump + 1}
     raising = {answer: _raising(code, places, start) for answer, start in sides.items()}
     for answer, path in raising.items():
-        if path and not raising[not answer]:
+        if path and not raising[not answer] and not is_caught(frame, path):
             words = [
                 each.argval.strip() for each in path if each.opname == "LOAD_CONST" and isinstance(each.argval, str)
             ]
-            return Assertion(
-                not answer, ": ".join(filter(None, ["an assertion in the model failed", " ... ".join(words)]))
-            )
+            return Assertion(not answer, ": ".join(filter(None, [FAILED_ASSERTION, " ... ".join(words)])))
     return None
 
 

@@ -8,6 +8,7 @@ import linecache
 import os
 import re
 import traceback
+from types import FrameType
 from typing import Iterable, Sequence
 
 import torch
@@ -40,6 +41,13 @@ def model_frames(stack: Sequence[traceback.FrameSummary]) -> traceback.StackSumm
     """The innermost frame of the model's own code, if any. What called the flat module is not the model."""
     inside = itertools.takewhile(lambda frame: frame.filename != _FLAT_MODULE, reversed(stack))
     return traceback.StackSummary([frame for frame in inside if not frame.filename.startswith(_MACHINERY)][:1])
+
+
+def model_callers(frame: FrameType) -> list[FrameType]:
+    """Among a frame and its callers, those of the model's own code."""
+    stack = (each for each, _ in traceback.walk_stack(frame))
+    inside = itertools.takewhile(lambda each: each.f_code.co_filename != _FLAT_MODULE, stack)
+    return [each for each in inside if not each.f_code.co_filename.startswith(_MACHINERY)]
 
 
 def _innermost(frames: Iterable[tuple[str, int]]) -> str:

@@ -6,7 +6,7 @@ import os
 import random
 import threading
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy
 import torch
@@ -17,15 +17,36 @@ from hal.stages import interruptible
 
 _lock = threading.RLock()
 _own = threading.local()
+_RETRY_SECONDS = 0.05
+
+
+def alone() -> ContextManager[Any]:
+    """One thread at a time compiles, or runs a model in parts: both patch names that all threads see.
+
+    It comes before a model's own lock, since either may call a compiled model.
+    """
+    return _lock
+
+
+@contextmanager
+def alone_with(lock: threading.RLock) -> Iterator[None]:
+    """Alone, and holding `lock`. Its holder may first need to be alone itself, for a compiled model inside its own."""
+    while True:
+        with alone():
+            if lock.acquire(timeout=_RETRY_SECONDS):
+                try:
+                    yield
+                finally:
+                    lock.release()
+                return
+        with lock:
+            pass
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """No gradients, no autocast or inference mode from the caller, and random generators of this thread's own.
-
-    One thread at a time is inside, since both this and torch's tracer patch global names.
-    """
-    with _lock, ExitStack() as stack:
+    """Alone, with no gradients, no autocast or inference mode from the caller, and random generators of its own."""
+    with alone(), ExitStack() as stack:
         for manager in (torch.inference_mode(False), torch.no_grad(), without_autocast()):
             stack.enter_context(manager)
         if not is_isolated():

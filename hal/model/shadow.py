@@ -105,17 +105,24 @@ def copied(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def on_scratch(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
-    """Run `action` on a shadow that it may write to.
+    """Run `action` on a shadow that it may write to."""
 
-    Parameters are large and seldom written, so they are copied only if an attempt without copies fails.
-    """
-    guard = WriteGuard({storage_of(parameter) for parameter in model.parameters()} - {0})
-    scratch = shadow(model, lambda _, tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone())
-    with contextlib.suppress(Exception), guard:
-        result = action(scratch)
+    def attempt(guard: WriteGuard | None) -> T:
+        scratch = shadow(model, lambda _, t: t if guard and isinstance(t, nn.Parameter) else t.clone())
+        with guard or contextlib.nullcontext():
+            return action(scratch)
+
+    return sparing_parameters(model, attempt)
+
+
+def sparing_parameters(model: nn.Module, attempt: Callable[[WriteGuard | None], T]) -> T:
+    """Parameters are large and seldom written. So `attempt` shares them under a guard; if that fails, it gets none."""
+    with contextlib.suppress(Exception):
+        guard = WriteGuard({storage_of(parameter) for parameter in model.parameters()} - {0})
+        result = attempt(guard)
         if not guard.tripped:
             return result
-    return action(shadow(model, lambda _, tensor: tensor.clone()))
+    return attempt(None)
 
 
 def in_eval(model: nn.Module) -> nn.Module:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from hal.errors import HalError, IndexRangeError, InputError, summarize
 from hal.model.context import current_context
-from hal.model.isolation import OwnRandomNumbers, isolated, reseed
-from hal.model.shadow import WriteGuard, copied, twin
+from hal.model.isolation import OwnRandomNumbers, host_draws, isolated, reseed
+from hal.model.shadow import WriteGuard, copied, sparing_parameters, twin
 from hal.model.source import is_lazy, unreadable
-from hal.model.tensors import storage_of
+from hal.model.survey import Survey
+from hal.model.writes import WriteMarks
 from hal.torch_internals import tree_flatten
 
 Run = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], Any]
@@ -28,11 +29,18 @@ class Copies:
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.model, self._arguments = model, (list(args), dict(kwargs))
         self._context = current_context()
-        self._shares_parameters = not is_lazy(model)
+        self._shares_parameters = False
         self.draws = True
         self.needs_gradients = False
         """Whether the model takes gradients itself, and relies on its caller to have them on."""
-        self.expected = self._first_run()
+        try:
+            self.expected = self._first_run(None) if is_lazy(model) else sparing_parameters(model, self._first_run)
+        except Exception as error:
+            if not lacks_gradients(error):
+                raise
+            self.needs_gradients = True
+            self.expected = self._first_run(None)
+        self.draws = self._generators.drew
 
     def run(self, how: Run, precision: torch.dtype | None = None, in_eval: bool = True) -> Any:
         """What `how` gives for new copies."""
@@ -47,23 +55,28 @@ class Copies:
             with watch, mode, self._context.applied(False), torch.set_grad_enabled(self.needs_gradients):
                 return how(model, args, kwargs)
 
-    def _first_run(self) -> Any:
-        """Parameters are large and seldom written, so they are copied only if a run without copies fails."""
-        guard = WriteGuard({storage_of(p) for p in self.model.parameters() if self._shares_parameters} - {0})
+    def fails_cleanly(self) -> bool:
+        """Whether a run that fails for lack of gradients leaves the model, its arguments and the generators alone."""
 
+        def attempt(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+            before, draws = Survey(model), host_draws()
+            marks = WriteMarks([value for value in tree_flatten((args, kwargs))[0] if isinstance(value, Tensor)])
+            with suppress(RuntimeError), torch.no_grad():
+                model(*args, **kwargs)
+            after = Survey(model)
+            written = marks.read() != marks.marks or after.weights.marks != before.weights.marks
+            drew = self._generators.drew or host_draws() != draws
+            return not (written or drew or after.changed_since(before))
+
+        return bool(self.run(attempt))
+
+    def _first_run(self, guard: WriteGuard | None) -> Any:
         def guarded(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            with guard:
+            with guard or nullcontext():
                 return model(*args, **kwargs)
 
-        try:
-            result = self.run(guarded)
-        except Exception as error:
-            self.needs_gradients = "does not require grad" in str(error)
-            self._shares_parameters = False
-            result = self.run(eagerly)
-        self._shares_parameters = self._shares_parameters and not guard.tripped
-        self.draws = self._generators.drew
-        return result
+        self._shares_parameters = guard is not None
+        return self.run(guarded)
 
     def _copy(self, precision: torch.dtype | None) -> tuple[nn.Module, Any]:
         shared = list(self.model.parameters()) if self._shares_parameters and precision is None else []
@@ -92,6 +105,11 @@ def run_copies(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any],
             help="give inputs of the shapes, dtypes and ranges that the model takes",
             stage="eager",
         ) from error
+
+
+def lacks_gradients(error: Exception) -> bool:
+    """Whether the model failed because it takes gradients, and they were off."""
+    return "does not require grad" in str(error)
 
 
 def eagerly(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,7 +16,7 @@ from hal.compiler.report import Report
 from hal.model.calls import type_of
 from hal.partial.copies import eagerly
 from hal.partial.runner import Compiler, Runner, needs_gradients
-from hal.torch_internals import PrivateDynamo, fake_tensors, storage_identity
+from hal.torch_internals import GLOBAL_HOOKS, PrivateDynamo, fake_tensors, storage_identity
 
 if TYPE_CHECKING:
     from hal.api.compiled import CompiledModel
@@ -35,6 +35,8 @@ class Trace:
 
     signature: Hashable
     counted: bool = False
+    compiling: ContextManager[None] = field(default_factory=nullcontext)
+    """The time limit, which runs only while the call is tracing or compiling."""
     compiled: dict[Part, Report] = field(default_factory=dict)
     refused: dict[Part, str] = field(default_factory=dict)
     """The parts that ran in PyTorch, with why."""
@@ -44,8 +46,13 @@ class Trace:
 
     @property
     def path(self) -> Hashable:
-        """Equal for calls that take the same branches."""
+        """Equal for calls that run the same parts."""
         return self.signature, frozenset(self.compiled), frozenset(self.refused)
+
+    @property
+    def outline(self) -> Hashable:
+        """Looser than `path`: equal too where Dynamo has made new graphs of the same code, as for a counter."""
+        return self.signature, *(frozenset(part.outline for part in parts) for parts in (self.compiled, self.refused))
 
 
 class Parts:
@@ -58,10 +65,17 @@ class Parts:
         self._parts: list[Part] = []
         self._forwards: dict[type, Callable[..., Any]] = defaultdict(lambda: _with_own_code(_forward))
         self._dynamo: PrivateDynamo | None = None
+        self._global_hooks: list[list[int]] = []
 
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], trace: Trace) -> Any:
         """Call the model, and note in `trace` what ran where."""
-        self._dynamo = self._dynamo or PrivateDynamo(_with_own_code(eagerly), self._add, _MAX_GRAPHS)
+        hooks = [list(table) for table in GLOBAL_HOOKS]
+        if hooks != self._global_hooks:  # Dynamo has no guard for these.
+            self._global_hooks = hooks
+            self.release()
+        self._dynamo = self._dynamo or PrivateDynamo(
+            _with_own_code(eagerly), self._add, _MAX_GRAPHS, lambda: self.trace.compiling
+        )
         self.trace = trace
         try:
             with _with_frames(model, self._forwards):
@@ -94,6 +108,7 @@ class Part:
 
     def __init__(self, graph: fx.GraphModule, parts: Parts) -> None:
         self._graph, self._parts = graph, parts
+        self.outline = tuple((str(node.target), node.stack_trace) for node, _ in _examples(graph) if node.args)
         self._unfit = _why_unfit(graph)
         self.runner = None if self._unfit else Runner(graph, parts.compile)
         self._outcomes: dict[Hashable, Report | str] = {}
@@ -101,26 +116,37 @@ class Part:
 
     def run(self, *arguments: Any) -> Any:
         """The graph's results."""
+        if self._unfit:
+            return self._run_in_pytorch(arguments, self._unfit)
         trace = self._parts.trace
-        sizes = self._unfit or tuple([type_of(value) if isinstance(value, Tensor) else value for value in arguments])
-        outcome = self._unfit or self._outcomes.get(sizes) or self._ration(trace)
-        if not isinstance(outcome, str):
-            work = self._count(arguments) if trace.counted else None
-            try:
-                results, report = self._run_compiled(arguments, outcome)
-            except Exception as error:
-                refusal = as_refusal(error)
-                if refusal is None:
-                    trace.error = error
-                    raise
-                outcome = refusal.message
-                self._remember(sizes, self._outcomes.get(sizes) or outcome)
-            else:
-                self._remember(sizes, report)
-                trace.compiled[self] = report
-                trace.work += [(work, report)] if work else []
-                return results
-        trace.refused[self] = outcome
+        sizes = tuple([type_of(value) if isinstance(value, Tensor) else value for value in arguments])
+        known = self._outcomes.get(sizes)
+        if isinstance(known, str):
+            return self._run_in_pytorch(arguments, known)
+        if known is None and self._attempts[trace.signature] >= MAX_SIZES:
+            why = f"a part's sizes keep changing, and only the first {MAX_SIZES} were compiled"
+            return self._run_in_pytorch(arguments, why)
+        work = self._count(arguments) if trace.counted else None
+        try:
+            with trace.compiling if known is None else nullcontext():
+                results, report = self._run_compiled(arguments, known)
+        except Exception as error:
+            refusal = as_refusal(error)
+            if refusal is None:
+                trace.error = error
+                raise
+        else:
+            self._remember(sizes, report)
+            trace.compiled[self] = report
+            trace.work += [(work, report)] if work else []
+            return results
+        results = self._run_in_pytorch(arguments, refusal.message)  # If this raises too, the values are at fault.
+        if known is None:
+            self._remember(sizes, refusal.message)
+        return results
+
+    def _run_in_pytorch(self, arguments: Sequence[Any], why: str) -> Any:
+        self._parts.trace.refused[self] = why
         return self._graph.forward(*arguments)
 
     def _run_compiled(self, arguments: Sequence[Any], known: Report | None) -> tuple[Any, Report]:
@@ -132,16 +158,11 @@ class Part:
         self._parts.compilations += latest is not before
         return results, latest if known is None or latest is not before else known
 
-    def _ration(self, trace: Trace) -> str | None:
-        """Why new sizes are not to be compiled, if so."""
-        self._attempts[trace.signature] += 1
-        spent = self._attempts[trace.signature] > MAX_SIZES
-        return f"a part's sizes keep changing, and only the first {MAX_SIZES} were compiled" if spent else None
-
     def _remember(self, sizes: Hashable, outcome: Report | str) -> None:
         if len(self._outcomes) > _MAX_REMEMBERED:
             self._outcomes.clear()
             self._attempts.clear()
+        self._attempts[self._parts.trace.signature] += sizes not in self._outcomes
         self._outcomes[sizes] = outcome
 
     def _count(self, arguments: Sequence[Any]) -> Work:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 import weakref
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
@@ -17,12 +17,14 @@ from hal.compiler.report import Report
 from hal.config.schema import Config
 from hal.deadline import Deadline
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, summarize
+from hal.model.calls import Binder
 from hal.model.context import current_context
+from hal.model.isolation import alone
 from hal.model.source import eval_mode_warning, is_lazy, no_gradient_warning
 from hal.model.tensors import spec_of
-from hal.partial.copies import Copies, eagerly, evaluating, run_copies
+from hal.partial.copies import Copies, eagerly, evaluating, lacks_gradients, run_copies
 from hal.partial.parts import Parts, Trace
-from hal.partial.reporting import PYTHON, measure
+from hal.partial.reporting import PYTHON, measure, unmeasured
 from hal.partial.runner import Compiler
 from hal.partial.verifying import leaves, same
 from hal.torch_internals import OLDEST_FOR_GRAPHS
@@ -56,14 +58,14 @@ class PartialProgram:
         self._reports: dict[Hashable, Report] = {}
         self._warnings: dict[str, HalWarning] = {}
         self._parts = Parts(compile)
-        self._lock = threading.RLock()
+        self._binder = Binder(model)
         weakref.finalize(self, self._parts.release)
 
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan | None:
         """The plan for a call like this, if one was prepared."""
         if not self._plans:
             return None
-        plan = self._plans.get(_signature(args, kwargs))
+        plan = self._plans.get(_signature(self._binder, args, kwargs))
         if plan is None and not self.config.recompile:
             raise InputError(
                 f"the inputs do not match the compiled signature: {self.report.inputs}",
@@ -75,7 +77,7 @@ class PartialProgram:
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: HalError) -> Plan:
         """Compile the parts for a call like this. If eager refuses it too, raise."""
-        with self._lock, Deadline(self._timeout, self._blank.backend):
+        with alone(), Deadline(self._timeout, self._blank.backend):
             self.check_open()
             copies, lazy = run_copies(self.model, args, kwargs, refusal), is_lazy(self.model)
             if _differs_in_training(copies):
@@ -83,33 +85,30 @@ class PartialProgram:
             if len(self._reports) > _MAX_REMEMBERED:
                 self._plans, self._reports = {}, {}
             in_parts = torch.__version__ >= OLDEST_FOR_GRAPHS and not lazy
-            plan = Plan(_signature(args, kwargs), explained(refusal), copies.needs_gradients, in_parts)
+            plan = Plan(_signature(self._binder, args, kwargs), explained(refusal), copies.needs_gradients, in_parts)
             plan = self._measure(copies, plan)
             if not lazy:  # Its first call gives it shapes, and then it may compile whole.
                 self._plans[plan.signature] = plan
             return plan
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
-        """Run a call, one at a time."""
-        with self._lock:
+        """Run a call. It patches the model, and a tracer in another thread would patch its layers."""
+        with alone():
             self.check_open()
             cut_off = torch.is_grad_enabled() and not plan.needs_gradients
             if cut_off and any(isinstance(v, Tensor) and v.requires_grad for v in (*args, *kwargs.values())):
                 self._notify(no_gradient_warning())
-            trace = Trace(plan.signature)
-            with evaluating(self.model), torch.set_grad_enabled(plan.needs_gradients):
-                if plan.in_parts:
-                    result = self._parts.run(self.model, args, kwargs, trace)
-                else:
-                    result = self.model(*args, **kwargs)
-            if trace.path not in self._reports:
-                self._reports[trace.path] = self._report_branch(args, kwargs, trace, plan)
-            self._publish(self._reports[trace.path])
-            return result
+            try:
+                return self._run(args, kwargs, plan)
+            except RuntimeError as error:
+                if plan.needs_gradients or not lacks_gradients(error):
+                    raise
+                plan = self._with_gradients(args, kwargs, plan, error)
+            return self._run(args, kwargs, plan)
 
     def ir(self, stage: str) -> str:
         """The parts of the latest call, with the separator that `--split-input-file` of MLIR's tools reads."""
-        with self._lock:
+        with alone():
             self.check_open()
             models = [part.runner.compiled for part in self._parts.trace.compiled if part.runner]
             if not models:
@@ -124,7 +123,7 @@ class PartialProgram:
 
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
         """Dynamo and the parts notice most changes themselves. These are for those that leave no mark."""
-        with self._lock:
+        with alone():
             if recapture:
                 self._parts.release()
                 self._plans, self._reports = {}, {}
@@ -133,11 +132,37 @@ class PartialProgram:
 
     def close(self) -> None:
         """Release the device, once a running call has ended."""
-        with self._lock:
+        with alone():
             self._closed = True
             for model in self._parts.models():
                 model.close()
             self._parts.release()
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
+        trace = Trace(plan.signature, compiling=Deadline(self._timeout, self._blank.backend))
+        with evaluating(self.model), torch.set_grad_enabled(plan.needs_gradients):
+            result = self._parts.run(self.model, args, kwargs, trace) if plan.in_parts else self.model(*args, **kwargs)
+        if trace.path not in self._reports:
+            with trace.compiling:
+                self._measure_branch(args, kwargs, plan)
+            # If the call has changed the state that chose its way, the copies went another.
+            alike = self._reports.get(trace.outline) or unmeasured(trace, self._nothing_compiled(plan))
+            self._reports.setdefault(trace.path, alike)
+        self._publish(self._reports[trace.path])
+        return result
+
+    def _with_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, error: Exception) -> Plan:
+        """For a branch that turns out to take gradients. Raises unless the call can begin again."""
+        plan = self._plans[plan.signature] = plan._replace(needs_gradients=True)
+        with Deadline(self._timeout, self._blank.backend), suppress(Exception):
+            copies = Copies(self.model, args, kwargs)
+            if copies.needs_gradients and copies.fails_cleanly():
+                return plan
+        raise ExecutionError(
+            f"the model takes gradients on a new branch, and the call may have changed its state: {summarize(error)}",
+            help="later calls have gradients on; to have them from the start, give an example that takes this branch",
+            stage="run",
+        ) from error
 
     def _measure(self, copies: Copies, plan: Plan) -> Plan:
         trace, report = Trace(plan.signature, counted=True), self._nothing_compiled(plan)
@@ -148,30 +173,25 @@ class PartialProgram:
         except Exception as error:  # Eager runs it, so the fault is Dynamo's.
             trace, plan = Trace(plan.signature), plan._replace(in_parts=False)
             report.fallback_reasons.append(f"Dynamo cannot run the model: {summarize(error)}")
-        self._reports[trace.path] = report
+        self._reports[trace.path] = self._reports[trace.outline] = report
         self._publish(report)
         return plan
 
-    def _report_branch(self, args: Sequence[Any], kwargs: Mapping[str, Any], trace: Trace, plan: Plan) -> Report:
-        """For a call that went a new way. If it has changed the state that chose the way, its copies go another."""
+    def _measure_branch(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> None:
         try:
             copies = Copies(self.model, args, kwargs)
-        except Exception:
-            self._publish(replace(self.report, verified=None, reason="this call cannot be made again, to compare it"))
-        else:
-            self._measure(copies, plan)
-        if trace.compiled or trace.path in self._reports:
-            return self.report
-        return self._nothing_compiled(plan, *trace.refused.values())
+        except Exception:  # The call has used up what it needs.
+            return
+        self._measure(copies, plan)
 
-    def _nothing_compiled(self, plan: Plan, *reasons: str) -> Report:
+    def _nothing_compiled(self, plan: Plan) -> Report:
         return replace(
             self._blank,
             precision=self.config.precision,
             inputs=dict(plan.signature[0]),
             reason="nothing could be compiled",
             fallback_ops=[PYTHON],
-            fallback_reasons=list(dict.fromkeys([plan.reason, *reasons])),
+            fallback_reasons=[plan.reason],
             compiled_share=0.0,
             arithmetic_share=0.0,
         )
@@ -201,10 +221,13 @@ def _differs_in_training(copies: Copies) -> bool:
         return True
 
 
-def _signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+def _signature(binder: Binder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """A looser one than a variant's, which any call has: Dynamo tells the rest apart."""
-    named = [*((f"args[{index}]", value) for index, value in enumerate(args)), *sorted(kwargs.items())]
-    found = [(path, _describe(leaf)) for name, value in named for path, leaf in leaves(value, name)]
+    given = {**dict(zip(binder.names(len(args)), args)), **kwargs}
+    parameters = binder.signature.parameters
+    names = [name for name in parameters if name in given and given[name] is not parameters[name].default]
+    names += sorted(given.keys() - parameters.keys())
+    found = [(path, _describe(leaf)) for name in names for path, leaf in leaves(given[name], name)]
     return tuple(found), current_context()
 
 

@@ -49,6 +49,15 @@ def measure(copies: Copies, parts: Parts, trace: Trace, config: Config, blank: R
     return report
 
 
+def unmeasured(trace: Trace, blank: Report) -> Report:
+    """For a call that copies cannot make again. No share is claimed."""
+    report = replace(blank)
+    if trace.compiled:
+        report.reason = "this call cannot be made again, so only its parts were compared, and no share was measured"
+    _take_from_parts(report, trace)
+    return report
+
+
 def _count_eager(copies: Copies) -> Work | None:
     from hal.graph.arithmetic import counting
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy
 import torch
@@ -34,16 +34,22 @@ def verify(actual: Any, copies: Copies, dtypes: set[torch.dtype], config: Config
         random=False,
     )
     try:
-        for name in (name for name in {**found, **expected} if found.get(name) != expected.get(name)):
-            raise VerificationError(
-                f"{name} is {found.get(name, 'absent'):.100}, but eager gives {expected.get(name, 'none'):.100}",
-                help="try another route or backend",
-            )
-        return verifier.verify_once(lambda inputs: list(got.values()), with_ties=True)
+        _check_texts(found, expected)
+        if not verifier.drifts(list(got.values())):
+            return verifier.verify_results(list(got.values()))
     except VerificationError:
         if not copies.draws and same(copies.run(eagerly), copies.expected):
             raise
     return Verdict(reason="the model is random, or keeps state outside itself, so only its parts were compared")
+
+
+def _check_texts(found: Mapping[str, str], expected: Mapping[str, str]) -> None:
+    for name in {**found, **expected}:
+        if found.get(name) != expected.get(name):
+            raise VerificationError(
+                f"{name} is {found.get(name, 'absent'):.100}, but eager gives {expected.get(name, 'none'):.100}",
+                help="try another route or backend",
+            )
 
 
 def same(first: Any, second: Any) -> bool:
@@ -67,17 +73,19 @@ def leaves(value: Any, name: str) -> list[tuple[str, Any]]:
 
 
 def _split(result: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """What is compared within a tolerance, and the text of what must be equal."""
+    """What is compared as numbers, which rounding and ties may change; and the text of what must be equal."""
     tensors, texts = {}, {}
     for name, value in leaves(result, "output"):
         dense = _as_tensors(value)
         tensors.update({name + f"[{index}]" * (len(dense) > 1): tensor for index, tensor in enumerate(dense)})
-        exact = value is None or isinstance(value, (int, str, bytes))
+        exact = not dense and (value is None or isinstance(value, (int, str, bytes)))
         texts[name] = repr(value) if exact else f"a {type(value).__name__}" + f" of {len(dense)}" * (len(dense) > 1)
     return tensors, texts
 
 
 def _as_tensors(value: Any) -> Sequence[Tensor]:
+    if isinstance(value, int) and abs(value) < 2**63:
+        return [torch.tensor(value)]
     if isinstance(value, (float, complex, numpy.ndarray, numpy.generic)):
         array = numpy.array(value)
         return [torch.from_numpy(array)] if array.dtype.kind in "biufc" else []

@@ -14,6 +14,7 @@ from hal.errors import ExecutionError, HalError
 from hal.model.buckets import Padding
 from hal.model.calls import Call, type_of
 from hal.model.context import without_autocast
+from hal.model.isolation import alone_with
 from hal.model.source import Source, no_gradient_warning
 from hal.model.tensors import is_plain, plain
 from hal.runtime import forks
@@ -102,7 +103,7 @@ class Program:
         """Act on the variants, while nothing else does."""
         forks.claim(self._backend)
         try:
-            with self.variants.lock:
+            with alone_with(self.variants.lock):
                 if self.variants.closed:
                     raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
                 return action(self.variants)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hal.verify.choices import Choices
 from hal.verify.origins import Hint, Origins, Site
-from hal.verify.tolerance import Difference
+from hal.verify.tolerance import Difference, numbers
 
 Eager = Callable[[], Sequence[Tensor]]
 Compare = Callable[[Tensor, Tensor], Difference]
@@ -46,12 +46,13 @@ def settle(eager: Eager, actual: Sequence[Tensor], compare: Compare) -> Settleme
 
 
 def _search(eager: Eager, actual: Sequence[Tensor], compare: Compare, hints: Mapping[Site, Hint]) -> Settlement | None:
-    """Adopt the choices that show, and vary the rest: until all agrees, or all that differs has been seen to vary."""
+    """Adopt the choices that show, and vary the rest: until all agrees, or the trials explain all that differs."""
     adopted = Choices(0, hints)
     expected = _run(eager, adopted, actual)
     if expected is None:
         return None
     wrong = unexplained = _differences(actual, expected, compare)
+    spreads = list(map(_Spread, expected))
     trials = min(max(2 * adopted.equals, _USUAL_TRIALS), max(_BUDGET // adopted.cost, _FEW_TRIALS))
     for trial in range(1, trials if adopted.equals > 1 else 1):
         if not any(mask.any() for mask in unexplained):
@@ -61,15 +62,42 @@ def _search(eager: Eager, actual: Sequence[Tensor], compare: Compare, hints: Map
             continue
         if not any(compare(got, want).wrong for got, want in zip(actual, results)):
             return Settlement(actual, results, partial(Choices, trial, hints))
+        for spread, result, varies in zip(spreads, results, _differences(results, expected, compare)):
+            spread.add(result, varies)
         # A value that this trial gets right varies too, even if by less than the tolerance.
-        varied, missed = _differences(results, expected, compare), _differences(actual, results, compare)
-        unexplained = [mask & ~varies & misses for mask, varies, misses in zip(unexplained, varied, missed)]
+        missed = zip(unexplained, _differences(actual, results, compare), spreads, actual)
+        unexplained = [mask & misses & ~spread.explains(got) for mask, misses, spread, got in missed]
     excused = [was & ~still for was, still in zip(wrong, unexplained)]
     held = [
         torch.where(mask, want.cpu(), got.cpu()) if mask.any() else got
         for mask, got, want in zip(excused, actual, expected)
     ]
     return Settlement(held, expected, partial(Choices, 0, hints), sum(int(mask.sum()) for mask in excused))
+
+
+class _Spread:
+    """The finite values that the trials have given each element of one result."""
+
+    def __init__(self, first: Tensor) -> None:
+        self._low = self._high = _finite(first)
+        self._varied = torch.tensor(False)
+
+    def add(self, result: Tensor, varies: Tensor) -> None:
+        values = _finite(result)
+        self._low, self._high = self._low.fmin(values), self._high.fmax(values)
+        self._varied = self._varied | varies
+
+    def explains(self, got: Tensor) -> Tensor:
+        """Where other choices may have given this. Few were tried, so each range is widened by the widest."""
+        if not self._varied.any():
+            return self._varied
+        values, margin = _finite(got), (self._high - self._low).nan_to_num().max()
+        near = (self._low - margin <= values) & (values <= self._high + margin)
+        return self._varied & (near.all(-1) if got.is_complex() else near)
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return numbers(tensor).double().nan_to_num(torch.nan, torch.nan, torch.nan)
 
 
 def _run(eager: Eager, choices: Choices, like: Sequence[Tensor]) -> Sequence[Tensor] | None:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from hal.errors import HalError, PluginError, VerificationError, summarize
+from hal.errors import FAILED_ASSERTION, OR_FALL_BACK, CompileError, HalError, PluginError, VerificationError, summarize
 from hal.model.tensors import agree, name_of_dtype, spec_of
 from hal.verify.samples import DRAWS, Draw, Flushing, Sampler
 from hal.verify.ties import settle
@@ -36,6 +36,7 @@ class Verdict:
     """The largest error, as a share of its output's scale."""
     second_input: str | None = None
     eager_error: float | None = None
+    ties: bool = False
 
 
 @dataclass
@@ -57,6 +58,8 @@ class Verifier:
     """Why eager last rejected a further input."""
     excused: int = 0
     """How many values were not compared, since they hang on ties."""
+    ties: bool = False
+    """Whether eager had to make other choices among equals than its own."""
 
     @property
     def coarsest(self) -> torch.dtype:
@@ -67,12 +70,17 @@ class Verifier:
         """Raise `VerificationError` unless `run` agrees with eager."""
         examples = self.sampler.examples
         first = self._run(run, examples)
+        self._check_kinds(first, self.expected, "the examples")
         if self.random:
-            self._check_kinds(first, self.expected, "the examples")
             return Verdict(reason="the model is random in eval mode, so only shapes and dtypes were compared")
+        if self.drifts(first):
+            raise CompileError(
+                "the model gives another answer each time, so it keeps state that hal cannot see, as in an iterator",
+                code="python-state",
+                help=f"pass what changes as a tensor; {OR_FALL_BACK}",
+            )
         kept = [result.clone() for result in first]
-        self.excused = 0
-        verdict = self._passed(self._judge_with_ties(first, self.expected, examples, "the examples"))
+        verdict = self.verify_results(first)
         on_examples = self.excused
         unchanged = every = [index for index, tensor in enumerate(examples) if tensor.numel()]
         for draw in DRAWS if every else ():
@@ -91,19 +99,38 @@ class Verifier:
         if every and not unchanged:
             further = self.excused - on_examples
             verdict.second_input = f"partial, as {further:,} values {_TIED}" if further else "checked"
-        if on_examples:
-            total = sum(result.numel() for result in first)
-            verdict.reason = f"{on_examples:,} of {total:,} values were not compared, as they {_TIED}"
-            verdict.verified = on_examples < total or None
         return verdict
 
-    def verify_once(self, run: Run, with_ties: bool = False) -> Verdict:
+    def verify_once(self, run: Run) -> Verdict:
         """As `verify`, on the examples alone: a training step changes the model that a second would meet."""
+        return replace(self.verify_results(self._run(run, self.sampler.examples)), second_input="not used in training")
+
+    def verify_results(self, actual: Sequence[Tensor]) -> Verdict:
+        """Raise `VerificationError` unless these are eager's results for the examples."""
+        self.excused, self.ties = 0, False
         examples = self.sampler.examples
-        judge = self._judge_with_ties if with_ties else self.judge
-        verdict = self._passed(judge(self._run(run, examples), self.expected, examples, "the examples"))
-        verdict.second_input = "not used in training"
+        differences = self._judge_with_ties(actual, self.expected, examples, "the examples")
+        if not self.ties and any(each.wrong and each.largest > each.scale for each in differences):
+            # Rounding tips choices too, and so has excused this. If ties explain all of it, they are the cause.
+            settled = settle(lambda: self.eager(examples, None), actual, self._compare)
+            nearer = list(map(self._compare, actual, settled.expected)) if settled else differences
+            if not any(each.wrong for each in nearer):
+                differences, self.ties = nearer, True
+        verdict = replace(self._passed(differences), ties=self.ties)
+        if self.excused:
+            total = sum(result.numel() for result in actual)
+            verdict.reason = f"{self.excused:,} of {total:,} values were not compared, as they {_TIED}"
+            verdict.verified = self.excused < total or None
         return verdict
+
+    def drifts(self, actual: Sequence[Tensor]) -> bool:
+        """Whether these results differ from eager's, and so do eager's own next ones. That would pass for rounding."""
+
+        def differ(results: Sequence[Tensor]) -> bool:
+            pairs = zip(results, self.expected)
+            return any(_differ(a, b, TOLERANCES[coarsest([self.computed, b.dtype])]) for a, b in pairs)
+
+        return differ(actual) and differ(self.eager(self.sampler.examples, None))
 
     def sample(self, draw: Draw, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
         """Inputs with as many of their tensors drawn anew as eager accepts, and its results."""
@@ -152,7 +179,7 @@ class Verifier:
             if settled is None:
                 raise
         differences = self._under(settled.choices).judge(settled.actual, settled.expected, inputs, where)
-        self.excused += settled.excused
+        self.excused, self.ties = self.excused + settled.excused, True
         return differences
 
     def _compare(self, got: Tensor, want: Tensor) -> Difference:
@@ -188,9 +215,9 @@ class Verifier:
         where = f"a second input ({draw.name})"
         try:
             actual = self._run(run, inputs)
-        except PluginError:
-            raise
         except HalError as error:
+            if isinstance(error, PluginError) or error.code == "data-dependent":
+                raise
             message = f"the compiled model fails on {where} that eager accepts: {error.message}"
             raise VerificationError(message, help="try another route or backend") from error
         try:
@@ -223,6 +250,8 @@ class Verifier:
                 ):
                     raise FloatingPointError(f"{name} is no longer finite")
         except Exception as error:
+            if isinstance(error, HalError) and error.code == "data-dependent":  # Eager took them; no one program can.
+                raise
             self.refusal = summarize(error)
             return None
         return inputs, results
@@ -237,8 +266,19 @@ class Verifier:
         return verdict
 
     def _run(self, run: Run, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """On inputs that eager accepts."""
         copies = [tensor.clone() for tensor in inputs]
-        results = run(copies)
+        try:
+            results = run(copies)
+        except HalError as error:
+            if FAILED_ASSERTION not in error.message:
+                raise
+            raise CompileError(
+                "the model's Python code depends on the values in a tensor: it seems to catch its own assertion",
+                code="data-dependent",
+                notes=[f"on inputs that eager accepts, {error.message}"],
+                help=f"use torch.where instead of `try`; {OR_FALL_BACK}",
+            ) from error
         if not agree(copies, inputs, 0.0):
             raise _breach("the executable wrote to its inputs")
         return results

@@ -127,6 +127,27 @@ def test_a_route_whose_tool_hangs_gives_way_to_one_with_a_fresh_allowance(backen
     assert routes == ["slow", "quick", "quick"]
 
 
+def test_blocks_in_turn_share_the_time_and_the_time_between_is_free():
+    limit = deadline.Deadline(0.2, "acme")
+    with limit:
+        pass
+    time.sleep(0.21)
+    with limit:
+        pass
+    with pytest.raises(hal.CompileTimeoutError):
+        while True:
+            with limit:
+                time.sleep(0.02)
+
+
+def test_auto_skips_the_routes_that_would_repeat_the_work(site, monkeypatch):
+    monkeypatch.setenv("HAL_DISABLE_PLUGINS", "mhlo,torch,ort")
+    routes = "@hookimpl\ndef hal_routes(request): return ['a', 'b']\n"
+    site.backend("stuck", routes + "def alter(*_):\n    while True: str()")
+    with pytest.raises(hal.CompileError, match=r"(?s)stuck/a on chip: compile-timeout.*stuck/b on chip: skipped"):
+        hal.compile(Function(torch.sin), backend="auto", inputs=X, timeout=0.4)
+
+
 def test_waiting_for_another_thread_does_not_count():
     with ThreadPoolExecutor(1) as pool:
         with isolated():

@@ -159,6 +159,7 @@ def test_any_valid_choice_passes(chip, name):
 def test_the_usual_ways_are_checked_in_full_even_where_they_do_not_show(chip, way, dtype):
     report = hal.compile(Function(HIDDEN["gather"]), backend=chip(way), inputs=tied(dtype)).report
     assert (report.verified, report.reason, report.second_input) == (True, None, "checked")
+    assert way == "lowest" or (report.ties and "ties are broken" in str(report))
 
 
 def test_the_report_says_what_was_not_compared(chip):
@@ -217,6 +218,10 @@ FAULTS = {
     "a sliced index of another value": (SHOWN["sliced, reshaped and cast"], {"alter": lambda i: [(i + 1) % 12]}),
     "a gather by other indices": (SHOWN["indices and a gather"], {"alter": lambda i, got: (i, got.roll(1, 1))}),
     "a value that no write gave": (SHOWN["index_copy"], {"alter": lambda result: [result * 1.01]}),
+    "values far from any choice's": (
+        HIDDEN["gather"],
+        {"alter": lambda result: [torch.cat([result[:1] + 100, result[1:]])]},
+    ),
     "a token without ties": (experts, {"alter": last_row_spoiled}),
     "a mask's row without ties": (HIDDEN["mask"], {"alter": last_row_spoiled}),
     "the last of equal maxima": (
@@ -253,6 +258,19 @@ def test_conformance_judges_alike(backend):
     subject("right", "random").agrees(SHOWN["sort"], (tied(),), (tied(),))
     with pytest.raises(Wrong):
         subject("wrong", "random", INDEX_FAULTS["repeats an index"]).agrees(SHOWN["sort"], (tied(),))
+
+
+def test_ties_are_not_taken_for_rounding(chip):
+    model = Function(lambda x: others(x).gather(1, x.bfloat16().topk(2).indices))
+    report = hal.compile(model, backend=chip("highest"), inputs=1 - torch.arange(48.0).view(4, 12) * 1e-6).report
+    assert report.max_abs_error == 0
+
+
+@needs_graphs
+def test_indices_may_be_a_list_in_parts(backend):
+    name = backend(lambda request: OnChip(request, ("highest",), lambda *results: results, True), fallback=True)
+    model = Function(lambda x: x.topk(2).indices.tolist())
+    assert hal.compile(model, backend=name, inputs=torch.ones(1, 8), fallback=True).report.verified
 
 
 @needs_graphs

@@ -1,7 +1,12 @@
 """With fallback=True, a model that cannot be compiled whole runs in parts."""
 
+import contextlib
 import copy
+import itertools
 import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -11,7 +16,11 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import hal
-from hal import plugin
+from hal import deadline, plugin
+from hal.bench.benchmark import benchmark
+from hal.cli import views
+from hal.model.isolation import alone, alone_with
+from support.plugins import Traced
 
 X = torch.linspace(0.1, 1, 24).view(3, 8)
 
@@ -72,6 +81,10 @@ def test_each_branch_gives_eager_s_answer_and_its_own_report(config):
     model.layer.weight.data.mul_(2)
     fast.refresh()
     assert_close(fast(X), model(X))
+    model.layer.register_forward_hook(lambda layer, inputs, result: result + 1)
+    assert_close(fast(X), model(X))
+    with nn.modules.module.register_module_forward_hook(lambda m, _, result: result * 2 if m is model.layer else None):
+        assert_close(fast(X), model(X))
 
 
 def test_it_is_checked_copied_and_closed_but_not_saved(config, tmp_path):
@@ -83,6 +96,7 @@ def test_it_is_checked_copied_and_closed_but_not_saved(config, tmp_path):
             fast.save(tmp_path / "model.hal")
         with pytest.raises(hal.InputError, match="signature"):
             fast(X[:2])
+        assert fast(x=X) == pytest.approx(model(X))
         twins = [copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))]
     assert not list(tmp_path.iterdir())
     with pytest.raises(hal.ExecutionError, match="closed"):
@@ -106,6 +120,7 @@ def test_state_and_random_numbers_advance_only_in_calls(config):
         result = fast(X)
         torch.manual_seed(seed)
         assert_close(result, eager(X))
+    assert fast.report.arithmetic_share > 0
     assert (model.calls, model.dropout.training, "forward" in vars(model.dropout)) == (2, True, False)
 
 
@@ -197,6 +212,134 @@ def test_nothing_leaks_to_or_from_torch_compile(config):
     with torch._dynamo.config.patch(recompile_limit=1):
         torch.compile(Net(function), backend=note)(torch.ones(5, 8))
     assert len(seen) == 1 and all(isinstance(example, torch.Tensor) for example in seen[0])
+
+
+@pytest.fixture
+def unverified(config):
+    return {**config, "verify": False}
+
+
+def test_a_call_holds_off_other_calls_and_compilations():
+    @torch.compiler.disable
+    def look(model, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: alone().acquire(False) and not alone().release()).result()
+
+    assert hal.compile(Net(look), backend="torch", fallback=True)(X.to_sparse()) is False
+
+
+def test_a_thread_that_holds_a_model_s_lock_can_still_be_alone():
+    def change():
+        with alone_with(lock):
+            return True
+
+    lock = threading.RLock()
+    with ThreadPoolExecutor(1) as pool:
+        with lock:
+            changed = pool.submit(change)
+            time.sleep(0.01)
+            assert alone().acquire(timeout=30)
+            alone().release()
+        assert changed.result(30)
+
+
+def check(x):
+    if x.sum() < 0:
+        raise ValueError("negative")
+
+
+def catching(kind):
+    def function(model, x):
+        try:
+            check(x)
+        except kind:
+            return -x
+        return x + 1
+
+    return Net(function)
+
+
+def test_an_assertion_that_the_model_catches_is_a_branch(unverified):
+    assert not hal.compile(catching(KeyError), unverified, inputs=X).report.fallback_reasons
+    with pytest.raises(hal.CompileError, match="data-dependent"):
+        hal.compile(catching((KeyError, ValueError)), unverified, inputs=X, fallback=False)
+
+
+def test_so_is_one_whose_catching_shows_only_when_it_fails(unverified):
+    def function(model, x):
+        with forgiving:
+            check(x)
+        return x + 1
+
+    forgiving = contextlib.suppress(ValueError)
+    with pytest.raises(hal.CompileError, match="data-dependent"):
+        hal.compile(Net(function), unverified, inputs=X, fallback=False, verify=True)
+    assert_close(hal.compile(Net(function), unverified, inputs=X)(-X), 1 - X)
+
+
+def test_a_later_branch_may_take_gradients(unverified):
+    def function(model, x):
+        model.calls += model.step
+        return x if x.tolist()[0][0] > 0 else slope(model, x)
+
+    model, counting = Net(function, calls=0, step=0), Net(function, calls=0, step=1)
+    fast, stateful = (hal.compile(each, unverified, inputs=X) for each in (model, counting))
+    with pytest.raises(hal.ExecutionError, match="changed its state"):
+        stateful(-X)
+    with torch.enable_grad():
+        assert_close([fast(-X), stateful(-X)], [model(-X), counting(-X)])
+
+
+def test_python_values_that_change_are_not_frozen(backend):
+    config = {"backend": backend(Traced, fallback=True)}
+    with pytest.raises(hal.CompileError, match="data-dependent"):
+        hal.compile(Net(lambda model, x: x.argmax(1).tolist()), config, inputs=X)
+    numbers = (number for number in itertools.count(1))
+    with pytest.raises(hal.CompileError, match="python-state"):
+        hal.compile(Net(lambda model, x: x * next(numbers)), config, inputs=X)
+
+
+def test_a_call_does_not_get_the_next_one_s_report(unverified):
+    def function(model, x):
+        model.calls += 1
+        return x.numpy().sum() if model.calls != 2 else model.layer(x)
+
+    fast = hal.compile(Net(function, calls=0), unverified, inputs=X)
+    fast(X), fast(X)
+    assert "cannot be made again" in fast.report.reason
+
+
+def test_a_bad_index_does_not_condemn_a_part(unverified):
+    model = Net(lambda model, x: model.table(x) if x.tolist()[0] else x, table=nn.Embedding(4, 2))
+    fast = hal.compile(model, unverified, inputs=torch.tensor([0]))
+    with pytest.raises(IndexError):
+        fast(torch.tensor([9]))
+    fast(torch.tensor([1]))
+    assert len(fast.report.fallback_reasons) == 1 and fast.report.compilations == 1
+
+
+def test_a_new_branch_s_parts_share_a_time_limit_that_spares_the_call(unverified, monkeypatch):
+    limits = []
+
+    @torch.compiler.disable
+    def note():
+        limits.append(deadline._running.get())
+
+    def function(model, x):
+        note()
+        return x if x.tolist()[0][0] > 0 else x.sin()
+
+    fast = hal.compile(Net(function), unverified, inputs=X)
+    monkeypatch.setattr("hal.partial.parts.Part._run_compiled", lambda *_: any(False for _ in itertools.count()))
+    monkeypatch.setattr(fast._own, "_timeout", 0.3)
+    with pytest.raises(hal.CompileTimeoutError):
+        fast(-X)
+    assert limits[-1] is None
+
+
+def test_bench_says_that_a_row_ran_in_parts(unverified):
+    rows = benchmark(Net(lambda model, x: x.tolist()), [hal.Config(**unverified)], (X,), 1)
+    assert "ran in parts" in str(views.bench(rows, 80)[1])
 
 
 @pytest.mark.slow
