@@ -14,7 +14,7 @@ from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.model.examples import example_arguments
-from hal.model.isolation import alone
+from hal.model.isolation import alone, is_isolated
 from hal.model.saved import SavedModel, read_source
 from hal.model.source import unreadable
 from hal.partial.program import PartialProgram
@@ -75,6 +75,8 @@ class Fallback:
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A call that was refused has changed nothing, so it can be made again."""
+        if self.current is self._parts and is_isolated():  # hal is studying a model that holds this one.
+            return self._parts.call_in_pytorch(args, kwargs)
         plan = self._parts.find(args, kwargs)
         if plan is None:
             try:

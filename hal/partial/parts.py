@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Hashable, Iterator, Mapping, Sequence
@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from hal.compiler.refusals import as_refusal
 from hal.compiler.report import Report
 from hal.model.calls import type_of
+from hal.model.isolation import patched
 from hal.partial.copies import eagerly
 from hal.partial.runner import Compiler, Runner, needs_gradients
 from hal.torch_internals import GLOBAL_HOOKS, PrivateDynamo, fake_tensors, storage_identity
@@ -78,7 +79,7 @@ class Parts:
         )
         self.trace = trace
         try:
-            with _with_frames(model, self._forwards):
+            with _with_frames(model, self._forwards), _hiding_compiled(model):
                 return self._dynamo.run(model, args, kwargs)
         finally:
             if trace.error is not None:  # The model's own code may have caught it.
@@ -201,6 +202,16 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
     """When Dynamo gives up on a function, as for one kind of layer, it does so for all that have the same code."""
     return FunctionType(function.__code__.replace(), function.__globals__)
+
+
+@contextmanager
+def _hiding_compiled(model: nn.Module) -> Iterator[None]:
+    """Dynamo must not trace hal's own code, in a compiled model that this one holds."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if "_program" in vars(module):
+                stack.enter_context(patched(module, "forward", torch.compiler.disable(module.forward)))
+        yield
 
 
 @contextmanager

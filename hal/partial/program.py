@@ -106,6 +106,11 @@ class PartialProgram:
                 plan = self._with_gradients(args, kwargs, plan, error)
             return self._run(args, kwargs, plan)
 
+    def call_in_pytorch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For a thread that is compiling, where Dynamo would trace hal's own patches without end."""
+        with evaluating(self.model):
+            return self.model(*args, **kwargs)
+
     def ir(self, stage: str) -> str:
         """The parts of the latest call, with the separator that `--split-input-file` of MLIR's tools reads."""
         with alone():

@@ -83,7 +83,9 @@ def test_each_branch_gives_eager_s_answer_and_its_own_report(config):
     assert_close(fast(X), model(X))
     model.layer.register_forward_hook(lambda layer, inputs, result: result + 1)
     assert_close(fast(X), model(X))
-    with nn.modules.module.register_module_forward_hook(lambda m, _, result: result * 2 if m is model.layer else None):
+    with nn.modules.module.register_module_forward_hook(
+        lambda m, _, result: result * 2 if type(m) is nn.Linear else None
+    ):
         assert_close(fast(X), model(X))
 
 
@@ -243,6 +245,12 @@ def test_a_thread_that_holds_a_model_s_lock_can_still_be_alone():
         assert changed.result(30)
 
 
+def test_a_model_in_parts_may_hold_another(unverified):
+    inner = hal.compile(Net(lambda model, x: x.numpy()), unverified, inputs=X)
+    fast = hal.compile(Net(lambda model, x: model.inner(x).tolist(), inner=inner), unverified, inputs=X)
+    assert fast(X) == X.tolist()
+
+
 def check(x):
     if x.sum() < 0:
         raise ValueError("negative")
@@ -277,6 +285,7 @@ def test_so_is_one_whose_catching_shows_only_when_it_fails(unverified):
     assert_close(hal.compile(Net(function), unverified, inputs=X)(-X), 1 - X)
 
 
+@pytest.mark.filterwarnings("ignore:.*sets attributes")
 def test_a_later_branch_may_take_gradients(unverified):
     def function(model, x):
         model.calls += model.step
@@ -318,23 +327,29 @@ def test_a_bad_index_does_not_condemn_a_part(unverified):
     assert len(fast.report.fallback_reasons) == 1 and fast.report.compilations == 1
 
 
-def test_a_new_branch_s_parts_share_a_time_limit_that_spares_the_call(unverified, monkeypatch):
-    limits = []
-
+def test_the_time_limit_holds_for_a_new_branch_and_spares_the_call(backend, monkeypatch):
     @torch.compiler.disable
     def note():
         limits.append(deadline._running.get())
 
     def function(model, x):
         note()
-        return x if x.tolist()[0][0] > 0 else x.sin()
+        return x if x.sum() > 0 else model.layer(x)
 
-    fast = hal.compile(Net(function), unverified, inputs=X)
-    monkeypatch.setattr("hal.partial.parts.Part._run_compiled", lambda *_: any(False for _ in itertools.count()))
-    monkeypatch.setattr(fast._own, "_timeout", 0.3)
-    with pytest.raises(hal.CompileTimeoutError):
+    def build(request):
+        while hangs:
+            time.sleep(0.01)
+        return Interpreted(request)
+
+    limits, hangs = [], False
+    fast = hal.compile(Net(function), backend=backend(build, fallback=True), fallback=True, inputs=X, verify=False)
+    limits.clear()
+    fast(X)
+    assert limits[0] is None
+    hangs = True
+    monkeypatch.setattr(fast._own, "_timeout", 0.5)
+    with pytest.raises(hal.CompileTimeoutError, match=r"in 0\.5 s"):
         fast(-X)
-    assert limits[-1] is None
 
 
 def test_bench_says_that_a_row_ran_in_parts(unverified):
