@@ -246,7 +246,7 @@ def test_a_thread_that_holds_a_model_s_lock_can_still_be_alone():
 
 
 def test_a_model_in_parts_may_hold_another(unverified):
-    inner = hal.compile(Net(lambda model, x: x.numpy()), unverified, inputs=X)
+    inner = hal.compile(Net(lambda model, x: x if x.sum() > 0 else -x), unverified, inputs=X)
     fast = hal.compile(Net(lambda model, x: model.inner(x).tolist(), inner=inner), unverified, inputs=X)
     assert fast(X) == X.tolist()
 
