@@ -6,6 +6,8 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any, Sequence
 
+from torch import Tensor
+
 from hal.compiler.building import build
 from hal.compiler.reference import Reference
 from hal.compiler.training import verify_step
@@ -24,6 +26,7 @@ from hal.errors import (
     VerificationError,
     summarize,
 )
+from hal.model.tensors import spec_of
 from hal.stages import stage
 from hal.verify.samples import DRAWS
 from hal.verify.verifier import Verdict
@@ -90,7 +93,7 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     variant = Variant(reference.selection, reference.call, reference.results, executable, request)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     try:
-        _check_shapes(reference, request)
+        _check_export(reference, request)
         with stage("verify"):
             verdict = verdict or reference.verifier().verify(variant.run_example)
     except BaseException:
@@ -100,17 +103,19 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     return variant
 
 
-def _check_shapes(reference: Reference, request: Request) -> None:
-    """Export can be mistaken, as about `out=`. This costs nothing, so it holds without verification too."""
+def _check_export(reference: Reference, request: Request) -> None:
+    """Export can be mistaken, as about `out=` or autocast. This costs nothing, so it holds without verification too."""
     graph = request._captured
     results: Any = graph.module.graph.output_node().args[0] if graph and request.training is None else ()
     for name, node, eager in zip(reference.results.names, results, reference.run.results):
-        shape = getattr(node.meta.get("val"), "shape", [None])
-        if all(isinstance(size, int) for size in shape) and shape != eager.shape:
+        traced = node.meta.get("val")
+        if not isinstance(traced, Tensor) or not all(isinstance(size, int) for size in traced.shape):
+            continue
+        if traced.shape != eager.shape or (traced.dtype != eager.dtype and request.config.precision is None):
             raise CompileError(
-                f"the model cannot be exported: {name} would have the shape {list(shape)}, not {list(eager.shape)}",
+                f"the model cannot be exported: {name} would be {spec_of(traced)}, not {spec_of(eager)}",
                 code="export",
-                help=f"give any out= argument the shape of its result; {OR_FALL_BACK}",
+                help=f"give any out= argument its result's shape, and run an LSTM outside autocast; {OR_FALL_BACK}",
                 stage="export",
             )
 

@@ -20,6 +20,7 @@ from hal.model.isolation import patched
 from hal.torch_internals import assert_at_run_time
 
 _BETWEEN = ("__torch_function__", "handle_torch_function")
+_PREFIXES = ("TO_BOOL", "EXTENDED_ARG")
 _ENDS = ("RETURN", "YIELD")
 _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAISE")
 
@@ -60,11 +61,7 @@ def assertion_at(frame: FrameType | None) -> Assertion | None:
     if frame is None:
         return None
     code = list(dis.get_instructions(frame.f_code))
-    jump = next(
-        i
-        for i, each in enumerate(code)
-        if each.offset >= frame.f_lasti and each.opname != "TO_BOOL" and each.opname != "EXTENDED_ARG"
-    )
+    jump = next(i for i, each in enumerate(code) if each.offset >= frame.f_lasti and each.opname not in _PREFIXES)
     name = code[jump].opname
     if not name.startswith("POP_JUMP") or not name.endswith(("TRUE", "FALSE")):
         return None

@@ -21,7 +21,7 @@ from hal import torch_internals
 from hal.errors import OR_FALL_BACK, CompileError, HalError, UnavailableError, summarize
 from hal.graph.assertions import asserting_on_numbers, assertion_at
 from hal.graph.graph import Graph, Weight
-from hal.graph.stand_ins import restore_operators, stand_ins
+from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
 from hal.model.eager import observed
 from hal.model.frames import model_frames, source_of
 from hal.model.isolation import patched
@@ -123,7 +123,7 @@ def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
     forward = throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
-        with mode, asserting_on_numbers():
+        with mode, asserting_on_numbers(), traceable_methods():
             return forward(*inputs)
 
     vars(throwaway)["forward"] = traceable

@@ -1,13 +1,16 @@
-"""Operators that take the place of ATen's while a model is traced, and give it back afterwards."""
+"""What takes the place of PyTorch's own functions while a model is traced, where those trace badly or not at all."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Container
+from contextlib import contextmanager
+from typing import Any, Callable, Container, Iterator
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+from torch.distributions import constraints
 
+from hal.model.isolation import for_this_thread
 from hal.torch_internals import grouped_product, schema_of
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
@@ -32,11 +35,40 @@ for _name in _RECURRENT:
 def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
     """What to trace for each function, unless its operator is to be decomposed anyway."""
     kept = {name: op for name in _RECURRENT if (op := getattr(torch.ops.aten, name).input) not in decomposed}
-    return {
+    layers: dict[Any, Callable[..., Any]] = {
         function: functools.partial(_layers, function, op, getattr(torch.ops.hal, name).default)
         for name, op in kept.items()
         for function in (op, getattr(torch, name))
     }
+    # These give a symbolic truth, which an assertion can take.
+    return {**layers, torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
+
+
+def _equal(first: Tensor, other: Tensor) -> Any:
+    return first.shape == other.shape and (first == other).all().item()
+
+
+def _close(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+@contextmanager
+def traceable_methods() -> Iterator[None]:
+    """A move of a module to where it already is; and the checks of a covariance matrix, without their branches."""
+    move = nn.Module.to
+
+    def move_if_needed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        pairs = ((t, t.to(*args, **kwargs)) for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
+        stays = all((old.dtype, old.device) == (new.dtype, new.device) for old, new in pairs)
+        return module if stays else move(module, *args, **kwargs)
+
+    def is_positive_definite(constraint: Any, matrix: Tensor) -> Any:
+        symmetric = torch.isclose(matrix, matrix.mT, atol=1e-6).all(-2).all(-1)
+        return symmetric & (torch.linalg.cholesky_ex(matrix).info == 0)
+
+    definite = for_this_thread(type(constraints.positive_definite), "check", is_positive_definite)
+    with for_this_thread(nn.Module, "to", move_if_needed), definite:
+        yield
 
 
 def _layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:

@@ -106,3 +106,13 @@ def test_the_compiled_share_of_the_arithmetic_sees_into_a_custom_operator():
     report = hal.compile(Parts(lambda self, x: self.net(heavy(x)), net=mlp()), inputs=X, fallback=True).report
     # The layers take 2 * 2 * (32 + 24) operations and 16 for the ReLU; the operator, 2 * 2 * 4000.
     assert (report.compiled_share, report.arithmetic_share) == (0.75, pytest.approx(240 / 16240))
+
+
+def test_a_result_that_export_mistakes_is_refused_even_without_verification():
+    model = Parts(lambda self, x: torch.arange(0, 6, out=torch.zeros(2, 3)) + x.sum())
+    with pytest.raises(hal.CompileError, match=r"would be float32\[6\], not float32\[2,3\]"):
+        hal.compile(model, inputs=X, verify=False)
+
+
+def test_moving_a_layer_to_where_it_is_is_no_obstacle():
+    assert hal.check(Parts(lambda self, x: self.net.to(x.dtype)(x), net=mlp()), inputs=X).problems == []

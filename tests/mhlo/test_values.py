@@ -86,9 +86,13 @@ def test_an_operator_that_would_mix_the_padding_in_is_refused():
 def test_assertions_become_checks_at_run_time():
     def forward(x, spread):
         assert x.abs().sum().item() > 0
+        assert torch.allclose(x, x.flip(0).flip(0))
+        assert not x.equal(spread + 1)
         if (x > 1e4).any() or x.isnan().any():
             raise ValueError(f"too large for {x.shape}")
-        return torch.distributions.Normal(x, spread, validate_args=True).log_prob(x * 2)
+        normal = torch.distributions.Normal(x, spread, validate_args=True)
+        joint = torch.distributions.MultivariateNormal(x, spread.mean(0).diag(), validate_args=True)
+        return normal.log_prob(x * 2), joint.log_prob(x / 2)
 
     compiled = hal.compile(Function(forward), inputs=(X, X.exp()))
     expect(compiled(-X, X.cos()), forward(-X, X.cos()))
