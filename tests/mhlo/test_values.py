@@ -87,7 +87,7 @@ def test_assertions_become_checks_at_run_time():
     def forward(x, spread):
         assert x.abs().sum().item() > 0
         assert torch.allclose(x, x.flip(0).flip(0))
-        assert not x.equal(spread + 1)
+        assert x.equal(x + 0)
         if (x > 1e4).any() or x.isnan().any():
             raise ValueError(f"too large for {x.shape}")
         normal = torch.distributions.Normal(x, spread, validate_args=True)

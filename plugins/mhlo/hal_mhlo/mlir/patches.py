@@ -68,8 +68,7 @@ def store_gathered_tables(module: Any) -> None:
     """IREE would gather straight from the source of a slice, and then fail to generate the code."""
     for read in operations(module, "tensor.extract"):
         table, *indices = read.operands
-        gathers = any(_operand_of("arith.index_cast", index) is not None for index in indices)
-        if gathers and read.parent.name == "linalg.generic" and not isinstance(table, ir.BlockArgument):
+        if indices and read.parent.name == "linalg.generic" and not isinstance(table, ir.BlockArgument):
             with read.location, ir.InsertionPoint(read.parent):
                 read.operands[0] = ir.Operation.create("util.optimization_barrier", [table.type], [table]).result
 
