@@ -52,6 +52,9 @@ def _tensor(name: str, spec: Spec, model: nn.Module, generator: torch.Generator)
     else:
         bound = 2 if dtype == torch.bool else min(index_bound(name, model), torch.iinfo(dtype).max)
         values = torch.randint(bound, spec.shape, generator=generator)
+        end = end_token(name, model)
+        if end is not None and end < bound and spec.shape:
+            values = with_ends(values, torch.arange(spec.shape[-1]) == spec.shape[-1] - 1, end)
     weight = next(model.parameters(), None)
     return values.to("cpu" if weight is None or weight.is_meta else weight.device, dtype)
 
@@ -65,3 +68,15 @@ def index_bound(name: str, model: nn.Module) -> int:
     if name.endswith("input_ids") and vocabulary in sizes:
         return int(vocabulary)
     return min(sizes, default=_INTEGER_BOUND)
+
+
+def end_token(name: str, model: nn.Module) -> int | None:
+    """The token that ends the text of an encoder-decoder model. Its classifiers look for that token in each row."""
+    config = getattr(model, "config", None)
+    token = getattr(config, "eos_token_id", None) if getattr(config, "is_encoder_decoder", False) else None
+    return token if name == "input_ids" and isinstance(token, int) else None
+
+
+def with_ends(ids: Tensor, places: Tensor, token: int) -> Tensor:
+    """With `token` at these places, and nowhere else."""
+    return ids.masked_fill(ids == token, int(token == 0)).masked_fill(places, token)

@@ -7,7 +7,7 @@ from typing import Any, Collection, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal.model.examples import index_bound
+from hal.model.examples import end_token, index_bound, with_ends
 from hal.torch_internals import OperatorMode
 from hal.verify.tolerance import numbers, scale_of
 
@@ -66,6 +66,10 @@ class Sampler:
             return (noise.abs() * kind.sign if kind.sign else noise) * size
         if "position" in name:  # Libraries take it on trust that positions fit the cache and the mask.
             return _nearby(tensor, generator)
+        drawn, end = self._integers(name, tensor, kind, generator), end_token(name, self._model)
+        return drawn if end is None else with_ends(drawn, tensor == end, end)
+
+    def _integers(self, name: str, tensor: Tensor, kind: Draw, generator: torch.Generator) -> Tensor:
         values, limits = tensor.long(), torch.iinfo(tensor.dtype)
         high = max(int(values.max()) + 1, index_bound(name, self._model) if kind.scale >= 1 else 2)
         if kind.scale > 1 and ("label" in name or "target" in name) and tensor.dtype == torch.int64:

@@ -142,6 +142,28 @@ def test_hugging_face_folder_brings_inputs(hal, tiny_bert):
     assert (report["verified"], list(report["inputs"])) == (True, ["input_ids", "attention_mask"])
 
 
+@pytest.mark.parametrize(
+    ("architecture", "decoded"),
+    [
+        ("BartForSequenceClassification", False),
+        ("BartForQuestionAnswering", False),
+        ("T5ForSequenceClassification", False),
+        ("T5Model", True),
+        ("BartForConditionalGeneration", True),
+    ],
+)
+def test_an_encoder_decoder_model_brings_inputs_that_its_head_takes(hal, architecture, decoded):
+    kind = getattr(transformers, architecture)
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "num_layers": 1, "d_ff": 8, "decoder_start_token_id": 0}
+    kind(kind.config_class(vocab_size=30, d_model=16, use_cache=False, **sizes)).save_pretrained("model")
+    report = hal("compile", "model", "-b", "torch", "--json").json
+    assert (report["verified"], report["second_input"]) == (True, "checked")
+    assert ("decoder_input_ids" in report["inputs"]) == decoded
+    if not decoded:
+        batch = hal("compile", "model", "-b", "torch", "-i", "input_ids=int64[5,40]", "--json").json
+        assert (batch["verified"], batch["second_input"]) == (True, "checked")
+
+
 def test_pickled_weights_need_trust(hal, tiny_bert):
     model = transformers.BertForSequenceClassification.from_pretrained(tiny_bert)
     torch.save(model.state_dict(), tiny_bert / "pytorch_model.bin")
