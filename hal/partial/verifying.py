@@ -35,7 +35,7 @@ def verify(actual: Any, copies: Copies, dtypes: set[torch.dtype], config: Config
     )
     try:
         _check_texts(found, expected)
-        if not verifier.drifts(list(got.values())):
+        if not (verifier.differ(list(got.values()), verifier.expected) and verifier.drifts()):
             return verifier.verify_results(list(got.values()))
     except VerificationError:
         if not copies.draws and same(copies.run(eagerly), copies.expected):

@@ -56,6 +56,8 @@ class Verifier:
     random: bool
     refusal: str = ""
     """Why eager last rejected a further input."""
+    reshaping: tuple[Sequence[Tensor], HalError] | None = None
+    """A further input on which eager's result has another structure, or other Python values; and the error for it."""
     excused: int = 0
     """How many values were not compared, since they hang on ties."""
     ties: bool = False
@@ -71,15 +73,17 @@ class Verifier:
         examples = self.sampler.examples
         first = self._run(run, examples)
         self._check_kinds(first, self.expected, "the examples")
+        kept = [result.clone() for result in first]
         if self.random:
             return Verdict(reason="the model is random in eval mode, so only shapes and dtypes were compared")
-        if self.drifts(first):
+        if self.drifts() or (self.differ(first, self.expected) and self.drifts()):  # Twice, as state may go in a cycle.
+            if self.differ(self._run(run, examples), kept):  # The backend runs the model's Python, and so follows it.
+                return Verdict(reason="the model keeps state outside itself, so only shapes and dtypes were compared")
             raise CompileError(
                 "the model gives another answer each time, so it keeps state that hal cannot see, as in an iterator",
                 code="python-state",
                 help=f"pass what changes as a tensor; {OR_FALL_BACK}",
             )
-        kept = [result.clone() for result in first]
         verdict = self.verify_results(first)
         on_examples = self.excused
         unchanged = every = [index for index, tensor in enumerate(examples) if tensor.numel()]
@@ -93,6 +97,8 @@ class Verifier:
             if not agree(first, kept, 0.0):
                 raise _breach("a later call overwrote an earlier result")
             unchanged = [index for index in unchanged if agree([inputs[index]], [examples[index]], 0.0)]
+        if self.reshaping:
+            self._expect_refusal(run, *self.reshaping)
         why = f": eager PyTorch rejects other values ({self.refusal})" if self.refusal else ""
         names = ", ".join(self.sampler.names[index] for index in unchanged) or "a call without tensors"
         verdict.second_input = f"{'skipped' if unchanged == every else 'partial'}, as {names:.200} did not vary{why}"
@@ -123,14 +129,13 @@ class Verifier:
             verdict.verified = self.excused < total or None
         return verdict
 
-    def drifts(self, actual: Sequence[Tensor]) -> bool:
-        """Whether these results differ from eager's, and so do eager's own next ones. That would pass for rounding."""
+    def drifts(self) -> bool:
+        """Whether eager gives another answer to the examples each time. That would pass for rounding."""
+        return self.differ(self.eager(self.sampler.examples, None), self.expected)
 
-        def differ(results: Sequence[Tensor]) -> bool:
-            pairs = zip(results, self.expected)
-            return any(_differ(a, b, TOLERANCES[coarsest([self.computed, b.dtype])]) for a, b in pairs)
-
-        return differ(actual) and differ(self.eager(self.sampler.examples, None))
+    def differ(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+        """Whether two calls' results are further apart than the model's own precision allows."""
+        return any(_differ(a, b, TOLERANCES[coarsest([self.computed, b.dtype])]) for a, b in zip(first, second))
 
     def sample(self, draw: Draw, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
         """Inputs with as many of their tensors drawn anew as eager accepts, and its results."""
@@ -250,11 +255,20 @@ class Verifier:
                 ):
                     raise FloatingPointError(f"{name} is no longer finite")
         except Exception as error:
-            if isinstance(error, HalError) and error.code == "data-dependent":  # Eager took them; no one program can.
-                raise
+            if isinstance(error, HalError) and error.code == "data-dependent":
+                self.reshaping = inputs, error
             self.refusal = summarize(error)
             return None
         return inputs, results
+
+    def _expect_refusal(self, run: Run, inputs: Sequence[Tensor], error: HalError) -> None:
+        """No one program has results of two structures. One that runs the model's Python says so, and is not wrong."""
+        try:
+            self._run(run, inputs)
+        except HalError as own:
+            if own.message == error.message:
+                return
+        raise error
 
     def _passed(self, differences: list[Difference]) -> Verdict:
         """The errors are those on the examples."""

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -91,3 +93,29 @@ def test_model_that_is_random_in_eval_is_not_called_verified():
     assert report.verified is None
     assert "random" in report.reason
     assert torch.get_rng_state().equal(state)
+
+
+ITERATORS = [
+    lambda: (number for number in itertools.count(1)),
+    lambda: itertools.count(1),
+    lambda: itertools.cycle([1, 2]),
+]
+
+
+@pytest.mark.parametrize("make", ITERATORS)
+def test_state_in_an_iterator_is_followed_or_refused(traced, make):
+    numbers, x = make(), torch.ones(2)
+    model = Function(lambda x: x * next(numbers))
+    with pytest.raises(hal.CompileError, match="python-state"):
+        hal.compile(model, backend=traced, inputs=x)
+    compiled = hal.compile(model, backend="torch", inputs=x)
+    assert compiled.report.verified is None and "keeps state" in compiled.report.reason
+    assert not torch.equal(compiled(x), compiled(x))
+
+
+def test_a_backend_that_runs_python_refuses_only_the_calls_whose_result_has_another_structure():
+    model, x = Function(lambda x: (x + 1, "small" if x.abs().max() < 5 else "large")), torch.ones(8)
+    compiled = hal.compile(model, backend="torch", inputs=x)
+    assert compiled.report.verified and compiled(x * 2)[1] == "small"
+    with pytest.raises(hal.CompileError, match="data-dependent"):
+        compiled(x * 9)

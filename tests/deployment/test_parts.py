@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import pickle
 import threading
 import time
@@ -303,9 +302,6 @@ def test_python_values_that_change_are_not_frozen(backend):
     config = {"backend": backend(Traced, fallback=True)}
     with pytest.raises(hal.CompileError, match="data-dependent"):
         hal.compile(Net(lambda model, x: x.argmax(1).tolist()), config, inputs=X)
-    numbers = (number for number in itertools.count(1))
-    with pytest.raises(hal.CompileError, match="python-state"):
-        hal.compile(Net(lambda model, x: x * next(numbers)), config, inputs=X)
 
 
 def test_a_call_does_not_get_the_next_one_s_report(unverified):
