@@ -6,8 +6,6 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any, Sequence
 
-from torch import Tensor
-
 from hal.compiler.building import build
 from hal.compiler.reference import Reference
 from hal.compiler.training import verify_step
@@ -15,7 +13,6 @@ from hal.compiler.variant import Variant
 from hal.contract.request import Request
 from hal.deadline import delegated, renew
 from hal.errors import (
-    OR_FALL_BACK,
     CompileError,
     CompilerCrashError,
     CompileTimeoutError,
@@ -26,7 +23,6 @@ from hal.errors import (
     VerificationError,
     summarize,
 )
-from hal.model.tensors import spec_of
 from hal.stages import stage
 from hal.verify.samples import DRAWS
 from hal.verify.verifier import Verdict
@@ -93,7 +89,6 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     variant = Variant(reference.selection, reference.call, reference.results, executable, request)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     try:
-        _check_export(reference, request)
         with stage("verify"):
             verdict = verdict or reference.verifier().verify(variant.run_example)
     except BaseException:
@@ -101,23 +96,6 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
         raise
     variant.report = replace(variant.report, cache_hit=cache_hit, **asdict(verdict))
     return variant
-
-
-def _check_export(reference: Reference, request: Request) -> None:
-    """Export can be mistaken, as about `out=` or autocast. This costs nothing, so it holds without verification too."""
-    graph = request._captured
-    results: Any = graph.module.graph.output_node().args[0] if graph and request.training is None else ()
-    for name, node, eager in zip(reference.results.names, results, reference.run.results):
-        traced = node.meta.get("val")
-        if not isinstance(traced, Tensor) or not all(isinstance(size, int) for size in traced.shape):
-            continue
-        if traced.shape != eager.shape or (traced.dtype != eager.dtype and request.config.precision is None):
-            raise CompileError(
-                f"the model cannot be exported: {name} would be {spec_of(traced)}, not {spec_of(eager)}",
-                code="export",
-                help=f"give any out= argument its result's shape, and run an LSTM outside autocast; {OR_FALL_BACK}",
-                stage="export",
-            )
 
 
 def _investigate(error: HalError, reference: Reference, request: Request) -> None:
