@@ -63,6 +63,16 @@ def test_the_last_marked_token_of_each_row_and_positions_read_from_tensors():
         compiled(x, torch.tensor([[1, 0, 1], [0, 1, 0]]).bool(), torch.tensor(0))
 
 
+def test_a_size_that_depends_on_values_may_prove_constant():
+    def function(x):
+        count = x[:1, 0].unique_consecutive().numel()
+        torch._check(count == 1)
+        return x * count, torch.ones(3) * count, torch.scalar_tensor(count), torch.full((2,), count), x[:count].sum(0)
+
+    x = torch.randn(4, 3)
+    expect(hal.compile(Function(function), inputs=x)(x), function(x))
+
+
 def test_a_write_takes_one_value_for_each_place_or_one_for_all():
     def forward(x, places, values):
         result = x.clone()

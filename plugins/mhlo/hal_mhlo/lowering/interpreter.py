@@ -163,10 +163,18 @@ class _Walker:
         if randomness.draws_numbers(op, args, kwargs):
             return randomness.lower(self._tracer, op, args, kwargs, node.meta["val"])
         if is_constant((args, kwargs)) and op.namespace in ("aten", "prims"):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._as_in_eager)
             constant = op(*args, **on_cpu(kwargs))
             # Uninitialized memory would make the program differ from one compilation to the next.
             return constant.zero_() if "empty" in op.name() else constant
         return self._tracer.apply(op, args, on_cpu(kwargs))
+
+    def _as_in_eager(self, node: fx.Node) -> Any:
+        """A number that export took to depend on values is a 0-d tensor here, even where it proves constant."""
+        value = self._values[node]
+        return (
+            value.item() if isinstance(value, Tensor) and not isinstance(node.meta.get("val", value), Tensor) else value
+        )
 
     def _callable(self, module: fx.GraphModule) -> Callable[..., Any]:
         return lambda *arguments: _Walker(self._tracer, None).run(module, arguments)

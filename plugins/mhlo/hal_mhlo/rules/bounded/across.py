@@ -117,7 +117,7 @@ def _extreme(op: Any, expected: Any, x: Bounded, *args: Any) -> Any:
     if any(map(open_dims, tree_leaves(expected))):
         return NotImplemented
     guard(x.size > 0, "the largest or smallest of no values is asked for")
-    return op(take(x.padded, x.dim, torch.arange(x.bound).clamp(max=x.size - 1).clamp(min=0)), *args)
+    return op(x.repeating(x.bound), *args)
 
 
 for _op in (aten.sum.default, aten.sum.dim_IntList, aten.any.default, aten.any.dim, aten.any.dims):

@@ -101,13 +101,13 @@ def index_put(expected: Any, x: Any, indices: Sequence[Any], values: Any, accumu
     return narrow(written, dim, 0, length)
 
 
-def _one_for_each(values: Any, dim: int, index: Bounded) -> Tensor | None:
+def _one_for_each(values: Tensor | Bounded, dim: int, index: Bounded) -> Tensor | None:
     """The values at the index's bound along `dim`, which counts from the end. A single one is for all."""
     if not isinstance(values, Bounded):
         if values.dim() < -dim or values.shape[dim] == 1:
-            return values  # type: ignore[no-any-return]
+            return values
         values = Bounded(values, values.dim() + dim, torch.tensor(values.shape[dim]))
     if values.dim != values.padded.dim() + dim:
         return None
     guard((values.size == index.size) | (values.size == 1), "the number of values is not that of the places to write")
-    return take(values.padded, values.dim, torch.arange(index.bound).clamp(max=values.size - 1).clamp(min=0))
+    return values.repeating(index.bound)

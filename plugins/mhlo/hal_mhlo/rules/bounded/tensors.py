@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from hal_mhlo.lowering.primitives import guard, pad
+from hal_mhlo.lowering.primitives import guard, pad, take
 from hal_mhlo.lowering.tracing import Tracer
 from hal_mhlo.rules.promotion import positions
 
@@ -35,6 +35,10 @@ class Bounded:
     def filled(self, value: Any) -> Tensor:
         """`padded`, with `value` for its padding."""
         return torch.where(positions(self.padded, self.dim) < self.size, self.padded, self.padded.new_full((), value))
+
+    def repeating(self, bound: int) -> Tensor:
+        """At this bound, with the last position repeated for its padding."""
+        return take(self.padded, self.dim, torch.arange(bound).clamp(max=self.size - 1).clamp(min=0))
 
     def fitted(self, size: Tensor | int, bound: int) -> Bounded:
         """With another bound, for use beside a tensor of this size."""
