@@ -19,6 +19,7 @@ from hal.runtime.variants import Variants
 from hal.store.layouts import encode_layout, encode_signature, key_of
 from hal.store.manifest import Bundle, Manifest, ModelRecord, VariantRecord, add_file, parameter_records
 from hal.store.weights import TensorTable, pickle_model
+from hal.verify.verifier import HIDDEN_STATE
 
 log = logging.getLogger("hal")
 
@@ -110,6 +111,11 @@ def _record(
         raise ArtifactError("a training step cannot be saved on this backend", help="save the model's state_dict")
     native = selection.plugin.save(variant.executable)
     needs_graph = not (selection.plugin.backend.needs_model and pickled) and (bool(native) or not pickled)
+    if needs_graph and variant.report.reason == HIDDEN_STATE:
+        raise ArtifactError(
+            "an artifact holds the model's graph, which cannot follow state that hal does not see, as in an iterator",
+            help="pass what changes as a tensor",
+        )
     try:
         graph = variant.request(source).graph() if needs_graph else None
     except HalError as error:

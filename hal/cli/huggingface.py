@@ -109,8 +109,9 @@ def _example_specs(model: Any) -> dict[str, str] | None:
         specs["input_features"] = f"{floats}[1,{config.num_mel_bins},{2 * config.max_source_positions}]"
     if "input_values" in main:
         specs["input_values"] = f"{floats}[1,{_AUDIO_SAMPLES}]"
-    # A head that classifies or answers makes the decoder's tokens from the input, and needs one for each of those.
-    if specs and getattr(config, "is_encoder_decoder", False) and (model.can_generate() or model.base_model is model):
+    # A classifier makes the decoder's tokens from the input, and needs one for each of those.
+    classifies = type(model).__name__.endswith("ForSequenceClassification")
+    if specs and getattr(config, "is_encoder_decoder", False) and not classifies:
         specs["decoder_input_ids"] = f"int64[1,{_length(config, _DECODER_TOKENS)}]"
     return {name: spec for name, spec in specs.items() if name in parameters} or None
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Collection, Sequence
+from typing import Any, Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from hal.compiler.selection import Selection
-from hal.contract.request import LazyGraph, Request
-from hal.errors import OR_FALL_BACK, CompileError, HalError, IncompatibleConfigError, InputError
+from hal.contract.request import Request
+from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.model.calls import Call
 from hal.model.context import Context
 from hal.model.eager import observed
@@ -25,9 +24,6 @@ from hal.stages import stage
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, Widening, coarsest, compare
 from hal.verify.verifier import Verifier
-
-if TYPE_CHECKING:
-    from hal.graph import Graph
 
 
 class Reference:
@@ -52,11 +48,12 @@ class Reference:
                 call = source.binder.rebind(call, *self.call.arguments())
             loss = 0 if source.training is None else find_loss(self.run.spec.names, self.run.results)
             self.results = self.run.spec._replace(loss=loss)
+        self.outlines = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in self.run.results]
+        """The results without their values, which a variant can afford to keep."""
 
     def request(self) -> Request:
         """A request to compile this signature."""
-        request = self.selection.request(self.source, self.call, self.results)
-        return replace(request, _graph=LazyGraph(lambda: self._checked(request.graph())))
+        return self.selection.request(self.source, self.call, self.results, expected=self.outlines)
 
     def sampler(self, examples: Sequence[Tensor], masks: Collection[str] = ()) -> Sampler:
         """For further inputs like these."""
@@ -110,22 +107,6 @@ class Reference:
                     help=f"use a batch of {(size // factor + 1) * factor}, or lower the factor",
                 )
         return [[tensor.chunk(factor)[index] for tensor in inputs] for index in range(factor)]
-
-    def _checked(self, graph: Graph) -> Graph:
-        """Export can be mistaken, as about `out=` or autocast. This is free, so it holds without verification too."""
-        results: Any = graph.module.graph.output_node().args[0] if self.source.training is None else ()
-        for name, node, eager in zip(self.results.names, results, self.run.results):
-            traced = node.meta.get("val")
-            if not isinstance(traced, Tensor) or not all(isinstance(size, int) for size in traced.shape):
-                continue
-            if traced.shape != eager.shape or (traced.dtype != eager.dtype and self.selection.config.precision is None):
-                raise CompileError(
-                    f"the model cannot be exported: {name} would be {spec_of(traced)}, not {spec_of(eager)}",
-                    code="export",
-                    help=f"give any out= argument its result's shape, and run an LSTM outside autocast; {OR_FALL_BACK}",
-                    stage="export",
-                )
-        return graph
 
     def _refuse_unfollowable_writes(self) -> None:
         run, batching, training = self.run, self.batching, self.source.training

@@ -88,6 +88,7 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     executable, cache_hit = build(reference.selection.plugin, request, refusal)
     variant = Variant(reference.selection, reference.call, reference.results, executable, request)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
+    variant.expected = reference.outlines
     try:
         with stage("verify"):
             verdict = verdict or reference.verifier().verify(variant.run_example)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
 from pydantic import ValidationError
+from torch import Tensor
 
+from hal.compiler.exporting import check_export
 from hal.config.schema import Config, first_of, from_source
 from hal.contract.options import Options, explain
 from hal.contract.records import Backend, Device, Finding
@@ -63,19 +65,30 @@ class Selection:
         return Deadline(self.timeout, self.plugin.backend.name)
 
     def request(
-        self, source: Source, call: Call | None = None, results: ResultSpec | None = None, graph: Any = None
+        self,
+        source: Source,
+        call: Call | None = None,
+        results: ResultSpec | None = None,
+        graph: Any = None,
+        expected: Sequence[Tensor] = (),
     ) -> Request:
-        """A request over a new shadow of the source, with a call if one is known. `graph` spares a capture."""
+        """A request over a new shadow of the source, with a call if one is known.
+
+        `graph` spares a capture. A captured graph must have results like the `expected` ones.
+        """
         model = source.converted(self.precision)
         request = Request(model, self.config, self.options, self.device, self.timeout, training=source.training)
         if call is None or results is None:
             return request
         module, names = source.flat(model, call, results, self.precision), call.spec.tensor_names()
+        likes = expected if source.training is None else ()
 
         def capture() -> Graph:
             from hal.graph.capturing import capture
 
-            return capture(module, call.tensors, names, self.plugin.decompositions(), source.graph(call))
+            captured = capture(module, call.tensors, names, self.plugin.decompositions(), source.graph(call))
+            check_export(captured, results.names, likes, dtypes=self.config.precision is None)
+            return captured
 
         return replace(
             request,

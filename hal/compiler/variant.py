@@ -64,6 +64,8 @@ class Variant:
         self.reads = Reads(None)
         self.draws = False
         """Whether its calls draw random numbers."""
+        self.expected: Sequence[Tensor] = ()
+        """Eager's results for the example, without their values."""
         self.padding_checked = True
         self.last_used = 0
         self._selection = selection
@@ -151,7 +153,8 @@ class Variant:
 
     def request(self, source: Source) -> Request:
         """The request that this was compiled for, with the source's weights."""
-        return replace(self._selection.request(source, self.call, self.results, self._graph), route=self.report.route)
+        request = self._selection.request(source, self.call, self.results, self._graph, self.expected)
+        return replace(request, route=self.report.route)
 
     def ir(self, source: Source, name: str) -> str | None:
         """The program's text at a stage."""

@@ -44,8 +44,8 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
     return {**layers, torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
 
 
-def _equal(first: Tensor, other: Tensor) -> Any:
-    return first.shape == other.shape and (first == other).all().item()
+def _equal(input: Tensor, other: Tensor) -> Any:
+    return input.shape == other.shape and (input == other).all().item()
 
 
 def _close(*args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,8 @@ from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_o
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
+HIDDEN_STATE = "the model keeps state outside itself, so only shapes and dtypes were compared"
+
 _REDRAWS = 3
 _MAX_SEPARATE_INPUTS = 8
 _NOTABLE = 1e-2
@@ -78,7 +80,7 @@ class Verifier:
             return Verdict(reason="the model is random in eval mode, so only shapes and dtypes were compared")
         if self.drifts() or (self.differ(first, self.expected) and self.drifts()):  # Twice, as state may go in a cycle.
             if self.differ(self._run(run, examples), kept):  # The backend runs the model's Python, and so follows it.
-                return Verdict(reason="the model keeps state outside itself, so only shapes and dtypes were compared")
+                return Verdict(reason=HIDDEN_STATE)
             raise CompileError(
                 "the model gives another answer each time, so it keeps state that hal cannot see, as in an iterator",
                 code="python-state",

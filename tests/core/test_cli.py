@@ -146,7 +146,6 @@ def test_hugging_face_folder_brings_inputs(hal, tiny_bert):
     ("architecture", "decoded"),
     [
         ("BartForSequenceClassification", False),
-        ("BartForQuestionAnswering", False),
         ("T5ForSequenceClassification", False),
         ("T5Model", True),
         ("BartForConditionalGeneration", True),

@@ -103,7 +103,7 @@ ITERATORS = [
 
 
 @pytest.mark.parametrize("make", ITERATORS)
-def test_state_in_an_iterator_is_followed_or_refused(traced, make):
+def test_state_in_an_iterator_is_followed_or_refused(traced, make, tmp_path):
     numbers, x = make(), torch.ones(2)
     model = Function(lambda x: x * next(numbers))
     with pytest.raises(hal.CompileError, match="python-state"):
@@ -111,6 +111,8 @@ def test_state_in_an_iterator_is_followed_or_refused(traced, make):
     compiled = hal.compile(model, backend="torch", inputs=x)
     assert compiled.report.verified is None and "keeps state" in compiled.report.reason
     assert not torch.equal(compiled(x), compiled(x))
+    with pytest.raises(hal.ArtifactError, match="iterator"):
+        compiled.save(tmp_path / "model.hal")
 
 
 def test_a_backend_that_runs_python_refuses_only_the_calls_whose_result_has_another_structure():

@@ -116,3 +116,13 @@ def test_a_result_that_export_mistakes_is_refused_even_without_verification():
 
 def test_moving_a_layer_to_where_it_is_is_no_obstacle():
     assert hal.check(Parts(lambda self, x: self.net.to(x.dtype)(x), net=mlp()), inputs=X).problems == []
+
+
+def test_a_graph_that_export_gets_wrong_is_not_saved_either(tmp_path):
+    def forward(self, x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return self.lstm(x)[0]
+
+    compiled = hal.compile(Parts(forward, lstm=nn.LSTM(4, 4)), backend="torch", inputs=torch.ones(3, 2, 4))
+    with pytest.raises(hal.CompileError, match="would be float32"):
+        compiled.save(tmp_path / "model.hal")

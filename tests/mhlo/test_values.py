@@ -110,3 +110,11 @@ def test_assertions_become_checks_at_run_time():
         with pytest.raises(hal.InputError, match=words) as caught:
             compiled(*arguments)
         assert "test_values.py" in str(caught.value)
+
+
+def test_equal_takes_its_arguments_by_name():
+    def function(x):
+        assert torch.equal(input=x, other=x.abs())
+        return x + 1
+
+    expect(hal.compile(Function(function))(X.abs()), function(X.abs()))
