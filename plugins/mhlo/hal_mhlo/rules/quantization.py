@@ -142,14 +142,22 @@ def _is_only_dequantized(node: Any) -> bool:
     return is_bytes and all(user.target is aten.dequantize.self for user in node.users)
 
 
+def _adds_before_rounding() -> bool:
+    """torch 2.13 adds the zero point in a fused step before it rounds, and 2.16 afterwards. A tie tells them apart."""
+    return bool(torch.quantize_per_tensor(torch.full([64], 0.5), 1.0, 1, torch.quint8).int_repr()[0] == 2)
+
+
 @rule(*_QUANTIZE)
 def quantize(x: Tensor, scale: Any, zero: Any, dtype: torch.dtype) -> Tensor:
     if not _is_only_dequantized(node_of(*_QUANTIZE)):
         raise Unsupported("a quantized tensor must have 8 bits, and can only be dequantized")
     limits = torch.iinfo(_STORAGE[dtype])
     scale, zero = (scalar(parameter, torch.float32).reshape(()) for parameter in (scale, zero))
-    # Unlike the fake kind, it adds the zero point before rounding, in a fused step; and NaN counts as the highest.
-    level = (x.double() * scale.reciprocal() + zero).float().round()
+    if _adds_before_rounding():
+        level = (x.double() * scale.reciprocal() + zero).float().round()
+    else:
+        level = (x * scale.reciprocal()).round() + zero
+    # Unlike in the fake kind, NaN counts as the highest.
     return _restored(torch.where(x.isnan(), torch.inf, level), scale, zero, limits.min, limits.max)[0]
 
 
