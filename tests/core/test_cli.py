@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy
 import pytest
@@ -152,9 +153,12 @@ def test_hugging_face_folder_brings_inputs(hal, tiny_bert):
     ],
 )
 def test_an_encoder_decoder_model_brings_inputs_that_its_head_takes(hal, architecture, decoded):
+    if architecture == "T5ForSequenceClassification" and sys.version_info < (3, 11):
+        pytest.skip("the transformers that goes with torch 2.0.1 has no such class")
     kind = getattr(transformers, architecture)
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "num_layers": 1, "d_ff": 8, "decoder_start_token_id": 0}
-    kind(kind.config_class(vocab_size=30, d_model=16, use_cache=False, **sizes)).save_pretrained("model")
+    model = kind(kind.config_class(vocab_size=30, d_model=16, use_cache=False, **sizes))
+    model.save_pretrained("model", safe_serialization=True)
     report = hal("compile", "model", "-b", "torch", "--json").json
     assert (report["verified"], report["second_input"]) == (True, "checked")
     assert ("decoder_input_ids" in report["inputs"]) == decoded
