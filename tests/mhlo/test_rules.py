@@ -38,6 +38,16 @@ def test_sorting_is_stable_and_puts_nan_last(values, descending, wide, route):
     expect(picked, [part[:count] for part in x.sort(stable=True, descending=descending)])
 
 
+@given(st.lists(NUMBERS, min_size=1, max_size=8), small, st.integers(0, 70), st.booleans(), st.randoms())
+@settings(max_examples=30)
+def test_the_top_of_a_long_row_is_the_start_of_its_stable_order(values, count, extra, largest, random):
+    x = randn(2, 256 * count + extra).round()
+    for value in values * 2:
+        x[random.randrange(2), random.choice([-1, random.randrange(x.shape[1])])] = value
+    picked = lowered(lambda x: x.topk(count, largest=largest), x).results
+    expect(picked, [part[:, :count] for part in x.sort(stable=True, descending=largest)])
+
+
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-2, 2), min_size=1, max_size=20), st.booleans())
 @settings(max_examples=20)
 def test_sorting_integers(values, descending):

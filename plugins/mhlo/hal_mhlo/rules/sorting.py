@@ -17,6 +17,8 @@ from hal_mhlo.rules.scans import scan
 _LOW_HALF = 2**32 - 1
 _FEW = 8
 """To pick up to one value in this many is quicker than to sort them all."""
+_GROUP = 32
+"""The length of the runs whose maxima make a shortlist."""
 
 
 def order(rows: Tensor, descending: bool) -> Tensor:
@@ -41,6 +43,34 @@ def _picked(rows: Tensor, index: Tensor) -> Tensor:
     return take(rows.reshape(-1), 0, index + torch.arange(len(rows)).unsqueeze(1) * rows.shape[1])
 
 
+def _keys(rows: Tensor, descending: bool) -> Tensor:
+    """Float32 values whose `ordered_bits` are largest for those that come first."""
+    keys = _canonical(rows)
+    return keys if descending else bitcast(bitcast(keys, torch.int32) ^ -(2**31), torch.float32)
+
+
+def _shortlist(rows: Tensor, count: int, descending: bool) -> Tensor:
+    """Rising places in each row that include its first `count`: the groups with the best maxima, and the remainder.
+
+    Maxima are found with vector instructions, whereas top-k looks at one value at a time.
+    """
+    height, size = rows.shape
+    grouped = size - size % _GROUP
+    best = ordered_bits(_keys(narrow(rows, 1, 0, grouped), descending)).view(height, -1, _GROUP).amax(2)
+    as_floats = bitcast(ordered_bits(bitcast(best, torch.float32)), torch.float32)  # It is its own inverse.
+    groups = primitives.sort(primitives.top(as_floats, count).long())
+    members = groups.unsqueeze(2) * _GROUP + torch.arange(_GROUP)
+    return torch.cat([members.view(height, -1), torch.arange(grouped, size).expand(height, -1)], 1)
+
+
+def _first(rows: Tensor, count: int, descending: bool) -> Tensor:
+    """The start of `order`, for float32."""
+    if count * _GROUP * _FEW > rows.shape[1]:
+        return primitives.top(_keys(rows, descending), count).long()
+    places = _shortlist(rows, count, descending)
+    return _picked(places, _first(_picked(rows, places), count, descending))
+
+
 def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tuple[Tensor, Tensor]:
     """`count` values of the sorted order from `start`, and their indices."""
     if x.dim() == 0:
@@ -49,9 +79,7 @@ def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tu
     rows = moved.reshape(-1, x.shape[dim])
     wide = widen(rows)
     if wide.dtype == torch.float32 and 0 < (start + count) * _FEW <= rows.shape[1]:
-        keys = _canonical(wide)
-        flipped = bitcast(bitcast(keys, torch.int32) ^ -(2**31), torch.float32)
-        index = primitives.top(keys if descending else flipped, start + count).long()
+        index = _first(wide, start + count, descending)
     else:
         index = order(wide, descending)
     index, shape = narrow(index, 1, start, count), [*moved.shape[:-1], count]
