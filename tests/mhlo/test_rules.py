@@ -41,7 +41,7 @@ def test_sorting_is_stable_and_puts_nan_last(values, descending, wide, route):
 @given(st.lists(NUMBERS, min_size=1, max_size=8), small, st.integers(0, 70), st.booleans(), st.randoms())
 @settings(max_examples=30)
 def test_the_top_of_a_long_row_is_the_start_of_its_stable_order(values, count, extra, largest, random):
-    x = randn(2, 256 * count + extra).round()
+    x = randn(2, 256 * count + extra).round() + random.choice([-10, 0, 10])
     for value in values * 2:
         x[random.randrange(2), random.choice([-1, random.randrange(x.shape[1])])] = value
     picked = lowered(lambda x: x.topk(count, largest=largest), x).results

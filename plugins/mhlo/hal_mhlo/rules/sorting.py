@@ -18,7 +18,7 @@ _LOW_HALF = 2**32 - 1
 _FEW = 8
 """To pick up to one value in this many is quicker than to sort them all."""
 _GROUP = 32
-"""The length of the runs whose maxima make a shortlist."""
+"""The length of the groups whose maxima make a shortlist."""
 
 
 def order(rows: Tensor, descending: bool) -> Tensor:
@@ -49,16 +49,21 @@ def _keys(rows: Tensor, descending: bool) -> Tensor:
     return keys if descending else bitcast(bitcast(keys, torch.int32) ^ -(2**31), torch.float32)
 
 
+def _from_ordered_bits(bits: Tensor) -> Tensor:
+    """`ordered_bits` flips the same bits each time, so a second pass undoes the first."""
+    return bitcast(ordered_bits(bitcast(bits, torch.float32)), torch.float32)
+
+
 def _shortlist(rows: Tensor, count: int, descending: bool) -> Tensor:
-    """Rising places in each row that include its first `count`: the groups with the best maxima, and the remainder.
+    """Places in each row that include its first `count`: the groups with the best maxima, and the remainder.
 
     Maxima are found with vector instructions, whereas top-k looks at one value at a time.
     """
     height, size = rows.shape
     grouped = size - size % _GROUP
     best = ordered_bits(_keys(narrow(rows, 1, 0, grouped), descending)).view(height, -1, _GROUP).amax(2)
-    as_floats = bitcast(ordered_bits(bitcast(best, torch.float32)), torch.float32)  # It is its own inverse.
-    groups = primitives.sort(primitives.top(as_floats, count).long())
+    groups = primitives.top(_from_ordered_bits(best), count).long()
+    groups = primitives.sort(groups)  # Back in the row's order, which decides among equals.
     members = groups.unsqueeze(2) * _GROUP + torch.arange(_GROUP)
     return torch.cat([members.view(height, -1), torch.arange(grouped, size).expand(height, -1)], 1)
 
@@ -68,7 +73,7 @@ def _first(rows: Tensor, count: int, descending: bool) -> Tensor:
     if count * _GROUP * _FEW > rows.shape[1]:
         return primitives.top(_keys(rows, descending), count).long()
     places = _shortlist(rows, count, descending)
-    return _picked(places, _first(_picked(rows, places), count, descending))
+    return _picked(places, primitives.top(_keys(_picked(rows, places), descending), count).long())
 
 
 def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tuple[Tensor, Tensor]:
