@@ -119,10 +119,11 @@ def test_moving_a_layer_to_where_it_is_is_no_obstacle():
 
 
 def test_a_graph_that_export_gets_wrong_is_not_saved_either(tmp_path):
-    def forward(self, x):
-        with torch.autocast("cpu", dtype=torch.bfloat16):
-            return self.lstm(x)[0]
+    @torch.library.custom_op("hal_tests::halved", mutates_args=[])
+    def halved(x: torch.Tensor) -> torch.Tensor:
+        return x.bfloat16()
 
-    compiled = hal.compile(Parts(forward, lstm=nn.LSTM(4, 4)), backend="torch", inputs=torch.ones(3, 2, 4))
+    halved.register_fake(torch.empty_like)  # It claims the input's dtype, as an LSTM does under autocast.
+    compiled = hal.compile(Parts(lambda self, x: halved(x)), backend="torch", inputs=X)
     with pytest.raises(hal.CompileError, match="would be float32"):
         compiled.save(tmp_path / "model.hal")
