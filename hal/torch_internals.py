@@ -72,6 +72,24 @@ class OperatorMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
 
+@contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    """Take one `TorchFunctionMode` off this thread's stack for a while, if it is there."""
+
+    def replace(modes: Sequence[Any]) -> None:
+        for _ in range(torch._C._len_torch_function_stack()):
+            torch._C._pop_torch_function_stack()
+        for each in modes:
+            torch._C._push_on_torch_function_stack(each)
+
+    stack = torch.overrides._get_current_function_mode_stack()
+    replace([each for each in stack if each is not mode])
+    try:
+        yield
+    finally:
+        replace(stack)
+
+
 def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
     """For each parameter of an operator: its name, its value in this call, and whether the operator writes to it."""
     for position, parameter in enumerate(op._schema.arguments if isinstance(op, OpOverload) else ()):
@@ -92,6 +110,11 @@ def grouped_product() -> Any:
 def assert_at_run_time(holds: Any, message: str) -> None:
     """An assertion on a tensor of one element, which a graph keeps."""
     torch.ops.aten._assert_async.msg(holds, message)
+
+
+def scalar_assertion() -> Any:
+    """The operator that asserts a symbolic truth."""
+    return torch.ops.aten._assert_scalar.default
 
 
 def run_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
@@ -141,6 +164,40 @@ def fake_tensors() -> tuple[Any, Any]:
 def assume(condition: Any) -> None:
     """Tell the tracer a fact about symbolic sizes."""
     torch._check(condition)
+
+
+def expression_of(number: Any, as_made: bool = False) -> Any:
+    """A symbolic number's sympy expression: with what the tracer has since learnt of its symbols, or `as_made`."""
+    return number.node._expr if as_made else number.node.expr
+
+
+def size_hint(size: Any) -> int:
+    """A symbolic size's value in the example."""
+    return int(size.node.hint)
+
+
+def as_python(expression: Any) -> str:
+    """A sympy expression of the tracer's as Python source."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(expression))
+
+
+def watch_size_guards(size: Any, note: Callable[[Any], None]) -> Callable[[Any], Any]:
+    """Have `note` called with each condition on sizes that the tracer comes to rely on, as a sympy expression.
+
+    Returns a function that brings such an expression up to date.
+    """
+
+    class Watched(list):  # type: ignore[type-arg]
+        def append(self, guard: Any) -> None:
+            note(guard.expr)
+            super().append(guard)
+
+    environment = size.node.shape_env
+    environment.guards = Watched(environment.guards)
+    replace: Callable[[Any], Any] = environment.replace
+    return replace
 
 
 def tracer_caches() -> tuple[dict[Any, Any], dict[str, Any]]:

@@ -20,11 +20,13 @@ from hal.api.auto import AUTO, Chooser
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
 from hal.api.loading import program_from
+from hal.api.methods import compiled_method
+from hal.api.precompiling import Largest, precompile
 from hal.api.saving import bundle_of, pickled_source, unsaveable
 from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
-from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, suggest
+from hal.errors import ConfigError, HalError, HalWarning, InputError, suggest
 from hal.model.calls import Binder
 from hal.model.isolation import is_isolated, isolated
 from hal.model.saved import SavedModel
@@ -77,12 +79,6 @@ def source_model(model: nn.Module, config: Config) -> nn.Module:
     return model
 
 
-class UncompiledMethodError(ExecutionError, AttributeError):
-    """A method of the model was asked for, which would run uncompiled. `hasattr` takes it as absent."""
-
-    code = "uncompiled-method"
-
-
 class CompiledModel(nn.Module):
     """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
 
@@ -125,17 +121,27 @@ class CompiledModel(nn.Module):
             raise unknown_stage(stage, backend.name, backend.ir_stages)
         return text
 
+    def precompile(self, up_to: Largest | None = None, progress: Callable[[int, int], object] | None = None) -> None:
+        """Compile now every program that inputs up to these shapes need, as in `{"input_ids": (32, 256)}`.
+
+        Calls go on meanwhile. `progress` gets the number done, and the number in all.
+        """
+        precompile(self._decided(), up_to or {}, progress)
+
     def refresh(self) -> None:
         """Capture the model again, at the next call. It is for changes that leave no mark, as through `.data`."""
         self._update(recapture=True)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket."""
+    def save(self, path: str | os.PathLike[str], processor: Any = None) -> None:
+        """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket.
+
+        `processor` is a tokenizer or a processor from transformers, to keep with it.
+        """
         try:
             folder.check_destination(Path(path).expanduser())
             if isinstance(self._own, PartialProgram):
                 raise unsaveable(self.report)
-            bundle = self._decided().change(functools.partial(bundle_of, with_model=False))
+            bundle = self._decided().change(functools.partial(bundle_of, with_model=False, processor=processor))
             folder.write(bundle, Path(path).expanduser())
         except HalError as error:
             error.backend, error.stage = error.backend or self.report.backend, error.stage or "save"
@@ -213,12 +219,7 @@ class CompiledModel(nn.Module):
             raise AttributeError(name)
         value = getattr(self.original, name)
         if inspect.ismethod(value) and value.__self__ is self.original:
-            raise UncompiledMethodError(
-                f"{name}() would run the uncompiled model: only forward is compiled",
-                help=f"call the compiled model itself; or .original.{name}(), if eager is what you want",
-                backend=self.report.backend,
-                stage="run",
-            )
+            return compiled_method(self.original, name, vars(self)["forward"], self.report.backend)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:

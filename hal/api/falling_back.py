@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any, Callable, Mapping, Sequence, Union
 
 from torch import nn
 
 from hal.api.auto import AUTO, Chooser, check_auto
+from hal.compiler.climbing import each_size_warning
 from hal.compiler.refusals import as_refusal
 from hal.compiler.report import Report
 from hal.compiler.selection import select
@@ -59,7 +61,7 @@ class Fallback:
     ) -> None:
         self.model = model
         self._config = bare = config.model_copy(update={"inputs": None})
-        for_parts = bare.model_copy(update={"recompile": True})
+        for_parts = bare.model_copy(update={"recompile": True, "dynamic": False})
         self._parts = PartialProgram(
             model, bare, _blank(bare), lambda graph: wrap(compile_whole(graph, for_parts)), _timeout(bare)
         )
@@ -117,6 +119,8 @@ class Fallback:
         if refusal is None:
             raise error
         check_buckets(self._config, refusal)
+        if self._config.dynamic:
+            warnings.warn(each_size_warning("the model runs in parts"), stacklevel=2)
         return refusal
 
 

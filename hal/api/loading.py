@@ -21,7 +21,7 @@ from hal.store.manifest import Bundle, Manifest
 
 log = logging.getLogger("hal")
 
-_STRANGER_MAY_SET = ("buckets", "precision", "fallback")
+_STRANGER_MAY_SET = ("buckets", "dynamic", "precision", "fallback")
 """These describe its graphs. The other fields say how far to trust them, and with which tools to run them."""
 
 
@@ -56,8 +56,8 @@ def program_from(
             variants.notify([HalWarning(message, code="untrusted", help="name the backend that you want")])
         variants.start()
         if native and _fits(variants, selection, saved, manifest):
-            variants.native = artifact
-            for each in list(artifact.variants.values())[-config.max_variants :]:
+            variants.adopt(artifact)
+            for each in list(artifact.variants.values())[-variants.limit :]:
                 with reading(name):
                     call = decode_call(each.record, record.state)
                 if each.native:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterable, Iterator
 
 import cloudpickle
 from torch import nn
@@ -12,12 +13,18 @@ from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Variant
 from hal.errors import ArtifactError, HalError, summarize
+from hal.huggingface.processors import processor_files
+from hal.model.constants import encode
 from hal.model.isolation import isolated
 from hal.model.saved import SavedModel
 from hal.model.source import Source
 from hal.runtime.variants import Variants
+from hal.sizes.ladder import Ladder
+from hal.store.artifact import Artifact
+from hal.store.ladders import encode_rung, encode_sizes
 from hal.store.layouts import encode_layout, encode_signature, key_of
-from hal.store.manifest import Bundle, Manifest, ModelRecord, VariantRecord, add_file, parameter_records
+from hal.store.manifest import Bundle, LadderRecord, Manifest, ModelRecord, VariantRecord, add_file, parameter_records
+from hal.store.settings import encode_config
 from hal.store.weights import TensorTable, pickle_model
 from hal.verify.verifier import HIDDEN_STATE
 
@@ -26,16 +33,19 @@ log = logging.getLogger("hal")
 _NOT_SAVED = {"inputs", "optimizer", "source", "debug", "cache"}
 _REPORTED = (
     *("route", "inputs", "verified", "reason", "max_abs_error", "max_scaled_error", "second_input", "eager_error"),
-    *("fallback_ops", "compiled_share", "arithmetic_share", "ties"),
+    *("fallback_ops", "compiled_share", "arithmetic_share", "ties", "dynamic", "other_sizes"),
 )
 
 
-def bundle_of(variants: Variants, with_model: bool) -> Bundle:
+def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bundle:
     """Every variant and the weights; and the pickled model, if the backend needs it or `with_model` asks for it."""
     compiled, selection, source = variants.every(buckets=not with_model), variants.selection, variants.table.source
+    earlier = source.model.artifact if isinstance(source.model, SavedModel) else None
     files: dict[str, bytes] = {}
-    table, records = TensorTable(), {}
+    table = TensorTable()
+    records: dict[Any, VariantRecord] = {}
     pickled = _pickled(selection, source) if with_model or selection.plugin.backend.needs_model else None
+    processing = processor_files(processor) if processor is not None else earlier.processor_files if earlier else {}
     model = ModelRecord(
         name=type(source.model).__name__,
         parameters=parameter_records(source.binder.signature),
@@ -43,21 +53,26 @@ def bundle_of(variants: Variants, with_model: bool) -> Bundle:
         state=list(source.state),
         mutating=source.mutating,
         pickle=add_file(files, "model.pickle", pickled) if pickled else None,
+        defaults={name: encode(list(values)) for name, values in source.binder.defaults.items()},
+        config=earlier.manifest.model.config if earlier else encode_config(source.model),
+        processor={name: add_file(files, "processor", content) for name, content in processing.items()},
     )
     if not compiled and not pickled and source.live:
         raise ArtifactError("nothing is compiled yet", help="give the config inputs, or call the model, first")
+    ladders = _ladders(
+        [*variants.table.ladders, *(each.ladder for each in compiled)], earlier, bool(pickled), files, table
+    )
     with isolated():
         for variant in compiled:
-            try:
+            with _left_out_if(with_model and bool(pickled)):
                 record = _record(selection, source, variant, bool(pickled), files, table)
-                records[key_of(record.signature)] = record
-            except ArtifactError as error:
-                if not (with_model and pickled):
-                    raise
-                log.info("a variant is left out of the pickle, and will be compiled again: %s", error.message)
+                rung = (
+                    encode_rung(variant.rung, list(ladders)) if variant.rung and variant.key is variant.rung else None
+                )
+                records[variant.rung if rung else key_of(record.signature)] = record.model_copy(update={"rung": rung})
         toolchain = selection.plugin.toolchain(selection.request(source))
-    for key, saved in source.model.artifact.variants.items() if isinstance(source.model, SavedModel) else ():
-        if key not in records:
+    for key, saved in earlier.variants.items() if earlier else ():
+        if key not in records and saved.rung is None:
             records[key] = saved.record.model_copy(update={"native": {}, **_graph(saved.graph, files, table)})
     manifest = Manifest(
         config=_config(selection),
@@ -65,6 +80,7 @@ def bundle_of(variants: Variants, with_model: bool) -> Bundle:
         target=toolchain.target,
         model=model,
         variants=list(records.values()),
+        ladders=list(ladders.values()),
     )
     return Bundle(manifest, files, table.tensors)
 
@@ -102,6 +118,38 @@ def _pickled(selection: Selection, source: Source) -> bytes | None:
             ) from error
         log.info("the model does not pickle, so its copy takes only the compiled signatures: %s", summarize(error))
         return None
+
+
+@contextmanager
+def _left_out_if(can_compile_again: bool) -> Iterator[None]:
+    try:
+        yield
+    except ArtifactError as error:
+        if not can_compile_again:
+            raise
+        log.info("a variant is left out of the pickle, and will be compiled again: %s", error.message)
+
+
+def _ladders(
+    used: Iterable[Ladder | None], earlier: Artifact | None, pickled: bool, files: dict[str, bytes], table: TensorTable
+) -> dict[Ladder, LadderRecord]:
+    """Those in use, and then any others of the artifact that the model came from."""
+    own = [ladder for ladder in used if ladder is not None]
+    records: dict[Ladder, LadderRecord] = {}
+    for ladder in (*own, *(saved.ladder for saved in (earlier.ladders if earlier else ()) if saved.ladder)):
+        symbolic = None if ladder.mode == "static" else ladder.symbolic
+        if ladder not in records and not (symbolic and any(symbolic is each.symbolic for each in records)):
+            with _left_out_if(pickled):
+                records[ladder] = LadderRecord(
+                    signature=encode_signature(ladder.example.signature),
+                    layout=encode_layout(ladder.example, ladder.results),
+                    report={"inputs": ladder.example.describe()},
+                    sizes=encode_sizes(symbolic) if symbolic else None,
+                    foreign=ladder not in own,
+                    **{name: getattr(ladder, name) for name in ("mode", "buckets", "why")},
+                    **_graph(symbolic and symbolic.graph, files, table),
+                )
+    return records
 
 
 def _record(

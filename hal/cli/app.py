@@ -37,6 +37,10 @@ INPUT = typer.Option(
 SET = typer.Option(None, "--set", "-s", metavar="KEY=VALUE", help="A backend option. Repeatable.")
 PRECISION = typer.Option(None, "--precision", help="float32, bfloat16 or float16. The default is the model's own.")
 FALLBACK = typer.Option(None, "--fallback/--no-fallback", help="Run in PyTorch what cannot be compiled.")
+DYNAMIC = typer.Option(None, "--dynamic/--no-dynamic", help="Capture once, for every size that the model takes.")
+UP_TO = typer.Option(
+    None, "--up-to", metavar="NAME=SHAPE", help="Compile all sizes up to this now, as input_ids=32,256. Repeatable."
+)
 VERIFY = typer.Option(None, "--verify/--no-verify", help="Compare with eager PyTorch. On by default.")
 TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for each compilation.")
 TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle files and run downloaded code.")
@@ -79,9 +83,11 @@ def compile(
     settings: Optional[List[str]] = SET,
     precision: Optional[str] = PRECISION,
     fallback: Optional[bool] = FALLBACK,
+    dynamic: Optional[bool] = DYNAMIC,
     verify: Optional[bool] = VERIFY,
     timeout: Optional[float] = TIMEOUT,
     trust: bool = TRUST,
+    up_to: Optional[List[str]] = UP_TO,
     emit: Optional[str] = EMIT,
     output: Optional[Path] = OUTPUT,
     json: bool = JSON,
@@ -92,8 +98,9 @@ def compile(
         from hal.cli.jobs import Job
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
-        fields.update(fallback=fallback, verify=verify, timeout=timeout, debug=debug or None)
-        terminal.show_compiled(*Job(model, config, inputs, settings, trust, fields).compile(emit, output), output)
+        fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout, debug=debug or None)
+        job = Job(model, config, inputs, settings, trust, fields)
+        terminal.show_compiled(*job.compile(emit, output, up_to or []), output)
 
 
 @app.command()
@@ -107,6 +114,7 @@ def check(
     settings: Optional[List[str]] = SET,
     precision: Optional[str] = PRECISION,
     fallback: Optional[bool] = FALLBACK,
+    dynamic: Optional[bool] = DYNAMIC,
     verify: Optional[bool] = VERIFY,
     timeout: Optional[float] = TIMEOUT,
     trust: bool = TRUST,
@@ -118,17 +126,19 @@ def check(
         from hal.cli.jobs import Job
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
-        fields.update(fallback=fallback, verify=verify, timeout=timeout)
+        fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
         terminal.show_check(Job(model, config, inputs, settings, trust, fields).check())
 
 
 ARTIFACT = typer.Argument(metavar="ARTIFACT", help="A folder made by `hal compile -o` or by save().")
+TEXTS = typer.Argument(None, metavar="[TEXT]...", help="Texts, as one batch, for an artifact that has a tokenizer.")
 RESULTS = typer.Option(None, "--output", "-o", metavar="OUT", help="Write the results to this .safetensors file.")
 
 
 @app.command()
 def run(
     artifact: Path = ARTIFACT,
+    texts: Optional[List[str]] = TEXTS,
     inputs: Optional[List[str]] = INPUT,
     device: Optional[str] = DEVICE,
     trust: bool = TRUST,
@@ -140,7 +150,7 @@ def run(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import run_artifact
 
-        terminal.show_tensors(run_artifact(artifact, inputs or [], device, trust, output))
+        terminal.show_tensors(run_artifact(artifact, texts or [], inputs or [], device, trust, output))
 
 
 BACKENDS = typer.Option(None, "--backend", "-b", help="A backend, or auto. Repeatable. The default is each usable one.")
@@ -158,6 +168,7 @@ def bench(
     settings: Optional[List[str]] = SET,
     precision: Optional[str] = PRECISION,
     fallback: Optional[bool] = FALLBACK,
+    dynamic: Optional[bool] = DYNAMIC,
     rounds: int = ROUNDS,
     trust: bool = TRUST,
     json: bool = JSON,
@@ -167,7 +178,7 @@ def bench(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields = {"device": device, "route": route, "precision": precision, "fallback": fallback}
+        fields = {"device": device, "route": route, "precision": precision, "fallback": fallback, "dynamic": dynamic}
         terminal.show_bench(Job(model, config, inputs, settings, trust, fields).bench(backends or [], rounds))
 
 

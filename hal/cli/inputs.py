@@ -15,7 +15,9 @@ from hal.config.specs import looks_like_spec, parse_spec
 from hal.errors import InputError, summarize
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
-_FORMS = "give a spec such as 'float32[1,3,224,224]', or a .npy, .npz or .safetensors file"
+_FORMS = (
+    "give a spec such as 'float32[1,3,224,224]', or a .npy, .npz or .safetensors file; text goes after the artifact"
+)
 
 
 def read_inputs(flags: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:

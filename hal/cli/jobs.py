@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import contextlib
 import json
+import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
@@ -13,19 +15,24 @@ from torch import Tensor, nn
 
 from hal.api.auto import AUTO, check_auto
 from hal.api.checking import CheckReport, check
-from hal.api.compiled import compile, load, source_model, unknown_stage
+from hal.api.compiled import CompiledModel, compile, load, source_model, unknown_stage
 from hal.api.configuring import every_error, resolve_config
 from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.cli.inputs import read_inputs
-from hal.cli.models import load_model
+from hal.cli.models import Loaded, load_model
 from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
 from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
+from hal.config.specs import parse_spec
 from hal.errors import ConfigError, HalError, InputError
+from hal.huggingface.processors import tokenized
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
+from hal.model.saved import SavedModel
 from hal.store.folder import check_destination
+
+log = logging.getLogger("hal")
 
 
 @dataclass
@@ -39,22 +46,27 @@ class Job:
     trust: bool
     fields: dict[str, Any]
 
-    def compile(self, emit: str | None, output: Path | None) -> tuple[Report, str | None]:
+    def compile(self, emit: str | None, output: Path | None, up_to: Sequence[str] = ()) -> tuple[Report, str | None]:
         """The report, and any IR that is left to print."""
-        config = _checked(self._config(), emit)
+        config, largest = _checked(self._config(), emit), dict(map(_shape, up_to))
+        if largest and not (config.dynamic or config.buckets):
+            raise ConfigError("--up-to is for sizes that vary", code="usage", help="add --dynamic")
         if output is not None:
             (check_destination if emit is None else check_output)(output)
-        model, inputs = self._load(config)
-        with compile(model, config, inputs=inputs) as compiled:
-            self._require(inputs)
-            ir = None if emit is None else compiled.ir(emit)
+        loaded = self._load(config)
+        with compile(loaded.model, config, inputs=loaded.inputs) as compiled:
+            self._require(loaded.inputs)
+            report, ir = compiled.report, None if emit is None else compiled.ir(emit)
+            if largest:
+                compiled.precompile(largest)
             if output is None:
-                return compiled.report, ir
+                return report, ir
             if ir is None:
-                compiled.save(output)
+                _compile_others(compiled, loaded)
+                compiled.save(output, loaded.processor)
             else:
                 write_output(output, ir.encode())
-        return compiled.report, None
+        return report, None
 
     def check(self) -> CheckReport:
         """Every problem."""
@@ -64,7 +76,7 @@ class Job:
         except HalError as error:
             return CheckReport(problems=every_error(error))
         try:
-            model, inputs = self._load(config)
+            model, inputs, *_ = self._load(config)
         except HalError as error:
             known = selection.problems if selection else []
             return CheckReport(selection.plugin.backend.name if selection else AUTO, problems=[*known, error])
@@ -80,7 +92,7 @@ class Job:
             raise ConfigError("options belong to one backend", code="usage", help="name exactly one with --backend")
         configs = [resolve_config(config, {"backend": name}) for name in dict.fromkeys(named or usable_backends())]
         configs = list(map(_checked, configs)) if named else configs
-        model, inputs = self._load(config)
+        model, inputs, *_ = self._load(config)
         self._require(inputs)
         return benchmark(source_model(model, config), configs, inputs, rounds)
 
@@ -89,15 +101,15 @@ class Job:
         options = parse_settings(self.settings or [])
         return resolve_config(self.config_file, {**overrides, **({"options": options} if options else {})})
 
-    def _load(self, config: Config) -> tuple[nn.Module, Any]:
-        """The model; and the inputs from the flags, or else from the config, or else its own."""
+    def _load(self, config: Config) -> Loaded:
+        """With the inputs from the flags, or else from the config, or else the model's own."""
         given = read_inputs(self.inputs or [])
-        model, defaults = load_model(self.model, self.trust)
+        loaded = load_model(self.model, self.trust)
         if any(given):
-            return model, _as_inputs(model, *given)
-        if config.inputs is not None or defaults is None:
-            return model, config.inputs
-        return model, Defaults(defaults)
+            return loaded._replace(inputs=_as_inputs(loaded.model, *given), other_inputs=())
+        if config.inputs is not None or loaded.inputs is None:
+            return loaded._replace(inputs=config.inputs, other_inputs=())
+        return loaded._replace(inputs=Defaults(loaded.inputs))
 
     def _require(self, inputs: Any) -> None:
         if inputs is None:
@@ -109,18 +121,55 @@ class Job:
 
 
 def run_artifact(
-    path: Path, inputs: Sequence[str], device: str | None, trust: bool, output: Path | None
+    path: Path, texts: Sequence[str], inputs: Sequence[str], device: str | None, trust: bool, output: Path | None
 ) -> dict[str, Tensor]:
     """The results of one call, by name."""
     given = read_inputs(inputs)
     if output is not None:
         check_output(output)
     with load(path, trust, **({} if device is None else {"device": device})) as compiled:  # type: ignore[arg-type]
-        args, kwargs = example_arguments(_as_inputs(compiled.original, *given), compiled.original, 1)
+        model = compiled.original
+        given[1].update({**_from_texts(model, texts), **given[1]} if texts else {})
+        args, kwargs = example_arguments(_as_inputs(model, *given), model, 1)
         results = named_tensors(compiled(*args, **kwargs))
     if output is not None:
         write_output(output, as_safetensors(results))
     return results
+
+
+def _compile_others(compiled: CompiledModel, loaded: Loaded) -> None:
+    """Scripts pass the config's inputs to an artifact, as others pass the processor's."""
+    for inputs in loaded.other_inputs:
+        try:
+            args, kwargs = example_arguments(inputs, loaded.model, 1)
+            compiled(*args, **kwargs)
+        except HalError as error:
+            log.info("the artifact will not take %s: %s", ", ".join(inputs), error.message)
+
+
+def _from_texts(model: nn.Module, texts: Sequence[str]) -> dict[str, Any]:
+    """Padded to the one length that the artifact takes, if it takes no other."""
+    tokenizer = getattr(model, "tokenizer", None)
+    if not isinstance(model, SavedModel) or tokenizer is None or "input_ids" not in Binder(model).signature.parameters:
+        raise InputError(
+            "the artifact takes no text: it has no tokenizer, or its model takes no tokens",
+            help="pass tensors with --input; or compile it from hf:ID, which saves the model's tokenizer too",
+            stage="inputs",
+        )
+    manifest = model.artifact.manifest
+    varies = manifest.config.get("buckets") or any(ladder.sizes for ladder in manifest.ladders)
+    specs = [record.report.get("inputs", {}).get("input_ids") for record in manifest.variants]
+    length = None if varies else max((parse_spec(spec).shape[-1] for spec in specs if spec), default=None)
+    taken = {name for record in (*manifest.variants, *manifest.ladders) for name, _ in record.layout.arguments}
+    return {name: tensor for name, tensor in tokenized(tokenizer, texts, length).items() if name in taken}
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    match = re.fullmatch(r"\s*([^=]+?)\s*=\s*\[?([0-9]{1,9}(\s*[,x]\s*[0-9]{1,9})*)\]?\s*", text)
+    if match is None:
+        help = "write, say, --up-to input_ids=32,256"
+        raise ConfigError(f"--up-to {text!r:.100} is not NAME=SHAPE", code="usage", help=help)
+    return match[1], list(map(int, re.findall("[0-9]+", match[2])))
 
 
 def _checked(config: Config, emit: str | None = None) -> Config:

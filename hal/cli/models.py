@@ -8,13 +8,15 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import nn
 
-from hal.cli.huggingface import load_pretrained
 from hal.errors import HalError, ModelLoadError, suggest, summarize
+from hal.huggingface.inputs import default_inputs
+from hal.huggingface.loading import load_pretrained
+from hal.huggingface.processors import find_processor
 from hal.model.calls import Binder
 from hal.model.frames import source_of
 from hal.stages import stage
@@ -22,8 +24,19 @@ from hal.stages import stage
 _KINDS = "MODEL is file.py:name, package.module:name, hf:ID, a Hugging Face model folder or a .pt2 file"
 
 
-def load_model(reference: str, trust: bool) -> tuple[nn.Module, Any]:
-    """The model, and the example inputs that it brings, or None."""
+class Loaded(NamedTuple):
+    """A model, and what it brings."""
+
+    model: nn.Module
+    inputs: Any
+    """Its example inputs, or None."""
+    other_inputs: Sequence[Any] = ()
+    """Other ways to call it, which its artifact should take too."""
+    processor: Any = None
+
+
+def load_model(reference: str, trust: bool) -> Loaded:
+    """Any kind of MODEL."""
     with stage("load"):
         try:
             return _load(reference, trust)
@@ -38,23 +51,29 @@ def load_model(reference: str, trust: bool) -> tuple[nn.Module, Any]:
             ) from error
 
 
-def _load(reference: str, trust: bool) -> tuple[nn.Module, Any]:
+def _load(reference: str, trust: bool) -> Loaded:
     path = Path(os.path.expanduser(reference))
     if reference.lower().startswith("hf:"):
-        return load_pretrained(reference[3:], trust)
+        return _pretrained(reference[3:], trust)
     if reference and os.path.isdir(path):
-        return load_pretrained(str(path), trust)
+        return _pretrained(str(path), trust)
     if path.suffix.lower() == ".pt2":
-        return _load_exported(path, trust)
+        return Loaded(*_load_exported(path, trust))
     source, colon, name = reference.rpartition(":")
     if colon and source and name:
-        return _from_attribute(_import(source), name, reference)
+        return Loaded(*_from_attribute(_import(source), name, reference))
     if path.suffix.lower() == ".py":
         raise ModelLoadError(f"{reference} does not say which model in it to load", help=f"write {reference}:NAME")
     if path.is_file():
         raise ModelLoadError(f"{reference} is not a kind of model that hal loads", help=_KINDS)
     hub = f"for a Hugging Face model, write hf:{reference}; " if reference.count("/") == 1 and not path.suffix else ""
     raise ModelLoadError(f"there is no model {reference!r}", help=hub + _KINDS)
+
+
+def _pretrained(name: str, trust: bool) -> Loaded:
+    model, processor = load_pretrained(name, trust), find_processor(name, trust)
+    inputs = default_inputs(model, processor)
+    return Loaded(model, inputs[0] if inputs else None, inputs[1:], processor)
 
 
 def _import(source: str) -> ModuleType:

@@ -6,10 +6,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Callable, Iterable, Iterator, Literal
 
+from hal.compiler.climbing import each_size_warning, ladder_findings, on_ladder, one_run_of
 from hal.compiler.padding import check_padding
 from hal.compiler.reference import Reference, simplest
 from hal.compiler.routes import compile_and_verify
 from hal.compiler.selection import Selection
+from hal.compiler.symbolic import capture_ladder, obstacle, wants_ladder
 from hal.compiler.variant import Variant
 from hal.contract.records import Finding
 from hal.contract.request import Request
@@ -21,6 +23,8 @@ from hal.model.examples import example_arguments
 from hal.model.isolation import OwnRandomNumbers, isolated
 from hal.model.source import Source
 from hal.model.training import DEFAULT_LEARNING_RATE
+from hal.sizes.describing import describe_sizes
+from hal.sizes.ladder import Ladder
 from hal.stages import stage, timed
 
 Notify = Callable[[Iterable[Finding]], None]
@@ -32,11 +36,12 @@ def run_pipeline(
     call: Call | None,
     notify: Notify,
     until: Literal["validate", "dry run", "verify"] = "verify",
+    ladder: Ladder | None = None,
 ) -> tuple[Source, Variant | None]:
     """From a source and a call to a verified variant. With no call, start from the config and its examples, if any.
 
     `notify` gets every finding, and raises if the errors among them are to stop the work. The source comes back too,
-    since the eager run may find state in the model.
+    since the eager run may find state in the model. A `ladder` that serves the call spares its capture.
     """
     context = current_context()
     with timed() as times, isolated(), selection.deadline():  # Waiting to be isolated does not count.
@@ -52,9 +57,9 @@ def run_pipeline(
                 selection, source, _example(selection, source, request).with_fields(context=context), context
             )
 
-        reference = Reference(selection, source, call)
+        reference, ladder = _reference(selection, source, call, ladder, may_capture=until != "validate")
         notify([*reference.run.warnings, *reference.source.mode_warnings(reference.example, reference.run)])
-        notify(check_padding(reference))
+        notify(check_padding(reference) if ladder is None or ladder.mode == "static" else [])
         request = reference.request()
         with OwnRandomNumbers() if reference.run.drew else nullcontext():  # Plugins may run the model too.
             notify(selection.validate(request))
@@ -63,17 +68,39 @@ def run_pipeline(
             selection.assert_available(request)
             routes = selection.routes(request)
             if until == "dry run":
-                selection.plugin.dry_run(replace(request, route=routes[0]))
+                notify(ladder_findings(selection, ladder, as_table=True))
+                on_ladder(reference, ladder, lambda own: selection.plugin.dry_run(replace(own, route=routes[0])))
                 return reference.source, None
-            variant = compile_and_verify(reference, request, routes)
+            ladder, variant = on_ladder(reference, ladder, lambda own: compile_and_verify(reference, own, routes))
+    if ladder is not None:
+        variant.ladder, variant.reads = ladder, variant.reads.merged(ladder.reads)
+        variant.report.dynamic = describe_sizes(ladder) if selection.config.dynamic or ladder.mode != "static" else {}
+        notify(ladder_findings(selection, ladder))
     variant.report.inputs, variant.report.times = reference.call.describe(), times
     return reference.source, variant
+
+
+def _reference(
+    selection: Selection, source: Source, call: Call, ladder: Ladder | None, may_capture: bool
+) -> tuple[Reference, Ladder | None]:
+    """The eager run, and the call's ladder if sizes are to vary. Without one that pads, buckets pad by value."""
+    if ladder is None and may_capture and wants_ladder(selection, source, call):
+        reference = Reference(selection, source, call)
+        source, call, ladder = reference.source, reference.call, capture_ladder(reference)
+        if one_run_of(call, ladder) is call and (ladder.mode != "static" or not selection.config.buckets):
+            return reference, ladder
+    if ladder is None or ladder.mode == "static":
+        with stage("inputs"):
+            call = Padding(selection.config.buckets, source.binder).padded(call)
+    return Reference(selection, source, one_run_of(call, ladder)), ladder
 
 
 def _config_findings(selection: Selection, source: Source, request: Request) -> Iterator[Finding]:
     config = selection.config
     yield from selection.validate(request)
     yield from Padding(config.buckets, source.binder).findings()
+    if config.dynamic and selection.device and (why := obstacle(selection, source)):
+        yield each_size_warning(why)
     if config.training and config.optimizer is None:
         message = f"no optimizer was given, so training uses SGD with a learning rate of {DEFAULT_LEARNING_RATE}"
         yield HalWarning(message, code="default-optimizer", help="pass optimizer=...")
@@ -83,4 +110,9 @@ def _example(selection: Selection, source: Source, request: Request) -> Call:
     batching = selection.plugin.batching(request)
     arguments = example_arguments(selection.config.inputs, source.model, batching.factor if batching else 1)
     with stage("inputs"):
-        return Padding(selection.config.buckets, source.binder).bind(*arguments)
+        call = source.binder.bind(*arguments)
+        return (
+            call
+            if wants_ladder(selection, source, call)
+            else Padding(selection.config.buckets, source.binder).padded(call)
+        )

@@ -20,6 +20,7 @@ from hal.model.saved import SavedModel
 from hal.model.source import Source, refuse_exotic
 from hal.model.tensors import plain, spec_of
 from hal.model.training import find_loss
+from hal.sizes.rungs import Rung
 from hal.stages import stage
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, Widening, coarsest, compare
@@ -31,6 +32,8 @@ class Reference:
 
     def __init__(self, selection: Selection, source: Source, call: Call) -> None:
         self.selection = selection
+        self.rung: Rung | None = None
+        """That of a ladder which is to be compiled for the call."""
         self.batching = selection.plugin.batching(selection.request(source))
         refuse_exotic(call)
         with stage("eager"):
@@ -53,20 +56,20 @@ class Reference:
 
     def request(self) -> Request:
         """A request to compile this signature."""
-        return self.selection.request(self.source, self.call, self.results, expected=self.outlines)
+        return self.selection.request(self.source, self.call, self.results, expected=self.outlines, rung=self.rung)
 
     def sampler(self, examples: Sequence[Tensor], masks: Collection[str] = ()) -> Sampler:
         """For further inputs like these."""
         return Sampler(examples, self.call.spec.tensor_names(), self.source.model, masks)
 
-    def verifier(self, expected: Sequence[Tensor] | None = None) -> Verifier:
-        """With results that are `expected`, if those are known."""
+    def verifier(self, expected: Sequence[Tensor] | None = None, inputs: Sequence[Tensor] = ()) -> Verifier:
+        """With results that are `expected`, if those are known. It draws inputs like the call's, or like `inputs`."""
         if expected is None:
             expected = self.run.results if self.batching is None else self.eager(self.call.tensors)
         config = self.selection.config
         return Verifier(
             eager=self.eager,
-            sampler=self.sampler(self.call.tensors),
+            sampler=self.sampler(inputs or self.call.tensors),
             expected=expected,
             output_names=self.results.names,
             computed=coarsest(self.run.dtypes),

@@ -70,6 +70,10 @@ class Report:
     """For a model that runs in parts: why it is not compiled whole, and then why any part runs in PyTorch."""
     ties: bool = False
     """Whether the errors are from eager with other choices among equals, since the backend's are not eager's own."""
+    dynamic: dict[str, str] = field(default_factory=dict)
+    """By dimension, such as "input_ids[1]": whether it varies, what limits or fixes it, and how it is compiled."""
+    other_sizes: list[str] = field(default_factory=list)
+    """Inputs of other sizes than `inputs` on which the same program was verified."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
@@ -86,8 +90,10 @@ class Report:
             *(("candidate", str(candidate)) for candidate in self.candidates),
             ("precision", self.precision),
             ("inputs", ", ".join(f"{name}={spec}" for name, spec in self.inputs.items())),
+            *(("dynamic", f"{name}: {text}") for name, text in self.dynamic.items()),
             ("verified", self._verdict()),
             ("second input", self.second_input),
+            *(("also at", inputs) for inputs in self.other_sizes),
             ("fallback", self.fallback_ops and self._fallback()),
             *(("because", reason) for reason in self.fallback_reasons),
             ("cache", self.cache_hit and "hit"),

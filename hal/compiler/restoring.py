@@ -26,7 +26,8 @@ def restore_variant(selection: Selection, source: Source, call: Call, saved: Sav
     call = call.copied()
     try:
         with timed() as times, isolated():
-            request = selection.request(source, call, saved.results, saved.graph and (lambda: saved.graph))
+            graph = saved.graph and (lambda: saved.graph)
+            request = selection.request(source, call, saved.results, graph, rung=saved.rung)
             report = Report("", "", **saved.record.report)
             request = replace(request, route=report.route)
             executable = restore(selection.plugin, request, saved.native, in_pieces=bool(report.fallback_ops))
@@ -36,6 +37,7 @@ def restore_variant(selection: Selection, source: Source, call: Call, saved: Sav
         reason = error.message if isinstance(error, HalError) else summarize(error)
         log.warning("the artifact's native code does not load, so it is rebuilt: %s", reason)
         return None
-    variant = Variant(selection, call, saved.results, executable, request)
+    variant = Variant(selection, call, saved.results, executable, request, saved.rung)
+    variant.ladder = saved.ladder
     variant.report = replace(variant.report, **saved.record.report, times=times)
     return variant

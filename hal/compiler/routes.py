@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any, Sequence
 
 from hal.compiler.building import build
+from hal.compiler.climbing import verify_rung
 from hal.compiler.reference import Reference
 from hal.compiler.training import verify_step
 from hal.compiler.variant import Variant
@@ -47,7 +48,8 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
             if isinstance(error, CompileTimeoutError):
                 selection.slow_routes[route] = f"for an earlier signature, {error.message}"
                 renew()
-            may_fall_back = selection.config.fallback and refusal is None and request._captured
+            has_fixed_graph = request._captured and request.symbolic_shapes is None
+            may_fall_back = selection.config.fallback and refusal is None and has_fixed_graph
             if isinstance(error, UnsupportedOperatorError) and may_fall_back:
                 queue.append((route, error))
             log.info("route %s was rejected: %s", route, error.message)
@@ -67,9 +69,8 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
     if first_route is not None and first.stage != "export" and not isinstance(first, UnsupportedOperatorError):
         first.notes.append(f"on the route {first_route}")
         first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
-    if request._captured and (
-        isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
-    ):
+    suspicious = isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
+    if request._captured and suspicious and reference.rung is None:  # After a rung, the plain graph is tried too.
         _investigate(first, reference, replace(request, route=first_route))
     if selection.config.fallback and isinstance(first, ExecutionError):  # Code that never ran is as good as refused.
         raise CompileError(first.message, notes=first.notes, help=first.help, stage=first.stage) from first
@@ -86,12 +87,12 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
         with stage("verify"):
             verdict = verify_step(reference, request.training, request.route)
     executable, cache_hit = build(reference.selection.plugin, request, refusal)
-    variant = Variant(reference.selection, reference.call, reference.results, executable, request)
+    variant = Variant(reference.selection, reference.call, reference.results, executable, request, reference.rung)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     variant.expected = reference.outlines
     try:
         with stage("verify"):
-            verdict = verdict or reference.verifier().verify(variant.run_example)
+            verdict = verdict or verify_rung(reference, variant)
     except BaseException:
         variant.retire()
         raise

@@ -22,6 +22,7 @@ from hal.model.source import Source
 from hal.registry.calls import Plugin
 from hal.registry.discovery import assert_usable, choose_device
 from hal.registry.loading import registry
+from hal.sizes.rungs import Rung
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -71,10 +72,12 @@ class Selection:
         results: ResultSpec | None = None,
         graph: Any = None,
         expected: Sequence[Tensor] = (),
+        rung: Rung | None = None,
     ) -> Request:
         """A request over a new shadow of the source, with a call if one is known.
 
-        `graph` spares a capture. A captured graph must have results like the `expected` ones.
+        `graph` spares a capture. A captured graph must have results like the `expected` ones. With a `rung`, the
+        request is for that rung's program, which serves the call.
         """
         model = source.converted(self.precision)
         request = Request(model, self.config, self.options, self.device, self.timeout, training=source.training)
@@ -90,7 +93,7 @@ class Selection:
             check_export(captured, results.names, likes, dtypes=self.config.precision is None)
             return captured
 
-        return replace(
+        request = replace(
             request,
             inputs=tuple(call.tensors),
             input_names=names,
@@ -98,8 +101,9 @@ class Selection:
             shared=source.shared,
             carried=results.carried,
             _module=module,
-            _graph=LazyGraph(graph or capture),
+            _graph=LazyGraph(graph or (rung.graph if rung else capture)),
         )
+        return rung.request(request) if rung else request
 
     def routes(self, request: Request) -> Sequence[str | None]:
         """The routes to try. A backend that has only one has no name for it."""

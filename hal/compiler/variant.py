@@ -1,4 +1,4 @@
-"""A model compiled for one signature."""
+"""A model compiled for one signature, or for one rung of a ladder."""
 
 from __future__ import annotations
 
@@ -27,12 +27,14 @@ from hal.errors import (
     UnavailableError,
     VerificationError,
 )
-from hal.model.calls import Call
+from hal.model.calls import Call, Signature
 from hal.model.guards import Reads
 from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import ResultSpec
 from hal.model.source import Source
 from hal.registry.calls import Plugin
+from hal.sizes.ladder import Ladder
+from hal.sizes.rungs import Fitted, Rung
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -54,12 +56,20 @@ class Variant:
     """
 
     def __init__(
-        self, selection: Selection, call: Call, results: ResultSpec, executable: Executable, request: Request
+        self,
+        selection: Selection,
+        call: Call,
+        results: ResultSpec,
+        executable: Executable,
+        request: Request,
+        rung: Rung | None = None,
     ) -> None:
         assert selection.device is not None
         self.call = call
         self.results = results
         self.executable = executable
+        self.rung = rung
+        self.ladder: Ladder | None = None
         self.report = Report(selection.device.backend, selection.device.name, request.route, selection.config.precision)
         self.reads = Reads(None)
         self.draws = False
@@ -70,11 +80,18 @@ class Variant:
         self.last_used = 0
         self._selection = selection
         self._graph = _kept_small(request._captured)
+        is_fitted = rung is not None and (rung.padded or rung.rows)
+        self._run = Fitted(rung, request, executable.run) if rung and is_fitted else executable.run
         self._lease(_Ownership(selection.plugin, executable))
+
+    @property
+    def key(self) -> Signature | Rung:
+        """What a table lists it under."""
+        return self.rung if self.rung and self.ladder and self.ladder.mode != "static" else self.call.signature
 
     def _lease(self, ownership: _Ownership) -> None:
         can_run = self._selection.device and self._selection.device.status != "compile-only"
-        run: Any = (self.executable.run,) if can_run else (_compile_only, self.report.device)
+        run: Any = (self._run,) if can_run else (_compile_only, self.report.device)
         self.lease: Any = functools.partial(*run)
         vars(self.lease)["ownership"] = ownership
 
@@ -98,7 +115,7 @@ class Variant:
                 return None
         successor = copy.copy(self)
         successor._lease(ownership)
-        successor.padding_checked = not self._selection.config.buckets
+        successor.padding_checked = not self._selection.config.buckets or self.key is self.rung
         return successor
 
     def run(self, inputs: Sequence[Any], miscount: type[HalError] = PluginError) -> list[Any]:
@@ -153,7 +170,7 @@ class Variant:
 
     def request(self, source: Source) -> Request:
         """The request that this was compiled for, with the source's weights."""
-        request = self._selection.request(source, self.call, self.results, self._graph, self.expected)
+        request = self._selection.request(source, self.call, self.results, self._graph, self.expected, self.rung)
         return replace(request, route=self.report.route)
 
     def ir(self, source: Source, name: str) -> str | None:

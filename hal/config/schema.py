@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Dict, List, Literal, Optional, Sequence, TypeVar
+from typing import Any, Dict, List, Literal, Optional, Sequence, TypeVar, Union
 
 from pydantic import Field, ValidationError, field_validator
 
 from hal.config.buckets import Buckets, parse_buckets
+from hal.config.dynamic import parse_dynamic
 from hal.config.specs import check_specs
 from hal.contract.options import Options, explain
 from hal.errors import ConfigError, HalError
@@ -43,6 +44,9 @@ class Config(Options):
     max_variants: int = Field(32, ge=1, description="how many variants to keep, 1 or more")
     buckets: List[Buckets] = Field(
         default_factory=list, description="tables of dims, sizes and pad, for lengths that vary"
+    )
+    dynamic: Union[bool, Dict[str, List[int]]] = Field(
+        False, description="true to let every size vary, or a table of the dimensions that do, by argument"
     )
     cache: bool = Field(True, description="true to keep compiled programs on disk")
     timeout: Optional[float] = Field(None, gt=0, description="seconds for a compilation, above 0")
@@ -91,6 +95,11 @@ class Config(Options):
     @classmethod
     def _buckets(cls, value: Any) -> Any:
         return parse_buckets(value)
+
+    @field_validator("dynamic", mode="before")
+    @classmethod
+    def _dynamic(cls, value: Any) -> Any:
+        return parse_dynamic(value)
 
     @field_validator("inputs")
     @classmethod

@@ -18,8 +18,9 @@ class Executable(ABC):
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return what `request.module(*inputs)` would.
 
-        The inputs are contiguous and match the examples in shape and dtype. Do not write to them,
-        nor to the results of an earlier call. With `put` and `get`, the places in `request.carried` hold handles.
+        The inputs are contiguous and match the examples in dtype, and in shape unless `request.symbolic_shapes` is set.
+        Do not write to them, nor to the results of an earlier call. With `put` and `get`, the places in
+        `request.carried` hold handles.
         """
 
     def put(self, tensor: Tensor) -> Any:

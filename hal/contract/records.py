@@ -43,6 +43,8 @@ class Backend:
     fork_safe: bool = False
     timeout: float = 600.0
     """Seconds that a native compiler may take, unless the config says otherwise."""
+    symbolic_sizes: bool = False
+    """Whether one executable can take many sizes. See `Request.symbolic_shapes`."""
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,11 @@ class Request:
     """For what all variants share, such as weights on the device. It is a new dict when weights change."""
     carried: tuple[tuple[int, int], ...] = ()
     """The state that one call hands to the next: each pair is an input, and the result that is its next value."""
+    symbolic_shapes: tuple[tuple[int | str, ...], ...] | None = None
+    """For a backend with `symbolic_sizes`: each input's shape, with text such as "s0" for a size that varies.
+
+    The executable must then take every such size, 1 too. In `inputs` those sizes are all 2 or more.
+    """
     _module: nn.Module | None = field(default=None, repr=False)
     _graph: LazyGraph | None = field(default=None, repr=False)
 

@@ -57,7 +57,7 @@ def _config(options: Mapping[str, Any], mode: str | None) -> Config:
     """`options` holds config fields; the backend's own options may stand among them."""
     if mode not in (None, "default"):
         raise _unsupported(f"there is no mode {mode!r}", "remove mode, and give config fields in options")
-    for name in {"inputs", "buckets", "training", "optimizer"}.intersection(options):
+    for name in {"inputs", "buckets", "dynamic", "training", "optimizer"}.intersection(options):
         raise _unsupported(f"{name} does not apply", "remove it, or use hal.compile")
     own: Mapping[str, Any] = {}
     with contextlib.suppress(BackendNotFoundError):

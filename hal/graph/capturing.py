@@ -22,6 +22,7 @@ from hal.errors import OR_FALL_BACK, CompileError, HalError, UnavailableError, s
 from hal.graph.assertions import asserting_on_numbers, assertion_at
 from hal.graph.graph import Graph, Weight
 from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
+from hal.graph.symbols import Symbols
 from hal.model.eager import observed
 from hal.model.frames import model_frames, source_of
 from hal.model.isolation import patched
@@ -31,6 +32,8 @@ from hal.stages import stage
 
 log = logging.getLogger("hal")
 
+_ABOUT_SIZES = {torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int}
+"""Export leaves these in, though it has decompositions for them."""
 _NO_BRANCHES = "use torch.where or torch.cond instead of branching, and keep values in tensors"
 # By a function that the model called: the cause, and the change that lets it export.
 _CAUSES = {
@@ -48,8 +51,12 @@ def capture(
     input_names: Sequence[str],
     decompositions: Mapping[Any, Callable[..., Any] | None],
     saved: Graph | None = None,
+    symbols: Symbols | None = None,
 ) -> Graph:
-    """`module` in Core ATen, changed as `hal_decompositions` says: its `saved` graph if that is one, or an export."""
+    """`module` in Core ATen, changed as `hal_decompositions` says: its `saved` graph if that is one, or an export.
+
+    With `symbols`, the export has symbolic sizes.
+    """
     with stage("export"):
         if torch.__version__ < torch_internals.OLDEST_FOR_GRAPHS:
             raise UnavailableError(
@@ -69,7 +76,7 @@ def capture(
         try:
             with _quiet(), _leaving_no_caches(), torch_internals.without_operator_modes():
                 with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
-                    program = observed(lambda watch: _export(module, inputs, mode if watch else nullcontext()))
+                    program = observed(lambda watch: _export(module, inputs, mode if watch else None, symbols))
                 program = program.run_decompositions(table)
         except HalError:
             raise
@@ -82,7 +89,7 @@ def _fits(saved: Graph, module: nn.Module, table: Any) -> bool:
     """It may have been saved for another backend or precision."""
     dtypes = all(node.meta["val"].dtype == w.read(module).dtype for node, w in zip(saved.arguments, saved.weights))
     branches = [branch for branch in saved.module.modules() if isinstance(branch, fx.GraphModule)]
-    operators = {node.target for branch in branches for node in branch.graph.nodes}
+    operators = {node.target for branch in branches for node in branch.graph.nodes} - _ABOUT_SIZES
     return dtypes and not any(op in table for op in operators if isinstance(op, torch_internals.OpOverload))
 
 
@@ -104,6 +111,7 @@ class _Tracing(TorchFunctionMode):
         super().__init__()
         self._stand_ins = stand_ins
         self.called: set[str] = set()
+        self.in_torch = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.called.add(getattr(function, "__name__", ""))
@@ -115,15 +123,17 @@ class _Tracing(TorchFunctionMode):
         if getattr(function, "__self__", None) is Tensor.data and args[0].shape == args[1].shape:
             args[0].copy_(args[1])
             return None
-        return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
+        with patched(self, "in_torch", True):
+            return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
 
 
-def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
+def _export(module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing | None, symbols: Symbols | None) -> Any:
     throwaway = shadow(module)  # Tracing leaves fake tensors in whatever the model caches.
     forward = throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
-        with mode, asserting_on_numbers(), traceable_methods():
+        watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))
+        with watching or nullcontext(), mode or nullcontext(), asserting_on_numbers(), traceable_methods():
             return forward(*inputs)
 
     vars(throwaway)["forward"] = traceable
@@ -131,7 +141,8 @@ def _export(module: nn.Module, inputs: Sequence[Tensor], mode: Any) -> Any:
     parts = {part for name in (*slots(module), *dict(module.named_modules())) for part in name.split(".")}
     if any(keyword.iskeyword(part) or not re.fullmatch(r"[\w -]*", part) for part in parts):
         throwaway = _Nameless(throwaway.requires_grad_(False))
-    return torch.export.export(throwaway, tuple(inputs), strict=False)
+    varying = (tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.dims),) if symbols else None
+    return torch.export.export(throwaway, tuple(inputs), dynamic_shapes=varying, strict=False)
 
 
 def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, fx
 
 from hal.errors import ArtifactError
+from hal.graph.examples import Examples, encode_example, sizes_of
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
-from hal.model.constants import decode, encode, torch_constant
-from hal.torch_internals import OpOverload, assume, fake_tensors
-
-FakeTensor, FakeTensorMode = fake_tensors()
+from hal.graph.symbols import Namer
+from hal.model.constants import decode, encode
+from hal.model.sizes import Values
+from hal.torch_internals import OpOverload
 
 _OPERATORS = "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ not_ eq ne lt le gt ge lshift rshift"
 _SYMBOLIC = "sym_not sym_float sym_int sym_max sym_min sym_ite sym_sqrt sym_sum"
@@ -35,11 +36,6 @@ _FUNCTIONS: dict[str, Any] = {
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _TOUCH_FILES = ("aten.from_file", "aten.save", "debugprims.")
-_SYMBOLS = {
-    "SymInt": "create_unbacked_symint",
-    "SymFloat": "create_unbacked_symfloat",
-    "SymBool": "create_unbacked_symbool",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +52,7 @@ def store(graph: Graph) -> StoredGraph:
     program = {
         "weights": [[weight.name, weight.constant is not None] for weight in graph.weights],
         "inputs": graph.input_names,
-        "nodes": _encode_nodes(graph.module),
+        "nodes": _encode_nodes(graph.module, Namer(graph.module)),
     }
     constants = tuple(weight.constant for weight in graph.weights if weight.constant is not None)
     uses = [describe(node) for node in graph.module.graph.nodes if node.op == "call_function"]
@@ -69,16 +65,31 @@ def restore(text: bytes, constants: Sequence[Tensor]) -> Graph:
     return _Restored(text, tuple(constants))
 
 
+def decode_at(text: bytes, values: Values) -> fx.GraphModule:
+    """A stored graph's module, with the examples that these sizes give."""
+    program, examples = json.loads(text), Examples(values)
+    module, stored = _decode_program(program)
+    for node, data in stored.items():
+        node.meta["val"] = examples.make(data)
+    return module
+
+
+def _decode_program(program: dict[str, Any]) -> tuple[fx.GraphModule, dict[fx.Node, Any]]:
+    """The module, and each node's stored example. `meta["sizes"]` has that example's shape, which may be symbolic."""
+    examples: dict[fx.Node, Any] = {}
+    module = _decode_nodes(program["nodes"], examples)
+    for node in module.graph.nodes:
+        node.meta.update(place=program["places"].get(node.name, ("", "")), sizes=sizes_of(examples.get(node)))
+    return module, examples
+
+
 class _Restored(Graph):
     """Its fake tensors are made when `module` is read: they import Dynamo, which loading native code can do without."""
 
     def __init__(self, text: bytes, constants: tuple[Tensor, ...]) -> None:
         program, remaining = json.loads(text), iter(constants)
-        self._examples: dict[fx.Node, Any] = {}
-        self._bare = _decode_nodes(program["nodes"], self._examples)
-        places = program.pop("places")
-        for node in self._nodes():
-            node.meta["place"] = places.get(node.name, ("", ""))
+        self._bare, self._examples = _decode_program(program)
+        del program["places"]
         weights = tuple(Weight(name, next(remaining) if constant else None) for name, constant in program["weights"])
         stored = StoredGraph(text, constants, _fingerprint(program, constants))
         vars(self).update(weights=weights, input_names=tuple(program["inputs"]), stored=stored)
@@ -88,7 +99,7 @@ class _Restored(Graph):
 
     @cached_property
     def module(self) -> fx.GraphModule:
-        examples = _Examples()
+        examples = Examples()
         for node, data in self._examples.items():
             node.meta["val"] = examples.make(data)
         return self._bare
@@ -102,14 +113,14 @@ def _fingerprint(program: dict[str, Any], constants: Sequence[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _encode_nodes(module: Any) -> list[dict[str, Any]]:
+def _encode_nodes(module: Any, namer: Namer) -> list[dict[str, Any]]:
     if not isinstance(module, fx.GraphModule):
         raise _unstorable(f"holds a {type(module).__name__}")
     nodes = []
     for node in module.graph.nodes:
         data: dict[str, Any] = {"name": node.name, "op": node.op}
         if node.op == "get_attr":
-            data["nodes"] = _encode_nodes(operator.attrgetter(node.target)(module))
+            data["nodes"] = _encode_nodes(operator.attrgetter(node.target)(module), namer)
         elif node.op != "placeholder":
             data["args"] = _encode_argument(node.args)
         if node.op not in ("placeholder", "get_attr", "output"):
@@ -117,7 +128,7 @@ def _encode_nodes(module: Any) -> list[dict[str, Any]]:
                 raise _unstorable(f"calls {node.target}")
             data["target"] = _NAMES.get(node.target) or str(node.target)
             data["kwargs"] = {name: _encode_argument(value) for name, value in node.kwargs.items()}
-        nodes.append({**data, "value": None if node.op == "output" else _encode_example(node.meta.get("val"))})
+        nodes.append({**data, "value": None if node.op == "output" else encode_example(node.meta.get("val"), namer)})
     return nodes
 
 
@@ -125,59 +136,6 @@ def _encode_argument(value: Any) -> Any:
     if isinstance(value, fx.Node):
         return {"node": value.name}
     return list(map(_encode_argument, value)) if isinstance(value, (list, tuple)) else encode(value)
-
-
-def _encode_example(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return list(map(_encode_example, value))
-    if type(value).__name__ in _SYMBOLS:
-        return {"symbol": type(value).__name__}
-    if not isinstance(value, Tensor):
-        return encode(value)
-    shape = [size if isinstance(size, int) else None for size in value.shape]
-    data = {"dtype": encode(value.dtype)["torch"], "shape": shape, "device": str(value.device)}
-    if value.layout != torch.strided:
-        return {**data, "layout": encode(value.layout)["torch"]}
-    placing = [value.storage_offset(), *value.stride()]
-    known = None not in shape and all(isinstance(number, int) for number in placing)
-    return {**data, "offset": placing[0], "strides": placing[1:]} if known else data
-
-
-class _Examples:
-    """Makes the fake tensors that a captured graph has in `meta["val"]`."""
-
-    def __init__(self) -> None:
-        self._mode = FakeTensorMode()
-        self._shapes: Any = None
-
-    def make(self, data: Any) -> Any:
-        if isinstance(data, list):
-            return list(map(self.make, data))
-        if isinstance(data, dict) and "symbol" in data:
-            return self._symbol(data["symbol"])
-        if not isinstance(data, dict) or "shape" not in data:
-            return decode(data)
-        dtype, shape = torch_constant(data["dtype"]), data["shape"]
-        if "strides" in data:
-            extent = data["offset"] + 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, data["strides"]))
-            meta = torch.empty(extent, dtype=dtype, device="meta").as_strided(shape, data["strides"], data["offset"])
-        elif "layout" in data:
-            meta = torch.empty([size or 0 for size in shape], dtype=dtype, device="meta", layout=torch.sparse_coo)
-        else:
-            meta = torch.empty([self._size() if size is None else size for size in shape], dtype=dtype, device="meta")
-        return FakeTensor(self._mode, meta, torch.device(data["device"]))
-
-    def _size(self) -> Any:
-        size = self._symbol("SymInt")
-        assume(size >= 0)
-        return size
-
-    def _symbol(self, kind: str) -> Any:
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv  # It imports sympy, which few graphs need.
-
-        self._shapes = self._shapes or ShapeEnv()
-        with self._shapes.ignore_fresh_unbacked_symbols():
-            return getattr(self._shapes, _SYMBOLS[kind])()
 
 
 def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> fx.GraphModule:

@@ -49,6 +49,12 @@ class Padding:
         sizes = [next(size for size in table.sizes if size >= length) for table, length in zip(self.tables, lengths)]
         return self._binder.bind(*self.resized((args, kwargs), sizes))._replace(lengths=lengths)
 
+    def padded(self, call: Call) -> Call:
+        """As `bind`, for an example, unless it is padded already."""
+        if call.lengths or not self.tables:
+            return call
+        return self.bind(*call.arguments()).with_fields(context=call.spec.context)
+
     def every_bucket(self, example: Call) -> Iterator[Call]:
         """An example for each combination of sizes."""
         for sizes in itertools.product(*(table.sizes for table in self.tables)):

@@ -9,15 +9,16 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 from torch import Tensor, nn
 
 from hal.errors import OR_FALL_BACK, InputError, suggest
+from hal.huggingface.conventions import keyword_defaults
 from hal.model.context import Context, current_context
 from hal.model.shadow import Slot
 from hal.model.tensors import Strides, laid_out, plain, spec_of, strides_of, view_of
-from hal.model.tree import Builder, Flattener, Node, paths
+from hal.model.tree import Builder, Flattener, Node, constant, paths
 
 type_of = attrgetter("shape", "dtype", "device", "layout")
 """A tensor's part of a signature."""
 
-_NO_DEFAULT = inspect.Parameter.empty
+_SIMPLE = (type(None), bool, int, float, str)
 
 
 class Signature(NamedTuple):
@@ -29,6 +30,10 @@ class Signature(NamedTuple):
     positions: tuple[int, ...]
     strides: tuple[tuple[int, Strides], ...] = ()
     context: Context = Context()
+
+    def sizeless(self) -> Signature:
+        """With a rank in the place of each shape."""
+        return self._replace(types=tuple([(len(shape), *rest) for shape, *rest in self.types]))
 
 
 class CallSpec(NamedTuple):
@@ -97,6 +102,11 @@ class Call(NamedTuple):
         """As an example: with contiguous tensors that are not the caller's."""
         return self._replace(tensors=[plain(tensor).clone() for tensor in self.tensors], containers=())
 
+    def with_tensors(self, tensors: list[Tensor]) -> Call:
+        """With flat tensors of other shapes."""
+        types = tuple(type_of(tensors[position]) for position in self.spec.positions)
+        return self._replace(signature=self.signature._replace(types=types), tensors=tensors, containers=(), lengths=())
+
     def with_fields(self, **fields: Any) -> Call:
         """With other `positions`, `strides` or `context`."""
         return self._replace(signature=self.signature._replace(**fields), spec=self.spec._replace(**fields))
@@ -114,7 +124,6 @@ class Binding(NamedTuple):
 
     names: tuple[str, ...]
     order: tuple[int, ...]
-    defaults: tuple[Any, ...]
     keywords: frozenset[str]
 
 
@@ -131,6 +140,12 @@ class Binder:
             self.signature = inspect.signature(model.forward)
         except (TypeError, ValueError):
             self.signature = inspect.signature(lambda *args, **kwargs: None)
+        parameters = self.signature.parameters.items()
+        self.defaults: dict[str, Sequence[Any]] = {
+            **{name: [each.default] for name, each in parameters if type(each.default) in _SIMPLE},
+            **(getattr(type(model), "saved_defaults", None) or keyword_defaults(model)),
+        }
+        """By name, the values that mean the same as leaving an argument out."""
 
     def names(self, count: int) -> list[str]:
         """Names for the first `count` positional arguments."""
@@ -141,12 +156,14 @@ class Binder:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Take a call apart."""
+        self.binding(args, kwargs)
+        kwargs = {name: value for name, value in kwargs.items() if not self._is_default(name, value)}
         binding, values = self.binding(args, kwargs), (*args, *kwargs.values())
         flattener = Flattener()
         nodes, significant = [], []
-        for name, index, default in zip(binding.names, binding.order, binding.defaults):
+        for name, index in zip(binding.names, binding.order):
             nodes.append(flattener.visit(values[index]))
-            if values[index] is not default:
+            if not self._is_default(name, values[index]):
                 significant.append((name, nodes[-1]))
         every = flattener.tensors + [slot.tensor for slot in self._state.values()]
         try:
@@ -188,6 +205,7 @@ class Binder:
         by_keyword = sorted(range(len(args), len(given)), key=lambda index: rank.get(given[index], len(rank)))
         order = (*range(len(args)), *by_keyword)
         names = tuple(given[index] for index in order)
-        defaults = [parameters[name].default if name in parameters else _NO_DEFAULT for name in names]
-        simple = tuple(d if d is None or isinstance(d, bool) else _NO_DEFAULT for d in defaults)
-        return Binding(names, order, simple, frozenset(kwargs))
+        return Binding(names, order, frozenset(kwargs))
+
+    def _is_default(self, name: str, value: Any) -> bool:
+        return type(value) in _SIMPLE and constant(value) in map(constant, self.defaults.get(name, ()))

@@ -52,6 +52,8 @@ class FlatModule(nn.Module):
 
 def _alike(first: Any, second: Any) -> bool:
     """Equal but for dtypes, which a result such as a cache may record, and which follow the precision."""
+    if isinstance(first, Node) and first.cls is torch.SymInt:  # Asking fixes the size, so that the number stays right.
+        return bool(second.cls is int and first.children[0].value == second.detail)
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(_alike, first, second))
     return bool(first == second) or (isinstance(first, torch.dtype) and isinstance(second, torch.dtype))

@@ -17,7 +17,7 @@ _HAL = os.path.dirname(os.path.dirname(__file__))
 _FLAT_MODULE = os.path.join(_HAL, "model", "flat.py")
 _MACHINERY = (
     os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(_HAL, package, "") for package in ("model", "graph", "compiler", "runtime", "api", "registry")),
+    *(os.path.join(_HAL, name, "") for name in ("model", "graph", "sizes", "compiler", "runtime", "api", "registry")),
     os.path.join(_HAL, "torch_internals.py"),
     os.path.join(_HAL, "conformance", "case.py"),
     contextlib.__file__,
@@ -28,6 +28,11 @@ _MACHINERY = (
 def source_of(error: BaseException) -> str:
     """The innermost line of the model's own code that led to an exception, or ""."""
     return _innermost((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
+
+
+def source_at(frame: FrameType | None) -> str:
+    """The same, for a frame that is running."""
+    return _innermost((each.f_code.co_filename, each.f_lineno) for each in model_callers(frame)[:1]) if frame else ""
 
 
 def source_in(stack_trace: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Iterable, Mapping, Sequence
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from hal.errors import ModelLoadError
+from hal.huggingface.processors import tokenizer_of
 from hal.model.calls import Binder, Call
+from hal.model.constants import decode
 from hal.model.eager import EagerRun, Observer
 from hal.model.flat import FlatModule
 from hal.model.guards import Reads
@@ -26,13 +29,29 @@ from hal.torch_internals import HOOK_TABLES, buffers_of, children_of, parameters
 
 if TYPE_CHECKING:
     from hal.graph import Graph
-    from hal.store.artifact import Artifact
+    from hal.sizes.symbolic import SymbolicGraph
+    from hal.store.artifact import Artifact, SavedVariant
 
 
 class SavedModel(nn.Module):
     """Has the original's tensors under their names. Called, it runs a saved graph in PyTorch."""
 
     artifact: ClassVar[Artifact]
+    saved_defaults: ClassVar[Mapping[str, Sequence[Any]]]
+    """See `Binder.defaults`."""
+
+    def __getattr__(self, name: str) -> Any:
+        """What libraries read from a model. None of it is an attribute, which guards would take as a change."""
+        with suppress(AttributeError):
+            return super().__getattr__(name)
+        found = None
+        if name in ("config", "processor"):
+            found = getattr(self.artifact, name)
+        elif name == "tokenizer":
+            found = tokenizer_of(self.artifact.processor)
+        elif name in ("device", "dtype"):
+            found = next((getattr(weight, name) for weight in self.parameters() if weight.is_floating_point()), None)
+        return super().__getattr__(name) if found is None else found
 
 
 def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel:
@@ -48,7 +67,9 @@ def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel
 
     receiver = inspect.Parameter("_saved_model", inspect.Parameter.POSITIONAL_ONLY)
     vars(forward)["__signature__"] = inspect.Signature([receiver, *record.forward_parameters()])
-    model: SavedModel = type(record.name, (SavedModel,), {"forward": forward, "artifact": artifact})()
+    defaults = {name: decode(values) for name, values in record.defaults.items()}
+    members = {"forward": forward, "artifact": artifact, "saved_defaults": defaults}
+    model: SavedModel = type(record.name, (SavedModel,), members)()
     for name, tensor in tensors.items():
         module: Any = model
         *path, key = name.split(".")
@@ -76,16 +97,27 @@ class SavedSource(Source):
                 raise ModelLoadError(message, help="give them the same values, or compile the model from its source")
 
     def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
-        runner, module = _Runner(model, self.graph(call), precision), _FlatGraph(model, call.spec, results, precision)
+        runner, module = (
+            _Runner(model, self._saved(call).graph, precision),
+            _FlatGraph(model, call.spec, results, precision),
+        )
         vars(model)["forward"], module.prepare = lambda *inputs: runner.run(model, inputs), lambda: runner.module
         return module
 
     def graph(self, call: Call) -> Graph:
-        graph: Graph = self.model.artifact.find(call).graph
-        return graph
+        symbolic, graph = self.symbolic(call), self._saved(call).graph
+        return symbolic.at(symbolic.domain.values([tensor.shape for tensor in call.tensors])) if symbolic else graph
+
+    def symbolic(self, call: Call) -> SymbolicGraph | None:
+        """The graph with symbolic sizes that takes the call, if the artifact has one."""
+        saved = self.model.artifact.get(self.model.artifact.as_saved(call))
+        return saved.ladder.symbolic if saved and saved.ladder else None
+
+    def _saved(self, call: Call) -> SavedVariant:
+        return self.model.artifact.find(call)
 
     def _run(self, model: nn.Module, call: Call) -> EagerRun:
-        module = self.flat(shadow(model), call, self.model.artifact.find(call).results, None)
+        module = self.flat(shadow(model), call, self._saved(call).results, None)
         reseed(0)
         with OwnRandomNumbers() as generators, Observer() as observer:
             results = list(module(*call.tensors))

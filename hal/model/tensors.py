@@ -51,6 +51,14 @@ def laid_out(tensor: Tensor, strides: Strides | None) -> Tensor:
     return tensor.permute([order.index(dim) for dim in range(len(order))]).expand(shape)
 
 
+def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """An example of another shape: cut short, or repeated."""
+    for dim, size in enumerate(shape):
+        if size != tensor.shape[dim]:
+            tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
+    return tensor
+
+
 def plain(tensor: Tensor) -> Tensor:
     """The tensor as executables take it: contiguous, with no gradient and no lazy sign or conjugate."""
     return tensor if is_plain(tensor) else tensor.detach().contiguous().resolve_conj().resolve_neg()

@@ -25,6 +25,8 @@ from hal.torch_internals import any_autocast
 
 T = TypeVar("T")
 
+_MAX_DIRECT = 1024
+
 
 class _NotReady(Exception):
     """The table has no variant for the call."""
@@ -123,7 +125,10 @@ class Program:
 
     def _bind(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         try:
-            return Padding(self.selection.config.buckets, table.source.binder).bind(args, kwargs)
+            call, buckets = table.source.binder.bind(args, kwargs), self.selection.config.buckets
+            if buckets and self.variants.pads_by_value(table, call):
+                return Padding(buckets, table.source.binder).bind(args, kwargs)
+            return call
         except HalError as error:
             error.backend, error.stage = self._backend.name, "inputs"
             raise
@@ -146,6 +151,8 @@ class Program:
         if source.training is not None:
             source.survey.weights.marks = source.survey.weights.read()  # The step's own writes are no news.
         if key and call is given and _is_direct(source, variant, call, results):
+            if len(table.direct) >= _MAX_DIRECT:  # One variant may serve any number of sizes.
+                table.direct.clear()
             table.direct[key] = _direct(variant, source.binder.binding(args, kwargs).order)
         return spec.unflatten(call, [result.to(device) for result, device in zip(results, spec.devices)], source.state)
 

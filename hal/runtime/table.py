@@ -9,8 +9,11 @@ from hal.compiler.variant import Variant
 from hal.model.calls import Call, Signature
 from hal.model.guards import Guards, Reads
 from hal.model.source import Source
+from hal.sizes.ladder import Ladder, shapes_of
+from hal.sizes.rungs import Rung
 
 _MAX_ALIASES = 1024
+_MIN_LADDERS = 8
 
 
 @dataclass(frozen=True)
@@ -20,9 +23,11 @@ class Table:
     source: Source
     guards: Guards
     reads: Reads = field(default_factory=Reads)
-    variants: Mapping[Signature, Variant] = field(default_factory=dict)
+    variants: Mapping[Signature | Rung, Variant] = field(default_factory=dict)
+    ladders: Sequence[Ladder] = ()
+    """The newest first."""
     aliases: Mapping[Signature, Call] = field(default_factory=dict)
-    """For a call that a simpler signature's variant serves, that variant's example."""
+    """For a call that a simpler signature's variant serves, that variant's example. Sizes may be left out."""
     outdated: Sequence[Call] = ()
     """Examples of the variants that changes to the model have dropped. Saving compiles them again."""
     direct: dict[Any, Any] = field(default_factory=dict, init=False)
@@ -35,9 +40,14 @@ class Table:
 
     def with_variant(self, variant: Variant, limit: int) -> Table:
         """Past the limit, those that were used least recently go."""
-        by_age = sorted({**self.variants, variant.call.signature: variant}.items(), key=lambda v: v[1].last_used)
+        by_age = sorted({**self.variants, variant.key: variant}.items(), key=lambda v: v[1].last_used)
         outdated = [call for call in self.outdated if call.signature != variant.call.signature]
-        return replace(self, variants=dict(by_age[-limit:]), outdated=outdated[-limit:])
+        ladders = self.ladders
+        if variant.ladder is not None and variant.ladder not in ladders:
+            # One with the same example is what it was before its mode had to change.
+            ladders = [variant.ladder, *(each for each in ladders if each.example is not variant.ladder.example)]
+            ladders = ladders[: max(limit, _MIN_LADDERS)]
+        return replace(self, variants=dict(by_age[-limit:]), ladders=ladders, outdated=outdated[-limit:])
 
     def with_alias(self, signature: Signature, simple: Call) -> Table:
         """See `aliases`."""
@@ -47,14 +57,37 @@ class Table:
     def emptied(self) -> Table:
         """With every variant outdated."""
         by_age = sorted(self.variants.values(), key=lambda variant: variant.last_used)
-        return replace(self, variants={}, aliases={}, outdated=[*self.outdated, *(variant.call for variant in by_age)])
+        outdated = [*self.outdated, *(variant.call for variant in by_age)]
+        return replace(self, variants={}, ladders=(), aliases={}, outdated=outdated)
 
     def find(self, call: Call) -> tuple[Call, Variant | None]:
         """The call in the form that its variant takes; and that variant, if it is ready."""
-        simple = self.aliases.get(call.signature)
-        if simple is not None:
-            separate = simple.spec.positions != call.spec.positions
-            tensors = [call.tensors[position] for position in call.spec.positions] if separate else call.tensors
-            call = call._replace(signature=simple.signature, spec=simple.spec, tensors=tensors)
-        variant = self.variants.get(call.signature)
+        call = self.simplified(call)
+        variant = self.variants.get(self.key(call))
         return call, variant if variant is not None and variant.padding_checked else None
+
+    def alias(self, call: Call) -> Call | None:
+        """See `aliases`."""
+        if not self.aliases:
+            return None
+        return self.aliases.get(call.signature) or self.aliases.get(call.signature.sizeless())
+
+    def simplified(self, call: Call) -> Call:
+        """In the form of its alias, if it has one."""
+        simple = self.alias(call)
+        if simple is None:
+            return call
+        separate = simple.spec.positions != call.spec.positions
+        tensors = [call.tensors[position] for position in call.spec.positions] if separate else call.tensors
+        signature = simple.signature._replace(types=call.signature.types)
+        return call._replace(signature=signature, spec=simple.spec, tensors=tensors)
+
+    def ladder(self, call: Call) -> Ladder | None:
+        """The one that serves a simplified call."""
+        sizeless = call.signature.sizeless() if self.ladders else call.signature
+        return next((ladder for ladder in self.ladders if ladder.serves(sizeless, call)), None)
+
+    def key(self, call: Call) -> Signature | Rung:
+        """That of the variant for a simplified call."""
+        ladder = self.ladder(call)
+        return (ladder and ladder.mode != "static" and ladder.rung(*shapes_of(call))) or call.signature

@@ -16,10 +16,11 @@ from hal.compiler.reference import Reference, simplest
 from hal.compiler.report import Candidate, Report
 from hal.compiler.restoring import restore_variant
 from hal.compiler.selection import Selection
+from hal.compiler.symbolic import wants_ladder
 from hal.compiler.variant import Variant
 from hal.config.schema import first_of
 from hal.contract.records import Finding
-from hal.errors import HalError, HalWarning, InputError
+from hal.errors import CompileError, ConfigError, HalError, HalWarning, InputError
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.guards import Guards, Reads
@@ -44,6 +45,7 @@ class Variants:
         self.lock = threading.RLock()
         self.clock = itertools.count(1)
         self.closed = False
+        self.limit = selection.config.max_variants
         device = selection.device.name if selection.device else ""
         self.report = Report(selection.plugin.backend.name, device, reason="it compiles at the first call")
         self.candidates: list[Candidate] = []
@@ -79,24 +81,63 @@ class Variants:
 
     def provide(self, call: Call) -> Variant:
         """The variant for a call that was bound to the current source: found, restored or compiled."""
-        source = self.table.source
-        if self.table.find(call)[1] is None and call.signature not in self.table.aliases:
+        source, config = self.table.source, self.selection.config
+        if self.table.find(call)[1] is None and self.table.alias(call) is None:
             with isolated():
                 saved = self.native and self.native.get(call)
                 simple = call if saved else simplest(self.selection, source, call, (self._first or call).spec.context)
             if isinstance(source.model, SavedModel):
                 self.notify(source.model.artifact.doubts(call, simple))
             if simple.signature != call.signature:
-                self.publish(self.table.with_alias(call.signature, simple))
+                any_size = config.dynamic or config.buckets
+                self.publish(self.table.with_alias(call.signature.sizeless() if any_size else call.signature, simple))
         call, variant = self.table.find(call)
-        if variant is None and call.signature in self.table.variants:  # The weights are new.
-            variant = self.table.variants[call.signature]
+        key = self.table.key(call)
+        if variant is None and key in self.table.variants:  # The weights are new.
+            variant = self.table.variants[key]
             with isolated():
                 self.notify(check_padding(Reference(self.selection, source, variant.call)))
             variant.padding_checked = True
-        if variant is None and self.native and (saved := self.native.get(call)):
+        if variant is None and self.native and (saved := self.native.compiled(key)):
             variant = self.restore(call, saved)
         return variant or self._compile(call)
+
+    def pads_by_value(self, table: Table, call: Call) -> bool:
+        """Whether buckets pad the call before it is looked up, since no ladder will. It takes no lock."""
+        ladder = table.ladder(table.simplified(call))
+        return ladder.mode == "static" if ladder else not wants_ladder(self.selection, table.source, call)
+
+    def adopt(self, native: Artifact) -> None:
+        """Use an artifact whose native code fits this machine and this model."""
+        self.native = native
+        if "max_variants" not in self.selection.config.model_fields_set:  # All that were compiled ahead stay.
+            self.make_room(sum(saved.rung is not None for saved in native.variants.values()))
+        self.publish(replace(self.table, ladders=native.native_ladders()))
+
+    def provide_example(self, example: Call) -> Variant:
+        """As `provide`, for a call that was bound to an earlier source."""
+        return self.provide(self.table.source.binder.rebind(example, *example.arguments()))
+
+    def bucket_calls(self) -> list[Call]:
+        """An example for each bucket, from the first call."""
+        buckets, source = self.selection.config.buckets, self.table.source
+        if self._first is None or not buckets or not source.live:
+            return []
+        return list(Padding(buckets, source.binder).every_bucket(self._first))
+
+    def provide_saved_ladders(self) -> None:
+        """Those of an artifact whose native code does not fit are taken up only at a call."""
+        model = self.table.source.model
+        for saved in model.artifact.ladders if isinstance(model, SavedModel) else ():
+            if saved.ladder and saved.ladder.symbolic:
+                self.provide_example(saved.ladder.example)
+
+    def make_room(self, count: int) -> None:
+        """For this many variants; or raise, if the config itself allows fewer."""
+        if count > self.limit and "max_variants" in self.selection.config.model_fields_set:
+            message = f"these sizes need {count} programs, and max_variants is {self.limit}"
+            raise ConfigError(message, code="dynamic", help=f"set max_variants to {count}, or give smaller shapes")
+        self.limit = max(self.limit, count)
 
     def restore(self, call: Call, saved: SavedVariant) -> Variant | None:
         """Add the variant from an artifact's native code, if that loads."""
@@ -109,13 +150,15 @@ class Variants:
     def every(self, buckets: bool) -> list[Variant]:
         """For the model as it is now: all that were compiled, and perhaps each bucket, even past `max_variants`."""
         self.update()
-        found = {signature: self.provide(variant.call) for signature, variant in self.table.variants.items()}
+        found = [self.provide(variant.call) for variant in self.table.variants.values()]
         for old in self.table.outdated:
             with suppress(InputError):  # The model may no longer take it.
-                variant = self._provide_example(old)
-                found[variant.call.signature] = variant
-        found.update({variant.call.signature: variant for variant in (self._buckets() if buckets else ())})
-        return list(found.values())
+                found.append(self.provide_example(old))
+        for gap in (gap for ladder in self.table.ladders if ladder.mode != "static" for gap in ladder.gaps):
+            with suppress(InputError, CompileError):  # The report says which sizes are left out.
+                found += [self.provide(gap)] if buckets and self.table.ladder(gap) is None else []
+        found += self._buckets() if buckets else ()
+        return list({variant.key: variant for variant in found}.values())
 
     def latest(self) -> Variant:
         """The variant that was used last, for the model as it is now."""
@@ -123,7 +166,7 @@ class Variants:
         if self.table.variants:
             return max(self.table.variants.values(), key=lambda variant: variant.last_used)
         for old in self.table.outdated[-1:]:
-            return self._provide_example(old)
+            return self.provide_example(old)
         raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
 
     def notify(self, findings: Iterable[Finding]) -> None:
@@ -163,13 +206,15 @@ class Variants:
         """Publish it once its variants have its source's weights."""
         if self.selection.plugin.backend.needs_model:  # Its saved code may hold the old ones.
             self.native = None
-        self.table = fresh = table.emptied()  # If this is interrupted, nothing with the old weights is left to call.
+        # If this is interrupted, nothing with the old weights is left to call.
+        self.table = fresh = replace(table.emptied(), ladders=table.ladders)
         with isolated():
             for variant in table.variants.values():
                 if successor := variant.refreshed(table.source):
-                    fresh = fresh.with_variant(successor, self.selection.config.max_variants)
+                    fresh = fresh.with_variant(successor, self.limit)
         self.publish(fresh)
-        if self.selection.config.buckets and not table.source.live:
+        masked = table.ladders and all(ladder.mode != "static" for ladder in table.ladders)
+        if self.selection.config.buckets and not (table.source.live or masked):
             message = "padding was checked with the saved weights, and cannot be checked with these"
             self.notify([HalWarning(message, code="padding", help="compile the model from its source")])
 
@@ -182,9 +227,10 @@ class Variants:
 
     def _compile(self, call: Call | None) -> Any:
         source, first = self.table.source, self._first is None
-        if call is not None and source.live:
+        ladder = call and self.table.ladder(call)
+        if call is not None and source.live and not (ladder and ladder.mode != "static"):
             self._check_is_allowed(call)
-        source, variant = run_pipeline(self.selection, source, call, self.notify)
+        source, variant = run_pipeline(self.selection, source, call, self.notify, ladder=ladder)
         if variant is not None:
             variant.report.compilations = self.report.compilations + 1
             self._add(source, variant)
@@ -201,19 +247,10 @@ class Variants:
         variant.report.warnings, variant.report.candidates = list(self._warnings.values()), self.candidates
         variant.last_used = next(self.clock)
         self._first, self.report = self._first or variant.call, variant.report
-        self.publish(self.table.on(source, variant.reads).with_variant(variant, self.selection.config.max_variants))
-
-    def _provide_example(self, example: Call) -> Variant:
-        return self.provide(self.table.source.binder.rebind(example, *example.arguments()))
-
-    def _bucket_calls(self) -> list[Call]:
-        buckets, source = self.selection.config.buckets, self.table.source
-        if self._first is None or not buckets or not source.live:
-            return []
-        return list(Padding(buckets, source.binder).every_bucket(self._first))
+        self.publish(self.table.on(source, variant.reads).with_variant(variant, self.limit))
 
     def _buckets(self) -> Iterator[Variant]:
-        calls = self._bucket_calls()
+        calls = self.bucket_calls()
         for number, call in enumerate(calls):
             with task("bucket", number, len(calls)):
                 variant = self.provide(call)
@@ -221,7 +258,7 @@ class Variants:
 
     def _check_is_allowed(self, call: Call) -> None:
         """Log a new signature, or refuse it. Another bucket of the first call is not new."""
-        if self._first is None or call.signature in (each.signature for each in (self._first, *self._bucket_calls())):
+        if self._first is None or call.signature in (each.signature for each in (self._first, *self.bucket_calls())):
             return
         known, given = self._first.describe(), call.describe()
         changes = [

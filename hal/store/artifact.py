@@ -4,42 +4,61 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from functools import cached_property
 from typing import Any, Iterator, NamedTuple
 
 from torch import nn
 
 from hal.errors import ArtifactError, HalWarning, InputError, summarize
-from hal.model.calls import Call
+from hal.huggingface.processors import processor_from
+from hal.model.calls import Call, Signature
 from hal.model.constants import imported
 from hal.model.context import Context
 from hal.model.results import ResultSpec
 from hal.model.saved import saved_model
-from hal.store.layouts import decode_context, decode_results, encode_signature, key_of, plain_class
-from hal.store.manifest import Bundle, VariantRecord
+from hal.sizes.describing import describe_sizes
+from hal.sizes.ladder import Ladder, shapes_of
+from hal.sizes.rungs import Rung
+from hal.sizes.symbolic import SymbolicGraph
+from hal.store.ladders import decode_ladder, decode_rung
+from hal.store.layouts import (
+    decode_call,
+    decode_context,
+    decode_results,
+    encode_signature,
+    key_of,
+    plain_class,
+    sizeless_key,
+)
+from hal.store.manifest import Bundle, SignatureRecord, VariantRecord
+from hal.store.settings import decode_config
 from hal.store.weights import restore_tensor, restore_tensors, unpickle_model
 
 log = logging.getLogger("hal")
 
 
 class SavedVariant(NamedTuple):
-    """One signature of an artifact."""
+    """One signature, one rung or one ladder of an artifact."""
 
     record: VariantRecord
     results: ResultSpec
     graph: Any
     """None where the model itself is pickled."""
     native: dict[str, bytes]
+    ladder: Ladder | None = None
+    rung: Rung | None = None
 
 
 class Artifact:
     """With `plain`, its results are built of plain data alone, whatever classes it names."""
 
     def __init__(self, bundle: Bundle, plain: bool) -> None:
-        self.manifest = bundle.manifest
+        self.manifest = manifest = bundle.manifest
         self.plain = plain
-        self.variants: dict[str, SavedVariant] = {}
+        self.processor_files = {name: bundle.files[file] for name, file in manifest.model.processor.items()}
         graphs: dict[str, Any] = {}
-        for record in bundle.manifest.variants:
+
+        def decode(record: VariantRecord) -> SavedVariant:
             name = repr((record.graph, record.constants))
             if record.graph is not None and name not in graphs:
                 from hal.graph.serializing import restore
@@ -48,7 +67,38 @@ class Artifact:
                 graphs[name] = restore(bundle.files[record.graph], constants)
             results = decode_results(record.layout, plain_class if plain else imported)
             native = {name: bundle.files[file] for name, file in record.native.items()}
-            self.variants[key_of(record.signature)] = SavedVariant(record, results, graphs.get(name), native)
+            return SavedVariant(record, results, graphs.get(name), native)
+
+        self.ladders: list[SavedVariant] = []
+        for own in manifest.ladders:
+            saved, example = decode(own), decode_call(own, manifest.model.state)
+            self.ladders.append(saved._replace(ladder=decode_ladder(own, example, saved.results, saved.graph)))
+        self.variants: dict[str | Rung, SavedVariant] = {}
+        for saved in map(decode, manifest.variants):
+            if saved.record.rung is not None:
+                ladder: Any = self.ladders[saved.record.rung.ladder].ladder
+                saved = saved._replace(ladder=ladder, rung=decode_rung(saved.record.rung, ladder))
+            self.variants[saved.rung or key_of(saved.record.signature)] = saved
+        self._by_signature = [saved for saved in (*self.variants.values(), *self.ladders) if saved.rung is None]
+
+    @cached_property
+    def config(self) -> Any:
+        """The model's own, if it had one."""
+        return self.manifest.model.config and decode_config(self.manifest.model.config, self.plain)
+
+    @cached_property
+    def processor(self) -> Any:
+        """The tokenizer or processor that was saved with the model, if any was."""
+        if self.plain and self.processor_files:
+            message = "with native=False an artifact builds only plain data, and so no tokenizer or processor"
+            raise ArtifactError(message, code="untrusted", help="pass trust=True if you trust its source")
+        return processor_from(self.processor_files) if self.processor_files else None
+
+    def native_ladders(self) -> list[Ladder]:
+        """Those whose graphs are for the backend and precision of its native code."""
+        return [
+            saved.ladder for saved, own in zip(self.ladders, self.manifest.ladders) if saved.ladder and not own.foreign
+        ]
 
     def model(self, bundle: Bundle) -> tuple[nn.Module, Any]:
         """The pickled model and its optimizer, if there are such and they load; or else a `SavedModel`."""
@@ -67,16 +117,25 @@ class Artifact:
         return saved_model(self, tensors), None
 
     def get(self, call: Call) -> SavedVariant | None:
-        """What is saved for exactly this call's signature."""
+        """What is saved for exactly this call's signature; or else a ladder whose graph takes it."""
         with contextlib.suppress(ArtifactError):
-            return self.variants.get(key_of(encode_signature(call.signature)))
+            signature, shapes = encode_signature(call.signature), shapes_of(call)
+            return self.variants.get(key_of(signature)) or next(
+                (saved for saved, symbolic in self._alike(signature) if symbolic.domain.admits(shapes)), None
+            )
+        return None
+
+    def compiled(self, key: Signature | Rung) -> SavedVariant | None:
+        """The variant that a table would list under this key."""
+        with contextlib.suppress(ArtifactError):
+            return self.variants.get(key if isinstance(key, Rung) else key_of(encode_signature(key)))
         return None
 
     def as_saved(self, call: Call) -> Call:
         """The call; or the same without its strides and repeats, or in another context, if that is what was saved."""
         simple = call.simplified(self.manifest.model.mutating)
         contexts = dict.fromkeys(
-            [call.spec.context, Context(), *(decode_context(v.record) for v in self.variants.values())]
+            [call.spec.context, Context(), *(decode_context(v.record) for v in self._by_signature)]
         )
         forms = (form.with_fields(context=context) for context in contexts for form in (call, simple))
         return next((form for form in forms if self.get(form)), call)
@@ -89,7 +148,7 @@ class Artifact:
             yield HalWarning(message, code="context", help=help)
         if (as_saved.spec.strides, as_saved.spec.positions) != (call.spec.strides, call.spec.positions):
             writes = dict(call.spec.strides).keys() & set(self.find(as_saved).results.mutated)
-            signatures = [variant.record.signature for variant in self.variants.values()]
+            signatures = [variant.record.signature for variant in self._by_signature]
             if writes or any("strides" in s or len(set(s["positions"])) < len(s["positions"]) for s in signatures):
                 message = "the artifact was not compiled for these strides or repeated inputs, which may show"
                 yield HalWarning(message, code="context", help=help)
@@ -97,14 +156,29 @@ class Artifact:
     def find(self, call: Call) -> SavedVariant:
         """As `get`, or an `InputError`."""
         found = self.get(call)
-        if found is None:
-            taken = [variant.record.report.get("inputs", {}) for variant in self.variants.values()]
-            given, *others = (", ".join(map("{0[0]}={0[1]}".format, t.items())) for t in (call.describe(), *taken[:8]))
-            raise InputError(
-                f"the artifact was not compiled for {given or 'a call with no inputs'}",
-                code="signature",
-                notes=[f"it takes {inputs}" for inputs in others],
-                help="pass such inputs; or call the model with these too, or give it buckets, before saving it",
-                stage="inputs",
-            )
-        return found
+        if found is not None:
+            return found
+        limits = [describe_sizes(saved.ladder) for saved, _ in self._ladders_for(call) if saved.ladder]
+        notes = [f"{name}: {text}" for sizes in limits[:2] for name, text in sizes.items()]
+        taken = [saved.record.report.get("inputs", {}) for saved in self._by_signature if saved.graph is not None]
+        given, *others = (", ".join(map("{0[0]}={0[1]}".format, t.items())) for t in (call.describe(), *taken[:8]))
+        help = "call the model with these too" + ("" if self.ladders else ", or compile it with dynamic=True,")
+        raise InputError(
+            f"the artifact was not compiled for {given or 'a call with no inputs'}",
+            code="signature",
+            notes=notes or [f"it takes {inputs}" for inputs in others],
+            help=f"pass such inputs; or {help} before saving it",
+            stage="inputs",
+        )
+
+    def _ladders_for(self, call: Call) -> list[tuple[SavedVariant, SymbolicGraph]]:
+        with contextlib.suppress(ArtifactError):
+            return self._alike(encode_signature(call.simplified(self.manifest.model.mutating).signature))
+        return []
+
+    def _alike(self, signature: SignatureRecord) -> list[tuple[SavedVariant, SymbolicGraph]]:
+        """The ladders that have a graph, and whose signatures differ from this one in sizes alone."""
+        with_graphs = [
+            (saved, saved.ladder.symbolic) for saved in self.ladders if saved.ladder and saved.ladder.symbolic
+        ]
+        return [pair for pair in with_graphs if sizeless_key(pair[0].record.signature) == sizeless_key(signature)]

@@ -114,7 +114,9 @@ def _read_files(path: Path, document: dict[str, Any]) -> Bundle:
     for name, digest in document["files"].items():
         if _digest(path / name) != digest:
             raise _damaged(path, f"{name} was truncated or altered")
-    manifest = Manifest.model_validate({name: document[name] for name in Manifest.model_fields})
+    manifest = Manifest.model_validate(
+        {name: document[name] for name in Manifest.model_fields.keys() & document.keys()}
+    )
     weights = document["weights"]
     if weights not in document["files"]:
         raise _damaged(path, "its weights are not among its files")

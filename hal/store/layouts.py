@@ -76,6 +76,11 @@ def decode_results(layout: LayoutRecord, find: Any) -> ResultSpec:
     )
 
 
+def sizeless_key(record: SignatureRecord) -> str:
+    """For looking a ladder up."""
+    return key_of({**record, "tensors": [(dtype, [len(shape)], device) for dtype, shape, device in record["tensors"]]})
+
+
 def decode_context(record: VariantRecord) -> Context:
     """That of its signature."""
     default, autocast = record.signature.get("context", ("float32", []))
@@ -83,7 +88,7 @@ def decode_context(record: VariantRecord) -> Context:
 
 
 def decode_call(record: VariantRecord, state: Sequence[str]) -> Call:
-    """With zeros as its tensors."""
+    """With zeros as its tensors, which take no memory."""
     saved, layout = record.signature, record.layout
     shared = (
         layout.positions,
@@ -96,7 +101,7 @@ def decode_call(record: VariantRecord, state: Sequence[str]) -> Call:
     return Call(
         Signature(significant, tuple(types), *shared),
         CallSpec(tuple(nodes), tuple(nodes.values()), frozenset(layout.keywords), tuple(state), *shared),
-        [torch.zeros(shape, dtype=torch_constant(dtype)) for dtype, shape, _ in layout.inputs],
+        [torch.zeros((), dtype=torch_constant(dtype)).expand(shape) for dtype, shape, _ in layout.inputs],
     )
 
 

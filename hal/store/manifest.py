@@ -7,14 +7,16 @@ import inspect
 import json
 from typing import TYPE_CHECKING, Any, Dict, List, Literal, NamedTuple, Optional, Tuple, Union
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
 from typing_extensions import Annotated, NotRequired, TypedDict
+
+from hal.model.sizes import parsed
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "hal-artifact"
-VERSION = 2
+VERSION = 3
 
 _REQUIRED, _OTHER = "required", "other"
 
@@ -22,6 +24,9 @@ Index = NonNegativeInt
 TensorType = Tuple[str, List[Index], str]
 """A dtype, a shape and a device."""
 TensorName = Annotated[str, Field(pattern=r"^[^.]*(\.[^.]*){0,64}$")]
+FilePath = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*){0,4}$")]
+Expression = Annotated[str, Field(max_length=4096), AfterValidator(lambda text: parsed(text) and text)]
+Shape = Tuple[Union[int, Expression], ...]
 
 NodeRecord = Union[Literal["tensor"], "BranchRecord"]
 BranchRecord = TypedDict(
@@ -62,6 +67,13 @@ class TensorRecord(_Record):
     complex: bool = False
 
 
+class ConfigRecord(_Record):
+    """The model's `config` attribute."""
+
+    transformers: bool
+    data: Any
+
+
 class ModelRecord(_Record):
     """What a call needs to know of the model."""
 
@@ -72,6 +84,11 @@ class ModelRecord(_Record):
     state: List[str]
     mutating: bool
     pickle: Optional[str] = None
+    defaults: Dict[str, List[Any]] = {}
+    """By keyword, the values that mean the same as leaving it out."""
+    config: Optional[ConfigRecord] = None
+    processor: Dict[FilePath, str] = {}
+    """The files of its tokenizer or processor."""
 
     @field_validator("tensors")
     @classmethod
@@ -121,6 +138,15 @@ class LayoutRecord(_Record):
     carried: Tuple[Tuple[Index, Index], ...] = ()
 
 
+class RungRecord(_Record):
+    """A `Rung`, of the ladder at this position."""
+
+    ladder: Index
+    sizes: Optional[Tuple[Index, ...]]
+    padded: List[str]
+    rows: Optional[str]
+
+
 class VariantRecord(_Record):
     """One compiled signature. `graph`, and the values of `native`, name files."""
 
@@ -130,6 +156,31 @@ class VariantRecord(_Record):
     graph: Optional[str] = None
     constants: List[TensorRecord] = []
     native: Dict[str, str] = {}
+    rung: Optional[RungRecord] = None
+
+
+class SizesRecord(_Record):
+    """A `SymbolicGraph` with its `Domain`."""
+
+    shapes: Tuple[Shape, ...]
+    constraints: Tuple[Tuple[Expression, str], ...]
+    fixed: Tuple[Tuple[Index, Index, str], ...]
+    example: Dict[str, Index]
+    results: Tuple[Tuple[Union[int, Expression, None], ...], ...]
+    extents: Tuple[Expression, ...]
+    exact: Dict[str, str]
+    rows: Tuple[str, ...]
+
+
+class LadderRecord(VariantRecord):
+    """A `Ladder`: its example's signature and layout, and its symbolic graph, with no native code."""
+
+    mode: Literal["symbolic", "padded", "exact", "static"]
+    sizes: Optional[SizesRecord]
+    buckets: Dict[str, List[Index]]
+    why: str
+    foreign: bool = False
+    """Whether its graph was captured for another backend or precision than the manifest's."""
 
 
 class Manifest(_Record):
@@ -140,6 +191,7 @@ class Manifest(_Record):
     target: str
     model: ModelRecord
     variants: List[VariantRecord]
+    ladders: List[LadderRecord] = []
 
 
 class Bundle(NamedTuple):

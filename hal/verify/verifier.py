@@ -113,6 +113,25 @@ class Verifier:
         """As `verify`, on the examples alone: a training step changes the model that a second would meet."""
         return replace(self.verify_results(self._run(run, self.sampler.examples)), second_input="not used in training")
 
+    def verify_new_values(self, run: Run, where: str) -> bool:
+        """Raise `VerificationError` unless `run` agrees with eager on one further input. False if there is none."""
+        try:
+            return self._try(run, DRAWS[0], 0, where=where) is not self.sampler.examples
+        except VerificationError:  # As in `verify`.
+            for seed in range(1, 1 + _REDRAWS):
+                self._try(run, DRAWS[0], seed, where=where)
+            return True
+
+    def results_of(self, run: Run) -> Sequence[Tensor]:
+        """On the examples."""
+        return self._run(run, self.sampler.examples)
+
+    def is_near(self, actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+        """Whether `judge` passes them."""
+        with contextlib.suppress(VerificationError):
+            return self.judge(actual, expected, inputs, "") is not None
+        return False
+
     def verify_results(self, actual: Sequence[Tensor]) -> Verdict:
         """Raise `VerificationError` unless these are eager's results for the examples."""
         self.excused, self.ties = 0, False
@@ -213,13 +232,13 @@ class Verifier:
         """Whether the config asks for a 16-bit precision that is not the model's own."""
         return self.coarsest != self.computed
 
-    def _try(self, run: Run, draw: Draw, seed: int, nearby: bool = False) -> Sequence[Tensor]:
+    def _try(self, run: Run, draw: Draw, seed: int, nearby: bool = False, where: str = "") -> Sequence[Tensor]:
         """Compare on one further input, and return it; or return the examples, if there is none to be had."""
         found = self._accepted(self.sampler.nearby(seed)) if nearby else self.sample(draw, seed)
         if found is None:
             return self.sampler.examples
         inputs, expected = found
-        where = f"a second input ({draw.name})"
+        where = where or f"a second input ({draw.name})"
         try:
             actual = self._run(run, inputs)
         except HalError as error:
@@ -233,7 +252,7 @@ class Verifier:
             slight = draw.scale > 1 and not any(_differ(a, b, _NOTABLE) for a, b in zip(actual, expected))
             if not (slight or self._is_unsteady(inputs, actual, expected)):
                 raise
-            return self.sampler.examples if nearby else self._try(run, draw, seed, nearby=True)
+            return self.sampler.examples if nearby else self._try(run, draw, seed, True, where)
         return inputs
 
     def _is_unsteady(self, inputs: Sequence[Tensor], actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

@@ -16,7 +16,8 @@ import torch
 import transformers
 
 import hal
-from hal.cli.huggingface import load_pretrained
+from hal.huggingface.inputs import specs_from_config
+from hal.huggingface.loading import load_pretrained
 from hal.model.examples import example_arguments
 
 DEPTHS = ["6 layers", "60 layers"]
@@ -43,7 +44,8 @@ class PeakMemory(threading.Thread):
 
 def load(name):
     if name not in DEPTHS:
-        return load_pretrained(name, trust=False)
+        model = load_pretrained(name, trust=False)
+        return model, specs_from_config(model)
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024, "vocab_size": 1000}
     config = transformers.BertConfig(num_hidden_layers=int(name.split()[0]), **sizes)
     return transformers.BertModel(config).eval(), {"input_ids": "int64[1,128]"}

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 import hal
-from hal.cli.huggingface import load_pretrained
+from hal.huggingface.inputs import specs_from_config
+from hal.huggingface.loading import load_pretrained
 from hal.model.examples import example_arguments
 
 _HUB = runpy.run_path(str(Path(__file__).parents[1] / "support" / "hub.py"))
@@ -36,7 +37,8 @@ def load(name, batch):
     if name == MLP:
         layers = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)]
         return nn.Sequential(*layers).eval(), (torch.randn(batch, 64),)
-    model, specs = load_pretrained(name, trust=False)
+    model = load_pretrained(name, trust=False)
+    specs = specs_from_config(model)
     model.config.use_cache = False
     specs = {key: spec.replace(",128]", f",{_TOKENS.get(name, 128)}]") for key, spec in specs.items()}
     inputs = example_arguments({key: spec.replace("[1,", f"[{batch},") for key, spec in specs.items()}, model, 1)[1]

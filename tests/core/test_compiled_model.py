@@ -129,8 +129,8 @@ def test_looks_like_the_model():
     class Model(nn.Linear):
         config = "a config"
 
-        def generate(self, x):
-            return self(x)
+        def project(self, x):
+            return x @ self.weight.T
 
     model = Model(4, 2)
     compiled = compile(model)
@@ -141,7 +141,7 @@ def test_looks_like_the_model():
     assert compiled.eval().to("cpu").float() is compiled
     assert model.training
     with pytest.raises(hal.HalError, match="uncompiled"):
-        compiled.generate(X)
+        compiled.project(X)
     for move in (compiled.half, compiled.cuda, lambda: compiled.to("meta"), nn.Sequential(compiled).double):
         with pytest.raises(hal.ConfigError, match="cannot move"):
             move()

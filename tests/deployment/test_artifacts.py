@@ -145,7 +145,7 @@ def test_any_damage_is_an_artifact_error(saved, tmp_path_factory, data):
 
 
 def test_a_newer_format_asks_for_an_upgrade(artifact):
-    rewrite(artifact, lambda document: document.update(version=3))
+    rewrite(artifact, lambda document: document.update(version=4))
     with pytest.raises(hal.ArtifactError, match="upgrade hal") as raised:
         hal.load(artifact)
     assert raised.value.code == "artifact-version"

@@ -4,8 +4,8 @@ import transformers
 from PIL import Image
 
 import hal
-from hal.cli.huggingface import load_pretrained
 from hal.conformance.case import expect
+from hal.huggingface.loading import load_pretrained
 from support.commands import run_hal
 from support.hub import IMAGE_MODELS, MORE_MODELS, TEXT_MODELS
 
@@ -27,7 +27,7 @@ def test_more_architectures(capfd, name):
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_tokenizer_output_of_two_lengths(name):
-    model, tokenizer = load_pretrained(name, trust=False)[0], transformers.AutoTokenizer.from_pretrained(name)
+    model, tokenizer = load_pretrained(name, trust=False), transformers.AutoTokenizer.from_pretrained(name)
     compiled = hal.compile(model)
     for text in ("I love you", "A longer sentence gives a second signature."):
         batch = tokenizer(text, return_tensors="pt")
@@ -38,7 +38,7 @@ def test_tokenizer_output_of_two_lengths(name):
 @pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_processor_output(name):
     model, processor = (
-        load_pretrained(name, trust=False)[0],
+        load_pretrained(name, trust=False),
         transformers.AutoImageProcessor.from_pretrained(name),
     )
     batch = processor(Image.radial_gradient("L").convert("RGB"), return_tensors="pt")

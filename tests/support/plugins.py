@@ -77,6 +77,23 @@ class Traced(plugin.Executable):
         return [result.clone() for result in self.trace.forward(*inputs)]
 
 
+class Interpreted(plugin.Executable):
+    """Runs the graph in PyTorch, and like a compiler takes no other shapes than the request's."""
+
+    def __init__(self, request):
+        self.graph, self.shapes = request.graph(), [tensor.shape for tensor in request.inputs]
+        self.refresh(request)
+
+    def refresh(self, request):
+        self.weights = [weight.read(request.module).clone() for weight in self.graph.weights]
+        return True
+
+    def run(self, inputs):
+        assert [tensor.shape for tensor in inputs] == self.shapes
+        assert all(tensor.is_contiguous() for tensor in inputs)
+        return [result.clone() for result in self.graph.module(*self.weights, *inputs)]
+
+
 def register(build, name="acme", routes=None, **abilities):
     """Add a backend to this process, whose `hal_compile` is `build`."""
 

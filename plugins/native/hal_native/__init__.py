@@ -34,6 +34,7 @@ def hal_backend() -> Backend:
         fallback=True,
         thread_safe=True,
         fork_safe=True,
+        symbolic_sizes=True,
         timeout=3600,  # Inductor builds and tunes each kernel.
     )
 

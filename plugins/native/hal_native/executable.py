@@ -25,7 +25,7 @@ class TorchExecutable(Executable):
             if self._device.type == "cpu":
                 assert_inductor_can_build()
             forward = _own_code(self._module.get_submodule("model").forward)
-            compiled = torch.compile(forward, dynamic=False, mode=request.options.mode)
+            compiled = torch.compile(forward, dynamic=request.symbolic_shapes is not None, mode=request.options.mode)
             vars(self._module.get_submodule("model"))["forward"] = compiled
             with stage("inductor"):
                 self._module.forward(*[tensor.to(self._device) for tensor in request.inputs or ()])

@@ -17,7 +17,15 @@ class OrtOptions(Options):
 @hookimpl
 def hal_backend() -> Backend:
     kinds = ("cpu", "cuda", "tensorrt", "migraphx", "openvino", "coreml", "dml")
-    return Backend("ort", "ONNX Runtime", options=OrtOptions, device_kinds=kinds, fallback=True, thread_safe=True)
+    return Backend(
+        "ort",
+        "ONNX Runtime",
+        options=OrtOptions,
+        device_kinds=kinds,
+        fallback=True,
+        thread_safe=True,
+        symbolic_sizes=True,
+    )
 
 
 @hookimpl

@@ -22,12 +22,13 @@ def is_supported(node: torch.fx.Node) -> bool:
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     known = name in _NAMES.split() and getattr(node.target, "namespace", "aten") == "aten"
     typed = all(value.dtype in _DTYPES for value in values if isinstance(value, torch.Tensor))
-    return known and typed and "rounding_mode" not in node.kwargs
+    is_size = isinstance(values[0], torch.SymInt) and name in ("sym_size", "floordiv", "mod", "sym_max", "sym_min")
+    return (known or is_size) and typed and "rounding_mode" not in node.kwargs
 
 
 def _embedding(table: torch.Tensor, ids: torch.Tensor, *settings: Any) -> torch.Tensor:
     """ONNX counts a negative index from the end. PyTorch refuses it, so it is moved out of range."""
-    return table[torch.where(ids < 0, len(table), ids)]
+    return table[torch.where(ids < 0, table.shape[0], ids)]
 
 
 aten = torch.ops.aten

@@ -5,6 +5,7 @@ from typing import Mapping, Sequence
 import onnx
 import onnxruntime as ort
 import torch
+from torch.export import Dim
 
 from hal import UnavailableError
 from hal.graph import unsupported
@@ -19,8 +20,11 @@ def to_onnx(request: Request) -> bytes:
     if missing:
         raise unsupported("ort", dict.fromkeys(missing, ""))
     arguments = (*(weight.read(request.module) for weight in graph.weights), *(request.inputs or ()))
+    shapes = (*[()] * len(graph.weights), *(request.symbolic_shapes or [()] * len(request.input_names)))
+    varying = [{dim: Dim.AUTO for dim, size in enumerate(shape) if isinstance(size, str)} for shape in shapes]
     with stage("onnx"):
-        program = torch.onnx.export(graph.module.eval(), arguments, dynamo=True, verbose=False)
+        module, dims = graph.module.eval(), varying if request.symbolic_shapes else None
+        program = torch.onnx.export(module, arguments, dynamo=True, dynamic_shapes=dims, verbose=False)
     assert program is not None
     return bytes(program.model_proto.SerializeToString())
 

@@ -1,8 +1,7 @@
-"""Hugging Face models, with example inputs worked out from their configs."""
+"""Loading a checkpoint, with no pickle and no downloaded code unless it is trusted."""
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 from contextlib import contextmanager, nullcontext
@@ -14,11 +13,9 @@ from torch import nn
 
 from hal.errors import HalError, ModelLoadError, summarize
 
-_TOKENS, _DECODER_TOKENS, _PIXELS, _AUDIO_SAMPLES = 128, 16, 224, 16_000
 
-
-def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] | None]:
-    """The class that the checkpoint names, with its weights, and specs for its inputs."""
+def load_pretrained(name: str, trust: bool) -> nn.Module:
+    """The class that the checkpoint names, with its weights."""
     try:
         import transformers
     except ImportError as error:
@@ -33,7 +30,7 @@ def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] |
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"
     try:
         with nullcontext() if trust else _no_unpickling(name):
-            model = _from_pretrained(transformers, name, trust)
+            model: nn.Module = _from_pretrained(transformers, name, trust)
     except HalError:
         raise
     except Exception as error:
@@ -55,7 +52,7 @@ def load_pretrained(name: str, trust: bool) -> tuple[nn.Module, dict[str, str] |
             f"the Hugging Face model {name!r} failed to load: {summarize(error)}",
             help="check its name or folder, and that the hub can be reached; a private model needs HF_TOKEN",
         ) from error
-    return model.eval(), _example_specs(model)
+    return model.eval()
 
 
 def _from_pretrained(transformers: Any, name: str, trust: bool) -> Any:
@@ -89,35 +86,3 @@ def _no_unpickling(name: str) -> Iterator[None]:
         yield
     finally:
         torch.load = original
-
-
-def _example_specs(model: Any) -> dict[str, str] | None:
-    config, parameters = model.config, inspect.signature(model.forward).parameters
-    floats = str(model.dtype).replace("torch.", "")
-    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-    main = {model.main_input_name}
-    if hasattr(config, "vision_config") and hasattr(config, "text_config"):
-        main |= {"input_ids", "pixel_values"}
-    specs = {}
-    if "input_ids" in main:
-        specs["input_ids"] = specs["attention_mask"] = f"int64[1,{_length(config, _TOKENS)}]"
-    if "pixel_values" in main:
-        size = getattr(vision, "image_size", _PIXELS)
-        height, width = (size, size) if isinstance(size, int) else size
-        specs["pixel_values"] = f"{floats}[1,{getattr(vision, 'num_channels', 3)},{height},{width}]"
-    if "input_features" in main and hasattr(config, "num_mel_bins"):
-        specs["input_features"] = f"{floats}[1,{config.num_mel_bins},{2 * config.max_source_positions}]"
-    if "input_values" in main:
-        specs["input_values"] = f"{floats}[1,{_AUDIO_SAMPLES}]"
-    # A classifier makes the decoder's tokens from the input, and needs one for each of those.
-    classifies = type(model).__name__.endswith("ForSequenceClassification")
-    if specs and getattr(config, "is_encoder_decoder", False) and not classifies:
-        specs["decoder_input_ids"] = f"int64[1,{_length(config, _DECODER_TOKENS)}]"
-    return {name: spec for name, spec in specs.items() if name in parameters} or None
-
-
-def _length(config: Any, wanted: int) -> int:
-    text = getattr(config, "text_config", None) or config
-    limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions")]
-    # Some models reserve the first two positions.
-    return min([wanted, *(limit - 2 for limit in limits if isinstance(limit, int) and limit > 2)])

@@ -1,0 +1,82 @@
+"""Compiling a ladder's rungs, or the buckets, before the calls that need them."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import Callable, Mapping, Sequence
+
+from hal.compiler.varying import tensors_named
+from hal.errors import ConfigError, InputError, suggest
+from hal.model.calls import Call
+from hal.model.tensors import resized, spec_of
+from hal.runtime.program import Program
+from hal.runtime.variants import Variants
+from hal.sizes.describing import describe_sizes
+from hal.sizes.ladder import Ladder, shapes_of
+from hal.stages import task
+
+log = logging.getLogger("hal")
+
+Largest = Mapping[str, Sequence[int]]
+MAX_RUNGS = 1024
+
+
+def precompile(program: Program, up_to: Largest, progress: Callable[[int, int], object] | None) -> None:
+    """The lock is free between two compilations, so a call of a new size need not wait for all of them."""
+    makers = program.change(functools.partial(_examples, up_to))
+    for done, make in enumerate(makers):
+        with task("size", done, len(makers)):
+            program.change(lambda variants, make=make: variants.provide_example(make()))  # type: ignore[misc]
+        log.info("compiled ahead: %d of %d", done + 1, len(makers))
+        if progress is not None:
+            progress(done + 1, len(makers))
+
+
+def _examples(up_to: Largest, variants: Variants) -> list[Callable[[], Call]]:
+    """One for each program. They are made one at a time, since the larger ones take much memory."""
+    if not variants.table.ladders or not variants.table.guards.hold():
+        variants.provide_saved_ladders()
+        variants.latest()
+    ladders = [ladder for ladder in variants.table.ladders if ladder.mode != "static"]
+    if not ladders and up_to:
+        raise ConfigError("there is no ladder of sizes to compile", code="dynamic", help="compile with dynamic=True")
+    for name in up_to:
+        if not any(tensors_named(ladder.example, name) for ladder in ladders):
+            names = dict.fromkeys(each for ladder in ladders for each in ladder.example.spec.tensor_names())
+            raise InputError(f"the compiled model has no input {name!r}", help=suggest(name, names))
+    makers: dict[object, Callable[[], Call]] = {}
+    fitting = [(ladder, largest) for ladder in ladders if (largest := _largest(ladder, up_to))]
+    if ladders and not fitting:
+        notes = [f"{name}: {text}" for name, text in describe_sizes(ladders[0]).items()]
+        raise InputError(f"the model does not take the shapes {dict(up_to)}", notes=notes, help="give shapes in range")
+    for ladder, largest in fitting:
+        for shapes in ladder.shapes_up_to(largest):
+            makers.setdefault(ladder.rung(*shapes), functools.partial(_resized, ladder.example, shapes))
+            if len(makers) > MAX_RUNGS:
+                help = "name fewer dimensions in dynamic, or give buckets"
+                raise ConfigError(f"that is past the limit of {MAX_RUNGS} programs", code="dynamic", help=help)
+    buckets = [] if ladders else [functools.partial(Call._replace, call) for call in variants.bucket_calls()]
+    variants.make_room(len(makers) + len(buckets))
+    return [*makers.values(), *buckets]
+
+
+def _largest(ladder: Ladder, up_to: Largest) -> dict[str, int] | None:
+    """Each symbol's value: as given, or its largest bucket, or else the example's. None if the graph refuses them."""
+    assert ladder.symbolic is not None
+    domain = ladder.symbolic.domain
+    values = {**domain.values(shapes_of(ladder.example)), **{name: sizes[-1] for name, sizes in ladder.buckets.items()}}
+    given = [(index, shape) for name, shape in up_to.items() for index in tensors_named(ladder.example, name)]
+    for index, shape in given:
+        valid = isinstance(shape, Sequence) and all(type(size) is int and size > 0 for size in shape)
+        if not valid or len(shape) != len(domain.shapes[index]):
+            name, example = ladder.example.spec.tensor_names()[index], ladder.example.tensors[index]
+            message = f"{shape!r:.100} is not a shape for {name}, which is like {spec_of(example)}"
+            raise InputError(message, help="give its largest size in each dimension")
+        values.update({symbol: size for symbol, size in zip(domain.shapes[index], shape) if symbol in values})
+    shapes = domain.at(values)
+    return values if domain.admits(shapes) and all(shapes[i] == tuple(shape) for i, shape in given) else None
+
+
+def _resized(example: Call, shapes: Sequence[Sequence[int]]) -> Call:
+    return example.with_tensors(list(map(resized, example.tensors, shapes)))

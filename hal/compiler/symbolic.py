@@ -1,0 +1,179 @@
+"""Capturing a model once, with symbolic sizes, as a ladder."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Sequence, Tuple
+
+import torch
+
+from hal import torch_internals
+from hal.compiler.reference import Reference
+from hal.compiler.selection import Selection
+from hal.compiler.small_sizes import Prober
+from hal.compiler.varying import places_of, varying
+from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
+from hal.model.calls import Call
+from hal.model.saved import SavedSource
+from hal.model.sizes import Constraint, Domain, substituted, symbols_in
+from hal.model.source import Source
+from hal.model.tensors import resized
+from hal.sizes.ladder import Ladder, Mode, rows_of, shapes_of
+from hal.sizes.symbolic import SymbolicGraph, analysed
+from hal.stages import stage
+
+Place = Tuple[int, int]
+"""A flat input's index, and one of its dimensions."""
+
+_NO_LARGER = "the model takes no other size there, beside the other inputs"
+
+
+def obstacle(selection: Selection, source: Source) -> str | None:
+    """Why there can be no symbolic graph, whatever the call."""
+    backend = selection.plugin.backend
+    if backend.needs_model or source.training is not None:
+        return f"the {backend.name} backend compiles the model itself, not its graph"
+    if selection.plugin.implements("hal_batching"):
+        return f"the {backend.name} backend splits batches itself"
+    if torch.__version__ < torch_internals.OLDEST_FOR_GRAPHS:
+        return f"symbolic sizes need torch {torch_internals.OLDEST_FOR_GRAPHS} or later"
+    return None if selection.device else "there is no device"
+
+
+def wants_ladder(selection: Selection, source: Source, call: Call) -> bool:
+    """Whether the call is to be captured with symbolic sizes."""
+    config = selection.config
+    if not (config.dynamic or config.buckets) or obstacle(selection, source):
+        return False
+    return source.live or (isinstance(source, SavedSource) and source.symbolic(call) is not None)
+
+
+def capture_ladder(reference: Reference) -> Ladder:
+    """A ladder that serves the reference's call. It is static if no symbolic graph does."""
+    static = Ladder(reference.call, reference.results, "static", reads=reference.run.reads)
+    call, carried = reference.call, [index for index, _ in reference.results.carried]
+    saved = reference.source.symbolic(call) if isinstance(reference.source, SavedSource) else None
+    if saved is not None:
+        shapes = saved.domain.shapes
+        places = [(i, dim) for i, shape in enumerate(shapes) for dim, size in enumerate(shape) if isinstance(size, str)]
+    else:
+        places = varying(reference.selection.config, call, reference.source.binder)
+    places = [(index, dim) for index, dim in places if index not in carried and call.tensors[index].shape[dim]]
+    ones, gaps = [place for place in places if _size(call, place) == 1], list[Call]()
+    try:
+        while True:
+            grown = _grown(reference, ones)
+            dims = [place for place in places if _size(grown.call, place) > 1]
+            if not dims:
+                return replace(static, why=_NO_LARGER if places else "")
+            symbolic, more = _capture(grown, dims, [place for place in places if place not in dims], saved)
+            if symbolic.domain.admits(shapes_of(call)):
+                return _ladder(reference, grown, symbolic, [*gaps, *more])
+            gaps.append(grown.call)
+            ones = _blameless(symbolic.domain, call, [place for place in ones if place in dims])
+    except CompileTimeoutError:
+        raise
+    except (CompileError, ArtifactError) as error:
+        return replace(static, why=error.message)
+
+
+def _size(call: Call, place: Place) -> int:
+    return call.tensors[place[0]].shape[place[1]]
+
+
+def _grown(reference: Reference, ones: Sequence[Place]) -> Reference:
+    """The tracer fixes a size of 1, so the example gets a 2 in as many of those places as the model takes."""
+
+    def with_twos(places: Sequence[Place]) -> Call:
+        shapes = [list(tensor.shape) for tensor in reference.call.tensors]
+        for index, dim in places:
+            shapes[index][dim] = 2
+        return reference.call.with_tensors(list(map(resized, reference.call.tensors, shapes)))
+
+    by_dim = [[place for place in ones if place[1] == dim] for dim in sorted({dim for _, dim in ones})]
+    grown, taken = reference, list[Place]()
+    for group in (ones, *by_dim, *([place] for place in ones)):
+        if not set(group) <= set(taken):
+            with suppress(HalError):
+                other = Reference(reference.selection, reference.source, with_twos([*taken, *group]))
+                if other.source is reference.source and _uncarried(other) == _uncarried(reference):
+                    grown, taken = other, [*taken, *group]
+    return grown
+
+
+def _uncarried(reference: Reference) -> object:
+    return reference.results._replace(carried=())
+
+
+def _blameless(domain: Domain, call: Call, grown: Sequence[Place]) -> list[Place]:
+    """Of the places that were grown, fewer: without those that keep the call itself out of the domain."""
+    if not grown:
+        raise CompileError("the symbolic graph does not take its own example")
+    values = domain.values(shapes_of(call))
+    symbols = symbols_in(*(constraint.text for constraint in domain.broken(values)))
+    shapes = domain.at(values)
+    fine = [(i, dim) for i, dim in grown if shapes[i][dim] == 1 and not symbols_in(domain.shapes[i][dim]) & symbols]
+    return fine if len(fine) < len(grown) else []
+
+
+def _capture(
+    grown: Reference, dims: Sequence[Place], stuck: Sequence[Place], saved: SymbolicGraph | None
+) -> tuple[SymbolicGraph, list[Call]]:
+    """The graph, and the calls that the model takes at small sizes and the graph does not."""
+    from hal.graph.capturing import capture
+    from hal.graph.serializing import restore
+    from hal.graph.symbols import Symbols
+
+    selection, call = grown.selection, grown.call
+    module = selection.request(grown.source, call, grown.results).module
+    symbols = Symbols([[dim for index, dim in dims if index == own] for own in range(len(call.tensors))])
+    names, decompositions = call.spec.tensor_names(), selection.plugin.decompositions()
+    graph = capture(module, call.tensors, names, decompositions, saved.graph if saved else None, symbols)
+    if saved is not None and graph is saved.graph:
+        return saved, []
+    with stage("sizes"):
+        domain, incidental = symbols.domain(graph.module, graph.arguments[len(graph.weights) :])
+        domain = domain._replace(fixed=(*domain.fixed, *((*place, _NO_LARGER) for place in stuck)))
+        graph, example = restore(graph.stored.text, graph.stored.constants), domain.values(shapes_of(call))
+        prober = Prober(grown, module, graph, domain)
+        if prober.problem(example) is not None:
+            raise CompileError("its graph with symbolic sizes gives other results than the model")
+        domain = _within(prober.widened(incidental), saved.domain) if saved else prober.widened(incidental)
+        may_split = not (grown.run.drew or call.spec.state)
+        return analysed(graph, domain, example, may_split), list(map(call.with_tensors, prober.gaps))
+
+
+def _within(domain: Domain, outer: Domain) -> Domain:
+    """A saved graph that is traced again takes no more than it did."""
+    renamed = {symbol: f"({domain.shapes[index][dim]})" for symbol, (index, dim) in outer.places().items()}
+    pairs = [pair for shapes in zip(domain.shapes, outer.shapes) for pair in zip(*shapes) if isinstance(pair[1], str)]
+    ties = [(new, substituted(str(old), renamed)) for new, old in pairs]
+    constraints = [Constraint(f"{new} == {old}") for new, old in ties if f"({new})" != old]
+    constraints += [each._replace(text=substituted(each.text, renamed)) for each in outer.constraints]
+    return domain._replace(constraints=(*constraints, *domain.constraints), fixed=outer.fixed)
+
+
+def _ladder(reference: Reference, grown: Reference, symbolic: SymbolicGraph, gaps: Sequence[Call]) -> Ladder:
+    config, call, domain = reference.selection.config, reference.call, symbolic.domain
+    named = [
+        (table, place) for table in config.buckets for item in table.dims.items() for place in places_of(call, *item)
+    ]
+    sizes = [(domain.shapes[index][dim], table.sizes) for table, (index, dim) in named]
+    buckets = {size: steps for size, steps in sizes if isinstance(size, str) and size in symbolic.example}
+    mode: Mode = "symbolic" if reference.selection.plugin.backend.symbolic_sizes else "padded"
+    if not config.dynamic and not (all(size in buckets for size, _ in sizes) and _needs_masks(symbolic, buckets)):
+        mode = "static"
+    carried = tuple(
+        (index, result) for index, result in grown.results.carried if not symbols_in(*symbolic.results[result])
+    )
+    reads = reference.run.reads.merged(grown.run.reads)
+    return Ladder(call, grown.results._replace(carried=carried), mode, symbolic, buckets, reads=reads, gaps=gaps)
+
+
+def _needs_masks(symbolic: SymbolicGraph, buckets: dict[str, list[int]]) -> bool:
+    """Whether the buckets need what pad values alone cannot give: a batch that is split, or results at a stride."""
+    domain, example = symbolic.domain, symbolic.example
+    every_size = all(not domain.broken({**example, name: size}) for name, sizes in buckets.items() for size in sizes)
+    strided = any("//" in str(size) for shape in symbolic.results for size in shape)
+    return every_size and not symbolic.exact and (strided or rows_of(symbolic, buckets) is not None)

@@ -1,0 +1,57 @@
+"""Which dimensions of a call's tensors the config lets vary."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterable, Sequence
+
+from hal.config.schema import Config
+from hal.errors import IncompatibleConfigError, suggest
+from hal.model.calls import Binder, Call
+from hal.model.tensors import spec_of
+
+
+def varying(config: Config, call: Call, binder: Binder) -> list[tuple[int, int]]:
+    """As flat inputs and their dimensions. Those of other inputs that have the same place and size go with them."""
+    every = [(index, dim) for index, tensor in enumerate(call.tensors) for dim in range(tensor.dim())]
+    if config.dynamic is True:
+        return every
+    named = [place for table in config.buckets for item in table.dims.items() for place in places_of(call, *item)]
+    for name, dims in (config.dynamic or {}).items():
+        _check(name, dims, call, binder)
+        named += [place for dim in dims for place in places_of(call, name, dim)]
+    alike = {(dim, call.tensors[index].shape[dim]) for index, dim in named} if config.dynamic else set()
+    return [(i, dim) for i, dim in every if (i, dim) in named or (dim, call.tensors[i].shape[dim]) in alike]
+
+
+def places_of(call: Call, name: str, dim: int) -> list[tuple[int, int]]:
+    """One dimension of each tensor that goes by this name, and has it."""
+    ranks = {index: call.tensors[index].dim() for index in tensors_named(call, name)}
+    return [(index, dim % rank) for index, rank in ranks.items() if -rank <= dim < rank]
+
+
+def tensors_named(call: Call, name: str) -> list[int]:
+    """The flat inputs that are an argument of this name, or lie in it, or stand under this key in another."""
+    paths = [path for path, node in call.spec.leaves() if node.kind == "tensor"]
+    return sorted({place for path, place in zip(paths, call.spec.positions) if name in _names(path)})
+
+
+def _names(path: str) -> list[str]:
+    words = re.findall(r"\w+", path)
+    return [path, *words[:1], *words[-1:]]
+
+
+def _check(name: str, dims: Sequence[int], call: Call, binder: Binder) -> None:
+    """A call may leave out an argument that forward has."""
+    tensors = [call.tensors[index] for index in tensors_named(call, name)]
+    known: Iterable[str] = [
+        *binder.signature.parameters,
+        *(n for path in call.spec.tensor_names() for n in _names(path)),
+    ]
+    if not tensors and name not in known:
+        message = f"dynamic names {name!r}, which is not an argument of forward"
+        raise IncompatibleConfigError(message, code="dynamic", help=suggest(name, dict.fromkeys(known)))
+    for dim in dims:
+        if tensors and not places_of(call, name, dim):
+            message = f"dynamic names dimension {dim} of {name}, which is {spec_of(tensors[0])}"
+            raise IncompatibleConfigError(message, code="dynamic", help="count its dimensions from 0")

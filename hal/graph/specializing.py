@@ -1,0 +1,36 @@
+"""A symbolic graph at given sizes. It needs neither the model nor the tracer."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from torch import fx
+
+from hal.graph.graph import Graph
+from hal.graph.serializing import decode_at
+from hal.model.sizes import Values
+
+
+def specialized(graph: Graph, values: Values, edit: Callable[[fx.Graph], list[str]] = lambda graph: []) -> Graph:
+    """A graph of fixed shapes.
+
+    `edit` may first change it, while each node still has its symbolic shape or value in `meta["sizes"]`.
+    It returns the names of any inputs that it has added.
+    """
+    module = decode_at(graph.stored.text, values)
+    added = edit(module.graph)
+    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        _fold_numbers(part.graph)
+        part.recompile()
+    return Graph(module, graph.weights, (*graph.input_names, *added))
+
+
+def _fold_numbers(graph: fx.Graph) -> None:
+    """Write each number that the sizes settle into the operators that take it."""
+    for node in list(graph.nodes):
+        if isinstance(value := node.meta.get("val"), (bool, int, float)):
+            for user in list(node.users):
+                folded = {**{each: each for each in user.all_input_nodes}, node: value}
+                user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), folded.__getitem__)
+            if node.op != "placeholder":  # A branch's arguments must go on matching its operands.
+                graph.erase_node(node)

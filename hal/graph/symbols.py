@@ -1,0 +1,161 @@
+"""The tracer's symbolic sizes as hal's own, and the conditions on them that a capture relies on."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+
+from hal.errors import ArtifactError
+from hal.model.frames import source_at
+from hal.model.isolation import patched
+from hal.model.sizes import Constraint, Domain, parsed
+from hal.torch_internals import as_python, assume, expression_of, scalar_assertion, size_hint, watch_size_guards
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_VIEWS = (aten.unsqueeze.default, aten.view.default, aten.slice.Tensor, aten.expand.default, aten.alias.default)
+
+
+class Namer:
+    """Calls the symbols in a graph's inputs s0, s1 and so on, in order."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        sizes = [size for tensor in inputs if isinstance(tensor, Tensor) for size in tensor.shape]
+        symbols = [each for size in sizes if isinstance(size, torch.SymInt) and (each := expression_of(size)).is_Symbol]
+        self._names = {str(symbol): f"s{number}" for number, symbol in enumerate(dict.fromkeys(symbols))}
+        self._known: dict[Any, Any] = {}
+
+    def size(self, number: Any) -> Any:
+        """A number or an expression; or None if the inputs' sizes do not settle it."""
+        if not isinstance(number, SYMBOLIC):
+            return number
+        return self.text(expression_of(number)) if self._names else None
+
+    def text(self, expression: Any) -> Any:
+        """The same, for a sympy expression."""
+        if expression not in self._known:
+            self._known[expression] = self._printed(expression)
+        return self._known[expression]
+
+    def _printed(self, expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if not all(str(symbol) in self._names for symbol in expression.free_symbols):
+            return None
+        try:
+            plain = re.sub(r"\b(math\.|torch\._?sym_)", "", as_python(expression))
+            text = re.sub(r"\w+", lambda word: self._names.get(word[0], word[0]), plain)
+            parsed(text)
+        except (ValueError, SyntaxError, NotImplementedError):
+            return None
+        return text
+
+
+class _Guard(NamedTuple):
+    expression: Any
+    place: str
+    in_torch: bool
+
+
+class Symbols:
+    """For one capture: the dimensions that are to vary, by input, and what the tracer learns of them."""
+
+    def __init__(self, dims: Sequence[Sequence[int]]) -> None:
+        self.dims = dims
+        self._guards: list[_Guard] = []
+        self._made: dict[tuple[int, int], Any] = {}
+        self._updated: Callable[[Any], Any] = lambda expression: expression
+
+    @contextmanager
+    def watching(self, model: nn.Module, inputs: Sequence[Tensor], in_torch: Callable[[], bool]) -> Iterator[None]:
+        """Around a traced forward. `in_torch` says whether one of torch's functions is running."""
+        sizes = {(index, dim): inputs[index].shape[dim] for index, dims in enumerate(self.dims) for dim in dims}
+        self._guards, running = [], True
+        self._made = {place: expression_of(size, as_made=True) for place, size in sizes.items()}
+
+        def note(expression: Any) -> None:
+            place = source_at(inspect.currentframe()) if running else ""
+            self._guards.append(_Guard(expression, place, not running or in_torch()))
+
+        self._updated = watch_size_guards(next(iter(sizes.values())), note)
+        with ExitStack() as stack:
+            for file in _files_of(model):  # Python's own len() would turn a symbol into the example's number.
+                stack.enter_context(patched(file, "len", vars(file).get("len", _length)))
+            yield
+        running = False
+
+    def domain(self, module: fx.GraphModule, inputs: Sequence[fx.Node]) -> tuple[Domain, set[Constraint]]:
+        """The sizes that the graph takes; and those of the constraints that come from torch, not from the model."""
+        _tie_indexed_sizes(module.graph, inputs)
+        namer, assertions = Namer(module), _take_assertions(module)
+        found: dict[str, tuple[Constraint, bool]] = {}
+        for expression, place, in_torch in (*self._guards, *assertions):
+            text = namer.text(self._updated(expression))
+            if text is None:
+                raise ArtifactError(f"hal cannot state a condition on the sizes: {expression}")
+            if text != "True" and (text not in found or not in_torch):
+                found[text] = Constraint(text, place), in_torch
+        shapes = tuple(tuple(map(namer.size, node.meta["val"].shape)) for node in inputs)
+        if any(None in shape for shape in shapes):
+            raise ArtifactError("hal cannot state how the inputs' sizes follow each other")
+        fixed = [(*place, self._cause(place)) for place in self._made if isinstance(shapes[place[0]][place[1]], int)]
+        constraints = tuple(constraint for constraint, _ in found.values())
+        return Domain(shapes, constraints, tuple(fixed)), {each for each, in_torch in found.values() if in_torch}
+
+    def _cause(self, place: tuple[int, int]) -> str:
+        """The line that made a dimension a number, perhaps through others that it was tied to."""
+        equalities = [guard for guard in self._guards if guard.expression.is_Equality]
+        tied = {self._made[place]}
+        for guard in equalities * 2:
+            tied |= guard.expression.free_symbols if tied & guard.expression.free_symbols else set()
+        causes = [g for g in equalities if tied & g.expression.free_symbols and len(g.expression.free_symbols) == 1]
+        return next((guard.place for guard in causes if guard.place), "")
+
+
+def _files_of(model: nn.Module) -> list[ModuleType]:
+    """Those outside torch that define its classes."""
+    names = {cls.__module__ for module in model.modules() for cls in type(module).__mro__[:-1]}
+    return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "torch"]
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
+
+
+def _take_assertions(module: fx.GraphModule) -> list[_Guard]:
+    """Those on the inputs' sizes alone need not wait for the program to run."""
+    namer, taken = Namer(module), []
+    for node in module.graph.find_nodes(op="call_function", target=scalar_assertion()):
+        condition = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
+        if isinstance(condition, torch.SymBool) and namer.size(condition) is not None:
+            taken.append(_Guard(expression_of(condition), "", False))
+            module.graph.erase_node(node)
+    return taken
+
+
+def _tie_indexed_sizes(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
+    """`mask[torch.arange(batch)]` takes a mask with any more rows too, but is meant for one with as many."""
+    symbols = {expression_of(size) for node in inputs for size in node.meta["val"].shape if isinstance(size, SYMBOLIC)}
+    for node in graph.find_nodes(op="call_function", target=aten.index.Tensor):
+        table, indices = node.args
+        for size, index in zip(table.meta["val"].shape, indices):
+            while index is not None and (index.target in _VIEWS or adds_nothing(index)):
+                index = index.args[0]
+            if index is not None and index.target is aten.arange.start_step:
+                pair = size, index.meta["val"].shape[0]
+                are_inputs = all(isinstance(each, SYMBOLIC) and expression_of(each) in symbols for each in pair)
+                if are_inputs and size_hint(pair[0]) == size_hint(pair[1]):
+                    assume(pair[0] == pair[1])
+
+
+def adds_nothing(node: fx.Node) -> bool:
+    """Whether it is `x + 0`."""
+    return node.target is aten.add.Tensor and type(node.args[1]) is int and node.args[1] == 0

@@ -1,0 +1,108 @@
+"""Symbolic sizes, such as "s1 // 320 - 1", and the sizes of inputs that a symbolic graph takes."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import re
+from types import CodeType
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
+
+Size = Union[int, str]
+"""A number, or a Python expression in the symbols s0, s1 and so on."""
+Values = Mapping[str, int]
+"""Each symbol's value."""
+Shapes = Sequence[Sequence[int]]
+
+_SYMBOL = re.compile(r"\bs\d+\b")
+_FUNCTIONS: dict[str, Any] = {
+    **{function.__name__: function for function in (abs, float, max, min, round)},
+    **{name: getattr(math, name) for name in ("ceil", "floor", "log2", "sqrt", "trunc")},
+}
+_SYNTAX = (
+    *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.Load),
+    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
+)
+
+
+def evaluate(size: Any, values: Values) -> Any:
+    """The value of an expression. Anything else is its own value."""
+    return eval(parsed(size), {"__builtins__": _FUNCTIONS}, values) if isinstance(size, str) else size
+
+
+@functools.lru_cache(maxsize=4096)
+def parsed(text: str) -> CodeType:
+    """Raises `ValueError` unless it is plain arithmetic, since it may come from a stranger's artifact."""
+    tree = ast.parse(text, mode="eval")
+    for node in ast.walk(tree):
+        known = isinstance(node, ast.Name) and (node.id in _FUNCTIONS or _SYMBOL.fullmatch(node.id))
+        number = isinstance(node, ast.Constant) and isinstance(node.value, (int, float))
+        if not (known or number or isinstance(node, _SYNTAX)):
+            raise ValueError(f"{text!r:.100} is not arithmetic on sizes")
+    return compile(tree, "<size>", "eval")
+
+
+def symbols_in(*sizes: Any) -> set[str]:
+    """Those that any of these depend on."""
+    return {symbol for size in sizes if isinstance(size, str) for symbol in _SYMBOL.findall(size)}
+
+
+def substituted(text: str, replacements: Mapping[str, object]) -> str:
+    """With other text for each symbol."""
+    return _SYMBOL.sub(lambda match: str(replacements[match[0]]), text)
+
+
+class Constraint(NamedTuple):
+    """A condition on the symbols, without which the graph is not the model."""
+
+    text: str
+    place: str = ""
+    """The line of the model that it comes from, if that is known."""
+
+    def holds(self, values: Values) -> bool:
+        """False too where it has no value, as after a division by zero."""
+        try:
+            return bool(evaluate(self.text, values))
+        except (ArithmeticError, ValueError):
+            return False
+
+
+class Domain(NamedTuple):
+    """The shapes of flat inputs that a symbolic graph takes. Each symbol is, by itself, some dimension."""
+
+    shapes: tuple[tuple[Size, ...], ...]
+    constraints: tuple[Constraint, ...] = ()
+    fixed: tuple[tuple[int, int, str], ...] = ()
+    """Inputs and dimensions that were meant to vary but cannot, each with the line that fixes it."""
+
+    def places(self) -> dict[str, tuple[int, int]]:
+        """For each symbol, the first input and dimension that has it."""
+        found: dict[str, tuple[int, int]] = {}
+        for index, shape in enumerate(self.shapes):
+            for dim, size in enumerate(shape):
+                if isinstance(size, str) and _SYMBOL.fullmatch(size):
+                    found.setdefault(size, (index, dim))
+        return found
+
+    def values(self, shapes: Shapes) -> dict[str, int]:
+        """Those that inputs of these shapes give the symbols."""
+        return {symbol: shapes[index][dim] for symbol, (index, dim) in self.places().items()}
+
+    def at(self, values: Values) -> list[tuple[int, ...]]:
+        """The inputs' shapes."""
+        return shapes_at(self.shapes, values)
+
+    def broken(self, values: Values) -> list[Constraint]:
+        """The constraints that do not hold."""
+        return [constraint for constraint in self.constraints if not constraint.holds(values)]
+
+    def admits(self, shapes: Shapes) -> bool:
+        """For shapes that have the right ranks."""
+        values = self.values(shapes)
+        return 0 not in values.values() and not self.broken(values) and self.at(values) == list(map(tuple, shapes))
+
+
+def shapes_at(shapes: Iterable[Sequence[Size | None]], values: Values) -> list[tuple[int, ...]]:
+    """Symbolic shapes as numbers."""
+    return [tuple(evaluate(size, values) for size in shape) for shape in shapes]

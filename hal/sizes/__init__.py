@@ -1,0 +1,1 @@
+"""One symbolic graph, run at any size."""

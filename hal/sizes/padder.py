@@ -1,0 +1,251 @@
+"""Rewriting a graph so that padding cannot show in its results.
+
+Each tensor has its real elements first along every padded dimension, and after them anything at all, even NaN. The
+real lengths become further inputs. An operator that reads along a padded dimension first has the padding replaced by
+a value that it ignores. One with no rule in `hal.sizes.rules` cannot take padding.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Collection, Iterable, NamedTuple, Sequence
+
+import torch
+from torch import fx
+
+from hal.errors import CompileError
+from hal.model.sizes import Size, Values, evaluate, substituted, symbols_in
+from hal.sizes.layouts import Layout
+from hal.torch_internals import tree_flatten
+
+aten = torch.ops.aten
+
+
+class Shows(CompileError):
+    """The padding of these symbols would show, at this node."""
+
+    def __init__(self, symbols: set[str], node: fx.Node) -> None:
+        super().__init__(f"padding would show at {node.target}")
+        self.symbols, self.node = symbols, node
+
+
+class Rule(NamedTuple):
+    """`apply(padder, *arguments)` may give a node, or one for each result, to take the operator's place."""
+
+    apply: Callable[..., Any]
+    sized: bool = False
+    """Whether it sees to arguments that are padded sizes themselves."""
+
+
+class Padder:
+    """Edits a graph that is specialised at the padded sizes. `node` is the one whose rule is running."""
+
+    graph: fx.Graph
+    node: fx.Node
+
+    def __init__(self, values: Values, padded: Collection[str]) -> None:
+        self._values, self._padded = values, set(padded)
+        self.mixed: set[str] = set()
+        """The symbols along which one element's result depends on others, or on its position."""
+        self.layouts: dict[fx.Node, dict[Size, Layout]] = {}
+        """By a dimension's size, for those that have several factors."""
+        self.counts: dict[fx.Node, Size] = {}
+        """The tensors that hold 0, 1, 2, ... up to a padded size."""
+        self._lengths: dict[str, fx.Node] = {}
+        self._made: dict[Any, fx.Node] = {}
+        self._done: set[fx.Node] = set()
+        self._operands: dict[fx.Node, fx.Node] = {}
+        self._arguments: list[fx.Node] = []
+
+    def run(self, graph: fx.Graph, rule_for: Callable[[fx.Node], Rule | None]) -> list[str]:
+        """Returns the expressions of the new inputs, or raises `Shows`."""
+        self.graph, self._arguments = graph, graph.find_nodes(op="placeholder")
+        for node in list(graph.nodes) if self._padded else ():
+            self.node, operands = node, node.all_input_nodes
+            sizes = [size for each in (node, *operands) for size in _flat(each.meta.get("sizes"))]
+            if node.op == "output":
+                for result in operands:
+                    self._need_one_factor(result, range(len(shape_of(result))))
+                    self.mixed |= symbols_in(self.counts.get(result))
+            elif self.is_padded(*sizes) and node not in self._done and not is_number(node):
+                dims = [symbols_in(size) for size in shape_of(node)]
+                self.mixed |= {symbol for symbol in self._padded if sum(symbol in dim for dim in dims) > 1}
+                if node.op == "call_function":
+                    self._rewrite(rule_for(node), operands, sizes)
+        return list(self._lengths)
+
+    def is_padded(self, *sizes: Any) -> bool:
+        """Whether any of these sizes, or numbers among a node's arguments, follows a padded symbol."""
+        return not self._padded.isdisjoint(symbols_in(*map(size_of, sizes)))
+
+    def padded_dims(self, x: fx.Node, dims: Iterable[int] | None = None) -> list[int]:
+        """Among `dims`, or else among all."""
+        shape = shape_of(x)
+        every = range(len(shape)) if dims is None or not shape else sorted({dim % len(shape) for dim in dims})
+        return [dim for dim in every if self.is_padded(shape[dim])]
+
+    def refuse(self, *sizes: Any) -> None:
+        """These must not be padded."""
+        if self.is_padded(*sizes):
+            raise Shows(symbols_in(*map(size_of, sizes)) & self._padded, self.node)
+
+    def whole(self, x: fx.Node, dims: Iterable[int] | None = None) -> None:
+        """These dimensions must not be padded."""
+        self.refuse(*(shape_of(x)[dim] for dim in self.padded_dims(x, dims)))
+
+    def along(self, x: fx.Node, dims: Iterable[int]) -> None:
+        """The operator takes account of positions in these dimensions."""
+        dims = self.padded_dims(x, dims)
+        self._need_one_factor(x, dims)
+        self.mixed |= symbols_in(*(shape_of(x)[dim] for dim in dims))
+
+    def fill(self, x: fx.Node, dims: Iterable[int], value: Any) -> None:
+        """The operator reads across these dimensions, and so gets `value` in their padding."""
+        dims = self.padded_dims(x, dims)
+        self.mixed |= symbols_in(*(shape_of(x)[dim] for dim in dims))
+        self.swap(x, self.masked(self._operands.get(x, x), self.real(x, dims), value))
+
+    def swap(self, x: fx.Node, new: fx.Node) -> None:
+        """Give the operator another operand, which has the same real elements."""
+        self.node.replace_input_with(self._operands.get(x, x), new)
+        self._operands[x] = new
+
+    def masked(self, x: fx.Node, real: fx.Node | None, value: Any) -> fx.Node:
+        """With `value` wherever `real` is false."""
+        return x if real is None else self.emit(aten.where.self, real, x, self.scalar(value, x.meta["val"]))
+
+    def real(self, x: fx.Node, dims: Iterable[int] | None = None) -> fx.Node | None:
+        """True at the real elements of these dimensions. It broadcasts to `x`; None if there is no padding."""
+        masks = []
+        for dim in self.padded_dims(x, dims):
+            layout, mask = self.layout(x, dim), None
+            for depth, factor in enumerate(layout):
+                below = self.emit(aten.lt.Tensor, self.arange(self.extent(factor), x), self._length(factor))
+                below = self.emit(aten.view.default, below, [-1] + [1] * (len(layout) - depth - 1))
+                mask = below if mask is None else self.emit(aten.logical_and.default, mask, below)
+            masks.append(self.emit(aten.view.default, mask, [-1] + [1] * (len(shape_of(x)) - dim - 1)))
+        return functools.reduce(functools.partial(self.emit, aten.logical_and.default), masks) if masks else None
+
+    def layout(self, x: fx.Node, dim: int) -> Layout:
+        """With only padded symbols in it."""
+        size = shape_of(x)[dim]
+        return self._layouts(x).get(size) or (self.in_padded_symbols(size),)
+
+    def in_padded_symbols(self, size: Size) -> Size:
+        """With a number for each other symbol."""
+        if not self.is_padded(size):
+            return self.extent(size)
+        return substituted(str(size), {s: s if s in self._padded else value for s, value in self._values.items()})
+
+    def extent(self, size: Any) -> int:
+        """A size with its padding."""
+        return int(evaluate(size_of(size), self._values))
+
+    def number(self, size: Size) -> fx.Node:
+        """A size without its padding, as a tensor."""
+        self.mixed |= symbols_in(size)
+        return self._length(size)
+
+    def arange(self, count: int, like: fx.Node) -> fx.Node:
+        """On the device of `like`."""
+        return self.emit(aten.arange.start_step, 0, count, dtype=torch.int64, device=like.meta["val"].device)
+
+    def scalar(self, value: Any, like: Any) -> fx.Node:
+        """Of the example's dtype and device."""
+        return self.emit(aten.scalar_tensor.default, value, dtype=like.dtype, device=like.device)
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """A node before the operator's; or the same one from earlier."""
+        key = repr((op, args, kwargs))
+        if key not in self._made:
+            examples = fx.node.map_arg((args, kwargs), lambda each: each.meta["val"])
+            with self.graph.inserting_before(self.node), self._arguments[-1].meta["val"].fake_mode:
+                self._made[key] = node = self.graph.call_function(op, args, kwargs)
+                node.meta.update(val=op(*examples[0], **examples[1]), place=self.node.meta["place"])
+        return self._made[key]
+
+    def _length(self, size: Size) -> fx.Node:
+        if not self.is_padded(size):
+            return self.emit(aten.scalar_tensor.default, self.extent(size), dtype=torch.int64)
+        if str(size) not in self._lengths:
+            with self.graph.inserting_after(self._arguments[-1]), self._arguments[-1].meta["val"].fake_mode:
+                node = self.graph.placeholder("length")
+                node.target, node.meta["val"] = node.name, torch.empty((), dtype=torch.int64)
+            self._arguments.append(self._lengths.setdefault(str(size), node))
+        return self._lengths[str(size)]
+
+    def _rewrite(self, rule: Rule | None, operands: Sequence[fx.Node], sizes: Sequence[Any]) -> None:
+        node, self._operands = self.node, {}
+        if rule is None or any(None in shape_of(each) for each in (node, *operands)):
+            return self.refuse(*sizes)
+        if not rule.sized:
+            self.refuse(*filter(is_number, operands))
+        new = rule.apply(self, *node.args, **node.kwargs)
+        if node not in self.counts and node.target is not aten.index.Tensor:  # Otherwise the rule has seen to them.
+            self.mixed |= symbols_in(*map(self.counts.get, operands))
+        if node not in self.layouts:
+            self._inherit_layouts(operands)
+        if isinstance(new, fx.Node):
+            self._replace(node, new)
+        elif new is not None:
+            self._replace_each(new)
+        return None
+
+    def _inherit_layouts(self, operands: Sequence[fx.Node]) -> None:
+        """Dimensions of one extent may meet in the operator, so they must be laid out alike."""
+        merged = {size: layout for x in operands for size, layout in self._layouts(x).items()}
+        self.layouts[self.node] = {size: merged[size] for size in _flat(self.node.meta["sizes"]) if size in merged}
+        for size, layout in merged.items():
+            for x in (self.node, *operands):
+                others = [] if is_number(x) else filter(self.is_padded, _flat(x.meta.get("sizes")))
+                if any(self.extent(o) == self.extent(size) and self._layouts(x).get(o) != layout for o in others):
+                    self.refuse(*layout[1:])
+
+    def _layouts(self, x: fx.Node) -> dict[Size, Layout]:
+        return self.layouts.get(x, {})
+
+    def _need_one_factor(self, x: fx.Node, dims: Iterable[int]) -> None:
+        for dim in dims:
+            self.refuse(*self._layouts(x).get(shape_of(x)[dim], ())[1:])
+
+    def _replace_each(self, results: Any) -> None:
+        for user in list(self.node.users):
+            self._done.add(user)
+            if user.users:
+                self.layouts[user] = self.layouts[self.node]
+                self._replace(user, results[user.args[1]])
+            else:
+                self.graph.erase_node(user)
+        self.graph.erase_node(self.node)
+
+    def _replace(self, old: fx.Node, new: fx.Node) -> None:
+        """The old node stays, as an alias, since all that is known of the tensor is listed under it."""
+        like, made = old.meta["val"], new.meta["val"]
+        if made.dtype != like.dtype:
+            new = self.emit(aten._to_copy.default, new, dtype=like.dtype)
+        if made.stride() != like.stride():  # Later views may count on the strides.
+            order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+            new = self.emit(aten.permute.default, new, order)
+            new = self.emit(aten.clone.default, new, memory_format=torch.contiguous_format)
+            new = self.emit(aten.permute.default, new, [order.index(dim) for dim in range(like.dim())])
+        old.target, old.args, old.kwargs = aten.alias.default, (new,), {}
+
+
+def shape_of(x: fx.Node) -> tuple[Any, ...]:
+    """A tensor's symbolic shape."""
+    sizes = x.meta.get("sizes")
+    return sizes if isinstance(sizes, tuple) else ()
+
+
+def size_of(argument: Any) -> Any:
+    """The expression of a number among a node's arguments."""
+    return argument.meta.get("sizes") if isinstance(argument, fx.Node) else argument
+
+
+def is_number(node: fx.Node) -> bool:
+    """Whether the sizes settle its value."""
+    return isinstance(node.meta.get("val"), (bool, int, float))
+
+
+def _flat(sizes: Any) -> list[Any]:
+    return list(tree_flatten(sizes)[0])

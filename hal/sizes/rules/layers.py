@@ -1,0 +1,157 @@
+"""Products, convolutions, pooling, norms and attention."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, Sequence
+
+import torch
+from torch import fx
+
+from hal.sizes.padder import Padder, aten, shape_of
+from hal.sizes.rules.reductions import count_of, moments, neutral, widened
+from hal.sizes.rules.table import rule
+
+
+@rule("mm bmm")
+def product(p: Padder, left: fx.Node, right: fx.Node) -> None:
+    p.fill(left, [-1], 0)
+    p.fill(right, [-2], 0)
+
+
+@rule("addmm baddbmm")
+def added_product(p: Padder, bias: fx.Node, left: fx.Node, right: fx.Node, **factors: Any) -> None:
+    product(p, left, right)
+
+
+@rule("linear")
+def linear(p: Padder, x: fx.Node, weight: fx.Node, bias: Any = None) -> None:
+    p.fill(x, [-1], 0)
+    p.fill(weight, [-1], 0)
+
+
+@rule("convolution")
+def convolution(
+    p: Padder,
+    x: fx.Node,
+    weight: fx.Node,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    *_: Any,
+) -> None:
+    """Even where no real window reaches the padding, a fast algorithm's tiles may."""
+    spatial = range(2, len(shape_of(x)))
+    p.whole(weight)
+    p.whole(x, [1])
+    p.along(x, spatial)
+    if transposed or any(padding) or math.prod(shape_of(weight)[2:]) > 1:
+        p.fill(x, spatial, 0)
+
+
+@rule("max_pool2d_with_indices max_pool3d_with_indices")
+def max_pool(p: Padder, x: fx.Node, *args: Any) -> None:
+    spatial = _spatial(p)
+    if any(user.args[1] == 1 and user.users for user in p.node.users):  # The indices count the padding.
+        p.whole(x, spatial[1:])
+    p.along(x, spatial)
+    p.fill(x, spatial, neutral(p, x))
+
+
+@rule("avg_pool2d avg_pool3d")
+def average_pool(
+    p: Padder,
+    x: fx.Node,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (),
+    ceil: bool = False,
+    full: bool = True,
+    *_: Any,
+) -> None:
+    if ceil or (any(padding) and not full):  # The divisor then depends on where the edge is.
+        p.whole(x, _spatial(p))
+    p.along(x, _spatial(p))
+    p.fill(x, _spatial(p), 0)
+
+
+@rule(
+    *(f"{name}{rank}d" for name in ("reflection_pad", "replication_pad", "upsample_nearest") for rank in (1, 2, 3)),
+    *(f"{name}{rank}d" for name in ("_adaptive_avg_pool", "adaptive_max_pool") for rank in (2, 3)),
+    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d",
+)
+def resample(p: Padder, x: fx.Node, *args: Any, **kwargs: Any) -> None:
+    p.whole(x, _spatial(p))
+
+
+@rule(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+def recurrent(p: Padder, x: fx.Node, *args: Any) -> None:
+    p.whole(x, [int(args[-1]), 2])
+
+
+@rule("native_layer_norm", sized=True)
+def layer_norm(p: Padder, x: fx.Node, shape: Sequence[Any], weight: Any, bias: Any, eps: Any) -> None:
+    p.refuse(eps)
+    p.whole(x, range(-len(shape), 0))
+
+
+@rule("_native_batch_norm_legit_no_training")
+def batch_norm(p: Padder, x: fx.Node, *args: Any) -> None:
+    p.whole(x, [1])
+
+
+@rule("native_group_norm", sized=True)
+def group_norm(p: Padder, x: fx.Node, weight: Any, bias: Any, *args: Any) -> tuple[fx.Node] | None:
+    (*_, groups, eps), spatial = args, range(2, len(shape_of(x)))
+    p.refuse(shape_of(x)[1], groups, eps)
+    if any(user.args[1] and user.users for user in p.node.users):
+        p.whole(x, spatial)
+    if not p.padded_dims(x, spatial):
+        return None
+    shape = list(x.meta["val"].shape)
+    grouped = p.emit(aten.view.default, widened(p, x), [shape[0], groups, -1, *shape[2:]])
+    count = f"{shape[1] // p.extent(groups)} * {count_of(x, spatial)}"
+    centred, variance, _ = moments(p, grouped, p.real(x, spatial), list(range(2, len(shape) + 1)), count)
+    scale = p.emit(aten.rsqrt.default, p.emit(aten.add.Tensor, variance, eps))
+    normed = p.emit(aten.clone.default, p.emit(aten.mul.Tensor, centred, scale), memory_format=torch.contiguous_format)
+    result = p.emit(aten.view.default, normed, shape)
+    for op, by_channel in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
+        if by_channel is not None:
+            result = p.emit(op, result, p.emit(aten.view.default, by_channel, [-1] + [1] * len(spatial)))
+    return (result,)
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    p: Padder,
+    query: fx.Node,
+    key: fx.Node,
+    value: fx.Node,
+    mask: fx.Node | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    **kwargs: Any,
+) -> None:
+    if dropout:
+        p.refuse(*shape_of(query), *shape_of(key))
+    if causal and shape_of(query)[-2] != shape_of(key)[-2]:
+        p.whole(key, [-2])
+    if kwargs.get("enable_gqa"):
+        p.refuse(shape_of(query)[-3], shape_of(key)[-3])
+    p.whole(query, [-1])
+    p.along(query, [-2] if causal else [])
+    p.fill(key, [-2], 0)
+    p.fill(value, [-2], 0)
+    real = p.real(key, [-2])
+    if real is not None and not causal:  # A causal mask hides the padding from every real query already.
+        real = p.emit(aten.view.default, real, [1, -1])
+        hidden = False if mask is None or mask.meta["val"].dtype == torch.bool else -math.inf
+        p.node.args = (*p.node.args[:3], real if mask is None else p.masked(mask, real, hidden), *p.node.args[4:])
+
+
+def _spatial(p: Padder) -> range:
+    """The last dimensions, of which the operator's name says how many."""
+    return range(-int(re.findall(r"(\d)d", str(p.node.target))[0]), 0)

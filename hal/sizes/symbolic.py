@@ -1,0 +1,68 @@
+"""A graph with symbolic sizes, and which of them may be padded or split."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Collection, Mapping
+
+from hal.model.sizes import Domain, Size, Values, symbols_in
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
+    from hal.sizes.padder import Padder
+
+
+@dataclass(frozen=True, eq=False)
+class SymbolicGraph:
+    """All but `graph` is plain data, so that an artifact can use it without the analysis."""
+
+    graph: Graph
+    domain: Domain
+    example: Values
+    """The sizes that it was captured at, all 2 or more."""
+    results: tuple[tuple[Size | None, ...], ...]
+    """Their shapes."""
+    extents: tuple[str, ...]
+    """Every symbolic dimension in it. Padding must make none of them shorter."""
+    exact: Mapping[str, str]
+    """The symbols that cannot be padded, each with the operator in the way."""
+    rows: tuple[str, ...]
+    """The symbols along which a call may be split, since each row's results come from that row alone."""
+    verified_on: set[str | None] = field(default_factory=set)
+    """The routes on which a program of it has passed the whole of verification."""
+
+    def at(self, values: Values, padded: Collection[str] = ()) -> Graph:
+        """A graph of fixed shapes. With `padded` symbols, it has a further input for each real length that it needs."""
+        return _padded(self.graph, values, padded)[0]
+
+
+def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> SymbolicGraph:
+    """For a graph that was restored from its stored form."""
+    from hal.graph import describe
+    from hal.sizes.padder import Shows, shape_of
+
+    exact: dict[str, str] = {}
+    while True:
+        try:
+            mixed = _padded(graph, example, example.keys() - exact.keys())[1].mixed
+            break
+        except Shows as shows:
+            where = "a result" if shows.node.op == "output" else str(describe(shows.node))
+            exact.update(dict.fromkeys(shows.symbols, where))
+    nodes = list(graph.module.graph.nodes)
+    extents = {size for node in nodes for size in shape_of(node) if isinstance(size, str)}
+    results: Any = nodes[-1].args[0]
+    derived = [size for shape in domain.shapes for size in shape if size not in example]
+    tied = [each.text for each in domain.constraints if "==" in each.text and len(symbols_in(each.text)) > 1]
+    joined = {*mixed, *exact, *symbols_in(*derived, *tied)}
+    rows = tuple(symbol for symbol in example if may_split and symbol not in joined)
+    return SymbolicGraph(graph, domain, example, tuple(map(shape_of, results)), tuple(sorted(extents)), exact, rows)
+
+
+def _padded(graph: Graph, values: Values, padded: Collection[str]) -> tuple[Graph, Padder]:
+    from hal.graph.specializing import specialized
+    from hal.sizes.padder import Padder
+    from hal.sizes.rules import rule_for
+
+    padder = Padder(values, padded)
+    return specialized(graph, values, lambda nodes: padder.run(nodes, rule_for)), padder

@@ -1,0 +1,44 @@
+"""Ladders and rungs, to and from their records in a manifest."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from hal.model.calls import Call
+from hal.model.results import ResultSpec
+from hal.model.sizes import Constraint, Domain
+from hal.sizes.ladder import Ladder
+from hal.sizes.rungs import Rung
+from hal.sizes.symbolic import SymbolicGraph
+from hal.store.manifest import LadderRecord, RungRecord, SizesRecord
+
+_AS_THEY_ARE = ("example", "results", "extents", "exact", "rows")
+
+
+def encode_sizes(symbolic: SymbolicGraph) -> SizesRecord:
+    """All but the graph."""
+    return SizesRecord(**symbolic.domain._asdict(), **{name: getattr(symbolic, name) for name in _AS_THEY_ARE})
+
+
+def decode_ladder(record: LadderRecord, example: Call, results: ResultSpec, graph: Any) -> Ladder:
+    """With the example and the results of the same record."""
+    sizes, symbolic = record.sizes, None
+    if sizes is not None:
+        domain = Domain(sizes.shapes, tuple(Constraint(*each) for each in sizes.constraints), sizes.fixed)
+        if list(domain.places()) != list(sizes.example) or len(domain.shapes) != len(example.tensors):
+            raise ValueError("its symbolic sizes do not fit its inputs")
+        symbolic = SymbolicGraph(graph, domain, **{name: getattr(sizes, name) for name in _AS_THEY_ARE})
+    return Ladder(example, results, record.mode, symbolic, record.buckets, record.why)
+
+
+def encode_rung(rung: Rung, ladders: Sequence[Ladder]) -> RungRecord:
+    """It names its ladder by position."""
+    position = [ladder.symbolic for ladder in ladders].index(rung.symbolic)
+    return RungRecord(ladder=position, sizes=rung.sizes, padded=sorted(rung.padded), rows=rung.rows)
+
+
+def decode_rung(record: RungRecord, ladder: Ladder) -> Rung:
+    """The inverse of `encode_rung`."""
+    if ladder.symbolic is None:
+        raise ValueError("a rung's ladder has no graph")
+    return Rung(ladder.symbolic, record.sizes, frozenset(record.padded), record.rows)
