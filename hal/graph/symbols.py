@@ -121,8 +121,10 @@ class Symbols:
 
 
 def _files_of(model: nn.Module) -> list[ModuleType]:
-    """Those outside torch that define its classes."""
-    names = {cls.__module__ for module in model.modules() for cls in type(module).__mro__[:-1]}
+    """Those outside torch that define its classes, and the functions that it holds."""
+    functions = [value for module in model.modules() for value in vars(module).values() if inspect.isfunction(value)]
+    classes = [cls for module in model.modules() for cls in type(module).__mro__[:-1]]
+    names = {each.__module__ for each in (*classes, *functions)}
     return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "torch"]
 
 

@@ -112,7 +112,11 @@ class Padder:
 
     def masked(self, x: fx.Node, real: fx.Node | None, value: Any) -> fx.Node:
         """With `value` wherever `real` is false."""
-        return x if real is None else self.emit(aten.where.self, real, x, self.scalar(value, x.meta["val"]))
+        if real is None:
+            return x
+        if x.meta["val"].dtype == torch.bool and not value:  # Not every backend can select among booleans.
+            return self.emit(aten.logical_and.default, real, x)
+        return self.emit(aten.where.self, real, x, self.scalar(value, x.meta["val"]))
 
     def real(self, x: fx.Node, dims: Iterable[int] | None = None) -> fx.Node | None:
         """True at the real elements of these dimensions. It broadcasts to `x`; None if there is no padding."""

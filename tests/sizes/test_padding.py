@@ -108,7 +108,8 @@ def test_padding_does_not_show(name, graphs):
     check_drawn_sizes(model, fast, 25)
     fast(torch.randn(3, 7, WIDTH))
     assert fast.report.compilations <= 16
-    assert [text for text in fast.report.dynamic.values() if "each size" in text] == []
+    assert "padded to a few sizes" in fast.report.dynamic["x[0]"]
+    assert "padded to a few sizes" in fast.report.dynamic["x[1]"]
 
 
 @pytest.mark.parametrize("name", EXACT)

@@ -15,6 +15,7 @@ permute pow reciprocal relu repeat round rsqrt scalar_tensor scaled_dot_product_
 sin slice slice_scatter split_with_sizes sqrt squeeze sub sum tanh unsqueeze upsample_bilinear2d upsample_nearest2d
 var view where
 """
+_ON_SIZES = "floordiv mod sym_float sym_max sym_min sym_size truediv"
 
 
 def is_supported(node: torch.fx.Node) -> bool:
@@ -22,13 +23,27 @@ def is_supported(node: torch.fx.Node) -> bool:
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     known = name in _NAMES.split() and getattr(node.target, "namespace", "aten") == "aten"
     typed = all(value.dtype in _DTYPES for value in values if isinstance(value, torch.Tensor))
-    is_size = isinstance(values[0], torch.SymInt) and name in ("sym_size", "floordiv", "mod", "sym_max", "sym_min")
-    return (known or is_size) and typed and "rounding_mode" not in node.kwargs
+    return (known or name in _ON_SIZES.split()) and typed and "rounding_mode" not in node.kwargs
 
 
 def _embedding(table: torch.Tensor, ids: torch.Tensor, *settings: Any) -> torch.Tensor:
     """ONNX counts a negative index from the end. PyTorch refuses it, so it is moved out of range."""
     return table[torch.where(ids < 0, table.shape[0], ids)]
+
+
+def _attention(query: Any, key: Any, value: Any, mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A row that is wholly masked gives zeros in PyTorch, and an average in ONNX."""
+    result = aten.scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
+    if mask is None:
+        return result
+    return torch.where((mask if mask.dtype == torch.bool else mask > -torch.inf).any(-1, keepdim=True), result, 0)
+
+
+def mended(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        node.target = _attention
+    module.recompile()
+    return module
 
 
 aten = torch.ops.aten

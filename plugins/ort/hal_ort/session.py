@@ -10,7 +10,7 @@ from torch.export import Dim
 from hal import UnavailableError
 from hal.graph import unsupported
 from hal.plugin import Executable, Request, stage
-from hal_ort.operators import is_supported
+from hal_ort.operators import is_supported, mended
 
 
 def to_onnx(request: Request) -> bytes:
@@ -23,7 +23,7 @@ def to_onnx(request: Request) -> bytes:
     shapes = (*[()] * len(graph.weights), *(request.symbolic_shapes or [()] * len(request.input_names)))
     varying = [{dim: Dim.AUTO for dim, size in enumerate(shape) if isinstance(size, str)} for shape in shapes]
     with stage("onnx"):
-        module, dims = graph.module.eval(), varying if request.symbolic_shapes else None
+        module, dims = mended(graph.in_dtypes({})).eval(), varying if request.symbolic_shapes else None
         program = torch.onnx.export(module, arguments, dynamo=True, dynamic_shapes=dims, verbose=False)
     assert program is not None
     return bytes(program.model_proto.SerializeToString())
