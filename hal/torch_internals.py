@@ -172,8 +172,8 @@ def expression_of(number: Any, as_made: bool = False) -> Any:
 
 
 def size_hint(size: Any) -> int:
-    """A symbolic size's value in the example."""
-    return int(size.node.hint)
+    """A size's value in the example; 0 if it depends on values."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def as_python(expression: Any) -> str:

@@ -50,8 +50,8 @@ class Prober:
         doubtful = {*above_one, *filter(self._is_about_small_sizes, incidental)}
         dropped, kept = set[Constraint](), dict[Constraint, str]()
         passed: dict[str, list[int]] = {}
+        failures = []
         for symbol in self._example:
-            failures = []
             for broken, sizes in self._regions(strict, symbol).items():
                 problem = self.problem({**self._example, symbol: sizes[0]}) if broken <= doubtful else ""
                 if problem is None:
@@ -59,8 +59,8 @@ class Prober:
                     passed.setdefault(symbol, []).extend(sizes)
                 else:
                     failures.append((broken, problem))
-            for broken, problem in failures:
-                kept.update(dict.fromkeys(broken if broken <= dropped else broken - dropped, problem))
+        for broken, problem in failures:
+            kept.update(dict.fromkeys(broken - dropped or broken, problem))
         passed = {symbol: sizes for symbol, sizes in passed.items() if self._is_open(strict, symbol, sizes[0], kept)}
         added = []
         for symbols in _combinations(list(passed)):
@@ -146,7 +146,7 @@ class Prober:
 
 
 class _Steps(TorchFunctionMode):
-    """Notes each function that makes a tensor, with its settings. Whole numbers are left out, as they may be sizes."""
+    """Notes each function that makes a tensor, with its named settings. Numbers are left out, as they may follow sizes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -155,7 +155,7 @@ class _Steps(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if any(isinstance(leaf, Tensor) for leaf in tree_flatten(result)[0]):
-            settings = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, (bool, str))]
+            settings = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, str)]
             self.steps.append((getattr(function, "__name__", ""), *settings))
         return result
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.distributions import constraints
 
 from hal.model.isolation import for_this_thread
-from hal.torch_internals import grouped_product, schema_of
+from hal.torch_internals import grouped_product, schema_of, size_hint
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -40,8 +40,18 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
         for name, op in kept.items()
         for function in (op, getattr(torch, name))
     }
+    if torch.ops.aten.scaled_dot_product_attention.default in decomposed:
+        layers[nn.functional.scaled_dot_product_attention] = _attention
     # These give a symbolic truth, which an assertion can take.
     return {**layers, torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
+
+
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Its decomposition gives other strides than it does, which would break the views that follow."""
+    result = nn.functional.scaled_dot_product_attention(*args, **kwargs)
+    order = sorted(range(result.dim()), key=lambda dim: -size_hint(result.stride(dim)))
+    dense = result.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(dim) for dim in range(result.dim())])
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:

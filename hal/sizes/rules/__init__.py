@@ -16,8 +16,6 @@ __all__ = ["indexing", "layers", "reductions", "rule_for", "shapes"]
 def rule_for(node: fx.Node) -> Rule | None:
     """None for an operator that cannot take padding."""
     tags = getattr(node.target, "tags", ())
-    if torch.Tag.nondeterministic_seeded in tags and "attention" not in str(node.target):
-        return None
     name = str(getattr(node.target, "overloadpacket", "")).partition("aten.")[2]
-    by_tag = Rule(elementwise, sized=True) if torch.Tag.pointwise in tags and name else None
-    return RULES.get(node.target) or RULES.get(name) or by_tag
+    is_elementwise = name and torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return RULES.get(node.target) or RULES.get(name) or (Rule(elementwise, sized=True) if is_elementwise else None)

@@ -89,7 +89,8 @@ def resample(p: Padder, x: fx.Node, *args: Any, **kwargs: Any) -> None:
 
 @rule(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 def recurrent(p: Padder, x: fx.Node, *args: Any) -> None:
-    p.whole(x, [int(args[-1]), 2])
+    *_, dropout, training, _, batch_first = args
+    p.whole(x, None if dropout and training else [int(batch_first), 2])
 
 
 @rule("native_layer_norm", sized=True)
