@@ -146,7 +146,7 @@ def _ladders(
                     report={"inputs": ladder.example.describe()},
                     sizes=encode_sizes(symbolic) if symbolic else None,
                     foreign=ladder not in own,
-                    **{name: getattr(ladder, name) for name in ("mode", "buckets", "why")},
+                    **{name: getattr(ladder, name) for name in ("mode", "buckets", "why", "any_size")},
                     **_graph(symbolic and symbolic.graph, files, table),
                 )
     return records

@@ -162,7 +162,7 @@ class _Check:
             self._verifier.judge(actual[count:], expected[count:], expected[:count], where)
         except VerificationError as error:
             error.code, error.message = "padding", f"padding changes the model's answer: {error.message}"
-            error.help = "name the model's mask in buckets and pass it, or correct the pad values; or remove buckets"
+            error.help = "name the model's mask in buckets and pass it, or correct the pad values; or add dynamic=True"
             raise
 
     def _eager(self, arguments: Arguments) -> list[Tensor]:
@@ -202,4 +202,4 @@ def _repeated(name: str, tensor: Tensor, dim: int, count: int) -> Tensor:
 
 
 def _unfit(problem: str) -> IncompatibleConfigError:
-    return IncompatibleConfigError(problem, code="buckets", help="remove buckets, and pad the inputs yourself")
+    return IncompatibleConfigError(problem, code="buckets", help="use dynamic=True instead, or pad the inputs yourself")

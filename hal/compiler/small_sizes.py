@@ -7,20 +7,19 @@ as strides. Those constraints are dropped where the graph proves to be the model
 from __future__ import annotations
 
 import itertools
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Collection, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from hal.compiler.reference import Reference
+from hal.compiler.steps import Step, Steps, same_path
 from hal.errors import CompileTimeoutError, HalError
 from hal.model.eager import observed
 from hal.model.isolation import OwnRandomNumbers, reseed
 from hal.model.sizes import Constraint, Domain, Values, evaluate, symbols_in
 from hal.model.tensors import resized
-from hal.torch_internals import tree_flatten
 from hal.verify.samples import DRAWS
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ class Prober:
         self._reference, self._module, self._graph, self._domain = reference, module, graph, domain
         self._verifier = reference.verifier()
         self._example = domain.values([tensor.shape for tensor in reference.call.tensors])
-        self._steps = self._eager(reference.call.tensors)[1]
+        self._steps: list[list[Step]] = []
         self.gaps: list[list[Tensor]] = []
         """Inputs that the model takes, and on which the graph is not the model."""
 
@@ -100,7 +99,7 @@ class Prober:
         except Exception as error:
             return False if isinstance(error, HalError) else None
         try:
-            if steps and taken != self._steps and taken != self._eager(self._at_full_size(inputs))[1]:
+            if steps and values != self._example and not self._takes_usual_path(taken, inputs):
                 return False
             with self._seeded():
                 weights = [weight.read(self._module) for weight in self._graph.weights]
@@ -114,9 +113,9 @@ class Prober:
 
     def _eager(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Any]]:
         def run(watch: bool) -> tuple[Sequence[Tensor], list[Any]]:
-            recorder = _Steps()
+            recorder = Steps()
             with self._seeded(), recorder if watch else nullcontext():
-                return self._module(*inputs), recorder.steps
+                return self._module(*inputs), recorder.taken
 
         return observed(run)
 
@@ -124,9 +123,21 @@ class Prober:
         reseed(0)
         return OwnRandomNumbers() if self._reference.run.drew else nullcontext()
 
-    def _at_full_size(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The same values, since eager code may branch on those too, as on a mask with no holes."""
-        return list(map(resized, inputs, self._domain.at(self._example)))
+    def _usual_steps(self, inputs: Sequence[Tensor]) -> list[list[Step]]:
+        """With these values: at the example's sizes, and at others that the graph takes."""
+        steps = [self._eager(list(map(resized, inputs, self._domain.at(self._example))))[1]]
+        other = dict(self._example)
+        for symbol, size in self._example.items():
+            sizes = (each for step in range(1, _BEYOND) for each in (size + step, size - step) if each > 1)
+            other[symbol] = next((each for each in sizes if not self._domain.broken({**other, symbol: each})), size)
+        with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            return [*steps, self._eager(list(map(resized, inputs, self._domain.at(other))))[1]]
+        return steps * 2
+
+    def _takes_usual_path(self, steps: Sequence[Step], inputs: Sequence[Tensor]) -> bool:
+        """Eager code may branch on values too, as on a mask with no holes. So the inputs' own get a try as well."""
+        self._steps = self._steps or self._usual_steps(self._reference.call.tensors)
+        return same_path(steps, *self._steps) or same_path(steps, *self._usual_steps(inputs))
 
     def _is_about_small_sizes(self, constraint: Constraint) -> bool:
         """As against one such as `size % 4 == 0`."""
@@ -143,21 +154,6 @@ class Prober:
 
     def _is_open(self, domain: Domain, symbol: str, size: int, kept: Collection[Constraint]) -> bool:
         return not any(each in kept for each in domain.broken({**self._example, symbol: size}))
-
-
-class _Steps(TorchFunctionMode):
-    """Notes each function that makes a tensor, with its named settings. Numbers are left out, as they may follow sizes."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[Any] = []
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if any(isinstance(leaf, Tensor) for leaf in tree_flatten(result)[0]):
-            settings = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, str)]
-            self.steps.append((getattr(function, "__name__", ""), *settings))
-        return result
 
 
 class _ShapeChecker(fx.Interpreter):

@@ -63,10 +63,10 @@ def capture_ladder(reference: Reference) -> Ladder:
     ones, gaps = [place for place in places if _size(call, place) == 1], list[Call]()
     try:
         while True:
-            grown = _grown(reference, ones)
+            grown = _grown(reference, ones, gaps)
             dims = [place for place in places if _size(grown.call, place) > 1]
             if not dims:
-                return replace(static, why=_NO_LARGER if places else "")
+                return replace(static, gaps=gaps, any_size=False)
             symbolic, more = _capture(grown, dims, [place for place in places if place not in dims], saved)
             if symbolic.domain.admits(shapes_of(call)):
                 return _ladder(reference, grown, symbolic, [*gaps, *more])
@@ -82,8 +82,11 @@ def _size(call: Call, place: Place) -> int:
     return call.tensors[place[0]].shape[place[1]]
 
 
-def _grown(reference: Reference, ones: Sequence[Place]) -> Reference:
-    """The tracer fixes a size of 1, so the example gets a 2 in as many of those places as the model takes."""
+def _grown(reference: Reference, ones: Sequence[Place], gaps: list[Call]) -> Reference:
+    """The tracer fixes a size of 1, so the example gets a 2 in as many of those places as the model takes.
+
+    A call for which the model's result has another structure is added to `gaps`.
+    """
 
     def with_twos(places: Sequence[Place]) -> Call:
         shapes = [list(tensor.shape) for tensor in reference.call.tensors]
@@ -99,6 +102,8 @@ def _grown(reference: Reference, ones: Sequence[Place]) -> Reference:
                 other = Reference(reference.selection, reference.source, with_twos([*taken, *group]))
                 if other.source is reference.source and _uncarried(other) == _uncarried(reference):
                     grown, taken = other, [*taken, *group]
+                else:
+                    gaps.append(other.call)
     return grown
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import io
 import keyword
-import linecache
 import logging
 import operator
 import re
@@ -20,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from hal import torch_internals
 from hal.errors import OR_FALL_BACK, CompileError, HalError, UnavailableError, summarize
 from hal.graph.assertions import asserting_on_numbers, assertion_at
+from hal.graph.caches import leaving_no_caches
 from hal.graph.graph import Graph, Weight
 from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
 from hal.graph.symbols import Symbols
@@ -74,7 +74,7 @@ def capture(
             return saved
         mode = _Tracing(stand_ins(table))
         try:
-            with _quiet(), _leaving_no_caches(), torch_internals.without_operator_modes():
+            with _quiet(), leaving_no_caches(), torch_internals.without_operator_modes():
                 with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
                     program = observed(lambda watch: _export(module, inputs, mode if watch else None, symbols))
                 program = program.run_decompositions(table)
@@ -142,7 +142,8 @@ def _export(module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing | None, 
     if any(keyword.iskeyword(part) or not re.fullmatch(r"[\w -]*", part) for part in parts):
         throwaway = _Nameless(throwaway.requires_grad_(False))
     varying = (tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.dims),) if symbols else None
-    return torch.export.export(throwaway, tuple(inputs), dynamic_shapes=varying, strict=False)
+    examples = tuple(tensor.detach() for tensor in inputs)  # Export leaves its marks on them.
+    return torch.export.export(throwaway, examples, dynamic_shapes=varying, strict=False)
 
 
 def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:
@@ -241,21 +242,6 @@ def _refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = 
         cause, remedy = "it has quantized modules, whose packed weights are not tensors", "compile the float model"
     help = f'{remedy}; or use backend="torch", which needs no export; {OR_FALL_BACK}'
     return CompileError(f"the model cannot be exported: {cause}", code="export", notes=notes, help=help)
-
-
-@contextmanager
-def _leaving_no_caches() -> Iterator[None]:
-    """Tracing adds fake results and generated source to caches that never shrink: 250 kB for each new shape."""
-    caches = _, sources = torch_internals.tracer_caches()
-    known = [set(cache) for cache in caches]
-    try:
-        yield
-    finally:
-        for name in sources.keys() - known[1]:
-            linecache.cache.pop(name, None)
-        for cache, kept in zip(caches, known):
-            for key in cache.keys() - kept:
-                cache.pop(key, None)
 
 
 @contextmanager

@@ -6,12 +6,14 @@ from typing import Callable
 
 from torch import fx
 
+from hal.graph.caches import leaving_no_caches
 from hal.graph.graph import Graph
 from hal.graph.serializing import decode_at
 from hal.model.sizes import Values
 
 
-def specialized(graph: Graph, values: Values, edit: Callable[[fx.Graph], list[str]] = lambda graph: []) -> Graph:
+@leaving_no_caches()
+def specialized(graph: Graph, values: Values, edit: Callable[[fx.Graph], list[str]]) -> Graph:
     """A graph of fixed shapes.
 
     `edit` may first change it, while each node still has its symbolic shape or value in `meta["sizes"]`.

@@ -28,6 +28,7 @@ from hal.model.isolation import isolated
 from hal.model.saved import SavedModel, SavedSource, read_source
 from hal.model.source import Source
 from hal.runtime.table import Table
+from hal.sizes.ladder import Ladder
 from hal.stages import task
 from hal.store.artifact import Artifact, SavedVariant
 
@@ -52,6 +53,7 @@ class Variants:
         self.native: Artifact | None = None
         """An artifact whose native code fits this machine and this model."""
         self._first: Call | None = None
+        self._first_ladder: Ladder | None = None
         self._warnings: dict[str, HalWarning] = {}
         self._changes = 0
 
@@ -154,9 +156,11 @@ class Variants:
         for old in self.table.outdated:
             with suppress(InputError):  # The model may no longer take it.
                 found.append(self.provide_example(old))
-        for gap in (gap for ladder in self.table.ladders if ladder.mode != "static" for gap in ladder.gaps):
+        for gap in (
+            gap for ladder in self.table.ladders if buckets and self.selection.config.dynamic for gap in ladder.gaps
+        ):
             with suppress(InputError, CompileError):  # The report says which sizes are left out.
-                found += [self.provide(gap)] if buckets and self.table.ladder(gap) is None else []
+                found += [self.provide_example(gap)] if self.table.ladder(gap) is None else []
         found += self._buckets() if buckets else ()
         return list({variant.key: variant for variant in found}.values())
 
@@ -228,8 +232,8 @@ class Variants:
     def _compile(self, call: Call | None) -> Any:
         source, first = self.table.source, self._first is None
         ladder = call and self.table.ladder(call)
-        if call is not None and source.live and not (ladder and ladder.mode != "static"):
-            self._check_is_allowed(call)
+        if call is not None and source.live:
+            self._check_is_allowed(call, ladder or self._first_ladder)
         source, variant = run_pipeline(self.selection, source, call, self.notify, ladder=ladder)
         if variant is not None:
             variant.report.compilations = self.report.compilations + 1
@@ -246,6 +250,7 @@ class Variants:
             self._drop(self.table)
         variant.report.warnings, variant.report.candidates = list(self._warnings.values()), self.candidates
         variant.last_used = next(self.clock)
+        self._first_ladder = self._first_ladder or variant.ladder
         self._first, self.report = self._first or variant.call, variant.report
         self.publish(self.table.on(source, variant.reads).with_variant(variant, self.limit))
 
@@ -256,8 +261,10 @@ class Variants:
                 variant = self.provide(call)
             yield variant
 
-    def _check_is_allowed(self, call: Call) -> None:
-        """Log a new signature, or refuse it. Another bucket of the first call is not new."""
+    def _check_is_allowed(self, call: Call, ladder: Ladder | None) -> None:
+        """Log a new signature, or refuse it. Another bucket of the first call, or rung of a ladder, is not new."""
+        if ladder and ladder.mode != "static" and ladder.serves(call.signature.sizeless(), call):
+            return
         if self._first is None or call.signature in (each.signature for each in (self._first, *self.bucket_calls())):
             return
         known, given = self._first.describe(), call.describe()

@@ -53,6 +53,8 @@ class Ladder:
     reads: Reads = field(default_factory=lambda: Reads(None))
     gaps: Sequence[Call] = ()
     """Calls of ordinary sizes that the model takes, and the graph does not. Saving captures them too."""
+    any_size: bool = True
+    """False for a static ladder that says nothing of other sizes than its example's."""
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -65,8 +67,12 @@ class Ladder:
         return functools.lru_cache(_REMEMBERED)(functools.partial(_rung, self.symbolic, self.mode, self.buckets))
 
     def serves(self, sizeless: Signature, call: Call) -> bool:
-        """A static ladder serves every size."""
-        return sizeless == self.signature and (self.mode == "static" or self.rung(*shapes_of(call)) is not None)
+        """`sizeless` is the call's signature without sizes."""
+        if sizeless != self.signature:
+            return False
+        if self.mode == "static":
+            return self.any_size or call.signature == self.example.signature
+        return self.rung(*shapes_of(call)) is not None
 
     def shapes_up_to(self, largest: Values) -> Iterator[list[tuple[int, ...]]]:
         """Inputs' shapes that between them need every rung up to these sizes. A size that is not padded is as given."""

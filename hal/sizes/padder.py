@@ -8,6 +8,7 @@ a value that it ignores. One with no rule in `hal.sizes.rules` cannot take paddi
 from __future__ import annotations
 
 import functools
+import logging
 from typing import Any, Callable, Collection, Iterable, NamedTuple, Sequence
 
 import torch
@@ -17,6 +18,8 @@ from hal.errors import CompileError
 from hal.model.sizes import Size, Values, evaluate, substituted, symbols_in
 from hal.sizes.layouts import Layout
 from hal.torch_internals import tree_flatten
+
+log = logging.getLogger("hal")
 
 aten = torch.ops.aten
 
@@ -184,7 +187,11 @@ class Padder:
             return self.refuse(*sizes)
         if not rule.sized:
             self.refuse(*filter(is_number, operands))
-        new = rule.apply(self, *node.args, **node.kwargs)
+        try:
+            new = rule.apply(self, *node.args, **node.kwargs)
+        except (TypeError, IndexError, RuntimeError):  # A form of the operator that the rule does not know.
+            log.debug("the rule for padding %s failed", node.target, exc_info=True)
+            return self.refuse(*sizes)
         if node not in self.counts and node.target is not aten.index.Tensor:  # Otherwise the rule has seen to them.
             self.mixed |= symbols_in(*map(self.counts.get, operands))
         if node not in self.layouts:

@@ -28,7 +28,7 @@ def decode_ladder(record: LadderRecord, example: Call, results: ResultSpec, grap
         if list(domain.places()) != list(sizes.example) or len(domain.shapes) != len(example.tensors):
             raise ValueError("its symbolic sizes do not fit its inputs")
         symbolic = SymbolicGraph(graph, domain, **{name: getattr(sizes, name) for name in _AS_THEY_ARE})
-    return Ladder(example, results, record.mode, symbolic, record.buckets, record.why)
+    return Ladder(example, results, record.mode, symbolic, record.buckets, record.why, any_size=record.any_size)
 
 
 def encode_rung(rung: Rung, ladders: Sequence[Ladder]) -> RungRecord:

@@ -179,6 +179,7 @@ class LadderRecord(VariantRecord):
     sizes: Optional[SizesRecord]
     buckets: Dict[str, List[Index]]
     why: str
+    any_size: bool
     foreign: bool = False
     """Whether its graph was captured for another backend or precision than the manifest's."""
 

@@ -48,7 +48,7 @@ def convolution(
     p.whole(weight)
     p.whole(x, [1])
     p.along(x, spatial)
-    if transposed or any(padding) or math.prod(shape_of(weight)[2:]) > 1:
+    if transposed or any(padding) or math.prod(weight.meta["val"].shape[2:]) > 1:
         p.fill(x, spatial, 0)
 
 
