@@ -97,7 +97,7 @@ def test_the_policy_example_holds(monkeypatch):
 
 if sys.version_info >= (3, 11):
 
-    @pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/artifacts.md"])
+    @pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/artifacts.md", "docs/sizes.md"])
     def test_example_runs(page, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
         names = {}
