@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import os
 import pickle
 import warnings
@@ -20,7 +19,7 @@ from hal.api.auto import AUTO, Chooser
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
 from hal.api.loading import program_from
-from hal.api.methods import compiled_method
+from hal.api.methods import attribute_of
 from hal.api.precompiling import Largest, precompile
 from hal.api.saving import bundle_of, pickled_source, unsaveable
 from hal.compiler.report import Report
@@ -126,7 +125,7 @@ class CompiledModel(nn.Module):
 
         Calls go on meanwhile. `progress` gets the number done, and the number in all.
         """
-        precompile(self._decided(), up_to or {}, progress)
+        precompile(self._decided(), {} if up_to is None else up_to, progress)
 
     def refresh(self) -> None:
         """Capture the model again, at the next call. It is for changes that leave no mark, as through `.data`."""
@@ -217,10 +216,7 @@ class CompiledModel(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_program" not in vars(self):
             raise AttributeError(name)
-        value = getattr(self.original, name)
-        if inspect.ismethod(value) and value.__self__ is self.original:
-            return compiled_method(self.original, name, vars(self)["forward"], self.report.backend)
-        return value
+        return attribute_of(self.original, name, vars(self)["forward"], self.report.backend)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_program" not in vars(self) or name in vars(self) or name.startswith("_"):

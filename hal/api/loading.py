@@ -60,6 +60,8 @@ def program_from(
             for each in list(artifact.variants.values())[-variants.limit :]:
                 with reading(name):
                     call = decode_call(each.record, record.state)
+                    if variants.table.source.live and each.rung is None:  # Signatures once held more defaults.
+                        call = variants.table.source.binder.rebind(call, *call.copied().arguments())
                 if each.native:
                     variants.restore(call, each)
             variants.report.times = {**variants.report.times, **times}

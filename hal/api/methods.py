@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import warnings
-from types import CodeType, MethodType
-from typing import Any, Callable, Iterator
+from types import MethodType
+from typing import Any, Callable, Generator
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hal.api.reaching import may_reach_forward
 from hal.errors import ExecutionError, HalWarning
+from hal.model.calls import has_own_call
+from hal.model.shadow import slots
+from hal.model.tensors import storage_of
+from hal.model.tree import slot_names
 from hal.torch_internals import HOOK_TABLES, tree_flatten, without_function_mode
 
-_ENTRIES = ("forward", "__call__")
-_ONLY_LOOK = ("getattr", "hasattr", "setattr", "isinstance", "type", "len", "id", "vars", "super", "repr", "str")
+_DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
+_ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__")
 
 
 class UncompiledMethodError(ExecutionError, AttributeError):
@@ -25,107 +29,141 @@ class UncompiledMethodError(ExecutionError, AttributeError):
     code = "uncompiled-method"
 
 
-def compiled_method(model: nn.Module, name: str, forward: Callable[..., Any], backend: str) -> Callable[..., Any]:
-    """The method, with `forward` in the place of the model's own. Raises if it could not reach that."""
-    method = getattr(model, name)
+def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backend: str) -> Any:
+    """The model's attribute. If it is a method, `forward` takes the place of the model's own in it."""
+    value, member = getattr(model, name), inspect.getattr_static(model, name, None)
     cls: Any = type(model)
+    if inspect.ismethod(value) and value.__self__ is model:
+        bind = value.__func__.__get__
+        if not may_reach_forward(cls, value.__func__):
+            raise _refusal(name, "would run the uncompiled model: it never calls forward", backend)
+    elif isinstance(member, _DESCRIPTORS) and may_reach_forward(cls, member.func):
+        bind = member.__get__
+    else:
+        return value
 
-    def refusal(problem: str) -> UncompiledMethodError:
-        help = f"call the compiled model itself; or .original.{name}(), if eager is what you want"
-        return UncompiledMethodError(f"{name}() {problem}", help=help, backend=backend, stage="run")
-
-    if not _may_reach_forward(cls, method.__func__):
-        raise refusal("would run the uncompiled model: it never calls forward, which is what hal compiles")
-
-    @functools.wraps(method)
+    @functools.wraps(value)
     def run(*args: Any, **kwargs: Any) -> Any:
-        watch = _Watch(forward)
-        stand_in: Any = object.__new__(_stand_in_class(cls))
-        object.__setattr__(stand_in, "__dict__", vars(model))
-        object.__setattr__(stand_in, "_hal_watch", watch)
+        watch = _Watch(model, forward, name, backend)
+        stand_in = _stand_in(watch)
         with watch:
-            result = MethodType(method.__func__, stand_in)(*args, **kwargs)
-        if watch.uncompiled and not watch.compiled:
-            raise refusal("ran the uncompiled model: it did not call forward, which is what hal compiles")
-        if watch.uncompiled:
-            message = f"{name}() also computes with weights outside forward, in PyTorch: {watch.uncompiled}"
-            warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into forward"), stacklevel=2)
+            result = bind(stand_in, type(stand_in))(*args, **kwargs)
+        if inspect.isgenerator(result):
+            return watch.around(result)
+        watch.check()
         return model if result is stand_in else result
 
     return run
 
 
+def _refusal(name: str, problem: str, backend: str) -> UncompiledMethodError:
+    help = f"call the compiled model itself; or .original.{name}(), if eager is what you want"
+    return UncompiledMethodError(f"{name}() {problem}", help=help, backend=backend, stage="run")
+
+
 class _Watch(TorchFunctionMode):
-    """For one call of a method: whether it ran compiled code, and the first function that took a weight outside."""
+    """For one call of a method: whether it ran compiled code, and whether it computed with weights outside that."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, forward: Callable[..., Any], name: str, backend: str) -> None:
         super().__init__()
-        self._forward = forward
-        self.compiled, self.uncompiled = False, ""
+        self.model, self._forward, self._name, self._backend = model, forward, name, backend
+        self._weights = {storage_of(slot.tensor) for slot in slots(model).values()} - {0}
+        self._compiled, self._uncompiled = False, ""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.compiled = True
+    def call(self, args: Any, kwargs: Any) -> Any:
+        """The model's `__call__`, compiled."""
+        self._compiled = True
         with without_function_mode(self):
             return self._forward(*args, **kwargs)
 
+    def call_forward(self, args: Any, kwargs: Any) -> Any:
+        """That will do for its `forward` only if there is nothing between the two."""
+        if any(vars(self.model)[table] for table in HOOK_TABLES) or has_own_call(self.model):
+            problem = "calls forward directly, which skips the model's hooks or __call__, and those are compiled in"
+            raise _refusal(self._name, problem, self._backend)
+        return self.call(args, kwargs)
+
+    def around(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """A generator's code runs after the method has returned."""
+        sent = None
+        try:
+            while True:
+                with self:
+                    item = generator.send(sent)
+                self.check()
+                sent = yield item
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            generator.close()
+
+    def check(self) -> None:
+        """Raise or warn, if some of the work ran in PyTorch."""
+        if self._uncompiled and not self._compiled:
+            raise _refusal(self._name, "ran the uncompiled model: it did not call forward", self._backend)
+        if self._uncompiled:
+            message = f"{self._name}() also computes with weights outside forward, in PyTorch: {self._uncompiled}"
+            warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into forward"), stacklevel=3)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if not self.uncompiled and isinstance(result, (Tensor, tuple)) and len(args) + len(kwargs or ()) > 1:
-            tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
-            # With a weight alone it is a move, a cast or a look; and `x.to(weight)` only asks for its type.
-            computes = len(tensors) > 1 and function not in (Tensor.to, Tensor.type_as)
-            if computes and any(isinstance(tensor, nn.Parameter) for tensor in tensors):
-                self.uncompiled = getattr(function, "__name__", str(function))
+        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        only_copies = name in _ONLY_COPY or name.startswith("new_") or name.endswith("_like")
+        if isinstance(result, (Tensor, tuple)) and not (self._uncompiled or only_copies):
+            made = _storages(result) - self._weights
+            if made and not self._weights.isdisjoint(_storages((args, kwargs))):
+                self._uncompiled = name
         return result
+
+
+def _storages(values: Any) -> set[int]:
+    return {storage_of(leaf) for leaf in tree_flatten(values)[0] if isinstance(leaf, Tensor)}
+
+
+class _Forward:
+    """As a data descriptor, it also comes before a forward that was set on the instance."""
+
+    def __get__(self, stand_in: Any, cls: Any) -> Any:
+        @functools.wraps(cls.__bases__[1].forward)
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._hal_watch.call_forward(args, kwargs)
+
+        return forward if stand_in is None else MethodType(forward, stand_in)
+
+    def __set__(self, stand_in: Any, value: Any) -> None:
+        vars(stand_in)["forward"] = value
+
+
+class _StandIn:
+    """`self`, in a method. It shares the model's attributes, and derives from its class, so that `super()` works."""
+
+    __slots__ = ()
+    _hal_watch: _Watch
+    forward = _Forward()
+
+    def __init_subclass__(cls) -> None:
+        """The model's class is not told, since it may keep a registry."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._hal_watch.call(args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return next, (iter([self._hal_watch.model]),)  # A copy is one of the model itself.
+
+    def __del__(self) -> None:
+        """The model lives on."""
+
+
+def _stand_in(watch: _Watch) -> Any:
+    model = watch.model
+    cls: Any = type(model)
+    stand_in = object.__new__(_stand_in_class(cls))
+    in_slots = {name: getattr(model, name) for name in slot_names(cls) if hasattr(model, name)}
+    for name, value in {**in_slots, "__dict__": vars(model), "_hal_watch": watch}.items():
+        object.__setattr__(stand_in, name, value)
+    return stand_in
 
 
 @functools.lru_cache(maxsize=256)
 def _stand_in_class(cls: Any) -> Any:
-    """A subclass, so that `super()` and `isinstance` work. Its instances share the model's own attributes."""
-
-    def forward(self: Any) -> Callable[..., Any]:
-        if any(vars(self)[table] for table in HOOK_TABLES):
-            message = "a method calls forward() itself, which skips the model's hooks, and the compiled one has them"
-            raise ExecutionError(message, code="uncompiled-method", help="remove the hooks, or call self(...)")
-        return functools.update_wrapper(functools.partial(self._hal_watch.forward), MethodType(cls.forward, self))
-
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._hal_watch.forward(*args, **kwargs)
-
-    members = {"__slots__": ("_hal_watch",), "__module__": cls.__module__, "__call__": call}
-    return type(cls)(cls.__name__, (cls,), {**members, "forward": property(forward)})
-
-
-@functools.lru_cache(maxsize=4096)
-def _may_reach_forward(cls: type, function: Any) -> bool:
-    """Whether it, or a method that it names, calls `self` or `self.forward`, or hands `self` to other code."""
-    pending = [function]
-    seen: set[str] = set()
-    while pending:
-        code = getattr(inspect.unwrap(pending.pop()), "__code__", None)
-        if code is None or not code.co_argcount:  # A decorator that takes *args hides what it does.
-            return True
-        for name in set(_uses(code, code.co_varnames[0])) - seen:
-            if name in _ENTRIES:
-                return True
-            seen.add(name)
-            members = [vars(base).get(name) for base in cls.__mro__ if not base.__module__.startswith("torch.nn")]
-            pending += filter(inspect.isfunction, members)
-    return False
-
-
-def _uses(code: CodeType, variable: str) -> Iterator[str]:
-    """The attributes that code takes from a variable or from `super()`; and "__call__" for any other use of it."""
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for before, step, after in zip([steps[0], *steps], steps, steps[1:]):
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Newer Pythons load two at once.
-        if ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and variable in names:
-            if ("ATTR" in after.opname or after.opname == "LOAD_METHOD") and names[-1] == variable:
-                yield after.argval
-            elif before.argval not in _ONLY_LOOK and variable not in code.co_cellvars * (step.opname != "LOAD_DEREF"):
-                yield "__call__"
-    if "super" in code.co_names or "getattr" in code.co_names:
-        yield from (name for name in (*code.co_names, *code.co_consts) if isinstance(name, str))
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType) and variable in inner.co_freevars:
-            yield from _uses(inner, variable)
+    members = {"__slots__": ("_hal_watch",), "__module__": cls.__module__}
+    return type(cls)(cls.__name__, (_StandIn, cls), members)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from typing import Callable, Mapping, Sequence
 
 from hal.compiler.varying import tensors_named
+from hal.config.specs import MAX_ELEMENTS
 from hal.errors import ConfigError, InputError, suggest
 from hal.model.calls import Call
+from hal.model.saved import SavedModel
 from hal.model.tensors import resized, spec_of
 from hal.runtime.program import Program
 from hal.runtime.variants import Variants
 from hal.sizes.describing import describe_sizes
 from hal.sizes.ladder import Ladder, shapes_of
 from hal.stages import task
+from hal.store.layouts import decode_call
 
 log = logging.getLogger("hal")
 
@@ -24,6 +28,9 @@ MAX_RUNGS = 1024
 
 def precompile(program: Program, up_to: Largest, progress: Callable[[int, int], object] | None) -> None:
     """The lock is free between two compilations, so a call of a new size need not wait for all of them."""
+    if not isinstance(up_to, Mapping) or not (progress is None or callable(progress)):
+        message = "precompile takes shapes by name, and for progress a function"
+        raise InputError(message, help='write, say, precompile({"input_ids": (32, 256)}, progress=print)')
     makers = program.change(functools.partial(_examples, up_to))
     for done, make in enumerate(makers):
         with task("size", done, len(makers)):
@@ -35,30 +42,41 @@ def precompile(program: Program, up_to: Largest, progress: Callable[[int, int], 
 
 def _examples(up_to: Largest, variants: Variants) -> list[Callable[[], Call]]:
     """One for each program. They are made one at a time, since the larger ones take much memory."""
-    if not variants.table.ladders or not variants.table.guards.hold():
-        variants.provide_saved_ladders()
+    config, model = variants.selection.config, variants.table.source.model
+    artifact = model.artifact if isinstance(model, SavedModel) else None
+    for saved in artifact.ladders if artifact else ():  # Where native code does not fit, they are not in the table yet.
+        if saved.ladder and saved.ladder.symbolic:
+            variants.provide_example(saved.ladder.example)
+    if artifact is None:
         variants.latest()
     ladders = [ladder for ladder in variants.table.ladders if ladder.mode != "static"]
-    if not ladders and up_to:
-        raise ConfigError("there is no ladder of sizes to compile", code="dynamic", help="compile with dynamic=True")
+    if not ladders:
+        if up_to and not config.buckets:
+            help = "call it at each size" if config.dynamic else "compile it with dynamic=True"
+            raise ConfigError("the model has no ladder of sizes to compile", code="dynamic", help=help)
+        records = [saved.record for saved in artifact.variants.values()] if artifact else []
+        calls = [decode_call(record, artifact.manifest.model.state).copied() for record in records if artifact]
+        calls = calls or variants.bucket_calls()
+        variants.make_room(len(calls))
+        return [call.copied for call in calls]
     for name in up_to:
         if not any(tensors_named(ladder.example, name) for ladder in ladders):
             names = dict.fromkeys(each for ladder in ladders for each in ladder.example.spec.tensor_names())
             raise InputError(f"the compiled model has no input {name!r}", help=suggest(name, names))
     makers: dict[object, Callable[[], Call]] = {}
     fitting = [(ladder, largest) for ladder in ladders if (largest := _largest(ladder, up_to))]
-    if ladders and not fitting:
+    if not fitting:
         notes = [f"{name}: {text}" for name, text in describe_sizes(ladders[0]).items()]
         raise InputError(f"the model does not take the shapes {dict(up_to)}", notes=notes, help="give shapes in range")
     for ladder, largest in fitting:
         for shapes in ladder.shapes_up_to(largest):
-            makers.setdefault(ladder.rung(*shapes), functools.partial(_resized, ladder.example, shapes))
+            size = shapes_of(ladder.example) if ladder.mode == "symbolic" else shapes
+            makers.setdefault(ladder.rung(*shapes), functools.partial(_resized, ladder.example, size))
             if len(makers) > MAX_RUNGS:
                 help = "name fewer dimensions in dynamic, or give buckets"
                 raise ConfigError(f"that is past the limit of {MAX_RUNGS} programs", code="dynamic", help=help)
-    buckets = [] if ladders else [functools.partial(Call._replace, call) for call in variants.bucket_calls()]
-    variants.make_room(len(makers) + len(buckets))
-    return [*makers.values(), *buckets]
+    variants.make_room(len(makers))
+    return list(makers.values())
 
 
 def _largest(ladder: Ladder, up_to: Largest) -> dict[str, int] | None:
@@ -73,6 +91,8 @@ def _largest(ladder: Ladder, up_to: Largest) -> dict[str, int] | None:
             name, example = ladder.example.spec.tensor_names()[index], ladder.example.tensors[index]
             message = f"{shape!r:.100} is not a shape for {name}, which is like {spec_of(example)}"
             raise InputError(message, help="give its largest size in each dimension")
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise InputError(f"{shape} is past the limit of {MAX_ELEMENTS:,} elements", help="give a smaller shape")
         values.update({symbol: size for symbol, size in zip(domain.shapes[index], shape) if symbol in values})
     shapes = domain.at(values)
     return values if domain.admits(shapes) and all(shapes[i] == tuple(shape) for i, shape in given) else None

@@ -54,7 +54,7 @@ def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bu
         mutating=source.mutating,
         pickle=add_file(files, "model.pickle", pickled) if pickled else None,
         defaults={name: encode(list(values)) for name, values in source.binder.defaults.items()},
-        config=earlier.manifest.model.config if earlier else encode_config(source.model),
+        config=earlier.manifest.model.config if earlier and earlier.plain else encode_config(source.model),
         processor={name: add_file(files, "processor", content) for name, content in processing.items()},
     )
     if not compiled and not pickled and source.live:
@@ -127,7 +127,7 @@ def _left_out_if(can_compile_again: bool) -> Iterator[None]:
     except ArtifactError as error:
         if not can_compile_again:
             raise
-        log.info("a variant is left out of the pickle, and will be compiled again: %s", error.message)
+        log.info("a program is left out of the pickle, and will be compiled again: %s", error.message)
 
 
 def _ladders(

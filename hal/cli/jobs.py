@@ -21,15 +21,13 @@ from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.cli.inputs import read_inputs
 from hal.cli.models import Loaded, load_model
 from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
+from hal.cli.texts import with_texts
 from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
-from hal.config.specs import parse_spec
 from hal.errors import ConfigError, HalError, InputError
-from hal.huggingface.processors import tokenized
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
-from hal.model.saved import SavedModel
 from hal.store.folder import check_destination
 
 log = logging.getLogger("hal")
@@ -57,12 +55,14 @@ class Job:
         with compile(loaded.model, config, inputs=loaded.inputs) as compiled:
             self._require(loaded.inputs)
             report, ir = compiled.report, None if emit is None else compiled.ir(emit)
+            if output is not None and ir is None:
+                _compile_others(compiled, loaded)
             if largest:
                 compiled.precompile(largest)
+            report.compilations = compiled.report.compilations
             if output is None:
                 return report, ir
             if ir is None:
-                _compile_others(compiled, loaded)
                 compiled.save(output, loaded.processor)
             else:
                 write_output(output, ir.encode())
@@ -124,13 +124,13 @@ def run_artifact(
     path: Path, texts: Sequence[str], inputs: Sequence[str], device: str | None, trust: bool, output: Path | None
 ) -> dict[str, Tensor]:
     """The results of one call, by name."""
-    given = read_inputs(inputs)
+    positional, named = read_inputs(inputs)
     if output is not None:
         check_output(output)
     with load(path, trust, **({} if device is None else {"device": device})) as compiled:  # type: ignore[arg-type]
         model = compiled.original
-        given[1].update({**_from_texts(model, texts), **given[1]} if texts else {})
-        args, kwargs = example_arguments(_as_inputs(model, *given), model, 1)
+        named = with_texts(model, texts, named) if texts else named
+        args, kwargs = example_arguments(_as_inputs(model, positional, named), model, 1)
         results = named_tensors(compiled(*args, **kwargs))
     if output is not None:
         write_output(output, as_safetensors(results))
@@ -145,23 +145,6 @@ def _compile_others(compiled: CompiledModel, loaded: Loaded) -> None:
             compiled(*args, **kwargs)
         except HalError as error:
             log.info("the artifact will not take %s: %s", ", ".join(inputs), error.message)
-
-
-def _from_texts(model: nn.Module, texts: Sequence[str]) -> dict[str, Any]:
-    """Padded to the one length that the artifact takes, if it takes no other."""
-    tokenizer = getattr(model, "tokenizer", None)
-    if not isinstance(model, SavedModel) or tokenizer is None or "input_ids" not in Binder(model).signature.parameters:
-        raise InputError(
-            "the artifact takes no text: it has no tokenizer, or its model takes no tokens",
-            help="pass tensors with --input; or compile it from hf:ID, which saves the model's tokenizer too",
-            stage="inputs",
-        )
-    manifest = model.artifact.manifest
-    varies = manifest.config.get("buckets") or any(ladder.sizes for ladder in manifest.ladders)
-    specs = [record.report.get("inputs", {}).get("input_ids") for record in manifest.variants]
-    length = None if varies else max((parse_spec(spec).shape[-1] for spec in specs if spec), default=None)
-    taken = {name for record in (*manifest.variants, *manifest.ladders) for name, _ in record.layout.arguments}
-    return {name: tensor for name, tensor in tokenized(tokenizer, texts, length).items() if name in taken}
 
 
 def _shape(text: str) -> tuple[str, list[int]]:

@@ -23,7 +23,6 @@ from hal.model.examples import example_arguments
 from hal.model.isolation import OwnRandomNumbers, isolated
 from hal.model.source import Source
 from hal.model.training import DEFAULT_LEARNING_RATE
-from hal.sizes.describing import describe_sizes
 from hal.sizes.ladder import Ladder
 from hal.stages import stage, timed
 
@@ -72,10 +71,8 @@ def run_pipeline(
                 on_ladder(reference, ladder, lambda own: selection.plugin.dry_run(replace(own, route=routes[0])))
                 return reference.source, None
             ladder, variant = on_ladder(reference, ladder, lambda own: compile_and_verify(reference, own, routes))
-    if ladder is not None:
-        variant.ladder, variant.reads = ladder, variant.reads.merged(ladder.reads)
-        variant.report.dynamic = describe_sizes(ladder) if selection.config.dynamic or ladder.mode != "static" else {}
-        notify(ladder_findings(selection, ladder))
+    variant.set_ladder(ladder)
+    notify(ladder_findings(selection, ladder))
     variant.report.inputs, variant.report.times = reference.call.describe(), times
     return reference.source, variant
 
@@ -111,8 +108,5 @@ def _example(selection: Selection, source: Source, request: Request) -> Call:
     arguments = example_arguments(selection.config.inputs, source.model, batching.factor if batching else 1)
     with stage("inputs"):
         call = source.binder.bind(*arguments)
-        return (
-            call
-            if wants_ladder(selection, source, call)
-            else Padding(selection.config.buckets, source.binder).padded(call)
-        )
+        is_captured = wants_ladder(selection, source, call)
+        return call if is_captured else Padding(selection.config.buckets, source.binder).padded(call)

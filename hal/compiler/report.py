@@ -75,6 +75,10 @@ class Report:
     other_sizes: list[str] = field(default_factory=list)
     """Inputs of other sizes than `inputs` on which the same program was verified."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update({**vars(Report("", "")), **state})
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
         data = {item.name: getattr(self, item.name) for item in fields(self)}

@@ -142,7 +142,7 @@ def _capture(
         domain = domain._replace(fixed=(*domain.fixed, *((*place, _NO_LARGER) for place in stuck)))
         graph, example = restore(graph.stored.text, graph.stored.constants), domain.values(shapes_of(call))
         prober = Prober(grown, module, graph, domain)
-        if prober.problem(example) is not None:
+        if not prober.agrees_on_example():
             raise CompileError("its graph with symbolic sizes gives other results than the model")
         domain = _within(prober.widened(incidental), saved.domain) if saved else prober.widened(incidental)
         may_split = not (grown.run.drew or call.spec.state)

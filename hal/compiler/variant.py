@@ -33,6 +33,7 @@ from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import ResultSpec
 from hal.model.source import Source
 from hal.registry.calls import Plugin
+from hal.sizes.describing import describe_sizes
 from hal.sizes.ladder import Ladder
 from hal.sizes.rungs import Fitted, Rung
 
@@ -88,6 +89,14 @@ class Variant:
     def key(self) -> Signature | Rung:
         """What a table lists it under."""
         return self.rung if self.rung and self.ladder and self.ladder.mode != "static" else self.call.signature
+
+    def set_ladder(self, ladder: Ladder | None) -> None:
+        """The one that it was compiled on."""
+        if ladder is not None:
+            self.ladder, self.reads = ladder, self.reads.merged(ladder.reads)
+            self.report.dynamic = (
+                describe_sizes(ladder) if self._selection.config.dynamic or self.key is self.rung else {}
+            )
 
     def _lease(self, ownership: _Ownership) -> None:
         can_run = self._selection.device and self._selection.device.status != "compile-only"

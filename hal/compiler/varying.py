@@ -51,6 +51,9 @@ def _check(name: str, dims: Sequence[int], call: Call, binder: Binder) -> None:
     if not tensors and name not in known:
         message = f"dynamic names {name!r}, which is not an argument of forward"
         raise IncompatibleConfigError(message, code="dynamic", help=suggest(name, dict.fromkeys(known)))
+    if not tensors and any(name in _names(path) and node.detail is not None for path, node in call.spec.leaves()):
+        message = f"dynamic names {name}, which is not a tensor"
+        raise IncompatibleConfigError(message, code="dynamic", help="pass a number that changes as a tensor")
     for dim in dims:
         if tensors and not places_of(call, name, dim):
             message = f"dynamic names dimension {dim} of {name}, which is {spec_of(tensors[0])}"

@@ -29,6 +29,7 @@ _FUNCTIONS: dict[str, Any] = {
     **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
     **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split() if hasattr(torch, name)},
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
+    "round": round,
     "cond": torch.ops.higher_order.cond,
     "while_loop": torch.ops.higher_order.while_loop,
     "scan": torch.ops.higher_order.scan,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import sys
 from contextlib import ExitStack, contextmanager
@@ -31,13 +32,14 @@ class Namer:
         sizes = [size for tensor in inputs if isinstance(tensor, Tensor) for size in tensor.shape]
         symbols = [each for size in sizes if isinstance(size, torch.SymInt) and (each := expression_of(size)).is_Symbol]
         self._names = {str(symbol): f"s{number}" for number, symbol in enumerate(dict.fromkeys(symbols))}
+        self._is_symbolic = any(isinstance(size, torch.SymInt) for size in sizes)
         self._known: dict[Any, Any] = {}
 
     def size(self, number: Any) -> Any:
         """A number or an expression; or None if the inputs' sizes do not settle it."""
         if not isinstance(number, SYMBOLIC):
             return number
-        return self.text(expression_of(number)) if self._names else None
+        return self.text(expression_of(number)) if self._is_symbolic else None
 
     def text(self, expression: Any) -> Any:
         """The same, for a sympy expression."""
@@ -82,13 +84,14 @@ class Symbols:
         self._made = {place: expression_of(size, as_made=True) for place, size in sizes.items()}
 
         def note(expression: Any) -> None:
-            place = source_at(inspect.currentframe()) if running else ""
+            place = source_at(inspect.currentframe()).rpartition(f"site-packages{os.sep}")[2] if running else ""
             self._guards.append(_Guard(expression, place, not running or in_torch()))
 
         self._updated = watch_size_guards(next(iter(sizes.values())), note)
         with ExitStack() as stack:
-            for file in _files_of(model):  # Python's own len() would turn a symbol into the example's number.
-                stack.enter_context(patched(file, "len", vars(file).get("len", _length)))
+            for file in _files_of(model):
+                for name, stand_in in (("len", _length), ("isinstance", _is_instance)):
+                    stack.enter_context(patched(file, name, vars(file).get(name, stand_in)))
             yield
         running = False
 
@@ -128,7 +131,13 @@ def _files_of(model: nn.Module) -> list[ModuleType]:
     return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "torch"]
 
 
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """In eager, a size is an int."""
+    return isinstance(value, kinds) or (isinstance(value, torch.SymInt) and isinstance(0, kinds))
+
+
 def _length(value: Any) -> Any:
+    """Python's own would turn a symbol into the example's number."""
     return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
 
 

@@ -12,11 +12,12 @@ _FROM_CONFIG = ("return_dict", "output_attentions", "output_hidden_states", "use
 
 
 def keyword_defaults(model: nn.Module) -> dict[str, list[Any]]:
-    """The library's own forward methods take these from the config, when they are left out or None."""
+    """The library's own forward methods take these from the config, when they are left out."""
     if not str(getattr(model.forward, "__module__", "")).startswith("transformers."):
         return {}
     settings = {name: getattr(getattr(model, "config", None), name, None) for name in _FROM_CONFIG}
-    return {name: [None, value] for name, value in settings.items() if isinstance(value, bool)}
+    off = {name: [False, None] for name in ("output_attentions", "output_hidden_states") if settings[name] is False}
+    return {**{name: [value] for name, value in settings.items() if isinstance(value, bool)}, **off}
 
 
 def config_as_json(config: Any) -> Any:
@@ -27,8 +28,8 @@ def config_as_json(config: Any) -> Any:
 
 
 def config_from_json(data: dict[str, Any]) -> Any:
-    """The library's own class; or None, if that is not installed or not known to it."""
-    with contextlib.suppress(ImportError, KeyError):
+    """The library's own class; or None, if that is not installed, or does not take the data."""
+    with contextlib.suppress(Exception):
         import transformers
 
         return transformers.CONFIG_MAPPING[data["model_type"]].from_dict(dict(data))

@@ -14,6 +14,7 @@ from hal.model.context import Context, current_context
 from hal.model.shadow import Slot
 from hal.model.tensors import Strides, laid_out, plain, spec_of, strides_of, view_of
 from hal.model.tree import Builder, Flattener, Node, constant, paths
+from hal.torch_internals import HOOK_TABLES
 
 type_of = attrgetter("shape", "dtype", "device", "layout")
 """A tensor's part of a signature."""
@@ -140,10 +141,14 @@ class Binder:
             self.signature = inspect.signature(model.forward)
         except (TypeError, ValueError):
             self.signature = inspect.signature(lambda *args, **kwargs: None)
-        parameters = self.signature.parameters.items()
-        self.defaults: dict[str, Sequence[Any]] = {
-            **{name: [each.default] for name, each in parameters if type(each.default) in _SIMPLE},
-            **(getattr(type(model), "saved_defaults", None) or keyword_defaults(model)),
+        # A decorator, a hook or the model's own __call__ can tell an argument that is spelt out from one that is not.
+        hidden = has_own_call(model) or bool(vars(model)[HOOK_TABLES[0]])
+        self._implied = {} if hidden else keyword_defaults(model)
+        is_wrapped = hidden or (hasattr(model.forward, "__wrapped__") and not self._implied)
+        kinds = (type(None), bool) if is_wrapped or hasattr(type(model), "saved_defaults") else _SIMPLE
+        declared = {name: [p.default] for name, p in self.signature.parameters.items() if type(p.default) in kinds}
+        self.defaults: dict[str, Sequence[Any]] = getattr(type(model), "saved_defaults", None) or {
+            name: [*declared.get(name, ()), *self._implied.get(name, ())] for name in {**declared, **self._implied}
         }
         """By name, the values that mean the same as leaving an argument out."""
 
@@ -156,14 +161,16 @@ class Binder:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Take a call apart."""
-        self.binding(args, kwargs)
-        kwargs = {name: value for name, value in kwargs.items() if not self._is_default(name, value)}
+        if self._implied:  # Without them the model reads its config, and so the guards follow that.
+            kwargs = {
+                name: value for name, value in kwargs.items() if not _is_among(value, self._implied.get(name, ()))
+            }
         binding, values = self.binding(args, kwargs), (*args, *kwargs.values())
         flattener = Flattener()
         nodes, significant = [], []
         for name, index in zip(binding.names, binding.order):
             nodes.append(flattener.visit(values[index]))
-            if not self._is_default(name, values[index]):
+            if not _is_among(values[index], self.defaults.get(name, ())):
                 significant.append((name, nodes[-1]))
         every = flattener.tensors + [slot.tensor for slot in self._state.values()]
         try:
@@ -207,5 +214,11 @@ class Binder:
         names = tuple(given[index] for index in order)
         return Binding(names, order, frozenset(kwargs))
 
-    def _is_default(self, name: str, value: Any) -> bool:
-        return type(value) in _SIMPLE and constant(value) in map(constant, self.defaults.get(name, ()))
+
+def has_own_call(model: nn.Module) -> bool:
+    """Whether its class overrides `__call__`."""
+    return any("__call__" in vars(cls) for cls in type(model).__mro__ if cls is not nn.Module)
+
+
+def _is_among(value: Any, defaults: Sequence[Any]) -> bool:
+    return type(value) in _SIMPLE and constant(value) in map(constant, defaults)

@@ -43,7 +43,7 @@ class FlatModule(nn.Module):
         result, edits, leaves = invoke(self.model, self._call, tensors)
         if (result, edits) != (spec.result, spec.edits) and not _alike((result, edits), (spec.result, spec.edits)):
             raise CompileError(
-                "the structure of the model's result, or a Python value in it, depends on tensor values",
+                "the structure of the model's result, or a Python value in it, depends on tensor values or sizes",
                 code="data-dependent",
                 help=f"return tensors, and call .item() or .tolist() on them afterwards; {OR_FALL_BACK}",
             )

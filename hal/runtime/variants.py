@@ -127,13 +127,6 @@ class Variants:
             return []
         return list(Padding(buckets, source.binder).every_bucket(self._first))
 
-    def provide_saved_ladders(self) -> None:
-        """Those of an artifact whose native code does not fit are taken up only at a call."""
-        model = self.table.source.model
-        for saved in model.artifact.ladders if isinstance(model, SavedModel) else ():
-            if saved.ladder and saved.ladder.symbolic:
-                self.provide_example(saved.ladder.example)
-
     def make_room(self, count: int) -> None:
         """For this many variants; or raise, if the config itself allows fewer."""
         if count > self.limit and "max_variants" in self.selection.config.model_fields_set:
@@ -229,6 +222,12 @@ class Variants:
             help = "keep a value that changes in a buffer, or apart from the containers that forward reads"
             self.notify([HalWarning(message, code="recompiling", help=help)])
 
+    def _count_exports(self, variant: Variant) -> None:
+        alike = [each for each in self.table.ladders if variant.ladder and each.signature == variant.ladder.signature]
+        if len(alike) == _MANY_CHANGES and self.selection.config.dynamic:
+            message = f"the model has been exported {_MANY_CHANGES} times, as its Python code depends on the sizes"
+            self.notify([HalWarning(message, code="recompiling", help="report.dynamic names the lines")])
+
     def _compile(self, call: Call | None) -> Any:
         source, first = self.table.source, self._first is None
         ladder = call and self.table.ladder(call)
@@ -238,6 +237,7 @@ class Variants:
         if variant is not None:
             variant.report.compilations = self.report.compilations + 1
             self._add(source, variant)
+            self._count_exports(variant)
             if isinstance(source.model, SavedModel) and source.model.artifact.plain and not variant.report.verified:
                 message = f"the artifact's program is not verified: {variant.report.reason}"
                 self.notify([HalWarning(message, code="untrusted", help="check its results yourself")])

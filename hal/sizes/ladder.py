@@ -92,9 +92,12 @@ def shapes_of(call: Call) -> list[Any]:
 
 
 def rows_of(symbolic: SymbolicGraph, buckets: Mapping[str, Sequence[int]]) -> str | None:
-    """The symbol that is split. A bucket is a limit, unless it is the first dimension's."""
-    places = symbolic.domain.places()
-    return next((symbol for symbol in symbolic.rows if symbol not in buckets or places[symbol][1] == 0), None)
+    """The symbol that is split: a batch, which comes first or after a length. A bucket elsewhere is a limit."""
+    for symbol in symbolic.rows:
+        index, dim = symbolic.domain.places()[symbol]
+        if dim == 0 or (dim == 1 and isinstance(symbolic.domain.shapes[index][0], str) and symbol not in buckets):
+            return symbol
+    return None
 
 
 def _steps_up_to(most: int) -> list[int]:

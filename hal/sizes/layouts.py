@@ -39,6 +39,12 @@ def regrouped(factors: Layout, shape: tuple[Size, ...]) -> list[Layout] | set[st
     return layouts
 
 
+def is_multiple(size: Size, symbol: str) -> bool:
+    """Whether it is the symbol times something that does not depend on it."""
+    quotient = _quotient(_polynomial(size), sympy.Symbol(symbol))
+    return quotient is not None and symbol not in symbols_in(str(quotient))
+
+
 def _merged(factors: Sequence[Any]) -> list[Any]:
     """A factor with no padding belongs to the one before it, whose real elements still come first."""
     merged: list[Any] = []

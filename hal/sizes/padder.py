@@ -46,8 +46,9 @@ class Padder:
     graph: fx.Graph
     node: fx.Node
 
-    def __init__(self, values: Values, padded: Collection[str]) -> None:
-        self._values, self._padded = values, set(padded)
+    def __init__(self, values: Values, padded: Collection[str], related: Sequence[set[str]]) -> None:
+        """`related` has the symbols of each constraint that is on several."""
+        self._values, self._padded, self._related = values, set(padded), related
         self.mixed: set[str] = set()
         """The symbols along which one element's result depends on others, or on its position."""
         self.layouts: dict[fx.Node, dict[Size, Layout]] = {}
@@ -203,14 +204,22 @@ class Padder:
         return None
 
     def _inherit_layouts(self, operands: Sequence[fx.Node]) -> None:
-        """Dimensions of one extent may meet in the operator, so they must be laid out alike."""
+        """Dimensions of one size may meet in the operator, so they must be laid out alike."""
         merged = {size: layout for x in operands for size, layout in self._layouts(x).items()}
         self.layouts[self.node] = {size: merged[size] for size in _flat(self.node.meta["sizes"]) if size in merged}
         for size, layout in merged.items():
             for x in (self.node, *operands):
                 others = [] if is_number(x) else filter(self.is_padded, _flat(x.meta.get("sizes")))
-                if any(self.extent(o) == self.extent(size) and self._layouts(x).get(o) != layout for o in others):
+                if any(self._may_be_equal(o, size) and self._layouts(x).get(o) != layout for o in others):
                     self.refuse(*layout[1:])
+
+    def _may_be_equal(self, first: Size, second: Size) -> bool:
+        """Always, that is, and not just at these sizes."""
+        if self.extent(first) != self.extent(second):
+            return False
+        elsewhere = {symbol: 1009 * index + 997 for index, symbol in enumerate(self._values)}
+        tied = any(symbols & symbols_in(first) and symbols & symbols_in(second) for symbols in self._related)
+        return tied or bool(evaluate(first, elsewhere) == evaluate(second, elsewhere))
 
     def _layouts(self, x: fx.Node) -> dict[Size, Layout]:
         return self.layouts.get(x, {})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Collection, Mapping
 
-from hal.model.sizes import Domain, Size, Values, symbols_in
+from hal.model.sizes import Constraint, Domain, Size, Values, symbols_in
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class SymbolicGraph:
-    """All but `graph` is plain data, so that an artifact can use it without the analysis."""
+    """An artifact stores what the analysis found, so that loading it needs none."""
 
     graph: Graph
     domain: Domain
@@ -33,36 +33,44 @@ class SymbolicGraph:
 
     def at(self, values: Values, padded: Collection[str] = ()) -> Graph:
         """A graph of fixed shapes. With `padded` symbols, it has a further input for each real length that it needs."""
-        return _padded(self.graph, values, padded)[0]
+        return _padded(self.graph, self.domain, values, padded)[0]
 
 
 def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> SymbolicGraph:
     """For a graph that was restored from its stored form."""
     from hal.graph import describe
+    from hal.sizes.layouts import is_multiple
     from hal.sizes.padder import Shows, shape_of
 
     exact: dict[str, str] = {}
     while True:
         try:
-            mixed = _padded(graph, example, example.keys() - exact.keys())[1].mixed
+            mixed = _padded(graph, domain, example, example.keys() - exact.keys())[1].mixed
             break
         except Shows as shows:
             where = "a result" if shows.node.op == "output" else str(describe(shows.node))
             exact.update(dict.fromkeys(shows.symbols, where))
     nodes = list(graph.module.graph.nodes)
     extents = {size for node in nodes for size in shape_of(node) if isinstance(size, str)}
-    results: Any = nodes[-1].args[0]
+    outputs: Any = nodes[-1].args[0]
+    results = tuple(map(shape_of, outputs))
     derived = [size for shape in domain.shapes for size in shape if size not in example]
-    tied = [each.text for each in domain.constraints if "==" in each.text and len(symbols_in(each.text)) > 1]
-    joined = {*mixed, *exact, *symbols_in(*derived, *tied)}
+    uneven = {s for shape in results for size in shape for s in symbols_in(size) if not is_multiple(size, s)}
+    equal = symbols_in(*(each.text for each in _relations(domain) if "==" in each.text))
+    joined = {*mixed, *exact, *symbols_in(*derived), *uneven, *equal}
     rows = tuple(symbol for symbol in example if may_split and symbol not in joined)
-    return SymbolicGraph(graph, domain, example, tuple(map(shape_of, results)), tuple(sorted(extents)), exact, rows)
+    return SymbolicGraph(graph, domain, example, results, tuple(sorted(extents)), exact, rows)
 
 
-def _padded(graph: Graph, values: Values, padded: Collection[str]) -> tuple[Graph, Padder]:
+def _relations(domain: Domain) -> list[Constraint]:
+    """The constraints between symbols."""
+    return [each for each in domain.constraints if len(symbols_in(each.text)) > 1]
+
+
+def _padded(graph: Graph, domain: Domain, values: Values, padded: Collection[str]) -> tuple[Graph, Padder]:
     from hal.graph.specializing import specialized
     from hal.sizes.padder import Padder
     from hal.sizes.rules import rule_for
 
-    padder = Padder(values, padded)
+    padder = Padder(values, padded, [symbols_in(each.text) for each in _relations(domain)])
     return specialized(graph, values, lambda nodes: padder.run(nodes, rule_for)), padder

@@ -89,10 +89,7 @@ class Artifact:
     @cached_property
     def processor(self) -> Any:
         """The tokenizer or processor that was saved with the model, if any was."""
-        if self.plain and self.processor_files:
-            message = "with native=False an artifact builds only plain data, and so no tokenizer or processor"
-            raise ArtifactError(message, code="untrusted", help="pass trust=True if you trust its source")
-        return processor_from(self.processor_files) if self.processor_files else None
+        return processor_from(self.processor_files) if self.processor_files and not self.plain else None
 
     def native_ladders(self) -> list[Ladder]:
         """Those whose graphs are for the backend and precision of its native code."""
@@ -160,6 +157,7 @@ class Artifact:
             return found
         limits = [describe_sizes(saved.ladder) for saved, _ in self._ladders_for(call) if saved.ladder]
         notes = [f"{name}: {text}" for sizes in limits[:2] for name, text in sizes.items()]
+        notes += ["no size may be 0"] * bool(notes and any(0 in tensor.shape for tensor in call.tensors))
         taken = [saved.record.report.get("inputs", {}) for saved in self._by_signature if saved.graph is not None]
         given, *others = (", ".join(map("{0[0]}={0[1]}".format, t.items())) for t in (call.describe(), *taken[:8]))
         help = "call the model with these too" + ("" if self.ladders else ", or compile it with dynamic=True,")

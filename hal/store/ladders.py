@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from hal.model.calls import Call
 from hal.model.results import ResultSpec
-from hal.model.sizes import Constraint, Domain
+from hal.model.sizes import Constraint, Domain, symbols_in
 from hal.sizes.ladder import Ladder
 from hal.sizes.rungs import Rung
 from hal.sizes.symbolic import SymbolicGraph
@@ -25,8 +25,11 @@ def decode_ladder(record: LadderRecord, example: Call, results: ResultSpec, grap
     sizes, symbolic = record.sizes, None
     if sizes is not None:
         domain = Domain(sizes.shapes, tuple(Constraint(*each) for each in sizes.constraints), sizes.fixed)
-        if list(domain.places()) != list(sizes.example) or len(domain.shapes) != len(example.tensors):
-            raise ValueError("its symbolic sizes do not fit its inputs")
+        texts = [size for part in (*sizes.shapes, *sizes.results, sizes.extents, sizes.rows) for size in part]
+        known = symbols_in(*texts, *(each.text for each in domain.constraints)) <= sizes.example.keys()
+        counts = (len(sizes.shapes), len(sizes.results)) == (len(example.tensors), len(results.names))
+        if graph is None or not known or not counts or list(domain.places()) != list(sizes.example):
+            raise ValueError("its symbolic sizes do not fit its graph")
         symbolic = SymbolicGraph(graph, domain, **{name: getattr(sizes, name) for name in _AS_THEY_ARE})
     return Ladder(example, results, record.mode, symbolic, record.buckets, record.why, any_size=record.any_size)
 

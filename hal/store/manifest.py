@@ -177,7 +177,7 @@ class LadderRecord(VariantRecord):
 
     mode: Literal["symbolic", "padded", "exact", "static"]
     sizes: Optional[SizesRecord]
-    buckets: Dict[str, List[Index]]
+    buckets: Dict[str, Annotated[List[Index], Field(min_length=1)]]
     why: str
     any_size: bool
     foreign: bool = False

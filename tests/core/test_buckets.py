@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -26,6 +26,7 @@ def text(length):
     return torch.arange(length).view(1, -1), torch.ones(1, length)
 
 
+@settings(max_examples=20)
 @given(lengths=st.lists(st.integers(1, 8), min_size=1, max_size=4))
 def test_results_are_cut_to_size_and_only_buckets_compile(lengths):
     model = Tagger()

@@ -1,6 +1,8 @@
 """The model's own methods, with forward compiled."""
 
+import copy
 import functools
+import gc
 import threading
 
 import pytest
@@ -75,6 +77,20 @@ class Model(Base):
     def partly(self, x):
         return self(x) + self.layer(x)
 
+    def tied(self, x):
+        return self(x) @ self.layer.weight.T.T
+
+    def stream_skips_forward(self, x, compiled=False):
+        yield self(x) if compiled else self.layer(x)
+
+    def by_class(self, x):
+        return type(self).forward(self, x)
+
+    def copy(self):
+        return copy.deepcopy(self)
+
+    by_partial = functools.partialmethod(by_forward)
+
     def skips_forward(self, x):
         return self.layer(x) if isinstance(self, Base) else None
 
@@ -83,7 +99,9 @@ class Model(Base):
 
 
 @pytest.mark.filterwarnings("error::hal.HalWarning")
-@pytest.mark.parametrize("name", ["encode", "by_forward", "by_rows", "by_helper", "by_name", "by_thread", "stream"])
+@pytest.mark.parametrize(
+    "name", ["encode", "by_forward", "by_rows", "by_helper", "by_name", "by_thread", "by_class", "by_partial", "stream"]
+)
 def test_a_method_runs_with_forward_compiled(name, traced):
     model = Model()
     fast = hal.compile(model, backend=traced)
@@ -104,16 +122,47 @@ def test_what_it_sets_is_set_on_the_model_which_stays_uncompiled(traced):
 def test_one_that_reaches_no_compiled_code_raises(traced):
     fast = hal.compile(Model(), backend=traced)
     assert not hasattr(fast, "skips_forward")
-    for name in ("skips_forward", "skips_forward_unseen"):
+    for name in ("skips_forward", "skips_forward_unseen", "stream_skips_forward"):
         with pytest.raises(hal.HalError, match="uncompiled model") as raised:
-            getattr(fast, name)(X)
+            list(getattr(fast, name)(X))
         assert raised.value.code == "uncompiled-method"
 
 
-def test_weights_that_it_uses_outside_forward_are_reported(traced):
+@pytest.mark.parametrize("name", ["partly", "tied"])
+def test_weights_that_it_uses_outside_forward_are_reported(name, traced):
     model = Model()
-    with pytest.warns(hal.HalWarning, match="outside forward, in PyTorch: linear"):
-        assert_close(hal.compile(model, backend=traced).partly(X), model.partly(X))
+    with pytest.warns(hal.HalWarning, match="outside forward, in PyTorch"):
+        assert_close(getattr(hal.compile(model, backend=traced), name)(X), getattr(model, name)(X))
+
+
+def test_the_model_s_class_cannot_tell(traced):
+    events = []
+
+    class Registered(Model):
+        def __init_subclass__(cls, key):
+            events.append(key)
+
+        def __del__(self):
+            self.calls = "deleted"
+
+    model = Registered()
+    fast = hal.compile(model, backend=traced)
+    fast.encode(X)
+    gc.collect()
+    assert (events, model.calls) == ([], 1)
+    assert type(fast.copy()) is Registered
+
+
+def test_forward_is_not_taken_for_a_call_that_does_more(traced):
+    class Doubling(Model):
+        def __call__(self, x):
+            return super().__call__(x) * 2
+
+    model = Doubling()
+    fast = hal.compile(model, backend=traced)
+    assert_close(fast.encode(X), model.encode(X))
+    with pytest.raises(hal.HalError, match="calls forward directly"):
+        fast.by_forward(X)
 
 
 def test_the_model_s_hooks_run_once_and_never_where_eager_would_skip_them(traced):

@@ -1,6 +1,7 @@
 """One capture, and few compilations, for any size."""
 
 import gc
+import math
 import random
 import threading
 import tracemalloc
@@ -105,6 +106,9 @@ BRANCHES = {
     "at 1": lambda self, x: x * 2 if x.shape[1] == 1 else x + 0,
     "at 1, for rare values": lambda self, x: x.clamp(max=1000) if x.shape[1] == 1 else x + 0,
     "at 1, by a bound": lambda self, x: x.clamp(max=1000 if x.shape[1] == 1 else 5000),
+    "at 1, in a large batch": lambda self, x: x * 2 if x.shape[1] == 1 and x.shape[0] > 2 else x + 1,
+    "at a derived 1": lambda self, x: x * 2 if x[:, ::3].shape[1] == 1 and x.shape[1] > 2 else x + 1,
+    "by type": lambda self, x: x * 2 if isinstance(x.shape[1], int) and x.shape[1] > 5 else x + 1,
     "at 1 and 1": lambda self, x: x + (x.shape == (1, 1)),
     "passing through at 1": lambda self, x: x if x.shape[0] == 1 else x - x.mean(0),
     "a squeeze": lambda self, x: x.squeeze() + 1,
@@ -124,6 +128,24 @@ def test_python_that_depends_on_sizes_is_followed(name, graphs):
         for shape in [(2, 5), (1, 1), (3, 1), (1, 8), (2, 6), (2, 3)]:
             x = torch.rand(shape) + 2000
             assert_close(fast(x), model(x))
+
+
+def test_what_only_size_1_reads_is_followed_when_it_changes(graphs):
+    def forward(self, x):
+        return x * 2 if x.shape[1] == 1 and self.flag else [self.first, self.second][bool(x.shape[0] == 1)](x)
+
+    model = Parts(forward, flag=False, first=nn.LayerNorm(4), second=nn.LayerNorm(4))
+    fast = hal.compile(model, backend=graphs, dynamic=True, inputs=torch.randn(2, 6, 4))
+    model.flag = True
+    nn.init.normal_(model.second.weight)
+    check(fast, model, (2, 1, 4), (1, 6, 4))
+
+
+def test_a_size_that_is_exported_again_and_again_is_warned_of(graphs):
+    fast = hal.compile(Parts(lambda self, x: x / math.sqrt(len(x))), backend=graphs, dynamic=True)
+    with pytest.warns(hal.HalWarning, match="exported 8 times"):
+        for size in range(2, 10):
+            assert_close(fast(torch.ones(size)), torch.ones(size) / size**0.5)
 
 
 def test_the_report_says_what_fixes_or_limits_a_dimension(graphs):

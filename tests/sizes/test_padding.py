@@ -54,6 +54,8 @@ PADDED = {
     "last element": lambda x: (x[:, -1], x[-1], x[:, -1:], x[:, x.shape[1] // 2 :], x[:, ::2], x[:, :1]),
     "batch statistics": lambda x: ((x - x.mean(0)) / (x.var(0, correction=0) + 1), torch.var_mean(x, (0, 1, 2))),
     "positions": lambda x: (x * positions(x)[:, None], x + torch.arange(len(x))[:, None, None]),
+    "row numbers that are indexed": lambda x: x[:, 0, 0] + torch.arange(len(x))[torch.arange(len(x))],
+    "a row more": lambda x: (x + 1, x.new_zeros(x.shape[0] + 1)),
     "lengths as values": lambda x: (torch.full((2,), x.shape[1]), x.shape[0] - x, positions(x) < x.shape[1] - 1),
     "rows meet": lambda x: (x[:, 0] @ x[:, 0].T, x.transpose(1, 2) @ x, x - x[:1]),
     "joining": lambda x: (torch.cat([x, x + 1, x[:, :1]], 1), torch.cat([x, x]), F.pad(x, (0, 0, 1, 2), value=3)),
@@ -120,6 +122,7 @@ def test_where_padding_could_show_each_size_is_compiled(name, graphs):
     check_drawn_sizes(model, fast, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["maximum", "mean", "softmax", "flip", "last element", "batch statistics"])
 def test_nor_does_it_show_in_compiled_code(name):
     model = spoilt(PADDED[name])
@@ -140,6 +143,15 @@ def test_padding_that_only_rare_values_would_reveal_does_not_show(graphs):
     fast = hal.compile(model, backend=graphs, dynamic=True, inputs=torch.randn(2, 5))
     x = torch.full((2, 7), 12345.0)
     assert_close(fast(x), x[:, :1])
+
+
+def test_sizes_that_are_equal_by_chance_are_still_padded(graphs):
+    model = Parts(lambda self, x, keys: (x.flatten(0, 1) @ keys.T).view(*x.shape[:2], -1).amax(1))
+    fast = hal.compile(model, backend=graphs, dynamic=True)
+    for batch, length, count in [(4, 8, 32), (4, 7, 30), (8, 5, 17)]:
+        inputs = torch.randn(batch, length, WIDTH), torch.randn(count, WIDTH)
+        assert_close(fast(*inputs), model(*inputs))
+    assert fast.report.compilations == 1
 
 
 def test_an_index_into_the_padding_is_refused_as_in_eager(graphs):

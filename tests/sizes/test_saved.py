@@ -1,6 +1,7 @@
 """An artifact with a symbolic graph, and what it keeps to stand in for its model."""
 
 import dataclasses
+import functools
 import json
 import pickle
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.testing import assert_close
 import hal
 from hal.store.manifest import checksum
 from support.commands import run_hal, run_python
-from support.models import Parts
+from support.models import Parts, tiny_bert
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "model", "the", "call", "one"]
 
@@ -88,14 +89,32 @@ def test_buckets_that_split_do_so_in_an_artifact(graphs, tmp_path):
     assert_close(hal.load(tmp_path / "saved")(x), model(x))
 
 
-def test_a_size_that_is_not_arithmetic_is_refused(graphs, tmp_path):
+@pytest.mark.parametrize("edit", [{"constraints": [["().__class__", ""]]}, {"extents": ["s9"]}, {"results": []}])
+def test_sizes_that_make_no_sense_are_refused(edit, graphs, tmp_path):
     hal.compile(limited(), backend=graphs, dynamic=True, inputs=torch.randn(1, 7)).save(tmp_path / "saved")
     manifest = tmp_path / "saved" / "manifest.json"
     document = json.loads(manifest.read_text())
-    document["ladders"][0]["sizes"]["constraints"] = [["().__class__", ""]]
+    document["ladders"][0]["sizes"].update(edit)
     manifest.write_text(json.dumps({**document, "checksum": checksum(document)}))
     with pytest.raises(hal.ArtifactError, match="damaged"):
         hal.load(tmp_path / "saved", native=False)
+
+
+def test_an_artifact_whose_code_does_not_fit_compiles_ahead(graphs, tmp_path):
+    model, buckets = Parts(lambda self, x: x * 2), {"dims": {"x": 1}, "sizes": [4, 8]}
+    for config, up_to, count in [({"buckets": buckets}, None, 2), ({"dynamic": {"x": 1}}, {"x": (1, 8)}, 4)]:
+        hal.compile(model, backend=graphs, inputs=torch.ones(1, 3), **config).save(tmp_path / "saved")
+        loaded = hal.load(tmp_path / "saved")
+        loaded.precompile(up_to)
+        assert loaded.report.compilations == count
+        assert_close(loaded(torch.ones(1, 7)), torch.full((1, 7), 2.0))
+        assert loaded.report.compilations == count
+
+
+def test_a_report_that_an_earlier_release_pickled_has_every_field():
+    report = hal.Report("mhlo", "cpu")
+    del report.dynamic, report.fallback_reasons
+    assert pickle.loads(pickle.dumps(report)) == hal.Report("mhlo", "cpu")
 
 
 def test_version_3_opens():
@@ -121,6 +140,26 @@ def test_a_keyword_at_its_default_is_no_new_signature(graphs, tmp_path):
     assert fast.report.compilations == 3
 
 
+def test_a_default_that_other_code_can_tell_from_no_argument_is_passed_on(graphs):
+    def with_own_default(forward):
+        return functools.wraps(forward)(lambda self, x, **kwargs: forward(self, x, **{"scale": 5, **kwargs}))
+
+    class Model(nn.Module):
+        @with_own_default
+        def forward(self, x, scale=1):
+            return x * scale
+
+    fast = hal.compile(Model().eval(), backend=graphs)
+    assert [fast(torch.ones(()), scale=1), fast(torch.ones(()))] == [1, 5]
+    model, ids = tiny_bert(), torch.ones(1, 3).long()
+    model.config.output_hidden_states = True
+    fast = hal.compile(model, backend=graphs)
+    for value in (True, None):
+        assert fast(ids, output_hidden_states=value).keys() == model(ids, output_hidden_states=value).keys()
+    model.config.output_hidden_states = False
+    assert fast(ids).hidden_states is None
+
+
 def test_a_plain_config_is_kept_if_it_has_json(graphs, tmp_path):
     @dataclasses.dataclass
     class Settings:
@@ -137,7 +176,7 @@ def test_a_plain_config_is_kept_if_it_has_json(graphs, tmp_path):
         assert not hasattr(loaded, "tokenizer")
 
 
-@pytest.mark.parametrize("flags", [["--dynamic", "--up-to", "input_ids=1,2"], []])
+@pytest.mark.parametrize("flags", [pytest.param(["--dynamic", "--up-to", "input_ids=1,2"], marks=pytest.mark.slow), []])
 def test_a_checkpoint_s_artifact_takes_its_tokenizer_s_output_and_text(flags, checkpoint, tmp_path, capfd):
     saved, texts = tmp_path / "saved", ["a model", "the one call"] if flags else ["a model"]
     report = run_hal(capfd, "compile", checkpoint, *flags, "-o", saved, "--json").json
@@ -152,9 +191,11 @@ def test_a_checkpoint_s_artifact_takes_its_tokenizer_s_output_and_text(flags, ch
     assert_close(torch.tensor(shown["first_values"]), expected.flatten(), atol=1e-5, rtol=1e-4)
     error = run_hal(capfd, "run", saved, "a " * 600, "--json").json["error"]
     assert error["type"] == "InputError" and "602" in error["message"]
-    with pytest.raises(hal.ArtifactError, match="plain data"):
-        hal.load(saved, native=False).tokenizer  # noqa: B018
+    assert not hasattr(hal.load(saved, native=False), "tokenizer")
     if flags:
+        fresh = hal.load(saved)
+        fresh(inputs.input_ids[:1, :2], inputs.attention_mask[:1, :2])
+        assert fresh.report.compilations == 0 and report["compilations"] == 6
         classify = transformers.pipeline("text-classification", model=loaded, tokenizer=loaded.tokenizer)
         assert classify(texts[0])[0]["score"] == pytest.approx(expected[0].softmax(0).max().item(), abs=1e-5)
 
@@ -164,6 +205,7 @@ def test_text_is_refused_without_a_tokenizer(graphs, tmp_path, capfd):
     assert "takes no text" in run_hal(capfd, "run", tmp_path / "saved", "hello").err
 
 
+@pytest.mark.slow
 def test_native_code_for_a_rung_loads_without_the_tracer(tmp_path):
     model = limited()
     hal.compile(model, dynamic=True, inputs=torch.randn(1, 7)).save(tmp_path / "saved")

@@ -10,7 +10,7 @@ from hal.sizes.rules import indexing, layers, reductions, shapes
 from hal.sizes.rules.elementwise import elementwise
 from hal.sizes.rules.table import RULES
 
-__all__ = ["indexing", "layers", "reductions", "rule_for", "shapes"]
+__all__ = ["indexing", "layers", "reductions", "rule_for", "shapes"]  # Importing a module enters its rules.
 
 
 def rule_for(node: fx.Node) -> Rule | None:

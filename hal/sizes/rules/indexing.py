@@ -34,6 +34,7 @@ def gather(p: Padder, x: fx.Node, dim: int, index: fx.Node, **kwargs: Any) -> No
 @rule(aten.index.Tensor)
 def index(p: Padder, x: fx.Node, indices: Sequence[fx.Node | None]) -> None:
     safe = list(indices)
+    p.mixed |= symbols_in(p.counts.get(x))
     for dim, each in enumerate(indices):
         if each is not None and each.meta["val"].dtype in (torch.bool, torch.uint8):
             p.refuse(*shape_of(x), *shape_of(each))
