@@ -9,9 +9,8 @@ from typing import Any, Sequence
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hal.model.frames import is_model_code
 from hal.torch_internals import tree_flatten
-
-_NOT_THE_MODEL = {"torch", "hal", "sympy", "numpy", *getattr(sys, "stdlib_module_names", ())}
 
 
 class Path(TorchFunctionMode):
@@ -46,7 +45,7 @@ class Path(TorchFunctionMode):
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "call":
-            if str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_MODEL:
+            if not is_model_code(frame):
                 return None
             frame.f_trace_opcodes = True
         self.instructions.add((frame.f_code, frame.f_lasti))

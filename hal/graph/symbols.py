@@ -5,17 +5,15 @@ from __future__ import annotations
 import inspect
 import os
 import re
-import sys
-from contextlib import ExitStack, contextmanager
-from types import ModuleType
+from contextlib import contextmanager
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, fx, nn
 
 from hal.errors import ArtifactError
+from hal.graph.python_on_sizes import sizes_as_numbers
 from hal.model.frames import source_at
-from hal.model.isolation import patched
 from hal.model.sizes import Constraint, Domain, parsed
 from hal.torch_internals import as_python, assume, expression_of, scalar_assertion, size_hint, watch_size_guards
 
@@ -88,10 +86,7 @@ class Symbols:
             self._guards.append(_Guard(expression, place, not running or in_torch()))
 
         self._updated = watch_size_guards(next(iter(sizes.values())), note)
-        with ExitStack() as stack:
-            for file in _files_of(model):
-                for name, stand_in in (("len", _length), ("isinstance", _is_instance)):
-                    stack.enter_context(patched(file, name, vars(file).get(name, stand_in)))
+        with sizes_as_numbers(model):
             yield
         running = False
 
@@ -121,24 +116,6 @@ class Symbols:
             tied |= guard.expression.free_symbols if tied & guard.expression.free_symbols else set()
         causes = [g for g in equalities if tied & g.expression.free_symbols and len(g.expression.free_symbols) == 1]
         return next((guard.place for guard in causes if guard.place), "")
-
-
-def _files_of(model: nn.Module) -> list[ModuleType]:
-    """Those outside torch that define its classes, and the functions that it holds."""
-    functions = [value for module in model.modules() for value in vars(module).values() if inspect.isfunction(value)]
-    classes = [cls for module in model.modules() for cls in type(module).__mro__[:-1]]
-    names = {each.__module__ for each in (*classes, *functions)}
-    return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "torch"]
-
-
-def _is_instance(value: Any, kinds: Any) -> bool:
-    """In eager, a size is an int."""
-    return isinstance(value, kinds) or (isinstance(value, torch.SymInt) and isinstance(0, kinds))
-
-
-def _length(value: Any) -> Any:
-    """Python's own would turn a symbol into the example's number."""
-    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
 
 
 def _take_assertions(module: fx.GraphModule) -> list[_Guard]:

@@ -7,6 +7,7 @@ import itertools
 import linecache
 import os
 import re
+import sys
 import traceback
 from types import FrameType
 from typing import Iterable, Sequence
@@ -23,6 +24,7 @@ _MACHINERY = (
     contextlib.__file__,
     "<eval_with_key>",
 )
+_LIBRARIES = {"torch", "hal", "sympy", "numpy", *getattr(sys, "stdlib_module_names", ())}
 
 
 def source_of(error: BaseException) -> str:
@@ -53,6 +55,11 @@ def model_callers(frame: FrameType) -> list[FrameType]:
     stack = (each for each, _ in traceback.walk_stack(frame))
     inside = itertools.takewhile(lambda each: each.f_code.co_filename != _FLAT_MODULE, stack)
     return [each for each in inside if not each.f_code.co_filename.startswith(_MACHINERY)]
+
+
+def is_model_code(frame: FrameType) -> bool:
+    """Whether it runs neither hal nor torch, nor a library that they use."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
 def _innermost(frames: Iterable[tuple[str, int]]) -> str:

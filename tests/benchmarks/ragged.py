@@ -1,4 +1,4 @@
-"""Ragged inputs under dynamic=True: `ragged.py encode`, `predict`, `new-size` or `memory`."""
+"""Ragged inputs under dynamic=True: `ragged.py encode`, `predict`, `new-size [BACKEND [FIRST_SHAPE]]` or `memory`."""
 
 import gc
 import random
@@ -62,9 +62,20 @@ def tokens(batch, length):
     return {"input_ids": torch.randint(1000, 2000, (batch, length)), "attention_mask": torch.ones(batch, length).long()}
 
 
-def new_size(backend="mhlo"):
+def new_size(backend="mhlo", first="1,128"):
     fast, seconds = hal.compile(load_pretrained(ENCODER, False), backend=backend, dynamic=True, cache=False), []
-    for shape in [(1, 128), (1, 9), (2, 24), (3, 60), (1, 200), (4, 16), (4, 50), (8, 90), (16, 30), (32, 200)]:
+    for shape in [
+        tuple(map(int, first.split(","))),
+        (1, 9),
+        (2, 24),
+        (3, 60),
+        (1, 200),
+        (4, 16),
+        (4, 50),
+        (8, 90),
+        (16, 30),
+        (32, 200),
+    ]:
         before, started = fast.report.compilations, time.perf_counter()
         fast(**tokens(*shape))
         first = time.perf_counter()

@@ -109,6 +109,7 @@ BRANCHES = {
     "at 1, in a large batch": lambda self, x: x * 2 if x.shape[1] == 1 and x.shape[0] > 2 else x + 1,
     "at a derived 1": lambda self, x: x * 2 if x[:, ::3].shape[1] == 1 and x.shape[1] > 2 else x + 1,
     "by type": lambda self, x: x * 2 if isinstance(x.shape[1], int) and x.shape[1] > 5 else x + 1,
+    "by text": lambda self, x: x * {"size 6": 2}.get(f"size {x.shape[1]}", 1),
     "at 1 and 1": lambda self, x: x + (x.shape == (1, 1)),
     "passing through at 1": lambda self, x: x if x.shape[0] == 1 else x - x.mean(0),
     "a squeeze": lambda self, x: x.squeeze() + 1,
@@ -151,6 +152,7 @@ def test_a_size_that_is_exported_again_and_again_is_warned_of(graphs):
 def test_the_report_says_what_fixes_or_limits_a_dimension(graphs):
     def forward(self, x):
         assert x.shape[1] % 3 == 0
+        torch._assert(x.dim() == 3, f"a message does not fix {x.shape}")
         return self.layer(x + self.table[: x.shape[1]])
 
     model = Parts(forward, layer=nn.Linear(4, 2), table=torch.randn(21, 4))

@@ -1,0 +1,64 @@
+"""Python's own functions on a symbolic size, made to act as they do on eager's numbers."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+import re
+import sys
+from contextlib import ExitStack, contextmanager
+from types import FrameType, ModuleType
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from hal.model.frames import is_model_code
+from hal.model.isolation import patched
+
+_FOR_PEOPLE = re.compile("(?i)assert|check|warn|logg|print|error")
+_ENDS_A_STATEMENT = ("POP_", "STORE_", "RETURN_")
+
+
+@contextmanager
+def sizes_as_numbers(model: nn.Module) -> Iterator[None]:
+    """Around a traced forward."""
+    symbolic_text = torch.SymInt.__repr__
+
+    def text(size: torch.SymInt) -> str:
+        """Code may branch on it, as on a dictionary's key. That fixes the size, which a message need not."""
+        caller = sys._getframe(1)
+        return repr(int(size)) if is_model_code(caller) and not _is_message(caller) else symbolic_text(size)
+
+    with ExitStack() as stack:
+        stack.enter_context(patched(torch.SymInt, "__repr__", text))
+        for file in _files_of(model):
+            for name, stand_in in (("len", _length), ("isinstance", _is_instance)):
+                stack.enter_context(patched(file, name, vars(file).get(name, stand_in)))
+        yield
+
+
+def _is_message(frame: FrameType) -> bool:
+    """By the functions that the statement has named so far."""
+    earlier = [each for each in dis.get_instructions(frame.f_code) if each.offset < frame.f_lasti]
+    statement = itertools.takewhile(lambda each: not each.opname.startswith(_ENDS_A_STATEMENT), reversed(earlier))
+    names = (each.argval for each in statement if each.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"))
+    return any(map(_FOR_PEOPLE.search, names))
+
+
+def _files_of(model: nn.Module) -> list[ModuleType]:
+    """Those outside torch that define its classes, and the functions that it holds."""
+    functions = [value for module in model.modules() for value in vars(module).values() if inspect.isfunction(value)]
+    classes = [cls for module in model.modules() for cls in type(module).__mro__[:-1]]
+    names = {each.__module__ for each in (*classes, *functions)}
+    return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "torch"]
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    return isinstance(value, kinds) or (isinstance(value, torch.SymInt) and isinstance(0, kinds))
+
+
+def _length(value: Any) -> Any:
+    """Python's own would turn a symbol into the example's number."""
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
