@@ -9,7 +9,7 @@ import re
 import sys
 from contextlib import ExitStack, contextmanager
 from types import FrameType, ModuleType
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ _ENDS_A_STATEMENT = ("POP_", "STORE_", "RETURN_")
 @contextmanager
 def sizes_as_numbers(model: nn.Module) -> Iterator[None]:
     """Around a traced forward."""
-    symbolic_text = torch.SymInt.__repr__
+    symbolic_text: Callable[[torch.SymInt], str] = torch.SymInt.__repr__
 
     def text(size: torch.SymInt) -> str:
         """Code may branch on it, as on a dictionary's key. That fixes the size, which a message need not."""

@@ -17,6 +17,7 @@ from hal_mhlo.executable import MhloExecutable
 
 ENCODER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 WORDS = ["the", "cat", "model", "water", "runs", "on", "a", "small", "machine", "and", "gives", "answers"]
+LATER_SHAPES = [(1, 9), (2, 24), (3, 60), (1, 200), (4, 16), (4, 50), (8, 90), (16, 30), (32, 200)]
 
 
 def arithmetic(config, batch, length):
@@ -64,23 +65,12 @@ def tokens(batch, length):
 
 def new_size(backend="mhlo", first="1,128"):
     fast, seconds = hal.compile(load_pretrained(ENCODER, False), backend=backend, dynamic=True, cache=False), []
-    for shape in [
-        tuple(map(int, first.split(","))),
-        (1, 9),
-        (2, 24),
-        (3, 60),
-        (1, 200),
-        (4, 16),
-        (4, 50),
-        (8, 90),
-        (16, 30),
-        (32, 200),
-    ]:
+    for shape in [tuple(map(int, first.split(","))), *LATER_SHAPES]:
         before, started = fast.report.compilations, time.perf_counter()
         fast(**tokens(*shape))
-        first = time.perf_counter()
+        ended = time.perf_counter()
         fast(**tokens(*shape))
-        seconds.append(2 * first - started - time.perf_counter())  # Less the call itself.
+        seconds.append(2 * ended - started - time.perf_counter())  # Less the call itself.
         compiled = fast.report.compilations - before
         print(f"{shape}: {compiled} compilation, {seconds[-1]:.2f} s, {seconds[-1] / seconds[0]:.2f} of the first")
     print(f"median {statistics.median(seconds[1:]) / seconds[0]:.2f}")
