@@ -17,6 +17,21 @@ def test_inductor_compiles_each_variant_and_takes_new_weights():
     assert counters["stats"]["unique_graphs"] == before + 2
 
 
+@pytest.mark.slow
+def test_inductor_takes_new_sizes_without_building_again():
+    from torch._dynamo.utils import counters
+
+    model = mlp()
+    compiled = hal.compile(model, backend="torch", options={"compiler": "inductor"}, dynamic=True)
+    compiled(torch.randn(2, 4))
+    before = counters["stats"]["unique_graphs"]
+    for batch in (1, 3, 7, 20):
+        x = torch.randn(batch, 4)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert compiled.report.route == "inductor"
+    assert counters["stats"]["unique_graphs"] == before
+
+
 def test_inductor_without_a_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(hal.UnavailableError, match="no-such-compiler"):
