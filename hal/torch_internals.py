@@ -161,6 +161,28 @@ def fake_tensors() -> tuple[Any, Any]:
     return FakeTensor, FakeTensorMode
 
 
+def is_traced_without_value(tensor: Tensor) -> bool:
+    """Whether it is a fake tensor, and not one of the small constants whose values the tracer follows."""
+    return type(tensor) is fake_tensors()[0] and vars(tensor).get("constant") is None
+
+
+class Placeholder(Tensor):
+    """Passes for a tensor in Python, and has neither a shape nor values. No operator takes it."""
+
+    number: int
+    traced: Tensor | None = None
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, number: int) -> Placeholder:
+        made: Placeholder = Tensor._make_wrapper_subclass(cls, (0,))
+        made.number = number
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *rest: Any, **more: Any) -> Any:  # type: ignore[override]
+        raise TypeError(f"{op} was given a placeholder")
+
+
 def assume(condition: Any) -> None:
     """Tell the tracer a fact about symbolic sizes."""
     torch._check(condition)

@@ -198,9 +198,9 @@ class _Ownership:
     def __init__(self, plugin: Plugin, executable: Executable) -> None:
         self._plugin, self._executable = plugin, executable
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # At exit, globals may be gone.
         try:
-            if not sys.is_finalizing():
+            if not is_finalizing():
                 self._executable.close()
         except Exception as error:  # Closing often follows another error, which this must not hide.
             log.warning("%s", self._plugin.translate(error, ExecutionError, "close"))

@@ -17,12 +17,15 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from hal import torch_internals
-from hal.errors import OR_FALL_BACK, CompileError, HalError, UnavailableError, summarize
+from hal.errors import OR_FALL_BACK, CompileError, CompileTimeoutError, HalError, UnavailableError, summarize
 from hal.graph.assertions import asserting_on_numbers, assertion_at
 from hal.graph.caches import leaving_no_caches
 from hal.graph.graph import Graph, Weight
+from hal.graph.layers import repeated_layers
+from hal.graph.repeats import Repeats
 from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
 from hal.graph.symbols import Symbols
+from hal.graph.unrolling import unroll
 from hal.model.eager import observed
 from hal.model.frames import model_frames, source_of
 from hal.model.isolation import patched
@@ -75,9 +78,7 @@ def capture(
         mode = _Tracing(stand_ins(table))
         try:
             with _quiet(), leaving_no_caches(), torch_internals.without_operator_modes():
-                with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
-                    program = observed(lambda watch: _export(module, inputs, mode if watch else None, symbols))
-                program = program.run_decompositions(table)
+                program = _decomposed(module, inputs, mode, symbols, table)
         except HalError:
             raise
         except Exception as error:
@@ -127,9 +128,30 @@ class _Tracing(TorchFunctionMode):
             return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
 
 
-def _export(module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing | None, symbols: Symbols | None) -> Any:
+def _decomposed(module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing, symbols: Symbols | None, table: Any) -> Any:
+    """With each repeated layer traced once. If that fails, an export of every layer works, or says why not."""
+
+    def export(mode: _Tracing | None, once: bool = False) -> Any:
+        with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
+            return _export(module, inputs, mode, symbols, once)
+
+    if any(repeated_layers(module)):
+        try:
+            program = export(mode, once=True).run_decompositions(table)
+            unroll(program.graph_module)
+            return program
+        except CompileTimeoutError:
+            raise
+        except Exception as error:
+            log.info("each layer is traced by itself: %s", summarize(error))
+    return observed(lambda watch: export(mode if watch else None)).run_decompositions(table)
+
+
+def _export(
+    module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing | None, symbols: Symbols | None, once: bool
+) -> Any:
     throwaway = shadow(module)  # Tracing leaves fake tensors in whatever the model caches.
-    forward = throwaway.forward
+    forward = Repeats(throwaway).forward if once else throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
         watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))

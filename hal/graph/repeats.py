@@ -1,0 +1,256 @@
+"""Tracing a repeated layer once.
+
+The first of its kind is traced as usual, and its calls of torch are noted: it is the *template*. A later one runs its
+Python too, so hooks and caches see no difference; but its calls are only compared with the template's, and answered
+with placeholders. One `repeat` node then stands for it, until `unrolling.py` puts a copy of the template in its place.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from hal.graph.layers import repeated_layers
+from hal.graph.symbols import SYMBOLIC
+from hal.graph.unrolling import Diverged, mark, repeat
+from hal.model.tree import constant
+from hal.torch_internals import (
+    Placeholder,
+    any_autocast,
+    expression_of,
+    is_traced_without_value,
+    storage_identity,
+    tree_flatten,
+    tree_unflatten,
+    version_and_shape_of,
+    without_function_mode,
+)
+
+_FEWEST_RESULTS = 3
+"""A smaller layer is traced as quickly as a `repeat`."""
+_ABOUT_METADATA = frozenset(
+    "__get__ __len__ dim element_size is_complex is_contiguous is_floating_point ndimension numel size stride".split()
+)
+_WITHOUT_RESULT = ("__setitem__", "_assert")
+
+
+class _Number(NamedTuple):
+    """A tensor, by the order in which a layer first met it."""
+
+    number: int
+
+
+class _Call(NamedTuple):
+    function: Any
+    arguments: Any
+    results: list[Any]
+    structure: Any
+    """That of its results; None if they are metadata."""
+
+
+@dataclass
+class _Template:
+    path: str
+    arguments: list[Tensor]
+    calls: list[_Call] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    versions: dict[int, int] = field(default_factory=dict)
+    """Those of the tensors that it was given, when it first met them; and of the others, when it ended."""
+    given: list[int] = field(default_factory=list)
+    end: Tensor | None = None
+    """The mark after its nodes. None if it cannot be repeated."""
+
+
+class Repeats(TorchFunctionMode):
+    """It changes the model's layers, so that in its own `forward` each kind is traced once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model_forward = model.forward
+        self._diverged = False
+        self._layer: Callable[[Any, Any, Any], Any] | None = None
+        for group in repeated_layers(model):
+            templates: list[_Template] = []
+            for path, layer in group.items():
+                own = functools.partial(self._layer_forward, templates, path, layer.forward)
+                vars(layer)["forward"] = functools.update_wrapper(own, layer.forward)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        """The model's, to be traced."""
+        with self:
+            results = self._model_forward(*inputs)
+        if self._diverged:  # The model may have caught the exception.
+            raise Diverged("a layer is not like the first of its kind")
+        return _traced(results)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _traced(args), _traced(kwargs or {})
+        try:
+            return function(*args, **kwargs) if self._layer is None else self._layer(function, args, kwargs)
+        except Diverged:
+            self._diverged = True
+            raise
+
+    def _layer_forward(self, templates: list[_Template], path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = [leaf for leaf in _leaves(_traced((args, kwargs))) if isinstance(leaf, Tensor)]
+        if self._layer is not None or not arguments:
+            return forward(*args, **kwargs)
+        with without_function_mode(self):
+            facts = list(map(_metadata, arguments))
+            template = next((each for each in templates if list(map(_metadata, each.arguments)) == facts), None)
+            layer: _Recording | _Replay | None = None
+            if template is None:
+                templates.append(_Template(path, arguments))
+                layer = _Recording(templates[-1])
+            elif template.end is not None:
+                layer = _Replay(template, path)
+        self._layer = layer and layer.call
+        try:
+            result = forward(*args, **kwargs)
+            if layer is not None:
+                with without_function_mode(self):
+                    layer.finish()
+        except BaseException:
+            self._diverged = True
+            raise
+        finally:
+            self._layer = None
+        return result
+
+
+class _Recording:
+    """Traces a layer, and makes it a template."""
+
+    def __init__(self, template: _Template) -> None:
+        self._template = template
+        self._numbers: dict[int, _Number] = {}
+        self._repeatable = True
+        self._begin = mark(template.arguments[0])
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        arguments = fx.node.map_aggregate((args, kwargs), lambda value: self._numbered(value, given=True))
+        result, name = function(*args, **kwargs), getattr(function, "__name__", "")
+        leaves, structure = tree_flatten(result)
+        if leaves and all(isinstance(leaf, Tensor) for leaf in leaves):
+            call = _Call(function, arguments, [self._numbered(leaf, given=False) for leaf in leaves], structure)
+        else:
+            call = _Call(function, arguments, [result], None)
+            self._repeatable &= name in _ABOUT_METADATA or (result is None and name.startswith(_WITHOUT_RESULT))
+        self._repeatable &= not any_autocast()
+        self._template.calls.append(call)
+        return result
+
+    def finish(self) -> None:
+        template = self._template
+        versions = {number: _version(tensor) for number, tensor in enumerate(template.tensors)}
+        only_reads = template.versions.items() <= versions.items()
+        if self._repeatable and only_reads and len(template.tensors) - len(template.given) >= _FEWEST_RESULTS:
+            template.versions, template.end = versions, mark(self._begin)
+
+    def _numbered(self, value: Any, given: bool) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._numbers:
+            template, number = self._template, len(self._numbers)
+            self._numbers[id(value)] = _Number(number)
+            template.tensors.append(value)
+            if given:
+                template.given.append(number)
+                template.versions[number] = _version(value)
+                self._repeatable &= is_traced_without_value(value)
+        return self._numbers[id(value)]
+
+
+class _Replay:
+    """Holds a layer to its template."""
+
+    def __init__(self, template: _Template, path: str) -> None:
+        self._template, self._path = template, path
+        self._calls = iter(template.calls)
+        self._given: dict[int, Tensor] = {}
+        self._numbers: dict[int, _Number] = {}
+        self._made: weakref.WeakValueDictionary[int, Placeholder] = weakref.WeakValueDictionary()
+        self._count = 0
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        call, arguments = next(self._calls, None), fx.node.map_aggregate((args, kwargs), self._numbered)
+        if call is None or function != call.function or any_autocast() or _facts(arguments) != _facts(call.arguments):
+            raise Diverged(f"{self._path} calls other functions than {self._template.path}")
+        if call.structure is None:
+            return call.results[0]
+        return tree_unflatten([self._result(number) for (number,) in call.results], call.structure)
+
+    def finish(self) -> None:
+        """Give the placeholders that have outlived the layer their traced tensors."""
+        template, alive = self._template, dict(sorted(self._made.items()))
+        given, results = ([template.tensors[number] for number in numbers] for numbers in (self._given, alive))
+        storages = list(map(storage_identity, results))
+        aliased = len({*storages} - {*map(storage_identity, given)}) < len(results)
+        written = any(_version(template.tensors[n]) != template.versions[n] for n in (*self._given, *alive))
+        offset = any(_fact(result.storage_offset()) != _fact(0) for result in results)
+        if next(self._calls, None) or aliased or written or offset or not results:
+            raise Diverged(f"{self._path} ends otherwise than {template.path}, or its results are views")
+        traced = repeat(template.end, given, results, list(self._given.values()), template.path, self._path)
+        for placeholder, tensor in zip(alive.values(), traced):
+            placeholder.traced = tensor
+
+    def _numbered(self, value: Any) -> Any:
+        if isinstance(value, Placeholder):
+            return _Number(value.number)
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._numbers:
+            number, template = self._count, self._template
+            expected = number in template.given and is_traced_without_value(value)
+            if not expected or _metadata(value) != _metadata(template.tensors[number]):
+                raise Diverged(f"{self._path} takes other tensors than {template.path}")
+            self._given[number], self._numbers[id(value)], self._count = value, _Number(number), number + 1
+        return self._numbers[id(value)]
+
+    def _result(self, number: int) -> Tensor:
+        if number in self._given:
+            return self._given[number]
+        self._count = max(self._count, number + 1)
+        return self._made.setdefault(number, Placeholder(number))
+
+
+def _leaves(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    fx.node.map_aggregate(value, leaves.append)
+    return leaves
+
+
+def _traced(value: Any) -> Any:
+    """With traced tensors in the place of the placeholders from layers that have ended."""
+    if not any(isinstance(leaf, Placeholder) and leaf.traced is not None for leaf in _leaves(value)):
+        return value
+    return fx.node.map_aggregate(
+        value, lambda leaf: leaf.traced if isinstance(leaf, Placeholder) and leaf.traced is not None else leaf
+    )
+
+
+def _version(tensor: Tensor) -> int:
+    return int(version_and_shape_of(tensor)[0])
+
+
+def _metadata(tensor: Tensor) -> Sequence[Any]:
+    sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else [id(tensor)]
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, *map(_fact, sizes)
+
+
+def _facts(arguments: Any) -> Any:
+    """They are made anew each time, since the tracer goes on learning which symbols are equal."""
+    return fx.node.map_aggregate(arguments, _fact)
+
+
+def _fact(value: Any) -> Any:
+    if not isinstance(value, SYMBOLIC):
+        return constant(value)
+    expression = expression_of(value)
+    return constant(int(expression)) if expression.is_Integer else expression
