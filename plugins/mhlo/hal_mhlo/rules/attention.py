@@ -10,14 +10,17 @@ from torch import Tensor
 
 from hal_mhlo.lowering.control import repeat
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import broadcast_shape, convert, overwrite, window
-from hal_mhlo.lowering.tracing import aten
+from hal_mhlo.lowering.primitives import broadcast_shape, convert, overwrite, source_of, window
+from hal_mhlo.lowering.tracing import Value, aten
 from hal_mhlo.rules.promotion import widen
 
 _MOST_AT_ONCE = 2**22
 _BLOCK = 512
 _BLOCK_SCORES = 2**19
 """Heads share a step up to this many scores, which then stay in the cache."""
+_DECODING_BLOCK = 64
+_DECODING_RATIO = 4
+"""With this many keys to a query, they are a cache, of which a mask may hide the most."""
 
 
 @rule(aten.scaled_dot_product_attention.default)
@@ -36,24 +39,56 @@ def attention(
         return query.new_zeros(*query.shape[:-1], value.shape[-1])
     if enable_gqa:
         key, value = (_share_heads(tensor, query.shape[-3]) for tensor in (key, value))
+    shape = [*broadcast_shape(*(x.shape[:-2] for x in (query, key, value))), query.shape[-2], value.shape[-1]]
+    decodes = not is_causal and key.shape[-2] >= _DECODING_RATIO * max(query.shape[-2], _DECODING_BLOCK)
+    if decodes:
+        query, key, value, mask = _by_group(query, key, value, mask)
     scaled = widen(query) * (query.shape[-1] ** -0.5 if scale is None else scale)
     batch = broadcast_shape(*(tensor.shape[:-2] for tensor in (query, key, value)))
     rows, columns = query.shape[-2], key.shape[-2]
-    if math.prod(batch) * rows * columns <= _MOST_AT_ONCE:
+    skips = decodes and isinstance(mask, Value) and mask.dtype == torch.bool and mask.shape[-1:] == (columns,)
+    if math.prod(batch) * rows * columns <= _MOST_AT_ONCE and not skips:
         visible = torch.ones(rows, columns, dtype=torch.bool).tril() if is_causal else None
         scores = _masked(scaled @ widen(key).mT, visible, mask)
         powers = (scores - _shift(scores.amax(-1, keepdim=True))).exp()
-        return convert(_normalized(powers @ widen(value), powers.sum(-1, keepdim=True)), query.dtype)
+        return convert(_normalized(powers @ widen(value), powers.sum(-1, keepdim=True)), query.dtype).reshape(shape)
     operands = [_by_head(tensor.expand(*batch, -1, -1), batch) for tensor in (scaled, key, value)]
-    result = _in_blocks(operands, None if mask is None else _by_head(mask, batch), is_causal)
-    return convert(result.view(*batch, rows, -1), query.dtype)
+    result = _in_blocks(operands, None if mask is None else _by_head(mask, batch), is_causal, skips)
+    return convert(result.reshape(shape), query.dtype)
 
 
-def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool) -> Tensor:
-    """All are [batch, heads, rows, columns]. A last block that would not fit overlaps the one before it."""
+def _by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """Heads that share their keys and values become more rows of one head, so that those are not copied."""
+    keys, values = _unshared(key), _unshared(value)
+    if keys is key or keys.shape[:2] != values.shape[:2] or query.shape[:-2] != key.shape[:-2]:
+        return query, key, value, mask
+    (batch, heads, rows, _), groups = query.shape, keys.shape[1]
+    if mask is not None and math.prod(mask.shape[-3:-1]) > 1:
+        mask = mask.reshape([1] * (4 - mask.dim()) + list(mask.shape))
+        own = groups if mask.shape[1] > 1 else 1
+        mask = mask.expand(-1, heads // groups * own, rows, -1).reshape(len(mask), own, -1, mask.shape[-1])
+    return query.reshape(batch, groups, -1, query.shape[-1]), keys, values, mask
+
+
+def _unshared(x: Tensor) -> Tensor:
+    """The inverse of `_share_heads`, which models also write out themselves; or else `x`."""
+    if isinstance(x, Value) and x.dim() == 4 and x.node.target is aten.reshape.default:
+        spread = source_of(x)
+        if spread.node.target is aten.broadcast_to.default and spread.dim() == 5:
+            shape = source_of(spread).shape
+            if (shape[0], shape[1] * spread.shape[2], *shape[3:]) == x.shape and shape[2] == 1:
+                return source_of(spread).squeeze(2)
+    return x
+
+
+def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool, skips: bool) -> Tensor:
+    """All are [batch, heads, rows, columns]. A last block that would not fit overlaps the one before it.
+
+    If it `skips`, it visits only the blocks from the first to the last in which the mask shows anything.
+    """
     query, key, value = operands
     (batch, heads, rows, _), columns = query.shape, key.shape[2]
-    tall, wide = _even_block(rows), _even_block(columns)
+    tall, wide = _even_block(rows), _DECODING_BLOCK if skips else _even_block(columns)
     group = max(size for size in range(1, max(_BLOCK_SCORES // (tall * wide), 1) + 1) if heads % size == 0)
     bands = -(-rows // tall)
 
@@ -82,7 +117,11 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool)
         seen = (top + tall).clamp(max=columns) if is_causal else torch.tensor(columns)
         zeros = torch.zeros((), dtype=query.dtype).expand(group, tall, 1)
         state = [zeros - math.inf, zeros, zeros.expand(-1, -1, value.shape[3])]
-        state = repeat(inner, lambda index, state: step(index, state, False), state)
+        if mask is not None and skips:
+            shown, places = mask.flatten(0, 2).any(0), torch.arange(columns)
+            inner, seen = torch.where(shown, places, columns).amin() // wide, torch.where(shown, places + 1, 0).amax()
+        else:
+            state = repeat(inner, lambda index, state: step(index, state, False), state)
         _, total, weighted = repeat(
             -(-seen // wide) - inner, lambda index, state: step(inner + index, state, True), state
         )

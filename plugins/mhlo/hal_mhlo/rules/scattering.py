@@ -38,14 +38,15 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     together = list(range(position, position + len(dims)))
     moved = x.movedim(dims, together)
     before, after = moved.shape[:position], moved.shape[position + len(dims) :]
-    merged = moved.reshape(math.prod(before), -1, math.prod(after))
     shape = [*before, *places.shape, *after]
     part = expand(reshape(convert(values, x.dtype), values.shape[max(values.dim() - len(shape), 0) :]), shape)
-    part = part.reshape(len(merged), places.numel(), merged.shape[2])
-    if places.numel() == 1:
-        start = places.reshape(())
-        written = overwrite(merged, 1, start, window(merged, 1, start, 1) + part if accumulate else part)
+    if places.numel() == 1:  # Nothing else is reshaped, or XLA would no longer write in place.
+        merged, start = moved.reshape(*before, -1, *after), places.reshape(())
+        part = part.reshape(*before, 1, *after)
+        written = overwrite(merged, position, start, window(merged, position, start, 1) + part if accumulate else part)
     else:
+        merged = moved.reshape(math.prod(before), -1, math.prod(after))
+        part = part.reshape(len(merged), places.numel(), merged.shape[2])
         rows = torch.arange(len(merged)).unsqueeze(1) * merged.shape[1] + places.reshape(-1)
         written = put_rows(widen(merged).flatten(0, 1), rows.reshape(-1), widen(part).flatten(0, 1), accumulate)
     return convert(written, x.dtype).reshape(moved.shape).movedim(together, dims)
