@@ -163,6 +163,12 @@ class ExecutionError(HalError):
     code = "execution"
 
 
+class UncompiledMethodError(ExecutionError, AttributeError):
+    """A method of the model was asked for, which would run uncompiled. `hasattr` takes it as absent."""
+
+    code = "uncompiled-method"
+
+
 class PluginError(HalError):
     """A plugin broke the contract."""
 

@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from hal.api.auto import AUTO, Chooser
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
+from hal.api.generating import prepare_generation
 from hal.api.loading import program_from
 from hal.api.methods import attribute_of
 from hal.api.precompiling import Largest, precompile
@@ -26,6 +27,7 @@ from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ConfigError, HalError, HalWarning, InputError, suggest
+from hal.huggingface.generating import generates
 from hal.model.calls import Binder
 from hal.model.isolation import is_isolated, isolated
 from hal.model.saved import SavedModel
@@ -134,10 +136,13 @@ class CompiledModel(nn.Module):
     def save(self, path: str | os.PathLike[str], processor: Any = None) -> None:
         """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket.
 
-        `processor` is a tokenizer or a processor from transformers, to keep with it.
+        `processor` is a tokenizer or a processor from transformers, to keep with it. A model that
+        generates, and has compiled nothing yet, first compiles that.
         """
         try:
             folder.check_destination(Path(path).expanduser())
+            if generates(self.original) and not self.report.inputs:
+                prepare_generation(self, processor)
             if isinstance(self._own, PartialProgram):
                 raise unsaveable(self.report)
             bundle = self._decided().change(functools.partial(bundle_of, with_model=False, processor=processor))
@@ -216,7 +221,10 @@ class CompiledModel(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_program" not in vars(self):
             raise AttributeError(name)
-        return attribute_of(self.original, name, vars(self)["forward"], self.report.backend)
+        model = self.original
+        if name == "generate" and isinstance(model, SavedModel):
+            model = model.generator()
+        return attribute_of(model, name, vars(self)["forward"], self.report.backend, vars(self)["_program"])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_program" not in vars(self) or name in vars(self) or name.startswith("_"):

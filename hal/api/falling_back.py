@@ -92,6 +92,11 @@ class Fallback:
         self.current = self._parts
         return self._parts.call(args, kwargs, plan)
 
+    def whole(self) -> Whole:
+        """For a call that has no way to run in parts."""
+        self.current = whole = self._whole or self._start_whole(self._config)
+        return whole
+
     def update(self, **how: bool) -> None:
         """Tell both of a change to the model."""
         whole = self._whole.chosen if isinstance(self._whole, Chooser) else self._whole

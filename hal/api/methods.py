@@ -6,13 +6,15 @@ import functools
 import inspect
 import warnings
 from types import MethodType
-from typing import Any, Callable, Generator
+from typing import Any, Callable, ContextManager, Generator
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hal.api.generating import GenerationEngine
 from hal.api.reaching import may_reach_forward
-from hal.errors import ExecutionError, HalWarning
+from hal.errors import HalWarning, UncompiledMethodError
+from hal.huggingface.generating import Generating, Generation, generates, is_the_library_s
 from hal.model.calls import has_own_call
 from hal.model.shadow import slots
 from hal.model.tensors import storage_of
@@ -23,19 +25,16 @@ _DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
 _ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__")
 
 
-class UncompiledMethodError(ExecutionError, AttributeError):
-    """A method of the model was asked for, which would run uncompiled. `hasattr` takes it as absent."""
+def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backend: str, program: Any) -> Any:
+    """The model's attribute. If it is a method, `forward` takes the place of the model's own in it.
 
-    code = "uncompiled-method"
-
-
-def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backend: str) -> Any:
-    """The model's attribute. If it is a method, `forward` takes the place of the model's own in it."""
+    Inside transformers' `generate`, the steps of `program` do.
+    """
     value, member = getattr(model, name), inspect.getattr_static(model, name, None)
     cls: Any = type(model)
     if inspect.ismethod(value) and value.__self__ is model:
         bind = value.__func__.__get__
-        if not may_reach_forward(cls, value.__func__):
+        if not (may_reach_forward(cls, value.__func__) or is_the_library_s(value)):
             raise _refusal(name, "would run the uncompiled model: it never calls forward", backend)
     elif isinstance(member, _DESCRIPTORS) and may_reach_forward(cls, member.func):
         bind = member.__get__
@@ -45,9 +44,12 @@ def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backe
     @functools.wraps(value)
     def run(*args: Any, **kwargs: Any) -> Any:
         watch = _Watch(model, forward, name, backend)
+        if generates(model):
+            watch.generation = Generation(model, GenerationEngine(program, forward, watch.paused))
         stand_in = _stand_in(watch)
         with watch:
-            result = bind(stand_in, type(stand_in))(*args, **kwargs)
+            is_loop = watch.generation is not None and name == "generate" and name not in vars(model)
+            result = (Generating.generate.__get__ if is_loop else bind)(stand_in, type(stand_in))(*args, **kwargs)
         if inspect.isgenerator(result):
             return watch.around(result)
         watch.check()
@@ -69,12 +71,17 @@ class _Watch(TorchFunctionMode):
         self.model, self._forward, self._name, self._backend = model, forward, name, backend
         self._weights = {storage_of(slot.tensor) for slot in slots(model).values()} - {0}
         self._compiled, self._uncompiled = False, ""
+        self.generation: Generation | None = None
+
+    def paused(self) -> ContextManager[None]:
+        """Around compiled work."""
+        self._compiled = True
+        return without_function_mode(self)
 
     def call(self, args: Any, kwargs: Any) -> Any:
         """The model's `__call__`, compiled."""
-        self._compiled = True
-        with without_function_mode(self):
-            return self._forward(*args, **kwargs)
+        with self.paused():
+            return (self.generation.forward if self.generation else self._forward)(*args, **kwargs)
 
     def call_forward(self, args: Any, kwargs: Any) -> Any:
         """That will do for its `forward` only if there is nothing between the two."""
@@ -123,7 +130,7 @@ class _Forward:
     """As a data descriptor, it also comes before a forward that was set on the instance."""
 
     def __get__(self, stand_in: Any, cls: Any) -> Any:
-        @functools.wraps(cls.__bases__[1].forward)
+        @functools.wraps(cls.__bases__[-1].forward)
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return self._hal_watch.call_forward(args, kwargs)
 
@@ -156,14 +163,19 @@ class _StandIn:
 def _stand_in(watch: _Watch) -> Any:
     model = watch.model
     cls: Any = type(model)
-    stand_in = object.__new__(_stand_in_class(cls))
+    stand_in = object.__new__(_stand_in_class(cls, watch.generation is not None))
     in_slots = {name: getattr(model, name) for name in slot_names(cls) if hasattr(model, name)}
-    for name, value in {**in_slots, "__dict__": vars(model), "_hal_watch": watch}.items():
+    for name, value in {
+        **in_slots,
+        "__dict__": vars(model),
+        "_hal_watch": watch,
+        "_hal_generation": watch.generation,
+    }.items():
         object.__setattr__(stand_in, name, value)
     return stand_in
 
 
 @functools.lru_cache(maxsize=256)
-def _stand_in_class(cls: Any) -> Any:
-    members = {"__slots__": ("_hal_watch",), "__module__": cls.__module__}
-    return type(cls)(cls.__name__, (_StandIn, cls), members)
+def _stand_in_class(cls: Any, generating: bool) -> Any:
+    members = {"__slots__": ("_hal_watch", "_hal_generation"), "__module__": cls.__module__}
+    return type(cls)(cls.__name__, (_StandIn, *[Generating] * generating, cls), members)

@@ -45,11 +45,11 @@ def _examples(up_to: Largest, variants: Variants) -> list[Callable[[], Call]]:
     config, model = variants.selection.config, variants.table.source.model
     artifact = model.artifact if isinstance(model, SavedModel) else None
     for saved in artifact.ladders if artifact else ():  # Where native code does not fit, they are not in the table yet.
-        if saved.ladder and saved.ladder.symbolic:
+        if saved.ladder and saved.ladder.symbolic and not saved.ladder.example.spec.entry:
             variants.provide_example(saved.ladder.example)
     if artifact is None:
         variants.latest()
-    ladders = [ladder for ladder in variants.table.ladders if ladder.mode != "static"]
+    ladders = [ladder for ladder in variants.table.ladders if ladder.mode != "static" and not ladder.example.spec.entry]
     if not ladders:
         if up_to and not config.buckets:
             help = "call it at each size" if config.dynamic else "compile it with dynamic=True"

@@ -12,9 +12,11 @@ from torch import nn
 from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Variant
-from hal.errors import ArtifactError, HalError, summarize
+from hal.errors import ArtifactError, HalError, HalWarning, summarize
 from hal.huggingface.processors import processor_files
+from hal.huggingface.skeletons import generation_settings, library_class, own_generation_code
 from hal.model.constants import encode
+from hal.model.entries import DECODE
 from hal.model.isolation import isolated
 from hal.model.saved import SavedModel
 from hal.model.source import Source
@@ -23,7 +25,16 @@ from hal.sizes.ladder import Ladder
 from hal.store.artifact import Artifact
 from hal.store.ladders import encode_rung, encode_sizes
 from hal.store.layouts import encode_layout, encode_signature, key_of
-from hal.store.manifest import Bundle, LadderRecord, Manifest, ModelRecord, VariantRecord, add_file, parameter_records
+from hal.store.manifest import (
+    Bundle,
+    GenerationRecord,
+    LadderRecord,
+    Manifest,
+    ModelRecord,
+    VariantRecord,
+    add_file,
+    parameter_records,
+)
 from hal.store.settings import encode_config
 from hal.store.weights import TensorTable, pickle_model
 from hal.verify.verifier import HIDDEN_STATE
@@ -56,6 +67,7 @@ def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bu
         defaults={name: encode(list(values)) for name, values in source.binder.defaults.items()},
         config=earlier.manifest.model.config if earlier and earlier.plain else encode_config(source.model),
         processor={name: add_file(files, "processor", content) for name, content in processing.items()},
+        generation=_generation(variants, earlier, warn=not pickled),
     )
     if not compiled and not pickled and source.live:
         raise ArtifactError("nothing is compiled yet", help="give the config inputs, or call the model, first")
@@ -102,6 +114,24 @@ def pickled_source(model: nn.Module) -> bytes:
             f"a model that runs in parts needs its Python code, and this one does not pickle: {summarize(error)}",
             help="remove from the model what cannot be pickled, or compile it in each process",
         ) from error
+
+
+def _generation(variants: Variants, earlier: Artifact | None, warn: bool) -> GenerationRecord | None:
+    """For a model that has generated, with its settings as they are now."""
+    model = variants.table.source.model
+    if earlier is not None:
+        record = earlier.manifest.model.generation
+        return (
+            record.model_copy(update={"settings": generation_settings(model)})
+            if record and not earlier.plain
+            else record
+        )
+    if not any(variant.call.spec.entry == DECODE for variant in variants.table.variants.values()):
+        return None
+    if warn and (own := own_generation_code(model)):
+        message = f"an artifact holds no Python code, so it generates without the model's own {', '.join(own)}"
+        variants.notify([HalWarning(message, code="uncompiled-method", help="check its tokens, or pickle it instead")])
+    return GenerationRecord(architecture=library_class(model), settings=generation_settings(model))
 
 
 def _pickled(selection: Selection, source: Source) -> bytes | None:

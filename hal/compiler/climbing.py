@@ -37,7 +37,8 @@ def on_ladder(reference: Reference, ladder: Ladder | None, compile: Callable[[Re
         try:
             return ladder, compile(reference.request())
         except (CompileError, VerificationError, ExecutionError) as error:
-            if ladder is None or reference.rung is None or isinstance(error, CompileTimeoutError):
+            is_final = isinstance(error, CompileTimeoutError) or error.code == "unsupported-cache"
+            if ladder is None or reference.rung is None or is_final:
                 raise
             why = f"the {ladder.mode} program was rejected, as {error.message}"
             log.info("%s", why)

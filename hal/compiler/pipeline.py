@@ -11,6 +11,7 @@ from hal.compiler.padding import check_padding
 from hal.compiler.reference import Reference, simplest
 from hal.compiler.routes import compile_and_verify
 from hal.compiler.selection import Selection
+from hal.compiler.stepping import StepReference
 from hal.compiler.symbolic import capture_ladder, obstacle, wants_ladder
 from hal.compiler.variant import Variant
 from hal.contract.records import Finding
@@ -19,6 +20,7 @@ from hal.errors import HalWarning
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.context import current_context
+from hal.model.entries import DECODE
 from hal.model.examples import example_arguments
 from hal.model.isolation import OwnRandomNumbers, isolated
 from hal.model.source import Source
@@ -81,15 +83,16 @@ def _reference(
     selection: Selection, source: Source, call: Call, ladder: Ladder | None, may_capture: bool
 ) -> tuple[Reference, Ladder | None]:
     """The eager run, and the call's ladder if sizes are to vary. Without one that pads, buckets pad by value."""
+    kind = StepReference if call.spec.entry == DECODE else Reference
     if ladder is None and may_capture and wants_ladder(selection, source, call):
-        reference = Reference(selection, source, call)
+        reference = kind(selection, source, call)
         source, call, ladder = reference.source, reference.call, capture_ladder(reference)
         if one_run_of(call, ladder) is call and (ladder.mode != "static" or not selection.config.buckets):
             return reference, ladder
     if ladder is None or ladder.mode == "static":
         with stage("inputs"):
             call = Padding(selection.config.buckets, source.binder).padded(call)
-    return Reference(selection, source, one_run_of(call, ladder)), ladder
+    return kind(selection, source, one_run_of(call, ladder)), ladder
 
 
 def _config_findings(selection: Selection, source: Source, request: Request) -> Iterator[Finding]:

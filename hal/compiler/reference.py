@@ -135,6 +135,8 @@ def simplest(selection: Selection, source: Source, call: Call, usual: Context) -
     """The call without its strides and repeats, and in the `usual` context; unless eager can tell the two apart."""
     if isinstance(source.model, SavedModel):
         return source.model.artifact.as_saved(call)
+    if call.spec.entry:
+        return call
     simple = call.simplified(source.mutating).with_fields(context=usual)
     if simple.signature == call.signature:
         return call

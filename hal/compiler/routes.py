@@ -9,6 +9,7 @@ from typing import Any, Sequence
 from hal.compiler.building import build
 from hal.compiler.climbing import verify_rung
 from hal.compiler.reference import Reference
+from hal.compiler.step_verification import verify_steps
 from hal.compiler.training import verify_step
 from hal.compiler.variant import Variant
 from hal.contract.request import Request
@@ -24,13 +25,14 @@ from hal.errors import (
     VerificationError,
     summarize,
 )
+from hal.model.entries import DECODE
 from hal.stages import stage
 from hal.verify.samples import DRAWS
 from hal.verify.verifier import Verdict
 
 log = logging.getLogger("hal")
 
-_OF_THE_MODEL = ("data-dependent", "python-state")
+_OF_THE_MODEL = ("data-dependent", "python-state", "unsupported-cache")
 
 
 def compile_and_verify(reference: Reference, request: Request, routes: Sequence[str | None]) -> Variant:
@@ -92,7 +94,8 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     variant.expected = reference.outlines
     try:
         with stage("verify"):
-            verdict = verdict or verify_rung(reference, variant)
+            verify = verify_steps if reference.call.spec.entry == DECODE else verify_rung
+            verdict = verdict or verify(reference, variant)
     except BaseException:
         variant.retire()
         raise

@@ -49,6 +49,12 @@ class Selection:
             raise first_of(self.problems)
         return self
 
+    def serving(self, call: Call | None) -> Selection:
+        """For this call. What the config says of sizes is about forward: an entry always takes any."""
+        if call is None or call.spec.entry is None:
+            return self
+        return replace(self, config=self.config.model_copy(update={"dynamic": True, "buckets": [], "recompile": True}))
+
     @property
     def precision(self) -> torch.dtype | None:
         """The dtype that the core converts the model to, if any."""
@@ -100,6 +106,7 @@ class Selection:
             training=source.training and replace(source.training, loss=results.loss),
             shared=source.shared,
             carried=results.carried,
+            lends_weights=call.spec.entry is not None,
             _module=module,
             _graph=LazyGraph(graph or (rung.graph if rung else capture)),
         )

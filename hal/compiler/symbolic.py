@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import suppress
 from dataclasses import replace
-from typing import Sequence, Tuple
+from typing import TYPE_CHECKING, Sequence, Tuple
 
 import torch
+from torch import nn
 
 from hal import torch_internals
 from hal.compiler.reference import Reference
@@ -15,18 +17,24 @@ from hal.compiler.small_sizes import Prober
 from hal.compiler.varying import places_of, varying
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
 from hal.model.calls import Call
+from hal.model.entries import DECODE, ENCODE, PROJECT
 from hal.model.saved import SavedSource
-from hal.model.sizes import Constraint, Domain, substituted, symbols_in
+from hal.model.sizes import Constraint, Domain, Values, substituted, symbols_in
 from hal.model.source import Source
-from hal.model.tensors import resized
+from hal.model.tensors import blank, resized
 from hal.sizes.ladder import Ladder, Mode, rows_of, shapes_of
-from hal.sizes.symbolic import SymbolicGraph, analysed
+from hal.sizes.symbolic import SymbolicGraph, analysed, unpadded
 from hal.stages import stage
+
+if TYPE_CHECKING:
+    from hal.graph import Graph
 
 Place = Tuple[int, int]
 """A flat input's index, and one of its dimensions."""
 
 _NO_LARGER = "the model takes no other size there, beside the other inputs"
+_ENCODER_STEPS = [2**power for power in range(6, 32)]
+"""An encoder runs once for many steps, so its padding costs less than more programs would."""
 
 
 def obstacle(selection: Selection, source: Source) -> str | None:
@@ -54,6 +62,8 @@ def capture_ladder(reference: Reference) -> Ladder:
     static = Ladder(reference.call, reference.results, "static", reads=reference.run.reads)
     call, carried = reference.call, [index for index, _ in reference.results.carried]
     saved = reference.source.symbolic(call) if isinstance(reference.source, SavedSource) else None
+    if call.spec.entry in (PROJECT, DECODE):
+        return _exact_ladder(reference, static, saved)
     if saved is not None:
         shapes = saved.domain.shapes
         places = [(i, dim) for i, shape in enumerate(shapes) for dim, size in enumerate(shape) if isinstance(size, str)]
@@ -76,6 +86,57 @@ def capture_ladder(reference: Reference) -> Ladder:
         raise
     except (CompileError, ArtifactError) as error:
         return replace(static, why=error.message)
+
+
+def _exact_ladder(reference: Reference, static: Ladder, saved: SymbolicGraph | None) -> Ladder:
+    """For an entry whose caller pads, and keeps to a few sizes. Each is verified, so sizes of 1 need no probe."""
+    call = reference.call
+    dims = [(0, 2) if tensor.dim() == 4 else (0, 1) if tensor.dim() > 1 else () for tensor in call.tensors]
+    shapes = [
+        [max(size, 2) if dim in own else size for dim, size in enumerate(t.shape)] for t, own in zip(call.tensors, dims)
+    ]
+    grown = call.with_tensors([blank(shape, t.dtype, t.device) for shape, t in zip(shapes, call.tensors)])
+    try:
+        module = reference.selection.request(reference.source, call, reference.results).module
+        graph, domain, _ = _traced(reference.selection, module, grown, dims, saved)
+    except CompileTimeoutError:
+        raise
+    except (CompileError, ArtifactError) as error:
+        return replace(static, why=error.message)
+    symbolic = saved
+    if symbolic is None or graph is not symbolic.graph:
+        example = domain.values(shapes)
+        domain = domain._replace(constraints=tuple(c for c in domain.constraints if not _is_about_ones(c, example)))
+        symbolic = unpadded(graph, _within(domain, saved.domain) if saved else domain, example)
+    if not symbolic.domain.admits(shapes_of(call)):
+        return replace(static, any_size=False)
+    mode: Mode = "symbolic" if reference.selection.plugin.backend.symbolic_sizes else "exact"
+    return replace(static, mode=mode, symbolic=symbolic)
+
+
+def _is_about_ones(constraint: Constraint, example: Values) -> bool:
+    """Whether it keeps out a size of 1, and none of the next."""
+    symbols = sorted(symbols_in(constraint.text))
+    cases = itertools.product(*({1, 2, 3, example[symbol]} for symbol in symbols))
+    broken = [sizes for sizes in cases if not constraint.holds(dict(zip(symbols, sizes)))]
+    return bool(broken) and all(1 in sizes for sizes in broken)
+
+
+def _traced(
+    selection: Selection, module: nn.Module, call: Call, dims: Sequence[Sequence[int]], saved: SymbolicGraph | None
+) -> tuple[Graph, Domain, set[Constraint]]:
+    """The graph as it is stored, its domain, and the constraints that come from torch. A saved graph may do."""
+    from hal.graph.capturing import capture
+    from hal.graph.serializing import restore
+    from hal.graph.symbols import Symbols
+
+    symbols, decompositions = Symbols(dims), selection.plugin.decompositions()
+    graph = capture(module, call.tensors, call.spec.tensor_names(), decompositions, saved and saved.graph, symbols)
+    if saved is not None and graph is saved.graph:
+        return graph, saved.domain, set()
+    with stage("sizes"):
+        domain, incidental = symbols.domain(graph.module, graph.arguments[len(graph.weights) :])
+        return restore(graph.stored.text, graph.stored.constants), domain, incidental
 
 
 def _size(call: Call, place: Place) -> int:
@@ -126,21 +187,15 @@ def _capture(
     grown: Reference, dims: Sequence[Place], stuck: Sequence[Place], saved: SymbolicGraph | None
 ) -> tuple[SymbolicGraph, list[Call]]:
     """The graph, and the calls that the model takes at small sizes and the graph does not."""
-    from hal.graph.capturing import capture
-    from hal.graph.serializing import restore
-    from hal.graph.symbols import Symbols
-
     selection, call = grown.selection, grown.call
     module = selection.request(grown.source, call, grown.results).module
-    symbols = Symbols([[dim for index, dim in dims if index == own] for own in range(len(call.tensors))])
-    names, decompositions = call.spec.tensor_names(), selection.plugin.decompositions()
-    graph = capture(module, call.tensors, names, decompositions, saved.graph if saved else None, symbols)
+    by_input = [[dim for index, dim in dims if index == own] for own in range(len(call.tensors))]
+    graph, domain, incidental = _traced(selection, module, call, by_input, saved)
     if saved is not None and graph is saved.graph:
         return saved, []
     with stage("sizes"):
-        domain, incidental = symbols.domain(graph.module, graph.arguments[len(graph.weights) :])
         domain = domain._replace(fixed=(*domain.fixed, *((*place, _NO_LARGER) for place in stuck)))
-        graph, example = restore(graph.stored.text, graph.stored.constants), domain.values(shapes_of(call))
+        example = domain.values(shapes_of(call))
         prober = Prober(grown, module, graph, domain)
         if not prober.agrees_on_example():
             raise CompileError("its graph with symbolic sizes gives other results than the model")
@@ -166,6 +221,8 @@ def _ladder(reference: Reference, grown: Reference, symbolic: SymbolicGraph, gap
     ]
     sizes = [(domain.shapes[index][dim], table.sizes) for table, (index, dim) in named]
     buckets = {size: steps for size, steps in sizes if isinstance(size, str) and size in symbolic.example}
+    if call.spec.entry == ENCODE:
+        buckets = {symbol: _ENCODER_STEPS for symbol, (_, dim) in domain.places().items() if dim}
     mode: Mode = "symbolic" if reference.selection.plugin.backend.symbolic_sizes else "padded"
     if not config.dynamic and not (all(size in buckets for size, _ in sizes) and _needs_masks(symbolic, buckets)):
         mode = "static"

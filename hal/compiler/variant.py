@@ -94,9 +94,8 @@ class Variant:
         """The one that it was compiled on."""
         if ladder is not None:
             self.ladder, self.reads = ladder, self.reads.merged(ladder.reads)
-            self.report.dynamic = (
-                describe_sizes(ladder) if self._selection.config.dynamic or self.key is self.rung else {}
-            )
+            is_told = self._selection.config.dynamic or self.key is self.rung
+            self.report.dynamic = describe_sizes(ladder) if is_told and not self.call.spec.entry else {}
 
     def _lease(self, ownership: _Ownership) -> None:
         can_run = self._selection.device and self._selection.device.status != "compile-only"
@@ -135,7 +134,7 @@ class Variant:
             raise
         except (Exception, SystemExit) as error:
             raise self.failure(error)  # noqa: B904 - it has its cause
-        handles = [result for _, result in self.results.carried]
+        handles = {result for _, result in self.results.carried}
         if not isinstance(results, (list, tuple)) or not all(
             isinstance(result, Tensor) or index in handles for index, result in enumerate(results)
         ):
@@ -172,6 +171,17 @@ class Variant:
         if not isinstance(tensor, Tensor):
             raise self._breach(PluginError, f"Executable.get returned {tensor!r:.100}, not a tensor")
         return tensor
+
+    def takes_handles_of(self, other: Variant) -> bool:
+        """See `Executable.takes_handles_of`."""
+        with self._selection.plugin.translating("run", ExecutionError):
+            return self.executable.takes_handles_of(other.executable)
+
+    def hold(self) -> object:
+        """While the result lives, the executable stays open, so that its handles can be read."""
+        if (lease := self.lease) is _retired:
+            raise Retired
+        return lease.ownership
 
     def failure(self, error: BaseException) -> HalError:
         """What the executable raised, as one of hal's errors."""

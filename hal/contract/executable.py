@@ -32,6 +32,13 @@ class Executable(ABC):
         tensor: Tensor = handle
         return tensor
 
+    def takes_handles_of(self, other: Executable) -> bool:
+        """Whether handles from another of the backend's executables are as good as its own.
+
+        If so, a cache stays on the device between a prompt and its steps, and while beams are reordered.
+        """
+        return False
+
     def ir(self, request: Request, stage: str) -> str | None:
         """The program's text at one of the backend's `ir_stages`."""
         return None

@@ -53,6 +53,8 @@ class Request:
 
     The executable must then take every such size, 1 too. In `inputs` those sizes are all 2 or more.
     """
+    lends_weights: bool = False
+    """Whether the executable may read the weights where they lie, instead of keeping a copy."""
     _module: nn.Module | None = field(default=None, repr=False)
     _graph: LazyGraph | None = field(default=None, repr=False)
 

@@ -128,7 +128,9 @@ class _Tracing(TorchFunctionMode):
             return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
 
 
-def _decomposed(module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing, symbols: Symbols | None, table: Any) -> Any:
+def _decomposed(
+    module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing, symbols: Symbols | None, table: Any
+) -> Any:
     """With each repeated layer traced once. If that fails, an export of every layer works, or says why not."""
 
     def export(mode: _Tracing | None, once: bool = False) -> Any:

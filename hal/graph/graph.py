@@ -69,6 +69,11 @@ class Graph:
         """Where in the user's model the nodes with these names come from."""
         return {node.name: str(describe(node)) for node in self._nodes() if node.name in names}
 
+    def result_sizes(self) -> tuple[Any, ...]:
+        """For a graph that was restored from its stored form: each result's shape, which may be symbolic."""
+        results: Any = list(self._nodes())[-1].args[0]
+        return tuple(result.meta["sizes"] for result in results)
+
     def _nodes(self) -> Iterable[fx.Node]:
         return iter(self.module.graph.nodes)
 

@@ -34,8 +34,9 @@ from hal.torch_internals import (
 
 _FEWEST_RESULTS = 3
 """A smaller layer is traced as quickly as a `repeat`."""
-_ABOUT_METADATA = frozenset(
-    "__get__ __len__ dim element_size is_complex is_contiguous is_floating_point ndimension numel size stride".split()
+_ABOUT_METADATA = (
+    *("__get__", "__len__", "dim", "element_size", "ndimension", "numel", "size", "stride"),
+    *("is_complex", "is_contiguous", "is_floating_point"),
 )
 _WITHOUT_RESULT = ("__setitem__", "_assert")
 
@@ -240,7 +241,9 @@ def _version(tensor: Tensor) -> int:
 
 
 def _metadata(tensor: Tensor) -> Sequence[Any]:
-    sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else [id(tensor)]
+    sizes = (
+        (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else [id(tensor)]
+    )
     return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, *map(_fact, sizes)
 
 

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from hal.errors import summarize
+from hal.errors import InputError, summarize
 from hal.huggingface.processors import tokenizer_of
 
 log = logging.getLogger("hal")
@@ -38,6 +38,20 @@ def default_inputs(model: Any, processor: Any) -> list[dict[str, Any]]:
             found.append(inputs)
             break
     return [*found, specs] if specs else found
+
+
+def prompt_for(model: Any, processor: Any) -> dict[str, Any]:
+    """Arguments for `generate`: two tokens; or else a sound or a picture, as the processor or config has them."""
+    name = model.main_input_name
+    if name == "input_ids":
+        ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+        return {name: ids, "attention_mask": torch.ones_like(ids)}
+    if processor is not None:
+        return {name: _processed(model, processor)[name].to(model.device, model.dtype)}
+    if name not in (specs := specs_from_config(model)):
+        raise InputError(f"hal cannot make an example of {name}", help="call generate() once, first")
+    shape = [int(size) for size in specs[name].partition("[")[2][:-1].split(",")]
+    return {name: torch.zeros(shape, dtype=model.dtype, device=model.device)}
 
 
 def specs_from_config(model: Any) -> dict[str, str]:

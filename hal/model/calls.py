@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from hal.errors import OR_FALL_BACK, InputError, suggest
 from hal.huggingface.conventions import keyword_defaults
 from hal.model.context import Context, current_context
+from hal.model.entries import DECODE, ENTRY, summary_of_step
 from hal.model.shadow import Slot
-from hal.model.tensors import Strides, laid_out, plain, spec_of, strides_of, view_of
+from hal.model.tensors import Strides, blank, laid_out, plain, spec_of, strides_of, view_of
 from hal.model.tree import Builder, Flattener, Node, constant, paths
 from hal.torch_internals import HOOK_TABLES
 
@@ -50,6 +51,11 @@ class CallSpec(NamedTuple):
     strides: tuple[tuple[int, Strides], ...] = ()
     """By place, those that the model must get with other strides than contiguous ones."""
     context: Context = Context()
+
+    @property
+    def entry(self) -> str | None:
+        """Its way into the model, if that is not forward."""
+        return self.arguments[0].detail if self.names[:1] == (ENTRY,) else None
 
     def leaves(self) -> list[tuple[str, Node]]:
         """The arguments' tensors and constants, by name."""
@@ -90,6 +96,8 @@ class Call(NamedTuple):
     def describe(self) -> dict[str, str]:
         """The signature for people: each tensor's spec and each constant's value, by name."""
         specs = dict(zip(self.spec.tensor_names(), map(spec_of, self.tensors)))
+        if self.spec.entry == DECODE:
+            return {**summary_of_step(self.arguments()[1]), **self.spec.context.describe()}
         for name, node in self.spec.leaves():
             if node.kind != "tensor":
                 specs[name] = f"{node.detail if node.kind == 'plain' else node.children[0].value!r:.60}"
@@ -101,6 +109,8 @@ class Call(NamedTuple):
 
     def copied(self) -> Call:
         """As an example: with contiguous tensors that are not the caller's."""
+        if self.spec.entry == DECODE:  # Nothing reads a step's example, and its cache is large.
+            return self._replace(tensors=[blank(t.shape, t.dtype, t.device) for t in self.tensors], containers=())
         return self._replace(tensors=[plain(tensor).clone() for tensor in self.tensors], containers=())
 
     def with_tensors(self, tensors: list[Tensor]) -> Call:
@@ -161,7 +171,8 @@ class Binder:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Take a call apart."""
-        if self._implied:  # Without them the model reads its config, and so the guards follow that.
+        is_entry = ENTRY in kwargs
+        if self._implied and not is_entry:  # Without them the model reads its config, and so the guards follow that.
             kwargs = {
                 name: value for name, value in kwargs.items() if not _is_among(value, self._implied.get(name, ()))
             }
@@ -170,7 +181,7 @@ class Binder:
         nodes, significant = [], []
         for name, index in zip(binding.names, binding.order):
             nodes.append(flattener.visit(values[index]))
-            if not _is_among(values[index], self.defaults.get(name, ())):
+            if is_entry or not _is_among(values[index], self.defaults.get(name, ())):
                 significant.append((name, nodes[-1]))
         every = flattener.tensors + [slot.tensor for slot in self._state.values()]
         try:
@@ -178,8 +189,10 @@ class Binder:
         except RuntimeError as error:
             raise InputError("hal cannot pass nested tensors", help=f"pad them to one shape; {OR_FALL_BACK}") from error
         places: dict[Any, tuple[int, Tensor]] = {}
-        positions = tuple([places.setdefault(self._identity(t), (len(places), t))[0] for t in every])
-        strides = tuple([(place, found) for place, t in places.values() if (found := strides_of(t))])
+        # An entry is hal's own code, in which neither repeats nor strides show.
+        identities = range(len(every)) if is_entry else map(self._identity, every)
+        positions = tuple([places.setdefault(key, (len(places), t))[0] for key, t in zip(identities, every)])
+        strides = tuple([(place, found) for place, t in places.values() if not is_entry and (found := strides_of(t))])
         shared = positions, strides, current_context()
         spec = CallSpec(binding.names, tuple(nodes), binding.keywords, tuple(self._state), *shared)
         tensors = [tensor for _, tensor in places.values()]
@@ -196,6 +209,8 @@ class Binder:
 
     def _plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         parameters = self.signature.parameters
+        if ENTRY in kwargs:
+            return Binding(tuple(kwargs), tuple(range(len(kwargs))), frozenset(kwargs))
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:

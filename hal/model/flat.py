@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hal.errors import OR_FALL_BACK, CompileError
 from hal.model.calls import CallSpec
+from hal.model.entries import entered
 from hal.model.isolation import is_isolated
 from hal.model.results import ResultSpec
 from hal.model.shadow import Slot, slots
@@ -22,7 +23,7 @@ class FlatModule(nn.Module):
 
     def __init__(self, model: nn.Module, call: CallSpec, results: ResultSpec, precision: torch.dtype | None) -> None:
         super().__init__()
-        self.model = model
+        self.model = entered(model, call.entry)
         self.training = model.training
         self._call = call
         self.results = results
@@ -72,7 +73,7 @@ def invoke(
     args, kwargs, builder = spec.unflatten(tensors)
     before = [contents(container) for container in builder.containers]
     with _state_as_attributes(model, spec.state, list(builder.tensors)) as state, spec.context.applied(is_isolated()):
-        result = model(*args, **kwargs)
+        result = entered(model, spec.entry)(*args, **kwargs)
         state_after = [vars(slot.module).get(slot.key) for slot in state]
     flattener = Flattener(builder.containers)
     node = flattener.visit(result)

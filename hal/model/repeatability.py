@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hal.errors import HalWarning
 from hal.model.eager import EagerRun
+from hal.model.entries import whole
 from hal.model.flat import python_state_error
 from hal.model.isolation import OwnRandomNumbers, reseed
 from hal.model.survey import PLAIN, Path, Survey
@@ -29,7 +30,7 @@ def check_randomness(run: EagerRun, inputs: Sequence[Tensor]) -> None:
 
 def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey) -> None:
     """What forward sets is harmless as a cache, but not if the next call then differs."""
-    after = Survey(run.module.model)
+    after = Survey(whole(run.module.model))
     changed = {path for path in after.changed_since(before) if path[0][1] not in MODULE_TABLES or len(path) > 1}
     values = {path: after.entries[path].value for path in changed if path in after.entries}
     extended = {path for path, value in values.items() if isinstance(value, dict) and path in before.entries}
@@ -41,7 +42,7 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey) 
         return
     if _differs(run, inputs):
         raise python_state_error(_names(changed))
-    restless = Survey(run.module.model).changed_since(after)
+    restless = Survey(whole(run.module.model)).changed_since(after)
     # A number that forward sets only once, such as a default, is still the caller's to change.
     settled = {path for path, value in values.items() if isinstance(value, PLAIN)} - restless
     run.reads = run.reads._replace(written=run.reads.written - settled)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Iterable,
 import torch
 from torch import Tensor, nn
 
-from hal.errors import ModelLoadError
+from hal.errors import ModelLoadError, UncompiledMethodError
 from hal.huggingface.processors import tokenizer_of
 from hal.model.calls import Binder, Call
 from hal.model.constants import decode
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from hal.sizes.symbolic import SymbolicGraph
     from hal.store.artifact import Artifact, SavedVariant
 
+_OF_GENERATION = ("generation_config", "can_generate", "main_input_name", "input_modalities", "output_modalities")
+
 
 class SavedModel(nn.Module):
     """Has the original's tensors under their names. Called, it runs a saved graph in PyTorch."""
@@ -49,9 +51,23 @@ class SavedModel(nn.Module):
             found = getattr(self.artifact, name)
         elif name == "tokenizer":
             found = tokenizer_of(self.artifact.processor)
+        elif name in _OF_GENERATION and self.artifact.manifest.model.generation and not self.artifact.plain:
+            found = getattr(self.artifact.generator(self), name, None)
         elif name in ("device", "dtype"):
             found = next((getattr(weight, name) for weight in self.parameters() if weight.is_floating_point()), None)
         return super().__getattr__(name) if found is None else found
+
+    def generator(self) -> nn.Module:
+        """A model without weights, which has transformers' `generate`, and this one's settings for it."""
+        if self.artifact.manifest.model.generation is None:
+            help = "call generate() before saving the model, or make the artifact with `hal compile --generate`"
+            raise UncompiledMethodError("the artifact was not compiled for generate()", help=help, stage="run")
+        if self.artifact.plain:
+            message = "generate() builds transformers' classes from the artifact, which native=False rules out"
+            raise UncompiledMethodError(message, code="untrusted", help="add trust=True if you trust its source")
+        generator: nn.Module = self.artifact.generator(self)
+        generator.generation_config = self.generation_config
+        return generator
 
 
 def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 from typing import Any, NamedTuple, Sequence
 
 import torch
@@ -57,6 +59,24 @@ def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if size != tensor.shape[dim]:
             tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
     return tensor
+
+
+def padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Contiguous, with zeros after its end in each dimension."""
+    if tensor.shape == tuple(shape):
+        return tensor.contiguous()
+    result = tensor.new_zeros(tuple(shape))
+    result[tuple(map(slice, tensor.shape))] = tensor
+    return result
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros, which on the host take no memory until they are written."""
+    size = math.prod(shape) * torch.empty(0, dtype=dtype).element_size()
+    with torch.inference_mode(False):
+        if device.type != "cpu" or size < mmap.PAGESIZE:
+            return torch.zeros(tuple(shape), dtype=dtype, device=device)
+        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(tuple(shape))
 
 
 def plain(tensor: Tensor) -> Tensor:

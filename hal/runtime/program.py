@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
-from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
 from torch import Tensor
@@ -50,6 +50,8 @@ class Program:
         self.variants = Variants(selection, source)
         self._backend = selection.plugin.backend
         self._state = CarriedState()
+        self.helpers: dict[Hashable, Variant] = {}
+        """Programs of hal's own that work on the same handles."""
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the variant for these arguments. This is the usual call, and `_call_in_full` takes any call."""
@@ -101,6 +103,32 @@ class Program:
 
         return self.change(provide)
 
+    def current(self) -> Table:
+        """The table, for the model as it is now."""
+        forks.refuse_after_fork(self._backend)
+        if self.variants.closed or not self.variants.table.guards.hold():
+            self.change(Variants.update)
+        return self.variants.table
+
+    def variant(self, key: Hashable, keywords: Callable[[], Mapping[str, Any]]) -> Variant:
+        """The one for these arguments, which `key` stands for. It is for a caller that owns the carried state."""
+        table = self.current()
+        variant: Variant | None = table.direct.get(key)
+        if variant is None:
+            variant = table.find(self._bind(table, (), kwargs := keywords()))[1]
+        while variant is None:
+            table = self.prepare((), kwargs)
+            variant = table.find(self._bind(table, (), kwargs))[1]
+        _remember(table, key, variant)
+        variant.last_used = next(self.variants.clock)
+        return variant
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Around such a caller's use of a variant."""
+        with nullcontext() if self._backend.thread_safe else self.variants.lock, without_autocast():
+            yield
+
     def change(self, action: Callable[[Variants], T]) -> T:
         """Act on the variants, while nothing else does."""
         forks.claim(self._backend)
@@ -118,6 +146,7 @@ class Program:
         forks.refuse_after_fork(self._backend)
         with self.variants.lock if self._takes_turns(self.variants.table) else nullcontext():
             self._state.clear()
+            self.helpers.clear()
             self.variants.close()
 
     def _takes_turns(self, table: Table) -> bool:
@@ -151,10 +180,14 @@ class Program:
         if source.training is not None:
             source.survey.weights.marks = source.survey.weights.read()  # The step's own writes are no news.
         if key and call is given and _is_direct(source, variant, call, results):
-            if len(table.direct) >= _MAX_DIRECT:  # One variant may serve any number of sizes.
-                table.direct.clear()
-            table.direct[key] = _direct(variant, source.binder.binding(args, kwargs).order)
+            _remember(table, key, _direct(variant, source.binder.binding(args, kwargs).order))
         return spec.unflatten(call, [result.to(device) for result, device in zip(results, spec.devices)], source.state)
+
+
+def _remember(table: Table, key: Hashable, value: Any) -> None:
+    if len(table.direct) >= _MAX_DIRECT:  # One variant may serve any number of sizes.
+        table.direct.clear()
+    table.direct[key] = value
 
 
 def _is_direct(source: Source, variant: Variant, call: Call, results: Sequence[Tensor]) -> bool:

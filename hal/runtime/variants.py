@@ -83,7 +83,7 @@ class Variants:
 
     def provide(self, call: Call) -> Variant:
         """The variant for a call that was bound to the current source: found, restored or compiled."""
-        source, config = self.table.source, self.selection.config
+        source, config = self.table.source, self.selection.serving(call).config
         if self.table.find(call)[1] is None and self.table.alias(call) is None:
             with isolated():
                 saved = self.native and self.native.get(call)
@@ -106,6 +106,8 @@ class Variants:
 
     def pads_by_value(self, table: Table, call: Call) -> bool:
         """Whether buckets pad the call before it is looked up, since no ladder will. It takes no lock."""
+        if call.spec.entry:
+            return False
         ladder = table.ladder(table.simplified(call))
         return ladder.mode == "static" if ladder else not wants_ladder(self.selection, table.source, call)
 
@@ -136,7 +138,7 @@ class Variants:
 
     def restore(self, call: Call, saved: SavedVariant) -> Variant | None:
         """Add the variant from an artifact's native code, if that loads."""
-        variant = restore_variant(self.selection, self.table.source, call, saved)
+        variant = restore_variant(self.selection.serving(call), self.table.source, call, saved)
         if variant is not None:
             variant.report.compilations = self.report.compilations
             self._add(self.table.source, variant)
@@ -149,9 +151,8 @@ class Variants:
         for old in self.table.outdated:
             with suppress(InputError):  # The model may no longer take it.
                 found.append(self.provide_example(old))
-        for gap in (
-            gap for ladder in self.table.ladders if buckets and self.selection.config.dynamic for gap in ladder.gaps
-        ):
+        dynamic = [ladder for ladder in self.table.ladders if self.selection.serving(ladder.example).config.dynamic]
+        for gap in (gap for ladder in dynamic if buckets for gap in ladder.gaps):
             with suppress(InputError, CompileError):  # The report says which sizes are left out.
                 found += [self.provide_example(gap)] if self.table.ladder(gap) is None else []
         found += self._buckets() if buckets else ()
@@ -229,11 +230,11 @@ class Variants:
             self.notify([HalWarning(message, code="recompiling", help="report.dynamic names the lines")])
 
     def _compile(self, call: Call | None) -> Any:
-        source, first = self.table.source, self._first is None
+        source, first = self.table.source, self._first is None and not (call and call.spec.entry)
         ladder = call and self.table.ladder(call)
-        if call is not None and source.live:
+        if call is not None and source.live and not call.spec.entry:
             self._check_is_allowed(call, ladder or self._first_ladder)
-        source, variant = run_pipeline(self.selection, source, call, self.notify, ladder=ladder)
+        source, variant = run_pipeline(self.selection.serving(call), source, call, self.notify, ladder=ladder)
         if variant is not None:
             variant.report.compilations = self.report.compilations + 1
             self._add(source, variant)
@@ -250,8 +251,9 @@ class Variants:
             self._drop(self.table)
         variant.report.warnings, variant.report.candidates = list(self._warnings.values()), self.candidates
         variant.last_used = next(self.clock)
-        self._first_ladder = self._first_ladder or variant.ladder
-        self._first, self.report = self._first or variant.call, variant.report
+        self.report = variant.report
+        if not variant.call.spec.entry:
+            self._first, self._first_ladder = self._first or variant.call, self._first_ladder or variant.ladder
         self.publish(self.table.on(source, variant.reads).with_variant(variant, self.limit))
 
     def _buckets(self) -> Iterator[Variant]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hal.contract.request import LazyGraph, Request
 from hal.model.sizes import Values, evaluate, shapes_at, symbols_in
-from hal.model.tensors import resized
+from hal.model.tensors import padded, resized
 from hal.sizes.symbolic import SymbolicGraph
 
 if TYPE_CHECKING:
@@ -121,11 +121,7 @@ class Fitted:
             real, dim = inputs[index], self._input_rows[index]
             if dim is not None:
                 real = real.narrow(dim, chunk.first_row, chunk.inputs[index][dim])
-            if real.shape == self._shapes[index]:
-                arguments[index] = real.contiguous()
-            else:
-                arguments[index] = real.new_zeros(self._shapes[index])
-                _corner(arguments[index], real.shape).copy_(real)
+            arguments[index] = padded(real, self._shapes[index])
         results = list(self._run([*arguments, *chunk.lengths]))
         for index in self._varying_results:
             cut = _corner(results[index], chunk.results[index])

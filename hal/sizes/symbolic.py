@@ -62,6 +62,11 @@ def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> 
     return SymbolicGraph(graph, domain, example, results, tuple(sorted(extents)), exact, rows)
 
 
+def unpadded(graph: Graph, domain: Domain, example: Values) -> SymbolicGraph:
+    """With no analysis, for a graph whose caller does the padding."""
+    return SymbolicGraph(graph, domain, example, graph.result_sizes(), (), dict.fromkeys(example, "its cache"), ())
+
+
 def _relations(domain: Domain) -> list[Constraint]:
     """The constraints between symbols."""
     return [each for each in domain.constraints if len(symbols_in(each.text)) > 1]

@@ -11,6 +11,7 @@ from torch import nn
 
 from hal.errors import ArtifactError, HalWarning, InputError, summarize
 from hal.huggingface.processors import processor_from
+from hal.huggingface.skeletons import skeleton
 from hal.model.calls import Call, Signature
 from hal.model.constants import imported
 from hal.model.context import Context
@@ -55,6 +56,7 @@ class Artifact:
     def __init__(self, bundle: Bundle, plain: bool) -> None:
         self.manifest = manifest = bundle.manifest
         self.plain = plain
+        self._generator: Any = None
         self.processor_files = {name: bundle.files[file] for name, file in manifest.model.processor.items()}
         graphs: dict[str, Any] = {}
 
@@ -90,6 +92,16 @@ class Artifact:
     def processor(self) -> Any:
         """The tokenizer or processor that was saved with the model, if any was."""
         return processor_from(self.processor_files) if self.processor_files and not self.plain else None
+
+    def generator(self, model: nn.Module) -> Any:
+        """For an artifact that generates, and its saved model: see `skeleton`."""
+        record = self.manifest.model
+        assert record.generation is not None and record.config is not None
+        if self._generator is None:
+            like = next(weight for weight in model.parameters() if weight.is_floating_point())
+            own = record.generation
+            self._generator = skeleton(own.architecture, record.config.data, own.settings, type(model).forward, like)
+        return self._generator
 
     def native_ladders(self) -> list[Ladder]:
         """Those whose graphs are for the backend and precision of its native code."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "hal-artifact"
-VERSION = 3
+VERSION = 4
 
 _REQUIRED, _OTHER = "required", "other"
 
@@ -74,6 +74,13 @@ class ConfigRecord(_Record):
     data: Any
 
 
+class GenerationRecord(_Record):
+    """For transformers' `generate`: the name of the model's class there, if it has one, and its generation config."""
+
+    architecture: Optional[str]
+    settings: Dict[str, Any]
+
+
 class ModelRecord(_Record):
     """What a call needs to know of the model."""
 
@@ -89,6 +96,7 @@ class ModelRecord(_Record):
     config: Optional[ConfigRecord] = None
     processor: Dict[FilePath, str] = {}
     """The files of its tokenizer or processor."""
+    generation: Optional[GenerationRecord] = None
 
     @field_validator("tensors")
     @classmethod

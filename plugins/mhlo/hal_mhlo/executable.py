@@ -15,7 +15,7 @@ from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.preparing import Recipe, follow
 from hal_mhlo.lowering.tracing import from_machine_type, machine_typed
-from hal_mhlo.runtimes.runtime import Runtime
+from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime
 
 
 class _Handle(NamedTuple):
@@ -30,7 +30,7 @@ class MhloExecutable(Executable):
     def __init__(self, request: Request, interface: Interface, runtime: Runtime | None) -> None:
         """`runtime` is None if every result is empty."""
         self._interface = interface
-        self._runtime = runtime
+        self._runtime, self._place = runtime, (type(runtime), request.device)
         self._inputs, self._draws = interface.inputs, interface.draws or ()
         direct = all(result.numel() and machine_typed(result) is result for result in interface.results)
         ordinary = [index for index, tensor in enumerate(request.inputs or ()) if machine_typed(tensor) is tensor]
@@ -76,6 +76,9 @@ class MhloExecutable(Executable):
         assert self._runtime is not None
         return from_machine_type(self._runtime.download(handle.buffer, machine_typed(handle.like)), handle.like.dtype)
 
+    def takes_handles_of(self, other: Executable) -> bool:
+        return isinstance(other, MhloExecutable) and other._place == self._place
+
     def refresh(self, request: Request) -> bool:
         runtime, recipes = self._runtime, self._interface.resident
         self._resident = [self._buffer(runtime, recipe, request) for recipe in recipes] if runtime else []
@@ -91,7 +94,7 @@ class MhloExecutable(Executable):
         self._runtime, self._resident = None, []
 
     def _buffer(self, runtime: Runtime, recipe: Recipe, request: Request) -> Any:
-        """Variants share what they make alike. It is a copy, so that weights change all at once, and lie aligned."""
+        """Variants share what they make alike. Unless weights are lent, it is a copy, so that all change at once."""
 
         def tensor(kind: str, position: int) -> Tensor:
             found = self._interface.constants[position] if kind == "constant" else self._weights[position]
@@ -112,10 +115,12 @@ class MhloExecutable(Executable):
         # Weak, so that what only one variant needs, such as a mask, goes when that variant does.
         pool = request.shared.setdefault(type(runtime), WeakValueDictionary())
         key = repr(follow(recipe, identity, lambda op, args: hashlib.blake2b(f"{op}{args}".encode()).digest()))
-        buffer = pool.get(key)
+        buffer = pool.get((key, request.lends_weights))
         if buffer is None:
             made = follow(recipe, tensor, lambda op, args: op(*args))
-            buffer = pool[key] = runtime.upload(made.clone(memory_format=torch.contiguous_format))
+            in_place = request.lends_weights and made.is_contiguous() and not made.data_ptr() % ALIGNMENT
+            made = made if in_place else made.clone(memory_format=torch.contiguous_format)
+            buffer = pool[key, request.lends_weights] = runtime.upload(made)
         return buffer
 
     def _enforce(self, flags: list[int]) -> None:

@@ -1,0 +1,81 @@
+"""A compiled model as the engine of transformers' `generate`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable, ContextManager, Mapping
+
+from torch import nn
+
+from hal.api.auto import Chooser
+from hal.api.falling_back import Fallback, Whole
+from hal.compiler.refusals import as_refusal
+from hal.decoding.cache import KeyValueCache
+from hal.decoding.sizes import Sizes
+from hal.errors import HalError, HalWarning, InputError
+from hal.huggingface.caches import Layers
+from hal.huggingface.inputs import prompt_for
+from hal.huggingface.steps import Memory, Tokens
+from hal.model.entries import ENCODE, ENTRY, PROJECT
+from hal.model.saved import read_source
+from hal.runtime.decoder import Decoder, cache_layout
+from hal.runtime.program import Program
+
+_RACED_CAPACITY = 32
+
+
+class GenerationEngine:
+    """See `huggingface.generating.Engine`."""
+
+    def __init__(
+        self, program: Whole | Fallback, forward: Callable[..., Any], unwatched: Callable[[], ContextManager[None]]
+    ) -> None:
+        self._given, self._forward, self._unwatched = program, forward, unwatched
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own, compiled."""
+        return self._forward(*args, **kwargs)
+
+    def unwatched(self) -> ContextManager[None]:
+        """Around compiled work inside one of the model's methods."""
+        return self._unwatched()
+
+    def encode(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The encoder's results."""
+        keywords = {ENTRY: ENCODE, **inputs}
+        results: dict[str, Any] = self._program(lambda: keywords).call((), keywords)
+        return results
+
+    def start(self, tokens: Tokens, memory: Memory, past: Layers, length: int) -> Decoder:
+        """A new generation, whose first tokens will be like these."""
+
+        def first_call() -> dict[str, Any]:
+            if memory:
+                return {ENTRY: PROJECT, "states": memory["states"]}
+            layers = cache_layout(read_source(self._given.model, False, None), (), tokens, {}, None)
+            return KeyValueCache(layers, 1, 0, {}).arguments(Sizes(1, 1, _RACED_CAPACITY), tokens)
+
+        return Decoder(self._program(first_call), tokens, memory, past, length)
+
+    def falls_back(self, error: Exception) -> bool:
+        """Whether the config answers this error with the model's own cache and its forward. If so, it warns."""
+        refusal = as_refusal(error) if isinstance(self._given, Fallback) and isinstance(error, HalError) else None
+        if refusal is None or isinstance(refusal, InputError):
+            return False
+        message = (
+            f"generate() runs the model's forward with its own cache, and compiles each new shape: {refusal.message}"
+        )
+        warnings.warn(HalWarning(message, code="recompiling", help="keep to a few lengths"), stacklevel=2)
+        return True
+
+    def _program(self, first_call: Callable[[], Mapping[str, Any]]) -> Program:
+        """With "auto", the backends race on the first call."""
+        whole = self._given.whole() if isinstance(self._given, Fallback) else self._given
+        return (whole.chosen or whole.choose((), first_call())) if isinstance(whole, Chooser) else whole
+
+
+def prepare_generation(compiled: nn.Module, processor: Any = None) -> None:
+    """Compile what one prompt of any usual length needs."""
+    model: Any = compiled
+    prompt = prompt_for(model.original, processor)
+    model.generate(**prompt, max_new_tokens=2, do_sample=False, num_return_sequences=1)

@@ -1,0 +1,45 @@
+"""A decoder's step in the pipeline. Its cache is large, so its examples are blank, and its eager run is small."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from hal.compiler.reference import Reference
+from hal.compiler.selection import Selection
+from hal.errors import InputError
+from hal.huggingface.caches import uncarriable
+from hal.model.calls import Call
+from hal.model.source import Source
+from hal.model.tensors import blank
+
+_SMALL = {"tokens": (1, 2), "mask": (1, 4), "cache": (2, 4)}
+"""By argument, a dimension and its size in the eager run."""
+
+
+class StepReference(Reference):
+    """Its `call` has the program's sizes. The cache and the memory are carried."""
+
+    def __init__(self, selection: Selection, source: Source, call: Call) -> None:
+        small = call.with_tensors(list(map(_small, call.spec.tensor_names(), call.tensors))) if source.live else call
+        try:
+            super().__init__(selection, source, small)
+        except InputError as error:
+            if error.stage != "eager" or error.__cause__ is None:
+                raise
+            problem = f"with one of a fixed size, {error.message.partition(': ')[2]}"
+            raise uncarriable(problem, tuple(note for note in error.notes if note.startswith("at "))) from error
+        if self.source.state or self.results.mutated:
+            changed = next(iter(self.source.state), "its inputs")
+            raise uncarriable(f"its forward also changes {changed}, which generations would share")
+        carried = [name.startswith(("cache", "memory")) for name in call.spec.tensor_names()]
+        places = zip(range(len(carried))[-sum(carried) :], range(len(self.results.names))[-sum(carried) :])
+        self.call, self.outlines = call.copied(), []
+        self.results = self.results._replace(carried=tuple(places))
+
+
+def _small(name: str, tensor: Tensor) -> Tensor:
+    shape = list(tensor.shape)
+    if (argument := name.partition("[")[0]) in _SMALL:
+        dim, size = _SMALL[argument]
+        shape[dim] = min(shape[dim], size)
+    return blank(shape, tensor.dtype, tensor.device)

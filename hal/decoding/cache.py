@@ -1,0 +1,146 @@
+"""One generation's keys and values, which stay with the program that ran last."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Protocol, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.decoding.sizes import Sizes
+from hal.huggingface.caches import Layers
+from hal.huggingface.steps import Memory, Tokens, memory_tensors
+from hal.model.calls import Call
+from hal.model.entries import DECODE, ENTRY
+from hal.model.results import ResultSpec
+from hal.model.tensors import blank, padded, plain, resized
+
+
+class Step(Protocol):
+    """A program of the entry `decode`, as a `Variant` has it."""
+
+    call: Call
+    results: ResultSpec
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]: ...
+
+    def put(self, tensor: Tensor) -> Any: ...
+
+    def get(self, handle: Any) -> Tensor: ...
+
+    def takes_handles_of(self, other: Any) -> bool: ...
+
+    def hold(self) -> object: ...
+
+
+class KeyValueCache:
+    """It holds the first `length` tokens of `rows` rows. Past those lie padding's keys, which the mask hides."""
+
+    def __init__(self, layers: Layers, rows: int, length: int, memory: Memory) -> None:
+        """A layer with fewer than `length` tokens has the last ones."""
+        self.rows, self.length = rows, length
+        self.step: Step | None = None
+        self.sizes = Sizes(rows, 1, length)
+        self._likes = {n: (_like(keys), _like(values)) for n, (keys, values) in layers.items()}
+        self._memory = _mapped(memory, _like)
+        self._count = 2 * len(layers)
+        tensors = [tensor for pair in layers.values() for tensor in pair]
+        lengthened = [torch.nn.functional.pad(tensor, (0, 0, length - tensor.shape[2], 0)) for tensor in tensors]
+        self._held: list[Any] = [*lengthened, *memory_tensors(memory)]
+        self._hold: object = None
+
+    @property
+    def token_bytes(self) -> int:
+        """What one token of one row takes."""
+        return sum(t.shape[1] * t.shape[3] * t.element_size() for pair in self._likes.values() for t in pair)
+
+    def arguments(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str] = ()) -> dict[str, Any]:
+        """Those of a call of these sizes. They are zeros that take no memory."""
+
+        def like(tensor: Tensor, *lengths: int, dim: int = 1) -> Tensor:
+            shape = [sizes.rows, *tensor.shape[1:dim], *lengths, *tensor.shape[dim + len(lengths) :]]
+            return blank(shape, tensor.dtype, device)
+
+        device = next(iter(tokens.values())).device
+        return {
+            ENTRY: DECODE,
+            "tokens": {name: like(tensor, sizes.tokens) for name, tensor in tokens.items()},
+            "mask": blank((sizes.rows, sizes.capacity), torch.int64, device),
+            "start": blank((), torch.int64, device),
+            "last": blank((1,), torch.int64, device),
+            "cache": {n: tuple(like(t, sizes.capacity, dim=2) for t in pair) for n, pair in self._likes.items()},
+            "memory": _mapped(self._memory, like),
+            "outputs": tuple(outputs),
+        }
+
+    def describe(self, tokens: Tokens) -> tuple[Any, ...]:
+        """All that `arguments` depends on, beside the model and the sizes."""
+        given = {**tokens, **{name: value for name, value in self._memory.items() if name != "cache"}}
+        return tuple((name, t.dtype, t.device, t.shape[1 + (name in tokens) :]) for name, t in given.items())
+
+    def advance(self, step: Step, sizes: Sizes, tokens: Tokens, mask: Tensor) -> dict[str, Any]:
+        """Add tokens, and give the step's outputs with their padding. The mask begins at the cache's first token."""
+        self._move(step, sizes)
+        count = next(iter(tokens.values())).shape[1]
+        rows = torch.arange(sizes.rows, device=mask.device).clamp(max=self.rows - 1)[:, None]
+        columns = torch.arange(sizes.tokens, device=mask.device).clamp(max=count - 1)
+        inputs = [
+            *(plain(tensor[rows, columns]) for tensor in tokens.values()),
+            padded(mask[rows[:, 0], : self.length + count], (sizes.rows, sizes.capacity)),
+            torch.tensor(self.length, device=mask.device),
+            torch.tensor([count - 1], device=mask.device),
+            *self._held,
+        ]
+        results = step.run(inputs)
+        self._held, self.length = results[-len(self._held) :], self.length + count
+        own = len(results) - len(self._held)
+        results[:own] = [result.to(device) for result, device in zip(results[:own], step.results.devices)]
+        outputs: dict[str, Any] = step.results.unflatten(step.call._replace(tensors=inputs), results, {})[0]
+        return outputs
+
+    def change(self, change: Callable[[Any, Tensor], Any]) -> None:
+        """Replace each handle to keys or values. `change` also gets a meta tensor of its shape and dtype."""
+        for index, like in enumerate(tensor for pair in self._likes.values() for tensor in pair):
+            shape = self.sizes.rows, like.shape[1], self.sizes.capacity, like.shape[3]
+            self._held[index] = change(self._held[index], torch.empty(shape, dtype=like.dtype, device="meta"))
+
+    def layers(self) -> tuple[Layers, Layers]:
+        """Copies of self-attention's and of cross-attention's, the latter with any padding of the memory."""
+        tensors = (self._tensor(index)[: self.rows] for index in range(len(self._held)))
+        own = {n: (self._cut(next(tensors)), self._cut(next(tensors))) for n in self._likes}
+        return own, _mapped(self._memory, lambda _: next(tensors).clone()).get("cache", {})
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        return tensor[:, :, : self.length].clone(memory_format=torch.contiguous_format)
+
+    def _tensor(self, index: int) -> Tensor:
+        tensor: Tensor = self._held[index] if self.step is None else self.step.get(self._held[index])
+        return tensor
+
+    def _move(self, step: Step, sizes: Sizes) -> None:
+        """One tensor at a time, so that there is never a second cache."""
+        same_shapes = (sizes.rows, sizes.capacity) == (self.sizes.rows, self.sizes.capacity)
+        if step is self.step and same_shapes:
+            return
+        hold = step.hold()
+        stays = self.step is not None and step.takes_handles_of(self.step)
+        for index in range(len(self._held)):
+            if stays and (same_shapes or (index >= self._count and sizes.rows == self.sizes.rows)):
+                continue
+            tensor = self._tensor(index)
+            if index < self._count:
+                shape = sizes.rows, tensor.shape[1], sizes.capacity, tensor.shape[3]
+                tensor = padded(tensor[: self.rows, :, : self.length], shape)
+            self._held[index] = step.put(plain(resized(tensor, (sizes.rows,))))
+        self.step, self.sizes, self._hold = step, sizes, hold
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty((0, *tensor.shape[1:]))
+
+
+def _mapped(memory: Memory, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    return {
+        name: {n: tuple(map(change, pair)) for n, pair in value.items()} if name == "cache" else change(value)
+        for name, value in memory.items()
+    }

@@ -1,0 +1,81 @@
+"""The few sizes that a decoder's step is compiled for, and how tokens are cut into runs of those."""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple
+
+from hal.sizes.ladder import step_for
+
+_CHUNK, _SYMBOLIC_CHUNK = 64, 256
+_FEW_TOKENS = 4
+"""So many steps take less time than a chunk."""
+_LEAST_CAPACITY, _SYMBOLIC_STRIDE = 1024, 32
+_ROOMY_BYTES = 2**28
+"""The cache of a batch starts smaller, if it would take more."""
+_LEAST_MEMORY = 512
+
+
+class Sizes(NamedTuple):
+    """Those of one program: its rows, the tokens that it takes at once, and the tokens that its cache has room for."""
+
+    rows: int
+    tokens: int
+    capacity: int
+
+
+class Planner(NamedTuple):
+    """For one generation. A `symbolic` program takes any sizes, and so is given hardly any padding."""
+
+    real_rows: int
+    symbolic: bool
+    token_bytes: int
+    """What one token of one row takes in the cache."""
+    most_positions: int | None
+
+    @property
+    def rows(self) -> int:
+        """With padding."""
+        return self.real_rows if self.symbolic else step_for(self.real_rows)
+
+    def step(self, length: int) -> Sizes:
+        """For one token, in a cache with room for this many."""
+        return Sizes(self.rows, 1, self._capacity(length))
+
+    def chunk(self, length: int) -> Sizes:
+        """For many."""
+        capacity = self._capacity(length)
+        return Sizes(self.rows, min(_SYMBOLIC_CHUNK if self.symbolic else _CHUNK, capacity), capacity)
+
+    def runs(self, length: int, count: int, kept: int) -> Iterator[tuple[Sizes, int]]:
+        """To add `count` tokens to `length`: each run's sizes and real tokens. The last `kept` each end a run."""
+        end, step, chunk = length + count, self.step(length + count), self.chunk(length + count)
+        while length < end:
+            real = min(end - kept + 1 - length, chunk.tokens)
+            if self.symbolic and real > 1:
+                yield chunk._replace(tokens=real), real
+            elif real > _FEW_TOKENS and length + chunk.tokens <= chunk.capacity:
+                yield chunk, real
+            else:
+                yield step, (real := 1)
+            length += real
+
+    def _capacity(self, length: int) -> int:
+        if self.symbolic:
+            capacity = -(-length // _SYMBOLIC_STRIDE) * _SYMBOLIC_STRIDE
+        else:
+            least = _LEAST_CAPACITY
+            while self.rows > 1 and least > _CHUNK and self.rows * least * self.token_bytes > _ROOMY_BYTES:
+                least //= 2
+            capacity = _doubled(least, length)
+        # Padding must not reach past a table of positions.
+        limit = self.most_positions
+        return limit if limit is not None and length <= limit < capacity else capacity
+
+
+def memory_length(length: int, symbolic: bool) -> int:
+    """What an encoder's states are padded to, if they have a mask."""
+    return length if symbolic else _doubled(_LEAST_MEMORY, length)
+
+
+def _doubled(least: int, length: int) -> int:
+    return max(least, 1 << (length - 1).bit_length())

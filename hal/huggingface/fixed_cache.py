@@ -1,0 +1,47 @@
+"""A cache of fixed size over hal's own tensors, as the model sees it during one step. It imports transformers."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+Layers = Mapping[int, Sequence[Tensor]]
+
+
+class _Layer(DynamicLayer):  # type: ignore[misc]
+    """It has a place for every token, so a sliding window is left to the mask."""
+
+    is_compileable = True
+
+    def __init__(self, tensors: Sequence[Any], places: Tensor | None, start: Any, capacity: int) -> None:
+        super().__init__()
+        self.keys, self.values = tensors
+        self.is_initialized = True
+        self._places, self._start, self._capacity = places, start, capacity
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = self._written(self.keys, keys), self._written(self.values, values)
+        return self.keys.to(keys.dtype), self.values.to(values.dtype)
+
+    def _written(self, cache: Tensor, new: Tensor) -> Any:
+        return torch.ops.aten.index_put(cache, [None, None, self._places], new.to(cache.dtype))
+
+    def get_seq_length(self) -> Any:
+        return self._start
+
+    def get_mask_sizes(self, query: Any) -> tuple[int, int]:
+        return self._capacity, 0
+
+
+def writable(layers: Layers, places: Tensor, start: Tensor, capacity: int) -> Any:
+    """New tokens go to `places`. A layer that is not listed keeps nothing, as where it shares another's keys."""
+    return Cache([_Layer(layers.get(i, (None, None)), places, start, capacity) for i in range(max(layers) + 1)])
+
+
+def filled(layers: Layers) -> Any:
+    """For cross-attention, which only reads."""
+    length = next(iter(layers.values()))[0].shape[2]
+    return Cache([_Layer(layers.get(i, (None, None)), None, length, length) for i in range(max(layers) + 1)])

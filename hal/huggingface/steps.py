@@ -1,0 +1,143 @@
+"""The parts of generation that are compiled, each as a function of the model and of tensors."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.huggingface.caches import Layers, cache_name, check_cache, layers_of, new_cache, own_part, uncarriable
+from hal.torch_internals import assume
+
+Tokens = Mapping[str, Tensor]
+"""What the decoder takes for each token, as [rows, tokens, ...]: `input_ids`, `position_ids` and the like."""
+Memory = Mapping[str, Any]
+"""The encoder's "states", perhaps their "mask", and the "cache" of keys and values that cross-attention makes of them.
+
+It is empty for a model that has no encoder.
+"""
+
+
+def encode(model: Any, **inputs: Any) -> dict[str, Any]:
+    """The encoder's results."""
+    return dict(model.get_encoder()(**inputs, return_dict=True))
+
+
+def project(model: Any, states: Tensor) -> Layers:
+    """Cross-attention's keys and values. They come from a first step, of which a compiler keeps no more."""
+    cache, tokens = (
+        new_cache(with_encoder=True),
+        {"input_ids": states.new_zeros((states.shape[0], 1), dtype=torch.long)},
+    )
+    _forward(model, tokens, None, {"states": states}, cache)
+    pairs = ((number, layer) for number, layer in enumerate(cache.cross_attention_cache.layers))
+    return {number: (layer.keys.clone(), layer.values.clone()) for number, layer in pairs if layer.keys is not None}
+
+
+def decode(
+    model: Any,
+    tokens: Tokens,
+    mask: Tensor,
+    start: Tensor,
+    last: Tensor,
+    cache: Layers,
+    memory: Memory,
+    outputs: Sequence[str],
+) -> tuple[dict[str, Any], Layers, list[Tensor]]:
+    """Write tokens into the cache from `start` on. Gives the `last` one's logits, and then the cache and the memory.
+
+    The mask is as long as the cache. `outputs` names flags such as "output_attentions".
+    """
+    from transformers import EncoderDecoderCache
+
+    from hal.huggingface.fixed_cache import filled, writable
+
+    first, crossing = next(iter(tokens.values())), memory.get("cache", {})
+    _tie([mask, *tokens.values()], 0)
+    _tie([*tokens.values()], 1)
+    _tie([mask[:, None, :], *_tensors(cache)], 0, 2)
+    own = given = writable(cache, start + torch.arange(first.shape[1], device=start.device), start, mask.shape[1])
+    if memory:
+        _tie([mask, memory["states"]], 0)
+        _tie([memory["states"][:, None], *_tensors(crossing)], 0, 2)
+        given = EncoderDecoderCache(own, filled(crossing))
+    result = _forward(model, tokens, mask, memory, given, last, outputs)
+    written = {number: (own.layers[number].keys, own.layers[number].values) for number in cache}
+    return result, written, [tensor.clone() for tensor in memory_tensors(memory)]
+
+
+def at_once(model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Tensor) -> tuple[Tensor, Any]:
+    """The reference for `decode`: the logits at the `wanted` places of one ordinary forward, and its cache."""
+    cache = new_cache(with_encoder=bool(memory))
+    return _forward(model, tokens, mask, memory, cache, wanted)["logits"], cache
+
+
+def empty_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
+    """The cache that the model makes for itself, with no rows and no tokens; or raise, if hal cannot carry it."""
+    cache = _forward(model, tokens, None, memory, None, everything=True).get(cache_name(model))
+    check_cache(cache)
+    layers = layers_of(own_part(cache))
+    if not layers or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in _tensors(layers)):
+        raise uncarriable("it does not hold one key and one value for each token")
+    return {number: (keys[:0, :, :0], values[:0, :, :0]) for number, (keys, values) in layers.items()}
+
+
+def memory_tensors(memory: Memory) -> list[Tensor]:
+    """In the order of a flat call."""
+    return [tensor for name, value in memory.items() for tensor in (_tensors(value) if name == "cache" else [value])]
+
+
+def most_positions(model: Any) -> int | None:
+    """How many tokens the decoder was made for, if its config says."""
+    config = getattr(model, "config", None)
+    config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
+    limits = (
+        getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings", "max_seq_len")
+    )
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def _forward(
+    model: Any,
+    tokens: Tokens,
+    mask: Tensor | None,
+    memory: Memory,
+    cache: Any,
+    wanted: Tensor | None = None,
+    outputs: Sequence[str] = (),
+    everything: bool = False,
+) -> dict[str, Any]:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    parameters, first = inspect.signature(model.forward).parameters, next(iter(tokens.values()))
+    arguments: dict[str, Any] = {**tokens, "attention_mask": mask}
+    if memory:
+        arguments = {f"decoder_{name}": value for name, value in arguments.items()}
+        arguments.update(encoder_outputs=BaseModelOutput(memory["states"]), attention_mask=memory.get("mask"))
+    if "cache_position" in parameters and cache is not None:
+        arguments["cache_position"] = cache.get_seq_length() + torch.arange(first.shape[1], device=first.device)
+    keeps = wanted is not None and "logits_to_keep" in parameters
+    arguments.update(
+        {cache_name(model): cache, **dict.fromkeys(outputs, True)}, **{"logits_to_keep": wanted} if keeps else {}
+    )
+    result = model(
+        **{name: value for name, value in arguments.items() if value is not None}, use_cache=True, return_dict=True
+    )
+    if everything:
+        return dict(result)
+    asked = tuple(name[len("output_") :] for name in outputs)
+    more = {name: value for name, value in result.items() if name.endswith(asked) and not name.startswith("encoder")}
+    return {"logits": result.logits if keeps or wanted is None else result.logits[:, wanted], **more}
+
+
+def _tensors(layers: Layers) -> list[Tensor]:
+    return [tensor for pair in layers.values() for tensor in pair]
+
+
+def _tie(tensors: Sequence[Tensor], *dims: int) -> None:
+    """Once the tracer knows that these sizes are equal, it can tell that the layers are alike."""
+    for tensor in tensors[1:]:
+        for dim in dims:
+            assume(tensor.shape[dim] == tensors[0].shape[dim])

@@ -1,0 +1,48 @@
+"""Entries: ways into a model other than its forward. A call names one by a keyword, and is then like any other."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+from torch import nn
+
+from hal.huggingface import steps
+from hal.model.tensors import spec_of
+from hal.torch_internals import MODULE_TABLES
+
+ENTRY = "hal_entry"
+"""It comes first among the keywords, and there are no other arguments."""
+ENCODE, PROJECT, DECODE = "encode", "project", "decode"
+_FUNCTIONS: dict[str, Callable[..., Any]] = {ENCODE: steps.encode, PROJECT: steps.project, DECODE: steps.decode}
+
+
+class _Entered(nn.Module):
+    """It has the model's weights under the same names, so all entries share what a backend makes of them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        vars(self).update({table: vars(model)[table] for table in MODULE_TABLES}, training=model.training)
+        vars(self)["inner"] = model
+
+    def forward(self, **kwargs: Any) -> Any:
+        return _FUNCTIONS[kwargs.pop(ENTRY)](self.inner, **kwargs)
+
+
+def entered(model: nn.Module, entry: str | None) -> nn.Module:
+    """A module whose forward takes calls of this entry. A saved model's takes them all."""
+    takes_it = entry is None or isinstance(model, _Entered) or hasattr(type(model), "saved_defaults")
+    return model if takes_it else _Entered(model)
+
+
+def whole(module: nn.Module) -> nn.Module:
+    """The inverse of `entered`."""
+    model: nn.Module = vars(module)["inner"] if isinstance(module, _Entered) else module
+    return model
+
+
+def summary_of_step(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """A call of `DECODE` for people, without a line for each layer."""
+    layers, memory = list(arguments["cache"].values()), arguments["memory"]
+    tensors = {**arguments["tokens"], **({"encoder_states": memory["states"]} if memory else {})}
+    cache = f"{len(layers)} layers of {spec_of(layers[0][0])}"
+    return {**{name: spec_of(tensor) for name, tensor in tensors.items()}, "cache": cache}

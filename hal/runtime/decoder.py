@@ -1,0 +1,144 @@
+"""Generation's call path: tokens go through a program's steps, and each generation has a cache of its own."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.compiler.variant import Retired
+from hal.decoding.cache import KeyValueCache
+from hal.decoding.outputs import joined, without_padding
+from hal.decoding.sizes import Planner, Sizes, memory_length
+from hal.errors import HalError, IncompatibleConfigError
+from hal.huggingface.caches import Layers, uncarriable
+from hal.huggingface.steps import Memory, Tokens, empty_layers, most_positions
+from hal.model.context import current_context
+from hal.model.eager import eager_failure
+from hal.model.entries import DECODE, ENTRY, PROJECT
+from hal.model.isolation import OwnRandomNumbers, isolated
+from hal.model.saved import SavedModel
+from hal.model.shadow import on_scratch
+from hal.model.source import Source
+from hal.model.tensors import padded, resized
+from hal.runtime.beams import reorder
+from hal.runtime.program import Program
+from hal.sizes.ladder import Ladder
+from hal.stages import stage
+
+
+class Decoder:
+    """One generation. `past` has the keys and values of `length` tokens that came before."""
+
+    def __init__(self, program: Program, tokens: Tokens, memory: Memory, past: Layers, length: int) -> None:
+        refuse_unsuited(program)
+        self._program, self._most_positions = program, most_positions(program.model)
+        self._rows, self._memory_length = len(next(iter(tokens.values()))), memory["states"].shape[1] if memory else 0
+        table = program.current()
+        layers = cache_layout(table.source, table.ladders, tokens, memory, program.selection.precision)
+        if past:
+            if past.keys() != layers.keys() or any(len(past[n][0]) != self._rows for n in past):
+                raise uncarriable("the one that was passed has other layers or rows than this call needs")
+            layers = {n: (past[n][0].to(keys), past[n][1].to(values)) for n, (keys, values) in layers.items()}
+        self._cache = KeyValueCache(layers, self._rows, length, self._projected(memory) if memory else {})
+
+    @property
+    def length(self) -> int:
+        """The tokens so far."""
+        return self._cache.length
+
+    def feed(self, tokens: Tokens, mask: Tensor, kept: int, outputs: Sequence[str]) -> dict[str, Any]:
+        """Add tokens. The logits are those of the last `kept`."""
+        cache, count, planner = self._cache, next(iter(tokens.values())).shape[1], self._planner()
+        if cache.step is None and not self._memory_length:  # Both now, so that no later prompt waits for either.
+            for sizes in (planner.chunk(cache.length + count), planner.step(cache.length + count)):
+                self._with_step(sizes, tokens, outputs, lambda step: None)
+            planner = self._planner()
+        first, parts = cache.length, []
+        for sizes, real in planner.runs(first, count, kept):
+            own = {name: tensor[:, cache.length - first :][:, :real] for name, tensor in tokens.items()}
+            part = self._with_step(sizes, own, outputs, lambda step, s=sizes, t=own: cache.advance(step, s, t, mask))
+            parts.append(without_padding(part, self._rows, real, cache.length, self._memory_length))
+            if first + count - cache.length >= kept:
+                del parts[-1]["logits"]
+        return joined(parts)
+
+    def reorder(self, rows: Tensor) -> None:
+        """Give each row the past of another, as beams take each other's."""
+        with self._program.turn():
+            reorder(self._program, self._cache, rows)
+
+    def truncate(self, length: int) -> None:
+        """Forget the later tokens."""
+        self._cache.length = min(length, self._cache.length)
+
+    def layers(self) -> tuple[Layers, Layers]:
+        """Copies of the keys and values of self-attention, and of cross-attention."""
+        with self._program.turn():
+            own, crossing = self._cache.layers()
+        length = self._memory_length
+        return own, {n: (keys[:, :, :length], values[:, :, :length]) for n, (keys, values) in crossing.items()}
+
+    def _with_step(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str], use: Callable[..., Any]) -> Any:
+        key = DECODE, sizes, self._cache.describe(tokens), tuple(outputs), current_context()
+        while True:
+            step = self._program.variant(key, lambda: self._cache.arguments(sizes, tokens, outputs))
+            with self._program.turn(), suppress(Retired):
+                return use(step)
+
+    def _planner(self) -> Planner:
+        return Planner(self._rows, self._is_symbolic(), self._cache.token_bytes, self._most_positions)
+
+    def _is_symbolic(self) -> bool:
+        modes = [ladder.mode for ladder in self._program.variants.table.ladders if ladder.example.spec.entry == DECODE]
+        return modes[0] == "symbolic" if modes else self._program.selection.plugin.backend.symbolic_sizes
+
+    def _projected(self, memory: Memory) -> Memory:
+        """Padded, where a mask can hide that, and with cross-attention's keys and values."""
+        symbolic, states = self._is_symbolic(), memory["states"]
+        if "mask" in memory and memory["mask"].shape == states.shape[:2]:
+            length = memory_length(states.shape[1], symbolic)
+            memory = {name: padded(t, (len(t), length, *t.shape[2:])) for name, t in memory.items()}
+        states = resized(memory["states"], (Planner(self._rows, symbolic, 0, None).rows,))
+        return {**memory, "cache": self._program.call((), {ENTRY: PROJECT, "states": states})}
+
+
+def refuse_unsuited(program: Program) -> None:
+    """Raise for a config that cannot generate."""
+    selection = program.selection
+    batching = (
+        selection.plugin.batching(selection.request(program.variants.table.source))
+        if (selection.plugin.implements("hal_batching"))
+        else None
+    )
+    if selection.config.training or (batching and batching.factor > 1):
+        purpose = "training" if selection.config.training else "a device that splits each batch"
+        message = f"a model that is compiled for {purpose} cannot generate"
+        raise IncompatibleConfigError(message, help="compile it again for plain inference", stage="config")
+
+
+def cache_layout(
+    source: Source, ladders: Sequence[Ladder], tokens: Tokens, memory: Memory, precision: torch.dtype | None
+) -> Layers:
+    """An empty cache: like that of an earlier capture, or else like the one that the model makes for one token."""
+    if isinstance(source.model, SavedModel):
+        ladders = [saved.ladder for saved in source.model.artifact.ladders if saved.ladder]
+    for example in (ladder.example for ladder in ladders if ladder.example.spec.entry == DECODE):
+        if example.spec.context == current_context() or not source.live:
+            layers: Layers = example.arguments()[1]["cache"]
+            return {n: (keys[:0, :, :0], values[:0, :, :0]) for n, (keys, values) in layers.items()}
+    first = {name: tensor[:1, :1] for name, tensor in tokens.items()}
+    row, context = {name: tensor[:1] for name, tensor in memory.items()}, current_context()
+    try:
+        with isolated(), stage("eager"), OwnRandomNumbers(), context.applied(True):
+            layers = on_scratch(source.reference, lambda model: empty_layers(model, first, row))
+    except HalError:
+        raise
+    except Exception as error:
+        raise eager_failure(error, source.binder.bind((), {ENTRY: DECODE, **first})) from error
+    return {
+        n: (keys.to(precision or keys.dtype), values.to(precision or values.dtype))
+        for n, (keys, values) in layers.items()
+    }
