@@ -6,7 +6,7 @@ import functools
 import inspect
 import warnings
 from types import MethodType
-from typing import Any, Callable, ContextManager, Generator
+from typing import Any, Callable, ContextManager, Generator, Iterable, Iterator
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -19,7 +19,7 @@ from hal.model.calls import has_own_call
 from hal.model.shadow import slots
 from hal.model.tensors import storage_of
 from hal.model.tree import slot_names
-from hal.torch_internals import HOOK_TABLES, tree_flatten, without_function_mode
+from hal.torch_internals import HOOK_TABLES, without_function_mode
 
 _DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
 _ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__")
@@ -114,16 +114,20 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
-        only_copies = name in _ONLY_COPY or name.startswith("new_") or name.endswith("_like")
-        if isinstance(result, (Tensor, tuple)) and not (self._uncompiled or only_copies):
-            made = _storages(result) - self._weights
-            if made and not self._weights.isdisjoint(_storages((args, kwargs))):
+        if isinstance(result, (Tensor, tuple)) and not self._weights.isdisjoint(_storages((args, kwargs))):
+            only_copies = name in _ONLY_COPY or name.startswith("new_") or name.endswith("_like")
+            if not (self._uncompiled or only_copies or self._weights.issuperset(_storages((result,)))):
                 self._uncompiled = name
         return result
 
 
-def _storages(values: Any) -> set[int]:
-    return {storage_of(leaf) for leaf in tree_flatten(values)[0] if isinstance(leaf, Tensor)}
+def _storages(values: Iterable[Any]) -> Iterator[int]:
+    """It runs for each of a method's operators, for which pytree is too slow."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield storage_of(value)
+        elif isinstance(value, (tuple, list, dict)) and value:
+            yield from _storages(value.values() if isinstance(value, dict) else value)
 
 
 class _Forward:

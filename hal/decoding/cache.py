@@ -82,11 +82,9 @@ class KeyValueCache:
         """Add tokens, and give the step's outputs with their padding. The mask begins at the cache's first token."""
         self._move(step, sizes)
         count = next(iter(tokens.values())).shape[1]
-        rows = torch.arange(sizes.rows, device=mask.device).clamp(max=self.rows - 1)[:, None]
-        columns = torch.arange(sizes.tokens, device=mask.device).clamp(max=count - 1)
         inputs = [
-            *(plain(tensor[rows, columns]) for tensor in tokens.values()),
-            padded(mask[rows[:, 0], : self.length + count], (sizes.rows, sizes.capacity)),
+            *(plain(resized(tensor, (sizes.rows, sizes.tokens))) for tensor in tokens.values()),
+            padded(resized(mask[:, : self.length + count], (sizes.rows,)), (sizes.rows, sizes.capacity)),
             torch.tensor(self.length, device=mask.device),
             torch.tensor([count - 1], device=mask.device),
             *self._held,
@@ -95,6 +93,8 @@ class KeyValueCache:
         self._held, self.length = results[-len(self._held) :], self.length + count
         own = len(results) - len(self._held)
         results[:own] = [result.to(device) for result, device in zip(results[:own], step.results.devices)]
+        if own == 1:
+            return {"logits": results[0]}
         outputs: dict[str, Any] = step.results.unflatten(step.call._replace(tensors=inputs), results, {})[0]
         return outputs
 

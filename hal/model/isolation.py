@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import random
 import threading
@@ -18,6 +19,7 @@ from hal.stages import interruptible
 _lock = threading.RLock()
 _own = threading.local()
 _RETRY_SECONDS = 0.05
+_ALLOCATIONS = 50_000
 
 
 def alone() -> ContextManager[Any]:
@@ -61,6 +63,10 @@ def _isolate_globals(stack: ExitStack) -> None:
         stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
+    # Tracing makes so many objects that the usual threshold has the collector walk all of torch again and again.
+    if 0 < gc.get_threshold()[0] < _ALLOCATIONS:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_ALLOCATIONS)
     stack.callback(vars(_own).clear)
     vars(_own).update(active=True, generators={}, host_draws=0)
     python, array = random.Random(0), numpy.random.RandomState(0)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from hal.compiler.variant import Retired
+from hal.compiler.variant import Retired, Variant
 from hal.decoding.cache import KeyValueCache
 from hal.decoding.outputs import joined, without_padding
 from hal.decoding.sizes import Planner, Sizes, memory_length
@@ -36,6 +35,7 @@ class Decoder:
         refuse_unsuited(program)
         self._program, self._most_positions = program, most_positions(program.model)
         self._rows, self._memory_length = len(next(iter(tokens.values()))), memory["states"].shape[1] if memory else 0
+        self._steps: dict[Hashable, Variant] = {}
         table = program.current()
         layers = cache_layout(table.source, table.ladders, tokens, memory, program.selection.precision)
         if past:
@@ -82,11 +82,16 @@ class Decoder:
         return own, {n: (keys[:, :, :length], values[:, :, :length]) for n, (keys, values) in crossing.items()}
 
     def _with_step(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str], use: Callable[..., Any]) -> Any:
+        """The model is looked at when a generation first needs a program, and not for each token."""
         key = DECODE, sizes, self._cache.describe(tokens), tuple(outputs), current_context()
         while True:
-            step = self._program.variant(key, lambda: self._cache.arguments(sizes, tokens, outputs))
-            with self._program.turn(), suppress(Retired):
-                return use(step)
+            if key not in self._steps:
+                self._steps[key] = self._program.variant(key, lambda: self._cache.arguments(sizes, tokens, outputs))
+            try:
+                with self._program.turn():
+                    return use(self._steps[key])
+            except Retired:
+                del self._steps[key]
 
     def _planner(self) -> Planner:
         return Planner(self._rows, self._is_symbolic(), self._cache.token_bytes, self._most_positions)

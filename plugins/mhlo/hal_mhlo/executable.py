@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -36,7 +36,8 @@ class MhloExecutable(Executable):
         ordinary = [index for index, tensor in enumerate(request.inputs or ()) if machine_typed(tensor) is tensor]
         taken = len(request.inputs or ()) == len(ordinary) and self._inputs == ordinary
         self._as_they_are = direct and taken and not (self._draws or interface.checks or request.carried)
-        self._carried = request.carried
+        self._handles, kept = {result for _, result in request.carried}, interface.positions(request.carried).values()
+        self._downloads = [(place, like) for place, like in enumerate(interface.returned()) if place not in kept]
         graph = request.graph()
         self._weights = graph.weights
         self._places = graph.places({check.node for check in interface.checks if check.node})
@@ -49,22 +50,18 @@ class MhloExecutable(Executable):
         fresh = [inputs[index] for index in self._inputs] + [draw().contiguous() for draw in self._draws]
         if runtime is None:
             results: list[Any] = []
-        elif not self._carried:
+        elif not self._handles:
             results = runtime.execute(self._resident, [*map(machine_typed, fresh)])
         else:
-            buffers = [
-                each.buffer if isinstance(each, _Handle) else runtime.upload(machine_typed(each)) for each in fresh
-            ]
-            kept = self._interface.positions(self._carried).values()
-            returned = zip(runtime.execute_buffers(self._resident + buffers), self._interface.returned())
-            results = [b if place in kept else runtime.download(b, like) for place, (b, like) in enumerate(returned)]
+            buffers = [each.buffer if type(each) is _Handle else runtime.upload(machine_typed(each)) for each in fresh]
+            results = runtime.execute_buffers(self._resident + buffers)
+            for place, like in self._downloads:
+                results[place] = runtime.download(results[place], like, last_use=True)
         if self._interface.checks:
             self._enforce(results.pop().tolist())
-        computed, handles = iter(results), {result for _, result in self._carried}
+        computed, handles = iter(results), self._handles
         return [
-            (_Handle(next(computed), like) if place in handles else from_machine_type(next(computed), like.dtype))
-            if like.numel()
-            else torch.empty(like.shape, dtype=like.dtype)
+            _Handle(next(computed), like) if place in handles else _result(computed, like)
             for place, like in enumerate(self._interface.results)
         ]
 
@@ -131,3 +128,7 @@ class MhloExecutable(Executable):
                 notes=[self._places[check.node]] if check.node in self._places else [],
                 help="check the inputs' values: eager PyTorch refuses them too",
             )
+
+
+def _result(computed: Iterator[Tensor], like: Tensor) -> Tensor:
+    return from_machine_type(next(computed), like.dtype) if like.numel() else torch.empty(like.shape, dtype=like.dtype)

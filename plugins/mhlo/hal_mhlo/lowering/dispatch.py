@@ -7,10 +7,10 @@ from typing import Any, Callable, Sequence, TypeVar
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from hal_mhlo.lowering.primitives import convert
-from hal_mhlo.lowering.tracing import Unsupported, Value, values_in
+from hal_mhlo.lowering.tracing import Unsupported, Value, leaves, values_in
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -40,7 +40,7 @@ class Dispatcher:
         if op._schema.is_mutable:
             return self._in_place(op, args, kwargs)
         result = NotImplemented
-        table = COMPLEX_RULES if any(map(_is_complex, tree_leaves((args, kwargs)))) else RULES
+        table = COMPLEX_RULES if any(map(_is_complex, leaves((args, kwargs)))) else RULES
         if op in table:
             positional, keywords = complete(op, args, kwargs)
             result = table[op](*positional, **keywords)

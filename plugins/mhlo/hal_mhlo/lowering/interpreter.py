@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from hal import CompileError
 from hal.graph import Graph, unsupported
@@ -17,7 +17,7 @@ from hal.plugin import Request, stage, summarize
 from hal_mhlo.interface import Check, Interface
 from hal_mhlo.lowering import preparing, primitives, scalars
 from hal_mhlo.lowering.dispatch import RULES, Dispatcher, on_cpu
-from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_constant
+from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_constant, leaves
 from hal_mhlo.options import device_of, route_of
 from hal_mhlo.passes import optimize
 from hal_mhlo.rules import bounded, higher_order, randomness, strides
@@ -48,7 +48,7 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
     """
     graph = request.graph()
     is_cpu, bfloat16 = device_of(request) == "cpu", request.config.precision == "bfloat16"
-    target = Target(*route_of(request), is_cpu, bfloat16, request.options.winograd)
+    target = Target(*route_of(request), is_cpu, bfloat16, request.options.winograd, request.lends_weights)
     tracer = Tracer(Dispatcher(), target, expansions_for(target))
     tracer.sensitive = sensitive_nodes(graph.module.graph)
     with stage("lower"), tracer.active():
@@ -136,7 +136,7 @@ class _Walker:
             if not isinstance(error, Unsupported):
                 log.debug("lowering %s failed", node.target, exc_info=True)
             # Arithmetic on the sizes of what has failed already is no news to the user.
-            if not isinstance(error, _Consequence) or any(isinstance(leaf, Tensor) for leaf in tree_leaves(expected)):
+            if not isinstance(error, _Consequence) or any(isinstance(leaf, Tensor) for leaf in leaves(expected)):
                 self._failures[node] = str(error) if isinstance(error, Unsupported) else summarize(error)
             for operand in among([self._values[each] for each in node.all_input_nodes]):
                 self._failures.setdefault(
@@ -150,7 +150,7 @@ class _Walker:
         kwargs: Any = fx.node.map_arg(node.kwargs, self._values.__getitem__)
         if op is operator.getitem and not isinstance(args[0], _Unknown):
             return args[0][args[1]]
-        if any(isinstance(leaf, _Unknown) for leaf in tree_leaves((args, kwargs))):
+        if any(isinstance(leaf, _Unknown) for leaf in leaves((args, kwargs))):
             raise _Consequence("its operand has a shape that depends on values, or a type that the backend lacks")
         if bounded.is_needed(op, args, kwargs, node.meta.get("val")):
             return bounded.lower(op, args, on_cpu(kwargs), node.meta.get("val"))

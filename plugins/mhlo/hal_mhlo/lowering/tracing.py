@@ -15,7 +15,6 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
-from torch.utils._pytree import tree_leaves
 
 
 class _Operators:
@@ -58,6 +57,8 @@ class Target(NamedTuple):
     bfloat16: bool
     """Whether float32 products are to take their operands in bfloat16."""
     winograd: bool
+    lent: bool = False
+    """Whether weights are read where they lie, so that any other layout of them costs memory."""
 
     @property
     def is_xla_cpu(self) -> bool:
@@ -102,7 +103,14 @@ class Value(Tensor):
 
 def values_in(arguments: Any) -> list[Value]:
     """The values among nested arguments."""
-    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
+    return [leaf for leaf in leaves(arguments) if isinstance(leaf, Value)]
+
+
+def leaves(arguments: Any) -> list[Any]:
+    """Those of nested arguments. It runs for every primitive, for which pytree is too slow."""
+    if not isinstance(arguments, (tuple, list, dict)):
+        return [arguments]
+    return [leaf for each in (arguments.values() if isinstance(arguments, dict) else arguments) for leaf in leaves(each)]
 
 
 def is_constant(arguments: Any) -> bool:

@@ -15,7 +15,7 @@ def optimize(results: list[Value], target: Target) -> list[Value]:
     """Run the passes that suit the target."""
     results = push_slices_back(results)
     if target.runtime == "xla":
-        results = join_siblings(results)
+        results = join_siblings(results, target.lent)
     results = multiply_in_bfloat16(results, target.bfloat16)
     if target.is_xla_cpu:
         results = sink_permutes(orient_products(results))

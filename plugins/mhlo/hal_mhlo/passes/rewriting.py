@@ -34,7 +34,12 @@ def rewrite(results: Sequence[Value], change: Callable[[fx.Node, Any], Tensor | 
             continue
         args = fx.node.map_arg(node.args, made.__getitem__)
         changed = change(node, args)
-        made[node] = again(node, args, shape_of(node)) if changed is None else tracer.lift(changed)
+        if changed is not None:
+            made[node] = tracer.lift(changed)
+        elif all(made[operand].node is operand for operand in node.all_input_nodes):
+            made[node] = tracer.value_of(node)
+        else:
+            made[node] = again(node, args, shape_of(node))
     return [made[result.node] for result in results]
 
 

@@ -118,13 +118,11 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool,
         zeros = torch.zeros((), dtype=query.dtype).expand(group, tall, 1)
         state = [zeros - math.inf, zeros, zeros.expand(-1, -1, value.shape[3])]
         if mask is not None and skips:
-            shown, places = mask.flatten(0, 2).any(0), torch.arange(columns)
-            inner, seen = torch.where(shown, places, columns).amin() // wide, torch.where(shown, places + 1, 0).amax()
+            shown, blocks = mask.flatten(0, 2).any(0), torch.arange(columns) // wide
+            inner, end = torch.where(shown, blocks, columns).amin(), torch.where(shown, blocks + 1, 0).amax()
         else:
-            state = repeat(inner, lambda index, state: step(index, state, False), state)
-        _, total, weighted = repeat(
-            -(-seen // wide) - inner, lambda index, state: step(inner + index, state, True), state
-        )
+            state, end = repeat(inner, lambda index, state: step(index, state, False), state), -(-seen // wide)
+        _, total, weighted = repeat(end - inner, lambda index, state: step(inner + index, state, True), state)
         return [overwrite(results[0], 0, index, _normalized(weighted, total)[None])]
 
     count = batch * heads // group * bands

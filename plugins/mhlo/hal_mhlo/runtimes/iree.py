@@ -105,7 +105,7 @@ class IreeRuntime:
             results.append(self.upload(self.download(_Buffer(view), like)) if borrowed else _Buffer(view))
         return results
 
-    def download(self, buffer: Any, like: Tensor) -> Tensor:
+    def download(self, buffer: Any, like: Tensor, last_use: bool = False) -> Tensor:
         """A copy, since a result may be an argument's own buffer."""
         memory = torch.from_numpy(_bytes(buffer.view, like).copy())
         return (memory & 1 if like.dtype == torch.bool else memory).view(like.dtype).view(like.shape)

@@ -32,8 +32,8 @@ class Runtime(Protocol):
     def execute_buffers(self, buffers: list[Any]) -> list[Any]:
         """Run to the end, and leave the results on the device, in memory that no argument's tensor has."""
 
-    def download(self, buffer: Any, like: Tensor) -> Tensor:
-        """A copy of a buffer on the host. `like` has its shape and dtype."""
+    def download(self, buffer: Any, like: Tensor, last_use: bool = False) -> Tensor:
+        """A buffer on the host: a copy, unless this is its `last_use`. `like` has its shape and dtype."""
 
 
 def runtime_class(name: str) -> type[Runtime]:

@@ -76,10 +76,11 @@ class XlaRuntime:
         with jax.enable_x64(True):
             return [result.block_until_ready() for result in self._execute(buffers)]
 
-    def download(self, buffer: Any, like: Tensor) -> Tensor:
-        """A copy, since a later call may write to the buffer."""
+    def download(self, buffer: Any, like: Tensor, last_use: bool = False) -> Tensor:
+        """A copy, if a later call may write to the buffer."""
         with jax.enable_x64(True):
-            return _tensor(buffer).clone() if self._on_cpu else _tensor(jax.device_put(buffer, self._host))
+            tensor = _tensor(buffer if self._on_cpu else jax.device_put(buffer, self._host))
+        return tensor.clone() if self._on_cpu and not last_use else tensor
 
     def _execute(self, buffers: list[Any]) -> Any:
         """The first call's results say how to wrap later ones, which XLA would otherwise work out in Python."""
