@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import gc
 import re
 from pathlib import Path
+
+from hal.heap import release_memory
 
 
 class PeakMemory:
@@ -17,9 +17,7 @@ class PeakMemory:
         self._before: float | None = None
 
     def __enter__(self) -> PeakMemory:
-        gc.collect()
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)  # Memory that the allocator has kept would be reused unseen.
+        release_memory(generation=2)  # Memory that the allocator has kept would be reused unseen.
         with contextlib.suppress(OSError, IndexError):
             Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
             self._before = _read("VmRSS")

@@ -44,6 +44,7 @@ UP_TO = typer.Option(
 VERIFY = typer.Option(None, "--verify/--no-verify", help="Compare with eager PyTorch. On by default.")
 TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for each compilation.")
 TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle files and run downloaded code.")
+GENERATE = typer.Option(False, "--generate", help="Compile generate(), for prompts of any length.")
 EMIT = typer.Option(None, "--emit", metavar="STAGE", help="Print the IR: torch, stablehlo (or mhlo) or linalg.")
 OUTPUT = typer.Option(None, "--output", "-o", metavar="OUT", help="Save an artifact here; or, with --emit, the IR.")
 JSON = typer.Option(False, "--json", help="Print the result, or the error, as JSON.")
@@ -88,6 +89,7 @@ def compile(
     timeout: Optional[float] = TIMEOUT,
     trust: bool = TRUST,
     up_to: Optional[List[str]] = UP_TO,
+    generate: bool = GENERATE,
     emit: Optional[str] = EMIT,
     output: Optional[Path] = OUTPUT,
     json: bool = JSON,
@@ -100,7 +102,7 @@ def compile(
         fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
         fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout, debug=debug or None)
         job = Job(model, config, inputs, settings, trust, fields)
-        terminal.show_compiled(*job.compile(emit, output, up_to or []), output)
+        terminal.show_compiled(*job.compile(emit, output, up_to or [], generate), output)
 
 
 @app.command()
@@ -151,6 +153,44 @@ def run(
         from hal.cli.jobs import run_artifact
 
         terminal.show_tensors(run_artifact(artifact, texts or [], inputs or [], device, trust, output))
+
+
+GENERATOR = typer.Argument(metavar="MODEL|ARTIFACT", help="hf:ID, a Hugging Face model folder, or an artifact.")
+PROMPT = typer.Argument(metavar="PROMPT", help="The text to answer or continue.")
+NEW_TOKENS = typer.Option(128, "--max-new-tokens", min=1, metavar="N", help="Stop after so many tokens.")
+CHAT = typer.Option(True, "--chat/--no-chat", help="Apply the tokenizer's chat template, if it has one.")
+
+
+@app.command()
+def generate(
+    model: str = GENERATOR,
+    prompt: str = PROMPT,
+    max_new_tokens: int = NEW_TOKENS,
+    chat: bool = CHAT,
+    backend: Optional[str] = BACKEND,
+    device: Optional[str] = DEVICE,
+    route: Optional[str] = ROUTE,
+    config: Optional[str] = CONFIG,
+    settings: Optional[List[str]] = SET,
+    precision: Optional[str] = PRECISION,
+    fallback: Optional[bool] = FALLBACK,
+    dynamic: Optional[bool] = DYNAMIC,
+    verify: Optional[bool] = VERIFY,
+    timeout: Optional[float] = TIMEOUT,
+    trust: bool = TRUST,
+    json: bool = JSON,
+    debug: bool = DEBUG,
+) -> None:
+    """Stream a model's answer to a prompt."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.answering import answer
+        from hal.cli.jobs import Job
+
+        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
+        fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout, debug=debug or None)
+        compiled, processor = Job(model, config, None, settings, trust, fields).generator()
+        with compiled:
+            terminal.show_answer(answer(compiled, processor, prompt, max_new_tokens, chat, terminal.stream))
 
 
 BACKENDS = typer.Option(None, "--backend", "-b", help="A backend, or auto. Repeatable. The default is each usable one.")

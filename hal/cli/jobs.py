@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from hal.api.auto import AUTO, check_auto
 from hal.api.checking import CheckReport, check
 from hal.api.compiled import CompiledModel, compile, load, source_model, unknown_stage
 from hal.api.configuring import every_error, resolve_config
+from hal.api.generating import prepare_generation
 from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.cli.inputs import read_inputs
 from hal.cli.models import Loaded, load_model
@@ -25,10 +27,11 @@ from hal.cli.texts import with_texts
 from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
-from hal.errors import ConfigError, HalError, InputError
+from hal.errors import ConfigError, HalError, InputError, ModelLoadError
+from hal.huggingface.generating import generates
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
-from hal.store.folder import check_destination
+from hal.store.folder import check_destination, is_artifact
 
 log = logging.getLogger("hal")
 
@@ -44,16 +47,21 @@ class Job:
     trust: bool
     fields: dict[str, Any]
 
-    def compile(self, emit: str | None, output: Path | None, up_to: Sequence[str] = ()) -> tuple[Report, str | None]:
-        """The report, and any IR that is left to print."""
+    def compile(
+        self, emit: str | None, output: Path | None, up_to: Sequence[str] = (), generate: bool = False
+    ) -> tuple[Report, str | None]:
+        """The report, and any IR that is left to print. With `generate`, forward needs no inputs."""
         config, largest = _checked(self._config(), emit), dict(map(_shape, up_to))
         if largest and not (config.dynamic or config.buckets):
             raise ConfigError("--up-to is for sizes that vary", code="usage", help="add --dynamic")
         if output is not None:
             (check_destination if emit is None else check_output)(output)
-        loaded = self._load(config)
+        loaded = self._load(config, generate)
         with compile(loaded.model, config, inputs=loaded.inputs) as compiled:
-            self._require(loaded.inputs)
+            if generate:
+                prepare_generation(compiled, loaded.processor)
+            else:
+                self._require(loaded.inputs)
             report, ir = compiled.report, None if emit is None else compiled.ir(emit)
             if output is not None and ir is None:
                 _compile_others(compiled, loaded)
@@ -67,6 +75,16 @@ class Job:
             else:
                 write_output(output, ir.encode())
         return report, None
+
+    def generator(self) -> tuple[CompiledModel, Any]:
+        """A model or an artifact, to generate with; and its tokenizer or processor, if it has one."""
+        config, path = self._config(), Path(self.model).expanduser()
+        if not is_artifact(path):
+            loaded = self._load(_checked(config), generate=True)
+            return compile(loaded.model, config, inputs=None), loaded.processor
+        fields = {name: getattr(config, name) for name in config.model_fields_set - {"inputs", "source"}}
+        compiled = load(path, self.trust, **fields)
+        return compiled, getattr(compiled, "processor", None)
 
     def check(self) -> CheckReport:
         """Every problem."""
@@ -101,10 +119,13 @@ class Job:
         options = parse_settings(self.settings or [])
         return resolve_config(self.config_file, {**overrides, **({"options": options} if options else {})})
 
-    def _load(self, config: Config) -> Loaded:
+    def _load(self, config: Config, generate: bool = False) -> Loaded:
         """With the inputs from the flags, or else from the config, or else the model's own."""
         given = read_inputs(self.inputs or [])
-        loaded = load_model(self.model, self.trust)
+        loaded = load_model(self.model, self.trust, generate, _generation_dtype(config) if generate else None)
+        if generate and not generates(loaded.model):
+            message = f"{self.model} is a {type(loaded.model).__name__}, which does not generate"
+            raise ModelLoadError(message, help="name a model that has transformers' generate()", stage="load")
         if any(given):
             return loaded._replace(inputs=_as_inputs(loaded.model, *given), other_inputs=())
         if config.inputs is not None or loaded.inputs is None:
@@ -135,6 +156,13 @@ def run_artifact(
     if output is not None:
         write_output(output, as_safetensors(results))
     return results
+
+
+def _generation_dtype(config: Config) -> torch.dtype | None:
+    """Most checkpoints are stored in 16 bits, which CPUs are slow at, and float32 holds exactly."""
+    device = None if config.backend == AUTO else select(config).device
+    is_cpu = device is None or device.name == "cpu"
+    return torch.float32 if config.precision == "float32" or (config.precision is None and is_cpu) else None
 
 
 def _compile_others(compiled: CompiledModel, loaded: Loaded) -> None:

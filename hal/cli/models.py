@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import nn
@@ -35,11 +36,11 @@ class Loaded(NamedTuple):
     processor: Any = None
 
 
-def load_model(reference: str, trust: bool) -> Loaded:
-    """Any kind of MODEL."""
+def load_model(reference: str, trust: bool, generating: bool = False, dtype: torch.dtype | None = None) -> Loaded:
+    """Any kind of MODEL. A checkpoint is loaded in `dtype`, and with example inputs unless it is for `generating`."""
     with stage("load"):
         try:
-            return _load(reference, trust)
+            return _load(reference, trust, functools.partial(_pretrained, generating=generating, dtype=dtype))
         except HalError:
             raise
         except (Exception, SystemExit) as error:
@@ -51,12 +52,12 @@ def load_model(reference: str, trust: bool) -> Loaded:
             ) from error
 
 
-def _load(reference: str, trust: bool) -> Loaded:
+def _load(reference: str, trust: bool, pretrained: Callable[[str, bool], Loaded]) -> Loaded:
     path = Path(os.path.expanduser(reference))
     if reference.lower().startswith("hf:"):
-        return _pretrained(reference[3:], trust)
+        return pretrained(reference[3:], trust)
     if reference and os.path.isdir(path):
-        return _pretrained(str(path), trust)
+        return pretrained(str(path), trust)
     if path.suffix.lower() == ".pt2":
         return Loaded(*_load_exported(path, trust))
     source, colon, name = reference.rpartition(":")
@@ -70,9 +71,9 @@ def _load(reference: str, trust: bool) -> Loaded:
     raise ModelLoadError(f"there is no model {reference!r}", help=hub + _KINDS)
 
 
-def _pretrained(name: str, trust: bool) -> Loaded:
-    model, processor = load_pretrained(name, trust), find_processor(name, trust)
-    inputs = default_inputs(model, processor)
+def _pretrained(name: str, trust: bool, generating: bool, dtype: torch.dtype | None) -> Loaded:
+    model, processor = load_pretrained(name, trust, dtype), find_processor(name, trust)
+    inputs = [] if generating else default_inputs(model, processor)
     return Loaded(model, inputs[0] if inputs else None, inputs[1:], processor)
 
 

@@ -29,11 +29,12 @@ if TYPE_CHECKING:
 
     from hal.api.checking import CheckReport
     from hal.bench.benchmark import Measurement
+    from hal.cli.answering import Answer
     from hal.compiler.report import Report
     from hal.conformance import Result, SuiteReport
     from hal.contract.records import Device
 
-_INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance", "inputs"}
+_INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance", "inputs", "run"}
 _PIPED_WIDTH = 160
 _TEXT_WIDTH = 120
 
@@ -61,7 +62,7 @@ class Terminal(logging.Handler):
         log.propagate = False
         self._context.enter_context(warnings.catch_warnings())
         warnings.showwarning = self._show_warning
-        self._context.enter_context(_stdout_to_stderr())
+        self._stdout = self._context.enter_context(_stdout_to_stderr())
         if self._status is not None:
             self._context.enter_context(self._status)
         return self
@@ -156,6 +157,19 @@ class Terminal(logging.Handler):
         previews = {name: views.preview(tensor) for name, tensor in tensors.items()}
         self._results.append(_dump({"outputs": previews}) if self._json else views.tensors(previews))
 
+    def stream(self, text: str) -> None:
+        """A part of the result, at once. JSON waits for the whole."""
+        if not self._json:
+            if self._status is not None:
+                self._status.stop()
+            self._stdout(views.text(text).plain)
+
+    def show_answer(self, answer: Answer) -> None:
+        """The end of `hal generate`."""
+        self.stream("\n")
+        self._say(str(answer))
+        self._results += [_dump(asdict(answer))] * self._json
+
     def show_bench(self, rows: Sequence[Measurement]) -> None:
         """The result of `hal bench`, which fails only if every backend does."""
         errors = [row.error for row in rows if row.error]
@@ -205,14 +219,22 @@ def _dump(data: Any) -> str:
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Models, plugins and native libraries may print; stdout must hold the result alone."""
+def _stdout_to_stderr() -> Iterator[Callable[[str], None]]:
+    """Models, plugins and native libraries may print; stdout must hold the result alone. This gives a way to it."""
     sys.stdout.flush()
-    saved = os.dup(1)
+    saved, stdout = os.dup(1), sys.stdout
+
+    def write(text: str) -> None:
+        os.dup2(saved, 1)
+        try:
+            print(text, end="", file=stdout, flush=True)
+        finally:
+            os.dup2(2, 1)
+
     os.dup2(2, 1)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            yield
+            yield write
     finally:
         sys.stdout.flush()
         os.dup2(saved, 1)

@@ -25,6 +25,7 @@ from hal.errors import (
     VerificationError,
     summarize,
 )
+from hal.heap import release_memory
 from hal.model.entries import DECODE
 from hal.stages import stage
 from hal.verify.samples import DRAWS
@@ -92,6 +93,7 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     variant = Variant(reference.selection, reference.call, reference.results, executable, request, reference.rung)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     variant.expected = reference.outlines
+    release_memory()
     try:
         with stage("verify"):
             verify = verify_steps if reference.call.spec.entry == DECODE else verify_rung

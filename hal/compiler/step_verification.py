@@ -129,11 +129,11 @@ class _Trial:
             bound = index_bound(name, self._reference.source.model) if name == "input_ids" else 1
             return torch.randint(bound, (rows, length), generator=generator).to(like)
 
-        self._mask = arguments["mask"].new_ones(rows, length)
+        self._mask: Tensor = arguments["mask"].new_ones(rows, length)
         self._mask[1:, : min(_PADDING, self._past)] = 0
         self._tokens = {name: per_token(name, like) for name, like in arguments["tokens"].items()}
         # A saved graph is its own reference, so any keys and values will do for it.
-        self._layers = {
+        self._layers: Any = {
             n: tuple(noise(t, t.shape[1], self._past, t.shape[3]) for t in pair)
             for n, pair in arguments["cache"].items()
         }

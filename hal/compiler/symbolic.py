@@ -131,7 +131,9 @@ def _traced(
     from hal.graph.symbols import Symbols
 
     symbols, decompositions = Symbols(dims), selection.plugin.decompositions()
-    graph = capture(module, call.tensors, call.spec.tensor_names(), decompositions, saved and saved.graph, symbols)
+    graph = capture(
+        module, call.tensors, call.spec.tensor_names(), decompositions, saved.graph if saved else None, symbols
+    )
     if saved is not None and graph is saved.graph:
         return graph, saved.domain, set()
     with stage("sizes"):

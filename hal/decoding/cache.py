@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Protocol, Sequence
 
 import torch
@@ -122,7 +123,7 @@ class KeyValueCache:
         same_shapes = (sizes.rows, sizes.capacity) == (self.sizes.rows, self.sizes.capacity)
         if step is self.step and same_shapes:
             return
-        hold = step.hold()
+        hold, zeros = step.hold(), functools.lru_cache(maxsize=None)(torch.zeros)  # Programs write to no input.
         stays = self.step is not None and step.takes_handles_of(self.step)
         for index in range(len(self._held)):
             if stays and (same_shapes or (index >= self._count and sizes.rows == self.sizes.rows)):
@@ -130,7 +131,8 @@ class KeyValueCache:
             tensor = self._tensor(index)
             if index < self._count:
                 shape = sizes.rows, tensor.shape[1], sizes.capacity, tensor.shape[3]
-                tensor = padded(tensor[: self.rows, :, : self.length], shape)
+                real = tensor[: self.rows, :, : self.length]
+                tensor = padded(real, shape) if self.length else zeros(shape, dtype=real.dtype, device=real.device)
             self._held[index] = step.put(plain(resized(tensor, (sizes.rows,))))
         self.step, self.sizes, self._hold = step, sizes, hold
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Collection, Mapping
 
 import torch
 from torch import Tensor, fx, nn
@@ -67,15 +67,7 @@ class Graph:
 
     def places(self, names: Collection[str]) -> dict[str, str]:
         """Where in the user's model the nodes with these names come from."""
-        return {node.name: str(describe(node)) for node in self._nodes() if node.name in names}
-
-    def result_sizes(self) -> tuple[Any, ...]:
-        """For a graph that was restored from its stored form: each result's shape, which may be symbolic."""
-        results: Any = list(self._nodes())[-1].args[0]
-        return tuple(result.meta["sizes"] for result in results)
-
-    def _nodes(self) -> Iterable[fx.Node]:
-        return iter(self.module.graph.nodes)
+        return {node.name: str(describe(node)) for node in self.module.graph.nodes if node.name in names}
 
     @cached_property
     def stored(self) -> StoredGraph:

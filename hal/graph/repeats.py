@@ -111,7 +111,7 @@ class Repeats(TorchFunctionMode):
                 layer = _Recording(templates[-1])
             elif template.end is not None:
                 layer = _Replay(template, path)
-        self._layer = layer and layer.call
+        self._layer = layer.call if layer else None
         try:
             result = forward(*args, **kwargs)
             if layer is not None:

@@ -7,13 +7,13 @@ import json
 import math
 import operator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, Collection, Sequence
 
 import torch
 from torch import Tensor, fx
 
-from hal.errors import ArtifactError
+from hal.errors import ArtifactError, Operator, summarize
 from hal.graph.examples import Examples, encode_example, sizes_of
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
@@ -66,44 +66,69 @@ def restore(text: bytes, constants: Sequence[Tensor]) -> Graph:
     return _Restored(text, tuple(constants))
 
 
-def decode_at(text: bytes, values: Values) -> fx.GraphModule:
-    """A stored graph's module, with the examples that these sizes give."""
-    program, examples = json.loads(text), Examples(values)
-    module, stored = _decode_program(program)
-    for node, data in stored.items():
-        node.meta["val"] = examples.make(data)
+def decode_at(text: bytes, values: Values | None) -> fx.GraphModule:
+    """A restored graph's module, with the examples that these sizes give. `meta["sizes"]` has their symbolic shapes."""
+    program, examples, stored = json.loads(text), Examples(values), dict[fx.Node, Any]()
+    try:
+        module = _decode_nodes(program["nodes"], stored)
+        for node, data in stored.items():
+            node.meta["val"] = examples.make(data)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ArtifactError(f"a saved graph is malformed: {summarize(error)}", help="save the model again") from error
+    for node in module.graph.nodes:
+        node.meta.update(place=program["places"].get(node.name, ("", "")), sizes=sizes_of(stored.get(node)))
     return module
 
 
-def _decode_program(program: dict[str, Any]) -> tuple[fx.GraphModule, dict[fx.Node, Any]]:
-    """The module, and each node's stored example. `meta["sizes"]` has that example's shape, which may be symbolic."""
-    examples: dict[fx.Node, Any] = {}
-    module = _decode_nodes(program["nodes"], examples)
-    for node in module.graph.nodes:
-        node.meta.update(place=program["places"].get(node.name, ("", "")), sizes=sizes_of(examples.get(node)))
-    return module, examples
-
-
 class _Restored(Graph):
-    """Its fake tensors are made when `module` is read: they import Dynamo, which loading native code can do without."""
+    """Loading native code needs no module, which is slow to make and imports Dynamo. So that waits until it is read."""
 
     def __init__(self, text: bytes, constants: tuple[Tensor, ...]) -> None:
         program, remaining = json.loads(text), iter(constants)
-        self._bare, self._examples = _decode_program(program)
+        _check_nodes(program["nodes"])
         del program["places"]
         weights = tuple(Weight(name, next(remaining) if constant else None) for name, constant in program["weights"])
         stored = StoredGraph(text, constants, _fingerprint(program, constants))
         vars(self).update(weights=weights, input_names=tuple(program["inputs"]), stored=stored)
 
-    def _nodes(self) -> Iterable[fx.Node]:
-        return iter(self._bare.graph.nodes)
+    def places(self, names: Collection[str]) -> dict[str, str]:
+        program: Any = json.loads(self.stored.text) if names else {"nodes": ()}
+        nodes = {data["name"]: data.get("target", "") for data in program["nodes"] if data["name"] in names}
+        return {name: str(Operator(op, name, *program["places"].get(name, ("", "")))) for name, op in nodes.items()}
 
     @cached_property
     def module(self) -> fx.GraphModule:
-        examples = Examples()
-        for node, data in self._examples.items():
-            node.meta["val"] = examples.make(data)
-        return self._bare
+        return decode_at(self.stored.text, None)
+
+
+def result_sizes(text: bytes) -> tuple[Any, ...]:
+    """The shape of each of a stored graph's results, which may be symbolic."""
+    *nodes, output = json.loads(text)["nodes"]
+    examples = {data["name"]: data["value"] for data in nodes}
+    return tuple(sizes_of(examples[result["node"]]) for result in output["args"][0])
+
+
+def _check_nodes(nodes: list[dict[str, Any]]) -> None:
+    """Raise for a graph that could do more than compute, or that uses a node before it is made."""
+    made: set[str] = set()
+
+    def check(argument: Any) -> None:
+        for each in argument if isinstance(argument, list) else ():
+            check(each)
+        if isinstance(argument, dict) and "node" in argument and argument["node"] not in made:
+            raise ValueError(f"the node {name!r} takes one that does not come before it")
+
+    for data in nodes:
+        name, kwargs = data["name"], data.get("kwargs", {})
+        # torch.fx pastes these into Python source.
+        if not all(word.isidentifier() for word in (name, *kwargs)):
+            raise ValueError(f"the node {name!r} has a malformed name or keyword")
+        check([data.get("args"), *kwargs.values()])
+        if data["op"] == "get_attr":
+            _check_nodes(data["nodes"])
+        elif data["op"] not in ("placeholder", "output"):
+            _target(data["target"])
+        made.add(name)
 
 
 def _fingerprint(program: dict[str, Any], constants: Sequence[Tensor]) -> str:
@@ -151,9 +176,6 @@ def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> 
 
     for data in nodes:
         name, kwargs = data["name"], data.get("kwargs", {})
-        # torch.fx pastes these into Python source.
-        if not all(word.isidentifier() for word in (name, *kwargs)):
-            raise ValueError(f"the node {name!r} has a malformed name or keyword")
         if data["op"] == "output":
             results = argument(data["args"][0])  # A loop's condition gives one value alone.
             graph.output(tuple(results) if isinstance(results, list) else results)
@@ -171,6 +193,7 @@ def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> 
     return fx.GraphModule(branches, graph)
 
 
+@lru_cache(maxsize=None)
 def _target(name: str) -> Any:
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]

@@ -251,7 +251,7 @@ def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None and value is not False}
 
 
-def _checked(tokens: Tokens, mask: Tensor | None, length: int) -> tuple[Tokens, Tensor]:
+def _checked(tokens: Tokens, mask: Tensor | None, length: int) -> tuple[dict[str, Tensor], Tensor]:
     """In one form for every call: int64, with as many rows as the first, and with a mask."""
     first = next(iter(tokens.values()), None)
     if first is None or first.dim() < 2 or not first.numel():

@@ -14,8 +14,8 @@ from torch import nn
 from hal.errors import HalError, ModelLoadError, summarize
 
 
-def load_pretrained(name: str, trust: bool) -> nn.Module:
-    """The class that the checkpoint names, with its weights."""
+def load_pretrained(name: str, trust: bool, dtype: torch.dtype | None = None) -> nn.Module:
+    """The class that the checkpoint names, with its weights: in their own dtype, unless one is given."""
     try:
         import transformers
     except ImportError as error:
@@ -30,7 +30,7 @@ def load_pretrained(name: str, trust: bool) -> nn.Module:
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"
     try:
         with nullcontext() if trust else _no_unpickling(name):
-            model: nn.Module = _from_pretrained(transformers, name, trust)
+            model: nn.Module = _from_pretrained(transformers, name, trust, dtype)
     except HalError:
         raise
     except Exception as error:
@@ -55,12 +55,13 @@ def load_pretrained(name: str, trust: bool) -> nn.Module:
     return model.eval()
 
 
-def _from_pretrained(transformers: Any, name: str, trust: bool) -> Any:
+def _from_pretrained(transformers: Any, name: str, trust: bool, dtype: torch.dtype | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
     kernels = [value for key, value in vars(config).items() if "implementation" in key and "/" in str(value)]
     if kernels and not trust:
         raise _untrusted(name, f"asks for kernels from the hub ({kernels[0]})")
     options: dict[str, Any] = {"config": config} if trust else {"config": config, "use_safetensors": True}
+    options.update({"dtype": dtype} if dtype else {})
     architecture = next(iter(config.architectures or ()), "")
     remote = [auto for auto, code in getattr(config, "auto_map", {}).items() if str(code).endswith(f".{architecture}")]
     known: Any = getattr(transformers, architecture, None)

@@ -91,7 +91,7 @@ def memory_tensors(memory: Memory) -> list[Tensor]:
 
 def most_positions(model: Any) -> int | None:
     """How many tokens the decoder was made for, if its config says."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
     limits = (
         getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings", "max_seq_len")

@@ -94,8 +94,8 @@ def _guarded(survey: Survey, reads: Reads) -> dict[Path, Entry]:
         for (root,) in below[()]
         if read is None or root in read or root[1] in ("training", *STRUCTURE) or (root[0], EVERY) in read
     ]
-    modules = [(survey.modules[name], key) for name, key in read or () if name in survey.modules]
-    pending += [((cls, key),) for module, key in modules for cls in classes_of(type(module))]
+    kinds = {(type(survey.modules[name]), key) for name, key in read or () if name in survey.modules}
+    pending += [((cls, key),) for kind, key in kinds for cls in classes_of(kind)]
     found: dict[Path, Entry] = {}
     while pending:
         path = pending.pop()

@@ -59,7 +59,13 @@ def reorder(program: Program, cache: KeyValueCache, rows: Tensor) -> None:
 def _helper(program: Program, step: Variant, like: Tensor, rows: Tensor, positions: Tensor) -> Variant | None:
     key = like.shape, like.dtype, step.report.route
     if key not in program.helpers and step.takes_handles_of(step):
-        plain = {"route": step.report.route, "precision": None, "inputs": None, "dynamic": False, "buckets": []}
+        plain: dict[str, Any] = {
+            "route": step.report.route,
+            "precision": None,
+            "inputs": None,
+            "dynamic": False,
+            "buckets": [],
+        }
         selection = replace(program.selection, config=program.selection.config.model_copy(update=plain))
         helper = Program(selection, Source(_Reorder(like)))
         program.helpers[key] = next(iter(helper.prepare((rows, positions), {}).variants.values()))

@@ -64,7 +64,10 @@ def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> 
 
 def unpadded(graph: Graph, domain: Domain, example: Values) -> SymbolicGraph:
     """With no analysis, for a graph whose caller does the padding."""
-    return SymbolicGraph(graph, domain, example, graph.result_sizes(), (), dict.fromkeys(example, "its cache"), ())
+    from hal.graph.serializing import result_sizes
+
+    results = result_sizes(graph.stored.text)
+    return SymbolicGraph(graph, domain, example, results, (), dict.fromkeys(example, "its cache"), ())
 
 
 def _relations(domain: Domain) -> list[Constraint]:

@@ -22,6 +22,7 @@ from hal.store.manifest import FORMAT, VERSION, Bundle, Manifest, checksum
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 * 2**20
+_ALIGNMENT = 64
 _FILE_NAME = r"[0-9a-f]{16}-\w[\w.-]*"
 # What a killed save leaves in a folder beside whole files, and what a new volume has.
 _LEFTOVERS = r"\..*\.(partial|lock)|lost\+found"
@@ -33,7 +34,7 @@ def check_destination(path: Path) -> None:
     with _writing(path):
         if not path.resolve().parent.is_dir():
             raise ArtifactError(f"{path} cannot be written: there is no folder {path.parent}", help="make it first")
-        if path.exists() and not (path.is_dir() and (_is_empty(path) or _is_artifact(path))):
+        if path.exists() and not (path.is_dir() and (_is_empty(path) or is_artifact(path))):
             raise ArtifactError(
                 f"{path} exists and is not an artifact, so hal will not replace it",
                 help="remove it, or use another path",
@@ -52,7 +53,7 @@ def write(bundle: Bundle, path: Path) -> None:
                     return
         # It may be a mounted volume, into which nothing can be renamed from outside.
         with _staged(bundle, path, path) as staged:
-            old = _read_manifest(path).get("files", ()) if _is_artifact(path) else ()
+            old = _read_manifest(path).get("files", ()) if is_artifact(path) else ()
             names = sorted(os.listdir(staged), key=MANIFEST.__eq__)
             for name in names:
                 (staged / name).replace(path / name)
@@ -138,7 +139,7 @@ def reading(path: object) -> Iterator[None]:
 def _fill(folder: Path, bundle: Bundle) -> None:
     for name, content in bundle.files.items():
         (folder / name).write_bytes(content)
-    save_file(bundle.tensors, str(folder / "weights"))
+    _write_weights(bundle, folder / "weights")
     digests = {name: _digest(folder / name) for name in (*bundle.files, "weights")}
     weights = f"{digests['weights'][:16]}-weights.safetensors"
     digests[weights] = digests.pop("weights")
@@ -155,6 +156,15 @@ def _fill(folder: Path, bundle: Bundle) -> None:
     for file in folder.iterdir():
         with file.open("r+b") as stream:
             os.fsync(stream.fileno())
+
+
+def _write_weights(bundle: Bundle, file: Path) -> None:
+    """Generation reads weights where they lie, if they are aligned. Only a first write shows the header's length."""
+    save_file(bundle.tensors, str(file), {"padding": ""})
+    with file.open("rb") as stream:
+        padding = -(8 + int.from_bytes(stream.read(8), "little")) % _ALIGNMENT
+    if padding and bundle.manifest.model.generation:
+        save_file(bundle.tensors, str(file), {"padding": " " * padding})
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -179,7 +189,7 @@ def _is_own(file: Path) -> bool:
     return bool(re.fullmatch(_FILE_NAME, file.name)) and file.is_file() and _digest(file).startswith(file.name[:16])
 
 
-def _is_artifact(path: Path) -> bool:
+def is_artifact(path: Path) -> bool:
     try:
         return bool(_read_manifest(path))
     except (ArtifactError, ValueError, RecursionError):

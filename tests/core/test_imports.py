@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 # A package imports only those that stand before it.
 LAYERS = [
     "errors",
+    "heap",
     "deadline",
     "stages",
     "torch_internals",
@@ -23,6 +24,7 @@ LAYERS = [
     "verify",
     "graph",
     "sizes",
+    "decoding",
     "store",
     "registry",
     "plugin",

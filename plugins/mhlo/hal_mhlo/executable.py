@@ -67,7 +67,9 @@ class MhloExecutable(Executable):
 
     def put(self, tensor: Tensor) -> _Handle:
         assert self._runtime is not None
-        return _Handle(self._runtime.upload(machine_typed(tensor).clone()), torch.empty_like(tensor, device="meta"))
+        return _Handle(
+            self._runtime.upload_copy(machine_typed(tensor).contiguous()), torch.empty_like(tensor, device="meta")
+        )
 
     def get(self, handle: _Handle) -> Tensor:
         assert self._runtime is not None

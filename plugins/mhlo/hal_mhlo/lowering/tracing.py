@@ -110,7 +110,9 @@ def leaves(arguments: Any) -> list[Any]:
     """Those of nested arguments. It runs for every primitive, for which pytree is too slow."""
     if not isinstance(arguments, (tuple, list, dict)):
         return [arguments]
-    return [leaf for each in (arguments.values() if isinstance(arguments, dict) else arguments) for leaf in leaves(each)]
+    return [
+        leaf for each in (arguments.values() if isinstance(arguments, dict) else arguments) for leaf in leaves(each)
+    ]
 
 
 def is_constant(arguments: Any) -> bool:

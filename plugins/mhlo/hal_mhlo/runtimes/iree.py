@@ -90,6 +90,10 @@ class IreeRuntime:
         )
         return _Buffer(rt.HalBufferView(buffer, list(tensor.shape), _ELEMENT_TYPES[tensor.dtype]), tensor)
 
+    def upload_copy(self, tensor: Tensor) -> Any:
+        """A buffer over a copy."""
+        return self.upload(tensor.clone())
+
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end."""
         views = self._invoke(resident + [self.upload(tensor) for tensor in inputs])

@@ -26,6 +26,9 @@ class Runtime(Protocol):
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor. On the CPU it may use the tensor's memory, and keeps it alive."""
 
+    def upload_copy(self, tensor: Tensor) -> Any:
+        """One that programs may write to."""
+
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end on buffers and then tensors, and return results that nothing else refers to."""
 

@@ -55,6 +55,12 @@ class XlaRuntime:
         with jax.enable_x64(True):
             return self._buffer(tensor)
 
+    def upload_copy(self, tensor: Tensor) -> Any:
+        """XLA writes in place only to memory of its own."""
+        with jax.enable_x64(True):
+            buffer = self._buffer(tensor)
+            return jax.device_put(buffer, may_alias=False).block_until_ready() if self._on_cpu else buffer
+
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end. Small inputs are copied into buffers that are kept, which is quicker than making new ones."""
         try:
