@@ -14,7 +14,7 @@ from hal.decoding.cache import KeyValueCache
 from hal.decoding.sizes import Sizes
 from hal.errors import HalError, HalWarning, InputError
 from hal.huggingface.caches import Layers
-from hal.huggingface.inputs import prompt_for
+from hal.huggingface.inputs import prompts_for
 from hal.huggingface.steps import Memory, Tokens
 from hal.model.entries import ENCODE, ENTRY, PROJECT
 from hal.model.saved import read_source
@@ -77,5 +77,5 @@ class GenerationEngine:
 def prepare_generation(compiled: nn.Module, processor: Any = None) -> None:
     """Compile what one prompt of any usual length needs."""
     model: Any = compiled
-    prompt = prompt_for(model.original, processor)
-    model.generate(**prompt, max_new_tokens=2, do_sample=False, num_return_sequences=1)
+    for prompt in prompts_for(model.original, processor):
+        model.generate(**prompt, max_new_tokens=2, do_sample=False, num_return_sequences=1)

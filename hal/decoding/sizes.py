@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple
 
-from hal.sizes.ladder import step_for
-
 _CHUNK, _SYMBOLIC_CHUNK = 64, 256
 _FEW_TOKENS = 4
 """So many steps take less time than a chunk."""
@@ -35,7 +33,7 @@ class Planner(NamedTuple):
     @property
     def rows(self) -> int:
         """With padding."""
-        return self.real_rows if self.symbolic else step_for(self.real_rows)
+        return rows_for(self.real_rows, self.symbolic)
 
     def step(self, length: int) -> Sizes:
         """For one token, in a cache with room for this many."""
@@ -70,6 +68,12 @@ class Planner(NamedTuple):
         # Padding must not reach past a table of positions.
         limit = self.most_positions
         return limit if limit is not None and length <= limit < capacity else capacity
+
+
+def rows_for(rows: int, symbolic: bool) -> int:
+    """1, 2, 4, 6, 8, 12, 16, 24 and so on."""
+    power = _doubled(1, rows)
+    return rows if symbolic else power * 3 // 4 if 4 < rows <= power * 3 // 4 else power
 
 
 def memory_length(length: int, symbolic: bool) -> int:

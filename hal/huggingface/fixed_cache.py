@@ -36,6 +36,19 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         return self._capacity, 0
 
 
+class _FirstLayer(_Layer):
+    """For a first token. Unlike the library's own, it runs no operator, so that all layers trace alike."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = keys, values
+        return keys, values
+
+
+def for_first_token() -> Any:
+    """It only notes what it is given."""
+    return Cache(layer_class_to_replicate=lambda: _FirstLayer((None, None), None, 0, 1))
+
+
 def writable(layers: Layers, places: Tensor, start: Tensor, capacity: int) -> Any:
     """New tokens go to `places`. A layer that is not listed keeps nothing, as where it shares another's keys."""
     return Cache([_Layer(layers.get(i, (None, None)), places, start, capacity) for i in range(max(layers) + 1)])

@@ -153,8 +153,8 @@ class Generation:
 
         inputs = {name: value for name, value in sorted(_given(arguments).items()) if name not in _SETTLED}
         if "input_ids" in inputs:  # One program for calls with a mask and without.
-            mask = inputs.pop("attention_mask", torch.ones_like(inputs["input_ids"]))
-            inputs = {**inputs, "input_ids": inputs["input_ids"].long(), "attention_mask": mask.long()}
+            inputs["attention_mask"] = inputs.pop("attention_mask", torch.ones_like(inputs["input_ids"]))
+        inputs.update({name: inputs[name].long() for name in ("input_ids", "attention_mask") if name in inputs})
         try:
             with self.engine.unwatched():
                 results = self.engine.encode(inputs)

@@ -40,18 +40,20 @@ def default_inputs(model: Any, processor: Any) -> list[dict[str, Any]]:
     return [*found, specs] if specs else found
 
 
-def prompt_for(model: Any, processor: Any) -> dict[str, Any]:
-    """Arguments for `generate`: two tokens; or else a sound or a picture, as the processor or config has them."""
+def prompts_for(model: Any, processor: Any) -> list[dict[str, Any]]:
+    """Arguments for `generate`: two tokens; or else a sound or a picture, with and without any mask that it has."""
     name = model.main_input_name
     if name == "input_ids":
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
-        return {name: ids, "attention_mask": torch.ones_like(ids)}
+        return [{name: ids, "attention_mask": torch.ones_like(ids)}]
     if processor is not None:
-        return {name: _processed(model, processor)[name].to(model.device, model.dtype)}
+        made = _processed(model, processor, return_attention_mask=True)
+        main = {name: made[name].to(model.device, model.dtype)}
+        return [main, *({**main, key: made[key].to(model.device)} for key in made if key == "attention_mask")]
     if name not in (specs := specs_from_config(model)):
         raise InputError(f"hal cannot make an example of {name}", help="call generate() once, first")
     shape = [int(size) for size in specs[name].partition("[")[2][:-1].split(",")]
-    return {name: torch.zeros(shape, dtype=model.dtype, device=model.device)}
+    return [{name: torch.zeros(shape, dtype=model.dtype, device=model.device)}]
 
 
 def specs_from_config(model: Any) -> dict[str, str]:
@@ -100,13 +102,13 @@ def _from_processor(model: Any, processor: Any) -> Iterator[dict[str, Any]]:
         yield {**inputs, "decoder_input_ids": torch.arange(_length(model.config, _DECODER_TOKENS))[None]}
 
 
-def _processed(model: Any, processor: Any) -> Any:
+def _processed(model: Any, processor: Any, **for_sound: Any) -> Any:
     """A text, a picture or a second of sound, as the model needs."""
     main, random = _main_inputs(model), numpy.random.RandomState(0)
     if main & {"input_values", "input_features"}:
         extractor = getattr(processor, "feature_extractor", processor)
         sound = random.uniform(-0.5, 0.5, extractor.sampling_rate).astype("float32")
-        return extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+        return extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt", **for_sound)
     picture = random.randint(0, 256, (_PIXELS, _PIXELS, 3), dtype="uint8")
     if main >= {"input_ids", "pixel_values"}:
         return processor(

@@ -27,10 +27,12 @@ def encode(model: Any, **inputs: Any) -> dict[str, Any]:
 
 def project(model: Any, states: Tensor) -> Layers:
     """Cross-attention's keys and values. They come from a first step, of which a compiler keeps no more."""
-    cache, tokens = (
-        new_cache(with_encoder=True),
-        {"input_ids": states.new_zeros((states.shape[0], 1), dtype=torch.long)},
-    )
+    from transformers import EncoderDecoderCache
+
+    from hal.huggingface.fixed_cache import for_first_token
+
+    cache = EncoderDecoderCache(for_first_token(), for_first_token())
+    tokens = {"input_ids": states.new_zeros((states.shape[0], 1), dtype=torch.long)}
     _forward(model, tokens, None, {"states": states}, cache)
     pairs = ((number, layer) for number, layer in enumerate(cache.cross_attention_cache.layers))
     return {number: (layer.keys.clone(), layer.values.clone()) for number, layer in pairs if layer.keys is not None}

@@ -99,7 +99,7 @@ class Call(NamedTuple):
         if self.spec.entry == DECODE:
             return {**summary_of_step(self.arguments()[1]), **self.spec.context.describe()}
         for name, node in self.spec.leaves():
-            if node.kind != "tensor":
+            if node.kind != "tensor" and name != ENTRY:
                 specs[name] = f"{node.detail if node.kind == 'plain' else node.children[0].value!r:.60}"
         return {**specs, **self.spec.context.describe()}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from hal.compiler.variant import Retired, Variant
 from hal.decoding.cache import KeyValueCache
 from hal.decoding.outputs import joined, without_padding
-from hal.decoding.sizes import Planner, Sizes, memory_length
+from hal.decoding.sizes import Planner, Sizes, memory_length, rows_for
 from hal.errors import HalError, IncompatibleConfigError
 from hal.huggingface.caches import Layers, uncarriable
 from hal.huggingface.steps import Memory, Tokens, empty_layers, most_positions
@@ -106,7 +106,7 @@ class Decoder:
         if "mask" in memory and memory["mask"].shape == states.shape[:2]:
             length = memory_length(states.shape[1], symbolic)
             memory = {name: padded(t, (len(t), length, *t.shape[2:])) for name, t in memory.items()}
-        states = resized(memory["states"], (Planner(self._rows, symbolic, 0, None).rows,))
+        states = resized(memory["states"], (rows_for(self._rows, symbolic),))
         return {**memory, "cache": self._program.call((), {ENTRY: PROJECT, "states": states})}
 
 

@@ -46,10 +46,11 @@ def attention(
     scaled = widen(query) * (query.shape[-1] ** -0.5 if scale is None else scale)
     batch = broadcast_shape(*(tensor.shape[:-2] for tensor in (query, key, value)))
     rows, columns = query.shape[-2], key.shape[-2]
-    skips = decodes and isinstance(mask, Value) and mask.dtype == torch.bool and mask.shape[-1:] == (columns,)
+    skips = decodes and isinstance(mask, Value) and mask.shape[-1:] == (columns,)
     if math.prod(batch) * rows * columns <= _MOST_AT_ONCE and not skips:
         visible = torch.ones(rows, columns, dtype=torch.bool).tril() if is_causal else None
-        scores = _masked(scaled @ widen(key).mT, visible, mask)
+        # The other way round, a cache would be transposed in every step.
+        scores = _masked((widen(key) @ scaled.mT).mT if decodes else scaled @ widen(key).mT, visible, mask)
         powers = (scores - _shift(scores.amax(-1, keepdim=True))).exp()
         return convert(_normalized(powers @ widen(value), powers.sum(-1, keepdim=True)), query.dtype).reshape(shape)
     operands = [_by_head(tensor.expand(*batch, -1, -1), batch) for tensor in (scaled, key, value)]
@@ -118,7 +119,7 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool,
         zeros = torch.zeros((), dtype=query.dtype).expand(group, tall, 1)
         state = [zeros - math.inf, zeros, zeros.expand(-1, -1, value.shape[3])]
         if mask is not None and skips:
-            shown, blocks = mask.flatten(0, 2).any(0), torch.arange(columns) // wide
+            shown, blocks = _columns_shown(mask.flatten(0, 2)), torch.arange(columns) // wide
             inner, end = torch.where(shown, blocks, columns).amin(), torch.where(shown, blocks + 1, 0).amax()
         else:
             state, end = repeat(inner, lambda index, state: step(index, state, False), state), -(-seen // wide)
@@ -130,6 +131,14 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool,
     joined = blocks.unflatten(0, (-1, bands)).transpose(1, 2).flatten(2, 3)
     whole = (bands - 1) * tall
     return joined if rows % tall == 0 else torch.cat([joined[:, :, :whole], joined[:, :, whole - rows :]], 2)
+
+
+def _columns_shown(mask: Tensor) -> Tensor:
+    """The lowest float hides a column too; but a row that has nothing else is an average of all."""
+    if mask.dtype == torch.bool:
+        return mask.any(0)
+    shown = ~(mask <= torch.finfo(mask.dtype).min / 2)
+    return shown.any(0) | ~shown.any(1).all()
 
 
 def _even_block(size: int) -> int:
