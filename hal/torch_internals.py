@@ -169,13 +169,15 @@ def is_traced_without_value(tensor: Tensor) -> bool:
 class Placeholder(Tensor):
     """Passes for a tensor in Python, and has neither a shape nor values. No operator takes it."""
 
+    device: Any = None
+    """A fake tensor's is read past any `TorchFunctionMode`, so this one's must be too."""
     number: int
     traced: Tensor | None = None
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, number: int) -> Placeholder:
+    def __new__(cls, number: int, device: torch.device) -> Placeholder:
         made: Placeholder = Tensor._make_wrapper_subclass(cls, (0,))
-        made.number = number
+        made.number, made.device = number, device
         return made
 
     @classmethod

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
+import weakref
 from typing import Any, Callable, Mapping, Sequence
 
-from torch import fx
+from torch import Tensor, fx
 
+from hal.api.auto import AUTO
 from hal.api.compiled import compile
 from hal.api.configuring import resolve_config
 from hal.config.schema import Config
 from hal.errors import BackendNotFoundError, ConfigError, HalError, HalWarning
+from hal.model.isolation import alone
+from hal.model.pools import Pool
 from hal.partial.runner import Runner, needs_gradients
 from hal.registry.loading import registry
 
 _MANY_SIZES = 4
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
 def compile_graph(
@@ -33,7 +39,20 @@ def compile_graph(
             raise refusal
 
         return refuse
-    return _warning_of_many_sizes(Runner(graph, lambda module: compile(module, config)))
+    # The candidates of "auto" are different backends, which can share nothing.
+    pool_for = None if config.backend == AUTO else functools.partial(_pool_for, repr(config))
+    return _warning_of_many_sizes(Runner(graph, lambda module: compile(module, config), pool_for))
+
+
+vars(compile_graph)["reset"] = _pools.clear  # `torch.compiler.reset` calls it.
+
+
+def _pool_for(config: str, parameters: Sequence[Tensor]) -> Pool:
+    """Graphs that have a parameter in common are one model's."""
+    with alone():
+        found = next((pool for pool in _pools if pool.config == config and pool.knows_any(parameters)), Pool(config))
+        _pools.add(found)
+    return found
 
 
 def _warning_of_many_sizes(runner: Runner) -> Callable[..., Any]:
@@ -46,7 +65,7 @@ def _warning_of_many_sizes(runner: Runner) -> Callable[..., Any]:
         streak = streak + 1 if runner.report is not before else 0
         if streak == _MANY_SIZES:
             message = f"each of the last {_MANY_SIZES} calls had new sizes, and was compiled anew"
-            help = 'keep sizes fixed: for generate(), pass cache_implementation="static"'
+            help = 'keep sizes fixed: for generate(), use hal.compile, or pass cache_implementation="static"'
             warnings.warn(HalWarning(message, code="recompiling", help=help), stacklevel=2)
         return results
 

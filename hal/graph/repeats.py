@@ -99,7 +99,8 @@ class Repeats(TorchFunctionMode):
             raise
 
     def _layer_forward(self, templates: list[_Template], path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = [leaf for leaf in _leaves(_traced((args, kwargs))) if isinstance(leaf, Tensor)]
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, (Tensor, tuple))]  # Lists may grow.
+        arguments = [leaf for leaf in _leaves(_traced(given)) if isinstance(leaf, Tensor)]
         if self._layer is not None or not arguments:
             return forward(*args, **kwargs)
         with without_function_mode(self):
@@ -182,7 +183,8 @@ class _Replay:
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         call, arguments = next(self._calls, None), fx.node.map_aggregate((args, kwargs), self._numbered)
         if call is None or function != call.function or any_autocast() or _facts(arguments) != _facts(call.arguments):
-            raise Diverged(f"{self._path} calls other functions than {self._template.path}")
+            name = getattr(function, "__name__", function)
+            raise Diverged(f"{self._path} calls {name} otherwise than {self._template.path}")
         if call.structure is None:
             return call.results[0]
         return tree_unflatten([self._result(number) for (number,) in call.results], call.structure)
@@ -218,7 +220,7 @@ class _Replay:
         if number in self._given:
             return self._given[number]
         self._count = max(self._count, number + 1)
-        return self._made.setdefault(number, Placeholder(number))
+        return self._made.setdefault(number, Placeholder(number, self._template.tensors[number].device))
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from hal.errors import InputError
-from hal.huggingface.caches import CACHE_NAMES, Layers, check_cache, layers_of, new_cache, own_part, refill, uncarriable
+from hal.huggingface.caches import (
+    CACHE_NAMES,
+    Layers,
+    cache_name,
+    check_cache,
+    layers_of,
+    new_cache,
+    own_part,
+    refill,
+    uncarriable,
+)
 from hal.huggingface.steps import Memory, Tokens
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -175,11 +185,14 @@ class Generation:
         memory = self._memory(rest) if self._has_encoder else {}
         tokens, mask = _checked(tokens, mask, cache.get_seq_length())
         if rest or not isinstance(kept, int):
+            cache_name(self.model)  # If it has none, that is the cause.
             raise uncarriable(f"each step would also take {', '.join(rest) or 'a tensor as logits_to_keep'}")
         count = next(iter(tokens.values())).shape[1]
         results = cache.feed(tokens, mask, memory, min(kept or count, count), outputs)
         kind = Seq2SeqLMOutput if self._has_encoder else CausalLMOutputWithPast
-        return _output(kind, {**results, **dict.fromkeys(CACHE_NAMES, cache)})
+        return _output(
+            kind, {**results, **dict.fromkeys(CACHE_NAMES if arguments.get("use_cache", True) else (), cache)}
+        )
 
     def _memory(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
         """It takes from the arguments all that is the encoder's."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Collection
+from typing import TYPE_CHECKING, Collection
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from hal.model.calls import Binder, Call
 from hal.model.eager import EagerRun, carried_pairs, eager_failure, observed, run_once
 from hal.model.flat import FlatModule, in_precision
 from hal.model.isolation import reseed
+from hal.model.pools import made_for
 from hal.model.repeatability import check_python_state, check_randomness
 from hal.model.results import ResultSpec
 from hal.model.shadow import in_eval, on_scratch, shadow, slots
@@ -40,16 +41,16 @@ class Source:
         self.mutating = mutating
         self.binder = Binder(model, self.state, mutating)
         self.survey = Survey(model, self.state, training is not None)
-        self.shared: dict[Any, Any] = {}
-        """`Request.shared`."""
-        self._converted: dict[torch.dtype, dict[str, torch.Tensor]] = {}
+        self.shared, self._converted = made_for(model)
+        """`Request.shared`, and the weights in each precision."""
 
     def inherit(self, earlier: Source) -> bool:
         """If no weight has changed since an earlier reading, go on using what was made from the weights."""
         then, now = earlier.survey.weights, self.survey.weights
-        if (then.identities, then.marks) == (now.identities, now.marks):
+        unchanged = (then.identities, then.marks) == (now.identities, now.marks)
+        if unchanged:
             self.shared, self._converted = earlier.shared, earlier._converted
-        return self.shared is earlier.shared
+        return unchanged
 
     @cached_property
     def reference(self) -> nn.Module:

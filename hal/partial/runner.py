@@ -9,6 +9,8 @@ import torch
 from torch import fx, nn
 
 from hal.compiler.report import Report
+from hal.model.pools import Pool
+from hal.model.shadow import slots
 from hal.partial.views import Views
 from hal.torch_internals import set_grad_enabled
 
@@ -16,31 +18,35 @@ if TYPE_CHECKING:
     from hal.api.compiled import CompiledModel
 
 Compiler = Callable[[nn.Module], "CompiledModel"]
+Pools = Callable[[Sequence[nn.Parameter]], Pool]
 
 
 class DynamoGraph(nn.Module):
     """A graph that holds some of its arguments as weights."""
 
-    def __init__(self, graph: fx.GraphModule, weights: Mapping[int, nn.Parameter]) -> None:
+    def __init__(self, graph: fx.GraphModule, weights: Mapping[int, nn.Parameter], pool: Pool | None = None) -> None:
         super().__init__()
         self.graph = graph
-        self.weights = nn.ParameterList(weights.values())
-        self._positions = list(weights)
+        self._names = {place: pool.name_of(weights[place]) if pool else str(n) for n, place in enumerate(weights)}
+        self.weights = nn.ParameterDict({name: weights[place] for place, name in self._names.items()})
+        if pool is not None and not slots(graph):
+            pool.add(self)
         self.training = graph.training = self.weights.training = False
 
     def forward(self, *inputs: Any) -> Any:
         """Takes the other arguments."""
         arguments = list(inputs)
-        for position, weight in zip(self._positions, self.weights):
-            arguments.insert(position, weight)
+        for position, name in self._names.items():
+            arguments.insert(position, self.weights[name])
         with torch.no_grad():
             return self.graph.forward(*arguments)  # Its __call__ would print each error.
 
 
 class Runner:
-    """Symbolic sizes arrive as integers, so each set of sizes is a variant."""
+    """Symbolic sizes arrive as integers, so each set of sizes is a variant. `pool_for` finds its weights' pool."""
 
-    def __init__(self, graph: fx.GraphModule, compile: Compiler) -> None:
+    def __init__(self, graph: fx.GraphModule, compile: Compiler, pool_for: Pools | None = None) -> None:
+        self._pool_for = pool_for
         self.compiled: CompiledModel | None = None
         self._views = Views(graph)
         self._compile = compile
@@ -69,7 +75,8 @@ class Runner:
         else:
             weights = {position: value for position, value in self._weights.items() if arguments[position] is value}
         if self.compiled is None or len(weights) != len(self._weights):
-            self.compiled = self._compile(DynamoGraph(self._views.head, weights))
+            pool = self._pool_for([*weights.values()]) if self._pool_for else None
+            self.compiled = self._compile(DynamoGraph(self._views.head, weights, pool))
         self._weights = weights
         return self.compiled
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import hal
 from support.models import mlp
+from support.plugins import Interpreted
 
 
 @pytest.fixture(autouse=True)
@@ -85,3 +86,36 @@ def test_a_cache_that_grows_with_every_call_is_warned_of():
     with pytest.warns(hal.HalWarning, match="static"):
         for _ in range(6):
             cache = fast(cache)
+
+
+def test_graphs_share_one_copy_of_the_weights_and_all_follow_new_ones(backend):
+    copies = []
+
+    class Sharing(Interpreted):
+        def refresh(self, request):
+            for weight in self.graph.weights:
+                if weight.name not in request.shared:
+                    copies.append(request.shared.setdefault(weight.name, weight.read(request.module).clone()))
+            self.weights = [request.shared[weight.name] for weight in self.graph.weights]
+            return True
+
+    def twice(model, x):
+        x = model.second(model.first(x))
+        torch._dynamo.graph_break()
+        return model.first(model.second(x))
+
+    fast, x = (
+        torch.compile(twice, backend="hal", dynamic=False, options={"backend": backend(Sharing)}),
+        torch.ones(3, 4),
+    )
+    model = Broken().eval()
+    for rows in (2, 3):
+        assert_close(fast(model, x[:rows]), twice(model, x[:rows]))
+    assert len(copies) == 4
+    model.first.weight.mul_(2)
+    for rows in (2, 3):
+        assert_close(fast(model, x[:rows]), twice(model, x[:rows]))
+    assert len(copies) == 8
+    model.first.weight.data.mul_(2)
+    torch.compiler.reset()
+    assert_close(fast(model, x), twice(model, x))

@@ -1,0 +1,60 @@
+"""What is made of a model's weights, shared among several models over the same parameters, as Dynamo's graphs are."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Hashable, Iterable, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hal.model.shadow import slots
+from hal.model.writes import WriteMarks
+
+_POOLS: weakref.WeakKeyDictionary[nn.Module, Pool] = weakref.WeakKeyDictionary()
+
+
+class Made(NamedTuple):
+    """By the backend, and by conversion to a precision. Both know a weight by its name."""
+
+    shared: dict[Any, Any]
+    converted: dict[Any, dict[str, Tensor]]
+
+
+class Pool:
+    """Its models have one config, and give each parameter one name."""
+
+    def __init__(self, config: Hashable) -> None:
+        self.config = config
+        self._numbers: Any = WeakIdKeyDictionary()
+        self._count = 0
+        self._made = Made({}, {})
+        self._marks: dict[str, Any] = {}
+
+    def knows_any(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether it has named one of them."""
+        return any(parameter in self._numbers for parameter in parameters)
+
+    def name_of(self, parameter: Tensor) -> str:
+        """They are numbered as they come, so that the names, and with them the cache's keys, are the same each run."""
+        if parameter not in self._numbers:
+            self._numbers[parameter], self._count = self._count, self._count + 1
+        return str(self._numbers[parameter])
+
+    def add(self, model: nn.Module) -> None:
+        """All of its tensors must have their names from here."""
+        _POOLS[model] = self
+
+    def made_for(self, model: nn.Module) -> Made:
+        """It starts afresh when any weight has changed."""
+        marks = {name: WriteMarks([slot.tensor]).marks for name, slot in slots(model).items()}
+        if any(self._marks.get(name, mark) != mark for name, mark in marks.items()):
+            self._made, self._marks = Made({}, {}), {}
+        self._marks.update(marks)
+        return self._made
+
+
+def made_for(model: nn.Module) -> Made:
+    """For a new reading of a model: empty, unless it is in a pool."""
+    pool = next((pool for member, pool in list(_POOLS.items()) if member is model), None)
+    return Made({}, {}) if pool is None else pool.made_for(model)

@@ -1,0 +1,191 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import hal
+from hal.decoding.sizes import Planner
+from support.generation import OnDevice, assert_generates_alike, bart, llama, prompt, tokenizer
+
+pytestmark = pytest.mark.filterwarnings("error::hal.HalWarning")
+
+
+@pytest.fixture(scope="module")
+def fast(model, device):
+    fast = hal.compile(model, backend=device)
+    fast.generate(**prompt(1), max_new_tokens=1)
+    assert fast.report.compilations == 2 and fast.report.verified
+    return fast
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 512))
+def test_a_prompt_of_any_length_compiles_nothing(fast, model, length):
+    before = fast.report.compilations
+    assert_generates_alike(fast, model, **prompt(length), max_new_tokens=3)
+    assert fast.report.compilations == before
+
+
+class StopsAtTen(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return torch.full((len(input_ids),), input_ids.shape[1] >= 10)
+
+
+WAYS = {
+    "left padding": prompt(70, 3, 66),
+    "sampling": {**prompt(7, 2), "do_sample": True, "top_p": 0.9, "temperature": 1.5, "num_return_sequences": 2},
+    "beams": {**prompt(62), "num_beams": 3, "num_return_sequences": 2},
+    "beams in a batch": {**prompt(9, 4), "num_beams": 2, "do_sample": True},
+    "criteria": {**prompt(7), "stopping_criteria": [StopsAtTen()]},
+    "processors": {**prompt(7), "logits_processor": [lambda ids, scores: scores.roll(1, 1)], "repetition_penalty": 2.0},
+    "no mask": {"inputs": prompt(7)["input_ids"].int()},
+    "no cache": {**prompt(7), "use_cache": False},
+    "a static cache": {**prompt(7), "cache_implementation": "static"},
+    "its own chunks": {**prompt(20), "prefill_chunk_size": 8},
+    "lookup": {"input_ids": torch.tensor([[5, 6, 7, 5, 6, 7, 5]]), "prompt_lookup_num_tokens": 3},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_it_gives_the_results_of_transformers(fast, model, way):
+    assert_generates_alike(fast, model, **WAYS[way])
+
+
+def test_the_cache_is_put_once_and_never_fetched(fast):
+    for beams, runs in ((1, {(1, 64): 2, (1, 1): 9}), (4, {(4, 64): 2, (4, 1): 9})):
+        arguments = {**prompt(100), "max_new_tokens": 10, "num_beams": beams}
+        fast.generate(**arguments)
+        OnDevice.seen.clear()
+        fast.generate(**arguments)
+        assert {"put": 6, "get": 0, **runs} == {key: OnDevice.seen[key] for key in ("put", "get", *runs)}
+
+
+def test_the_cache_grows_with_the_tokens_and_there_is_one_capture(fast, model):
+    assert_generates_alike(fast, model, **prompt(1022))
+    assert fast.report.inputs["cache"] == "3 layers of float32[1,2,2048,4]"
+    assert "export" not in fast.report.times
+
+
+def test_a_cache_that_is_passed_or_returned_is_the_library_s(fast, model):
+    first, expected = assert_generates_alike(fast, model, **prompt(9), num_beams=2)
+    assert type(first.cache) is transformers.DynamicCache
+    assert_close([layer.keys for layer in first.cache.layers], [layer.keys for layer in expected.cache.layers])
+    caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
+    tokens = [prompt(9)["input_ids"]] * 2
+    for _ in range(2):
+        tokens = [
+            each.generate(torch.cat([ids, ids[:, :6]], 1), cache=cache, max_new_tokens=4)
+            for each, ids, cache in zip((fast, model), tokens, caches)
+        ]
+        assert torch.equal(*tokens)
+        assert_close(*(cache.layers[2].values for cache in caches), rtol=1e-3, atol=1e-3)
+
+
+def test_streamers_pipelines_and_scores(fast, model):
+    words, streamers = tokenizer(), []
+    for each in (fast, model):
+        streamers.append(transformers.TextIteratorStreamer(words))
+        each.generate(**prompt(5), max_new_tokens=5, streamer=streamers[-1])
+    assert list(streamers[0]) == list(streamers[1])
+    pipes = [transformers.pipeline("text-generation", model=each, tokenizer=words) for each in (fast, model)]
+    texts = [pipe("w5 w9 w7", do_sample=False, max_new_tokens=5) for pipe in pipes]
+    assert texts[0] == texts[1]
+    output = fast.generate(**prompt(5), max_new_tokens=3, return_dict_in_generate=True, output_scores=True)
+    assert fast.compute_transition_scores(output.sequences, output.scores).shape == (1, 3)
+
+
+def test_concurrent_calls_have_caches_of_their_own(fast, model):
+    prompts = [prompt(length) for length in (5, 30, 80, 9)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda each: fast.generate(**each, max_new_tokens=12), prompts))
+    assert all(torch.equal(got, model.generate(**each, max_new_tokens=12)) for got, each in zip(results, prompts))
+
+
+def test_new_weights_are_followed_even_between_two_tokens(fast, model):
+    original = copy.deepcopy(model.state_dict())
+    doubled = {name: 2 * tensor for name, tensor in original.items()}
+
+    def change_at_the_third(ids, scores):
+        if ids.shape[1] in (5, 7):
+            fast.load_state_dict(original if ids.shape[1] == 5 else doubled)
+        return scores
+
+    before = fast.report.compilations
+    fast.load_state_dict(doubled)
+    assert_generates_alike(fast, model, **prompt(5), logits_processor=[change_at_the_third])
+    fast.load_state_dict(original)
+    assert fast.report.compilations == before
+
+
+def test_an_artifact_generates_for_any_prompt_and_so_does_a_pickle(fast, model, tmp_path):
+    fast.save(tmp_path / "chat.hal", tokenizer())
+    loaded = hal.load(tmp_path / "chat.hal")
+    assert_generates_alike(loaded, model, **prompt(70, 3, 9, 9, 2))
+    assert loaded.report.verified
+    pipe = transformers.pipeline("text-generation", model=loaded, tokenizer=loaded.tokenizer)
+    assert len(pipe("w5 w9", do_sample=False, max_new_tokens=3)[0]["generated_text"].split()) > 2
+    assert_generates_alike(pickle.loads(pickle.dumps(loaded)), model, **prompt(2), max_new_tokens=2)
+    with pytest.raises(hal.HalError, match="trust=True"):
+        hal.load(tmp_path / "chat.hal", native=False, backend=fast.report.backend).generate(**prompt(2))
+
+
+def test_an_artifact_of_forward_alone_says_how_to_generate(model, tmp_path):
+    hal.compile(model, backend="torch", inputs={**prompt(3), "use_cache": False}).save(tmp_path / "forward.hal")
+    loaded = hal.load(tmp_path / "forward.hal")
+    assert not hasattr(loaded, "generate")
+    with pytest.raises(hal.HalError, match="--generate"):
+        loaded.generate(**prompt(3))
+
+
+def test_bad_prompts_get_clear_errors(fast):
+    with pytest.raises(hal.InputError, match="no tokens"):
+        fast.generate(torch.zeros(1, 0, dtype=torch.long), max_new_tokens=1)
+    with pytest.raises(hal.InputError, match=r"mask is \[1, 3\], and there are 1 rows of 2 tokens"):
+        fast.generate(torch.ones(1, 2).long(), attention_mask=torch.tensor([[0, 1, 1]]), max_new_tokens=1)
+
+
+def test_an_encoder_decoder_model_compiles_its_encoder_too(device, tmp_path):
+    model = bart()
+    fast = hal.compile(model, backend=device)
+    assert_generates_alike(fast, model, **prompt(9, side="right"), min_new_tokens=6)
+    compiled = fast.report.compilations
+    assert_generates_alike(fast, model, inputs=prompt(40)["input_ids"])
+    assert fast.report.compilations == compiled == 3
+    actual, expected = assert_generates_alike(fast, model, **prompt(12, 5, side="right"), num_beams=2)
+    assert_close(*(each.cache.cross_attention_cache.layers[0].keys for each in (actual, expected)), atol=1e-4, rtol=0)
+    fast.save(tmp_path / "bart.hal")
+    # A padded chunk would reach past the table of 100 positions.
+    long = {"decoder_input_ids": prompt(90)["input_ids"], **prompt(70)}
+    assert_generates_alike(hal.load(tmp_path / "bart.hal"), model, **long)
+
+
+def test_embeddings_as_a_prompt_and_states_and_attentions_as_results(backend):
+    model = llama(num_hidden_layers=1, attn_implementation="eager")
+    fast, embeddings = hal.compile(model, backend=backend(OnDevice)), torch.randn(1, 70, 16)
+    flags = {"output_hidden_states": True, "output_attentions": True}
+    actual, expected = assert_generates_alike(fast, model, inputs_embeds=embeddings, max_new_tokens=2, **flags)
+    assert_close(*((each.hidden_states, each.attentions) for each in (actual, expected)), rtol=1e-3, atol=1e-3)
+
+
+@given(
+    st.integers(1, 40),
+    st.booleans(),
+    st.integers(0, 3000),
+    st.integers(1, 700),
+    st.integers(1, 5),
+    st.integers(8, 4000),
+)
+def test_runs_cover_the_tokens_and_their_padding_fits(rows, symbolic, length, count, kept, most):
+    kept, end, ends = min(kept, count), length + count, []
+    for sizes, real in Planner(rows, symbolic, 2**14, most).runs(length, count, kept):
+        assert rows <= sizes.rows <= 1.5 * rows and real <= sizes.tokens
+        assert length + sizes.tokens <= sizes.capacity <= max(1024, 2 * end)
+        assert sizes.capacity <= most or end > most
+        ends.append(length := length + real)
+    assert ends[-kept:] == list(range(end - kept + 1, end + 1))

@@ -1,0 +1,64 @@
+"""What generation refuses: caches that cannot be carried, and backends that get a step wrong."""
+
+import pytest
+import torch
+import transformers
+
+import hal
+from support.generation import OnDevice, assert_generates_alike, causal, llama, prompt
+
+
+def test_a_recurrent_state_is_refused_and_fallback_generates_with_it():
+    model = causal("mamba", state_size=4, num_hidden_layers=1)
+    with pytest.raises(hal.CompileError, match=r"(?s)cannot carry.*fallback=True") as refusal:
+        hal.compile(model, backend="torch").generate(**prompt(4), max_new_tokens=2)
+    assert refusal.value.code == "unsupported-cache"
+    with pytest.warns(hal.HalWarning, match="its own cache"):
+        assert_generates_alike(hal.compile(model, backend="torch", fallback=True), model, **prompt(4), max_new_tokens=3)
+
+
+def test_a_cache_of_the_caller_s_own_class_is_refused(model):
+    class Evicting(transformers.DynamicCache):
+        pass
+
+    with pytest.raises(hal.CompileError, match="it is a Evicting"):
+        hal.compile(model, backend="torch").generate(**prompt(4), cache=Evicting())
+
+
+def test_a_forward_with_state_of_its_own_is_refused():
+    model = llama(num_hidden_layers=1)
+    model.lm_head.register_buffer("calls", torch.zeros(()))
+    model.lm_head.register_forward_hook(lambda head, inputs, logits: logits + head.calls.add_(1))
+    with pytest.raises(hal.CompileError, match=r"also changes lm_head\.calls"):
+        hal.compile(model, backend="torch").generate(**prompt(4))
+
+
+def test_a_model_that_chunks_change_is_told_from_a_wrong_backend(backend):
+    model = llama(num_hidden_layers=1)
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, result: result + result.mean(1, keepdim=True))
+    with pytest.raises(hal.CompileError, match="in PyTorch too") as refusal:
+        hal.compile(model, backend=backend(OnDevice)).generate(**prompt(4))
+    assert refusal.value.code == "unsupported-cache"
+
+
+class Faulty(OnDevice):
+    fault = None
+
+    def run(self, inputs):
+        tokens, start = inputs[0].shape[1], int(inputs[3])
+        old = [handle.tensor for handle in inputs[5:]]
+        logits, *cache = super().run(inputs)
+        if (self.fault == "prefill" and tokens > 1) or (self.fault == "the third step" and (tokens, start) == (1, 72)):
+            logits = logits.roll(1, -1)
+        if self.fault == "forgets each step" and tokens == 1:
+            cache = [self.put(tensor) for tensor in old]
+        return [logits, *cache]
+
+
+def test_verification_finds_faults_in_prefill_and_in_later_steps(backend, monkeypatch):
+    fast = hal.compile(llama(num_hidden_layers=1), backend=backend(Faulty))
+    fast.generate(**prompt(4), max_new_tokens=1)
+    for fault in ("prefill", "the third step", "forgets each step"):
+        monkeypatch.setattr(Faulty, "fault", fault)
+        with pytest.raises(hal.VerificationError, match="the logits of token"):
+            fast.generate(**prompt(4, 4), max_new_tokens=1)
