@@ -14,12 +14,11 @@ from hal.compiler.reference import Reference
 from hal.compiler.variant import Variant
 from hal.decoding.cache import KeyValueCache, Step
 from hal.decoding.sizes import Sizes
-from hal.errors import VerificationError
+from hal.errors import VerificationError, eager_errors
 from hal.huggingface.caches import layers_of, own_part, uncarriable
 from hal.huggingface.steps import at_once
 from hal.model.calls import Call
 from hal.model.entries import whole
-from hal.model.examples import index_bound
 from hal.model.flat import FlatModule, in_precision
 from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import ResultSpec
@@ -103,7 +102,8 @@ class _Trial:
     def _verify(self, step: Step, seed: int) -> Verdict:
         reference = self._reference
         self._draw(torch.Generator().manual_seed(seed))
-        expected = self._expected(None)
+        with eager_errors("they are random tokens, to verify generation with"):
+            expected = self._expected(None)
         names = [f"the logits of token {end}" for end in self._ends[1:]]
         verifier = replace(
             reference.verifier(expected, [*self._tokens.values()]),
@@ -126,7 +126,7 @@ class _Trial:
                 return noise(like, length, *like.shape[2:])
             if "position" in name:
                 return (self._mask.cumsum(1) - 1).clamp(min=0)
-            bound = index_bound(name, self._reference.source.model) if name == "input_ids" else 1
+            bound = self._reference.run.results[0].shape[-1] if name == "input_ids" else 1  # What it gives, it takes.
             return torch.randint(bound, (rows, length), generator=generator).to(like)
 
         self._mask: Tensor = arguments["mask"].new_ones(rows, length)

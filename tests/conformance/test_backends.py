@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from hal.conformance import Suite, pytest_cases
 
 test_torch = pytest_cases(backend="torch", device="cpu")
@@ -9,6 +11,7 @@ test_ipu_emulator = pytest_cases(backend="ipu", device="emulator")
 
 if sys.version_info >= (3, 11):
 
+    @pytest.mark.slow
     def test_mhlo():
         """In one run, since a worker takes as long to start as ten cases do."""
         suite = Suite(backend="mhlo")

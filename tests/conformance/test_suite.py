@@ -37,6 +37,7 @@ def hal_known_failures(request):
 """
 
 
+@pytest.mark.slow
 def test_each_fault_is_pinned_on_its_own_case(site, capfd):
     site.backend("acme", SABOTEUR)
     expected = {

@@ -145,7 +145,7 @@ def test_any_damage_is_an_artifact_error(saved, tmp_path_factory, data):
 
 
 def test_a_newer_format_asks_for_an_upgrade(artifact):
-    rewrite(artifact, lambda document: document.update(version=4))
+    rewrite(artifact, lambda document: document.update(version=5))
     with pytest.raises(hal.ArtifactError, match="upgrade hal") as raised:
         hal.load(artifact)
     assert raised.value.code == "artifact-version"
@@ -262,6 +262,7 @@ def test_a_stranger_s_artifact_chooses_neither_the_backend_nor_how_it_is_verifie
     assert (loaded.report.backend, loaded.report.verified, config.rtol, config.debug) == ("mhlo", True, None, False)
 
 
+@pytest.mark.slow
 def test_a_saved_graph_is_not_exported_again_and_runs_on_inductor(saved, monkeypatch):
     monkeypatch.setattr(torch.export, "export", None)
     assert_close(hal.load(saved[1], native=False)(X), saved[0](X))

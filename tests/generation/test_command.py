@@ -1,8 +1,11 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
+import hal
 from support.commands import run_hal
 from support.generation import llama, tokenizer
 
@@ -39,3 +42,20 @@ def test_a_model_that_cannot_take_text_is_refused(checkpoint, tmp_path, capfd):
     llama(num_hidden_layers=1).save_pretrained(tmp_path)
     result = run_hal(capfd, "generate", tmp_path, "w3", "--backend", "torch", "--json")
     assert result.code == 2 and "no tokenizer" in json.loads(result.out)["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_newly_generated_plugin_answers(checkpoint, tmp_path, site, monkeypatch, capfd):
+    folder, answer = checkpoint
+    monkeypatch.chdir(tmp_path)
+    run_hal(capfd, "new-plugin", "sprout")
+    monkeypatch.syspath_prepend(tmp_path / "hal-sprout")
+    site.install("sprout", "from hal_sprout import *")
+    result = run_hal(capfd, "generate", folder, "w10 w20", "--max-new-tokens", 8, "--backend", "sprout")
+    assert (result.code, result.out) == (0, answer("w3 w10 w20 w4") + "\n")
+
+
+def test_version_4_opens():
+    """It has a decoder's step, for a Llama of one layer."""
+    loaded = hal.load(Path(__file__).parents[1] / "deployment" / "version_4.hal")
+    assert loaded.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=4).tolist() == [[3, 4, 5, 3, 4, 3, 4]]

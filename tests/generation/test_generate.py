@@ -150,6 +150,7 @@ def test_bad_prompts_get_clear_errors(fast):
         fast.generate(torch.ones(1, 2).long(), attention_mask=torch.tensor([[0, 1, 1]]), max_new_tokens=1)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_model_compiles_its_encoder_too(device, tmp_path):
     model = bart()
     fast = hal.compile(model, backend=device)
@@ -165,6 +166,7 @@ def test_an_encoder_decoder_model_compiles_its_encoder_too(device, tmp_path):
     assert_generates_alike(hal.load(tmp_path / "bart.hal"), model, **long)
 
 
+@pytest.mark.slow
 def test_embeddings_as_a_prompt_and_states_and_attentions_as_results(backend):
     model = llama(num_hidden_layers=1, attn_implementation="eager")
     fast, embeddings = hal.compile(model, backend=backend(OnDevice)), torch.randn(1, 70, 16)

@@ -33,6 +33,7 @@ def test_a_forward_with_state_of_its_own_is_refused():
         hal.compile(model, backend="torch").generate(**prompt(4))
 
 
+@pytest.mark.slow
 def test_a_model_that_chunks_change_is_told_from_a_wrong_backend(backend):
     model = llama(num_hidden_layers=1)
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, result: result + result.mean(1, keepdim=True))
@@ -55,6 +56,7 @@ class Faulty(OnDevice):
         return [logits, *cache]
 
 
+@pytest.mark.slow
 def test_verification_finds_faults_in_prefill_and_in_later_steps(backend, monkeypatch):
     fast = hal.compile(llama(num_hidden_layers=1), backend=backend(Faulty))
     fast.generate(**prompt(4), max_new_tokens=1)

@@ -87,6 +87,25 @@ def test_attention_in_blocks(rows, columns, masking, added):
     expect(result.results, [F.scaled_dot_product_attention(*inputs, **options)])
 
 
+@settings(max_examples=25)
+@given(
+    st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 3), st.integers(1, 3), st.integers(256, 330)),
+    st.tuples(st.integers(0, 330), st.integers(0, 330)),
+    st.sampled_from([None, -torch.inf, torch.finfo().min]),
+    st.booleans(),
+)
+def test_attention_over_a_cache_shares_heads_and_skips_what_is_hidden(sizes, window, fill, by_head):
+    batch, groups, shared, rows, columns = sizes
+    query, (key, value) = randn(batch, groups * shared, rows, 4), randn(2, batch, groups, columns, 4)
+    mask = randn(batch, groups * shared if by_head else 1, rows, columns) > 0
+    mask &= (min(window) <= torch.arange(columns)) & (torch.arange(columns) < max(window))
+    inputs = query, key, value, mask if fill is None else torch.where(mask, 0.5, fill)
+    op = torch.ops.aten.scaled_dot_product_attention.default
+    result = lowered(lambda *args: [args[0].tracer.apply(op, args, {"enable_gqa": True})], *inputs)
+    expect(result.results, [F.scaled_dot_product_attention(*inputs, enable_gqa=True)])
+    assert all(shape[-2:] != [columns, 4] for shape in result.shapes("broadcast_to"))
+
+
 def test_long_attention_never_holds_all_its_scores():
     op, x = torch.ops.aten.scaled_dot_product_attention.default, randn(1, 1, 2100, 4)
     result = lowered(lambda x: [x.tracer.apply(op, (x, x, x), {"is_causal": True})], x)

@@ -43,6 +43,7 @@ def hal_compile(request):
 
 
 @pytest.mark.parametrize(("crash", "code"), [(False, 5), (True, 4)])
+@pytest.mark.slow
 def test_bisection_names_the_operator_and_writes_a_reproducer(site, capfd, tmp_path, monkeypatch, crash, code):
     site.backend("acme", f"CRASH = {crash}\n{BACKEND}")
     monkeypatch.chdir(tmp_path)

@@ -37,6 +37,7 @@ def selections(x):
     )
 
 
+@pytest.mark.slow
 def test_sizes_that_depend_on_values_compile_whole():
     parts = {"gate": nn.Linear(4, 3), "experts": nn.ModuleList(nn.Linear(4, 4) for _ in range(3))}
     model = Parts(lambda self, x: (experts(self, x), selections(x)), **parts)

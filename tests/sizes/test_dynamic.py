@@ -307,6 +307,7 @@ def test_with_dynamic_the_buckets_are_the_ladder(graphs):
     assert fast.report.compilations == 1
 
 
+@pytest.mark.slow
 def test_memory_levels_off_where_each_size_is_compiled(graphs):
     fast = hal.compile(Parts(lambda self, x: x.sort().values), backend=graphs, dynamic=True, max_variants=4)
 

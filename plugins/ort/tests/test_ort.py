@@ -1,6 +1,7 @@
 import onnxruntime
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import hal
@@ -31,3 +32,13 @@ def test_a_provider_that_fails_is_never_swapped_for_the_cpu(monkeypatch):
 def test_auto_considers_it():
     fast = hal.compile(torch.nn.ReLU().eval(), backend="auto", inputs="float32[2]", cache=False)
     assert next(candidate for candidate in fast.report.candidates if candidate.backend == "ort").seconds
+
+
+def test_it_generates_with_one_session():
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.4, **sizes))
+    fast = hal.compile(model.eval(), backend="ort", cache=False)
+    for ids, beams in ((torch.randint(3, 50, (1, 300)), 1), (torch.randint(3, 50, (2, 1)), 3)):
+        settings = {"max_new_tokens": 5, "num_beams": beams}
+        assert torch.equal(fast.generate(ids, **settings), model.generate(ids, **settings))
+    assert fast.report.compilations == 1
