@@ -222,7 +222,7 @@ class CompiledModel(nn.Module):
         if name.startswith("__") or "_program" not in vars(self):
             raise AttributeError(name)
         model = self.original
-        if name == "generate" and isinstance(model, SavedModel):
+        if name in ("generate", "compute_transition_scores") and isinstance(model, SavedModel):
             model = model.generator()
         return attribute_of(model, name, vars(self)["forward"], self.report.backend, vars(self)["_program"])
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from hal.api.generating import GenerationEngine
 from hal.api.reaching import may_reach_forward
 from hal.errors import HalWarning, UncompiledMethodError
-from hal.huggingface.generating import Generating, Generation, generates, is_the_library_s
+from hal.huggingface.generating import Generating, Generation, generates, is_loop_helper
 from hal.model.calls import has_own_call
 from hal.model.shadow import slots
 from hal.model.tensors import storage_of
@@ -34,7 +34,7 @@ def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backe
     cls: Any = type(model)
     if inspect.ismethod(value) and value.__self__ is model:
         bind = value.__func__.__get__
-        if not (may_reach_forward(cls, value.__func__) or is_the_library_s(value)):
+        if not (may_reach_forward(cls, value.__func__) or is_loop_helper(value)):
             raise _refusal(name, "would run the uncompiled model: it never calls forward", backend)
     elif isinstance(member, _DESCRIPTORS) and may_reach_forward(cls, member.func):
         bind = member.__get__

@@ -79,7 +79,7 @@ class Job:
     def generator(self) -> tuple[CompiledModel, Any]:
         """A model or an artifact, to generate with; and its tokenizer or processor, if it has one."""
         config, path = self._config(), Path(self.model).expanduser()
-        if not is_artifact(path):
+        if not is_artifact(path) and path.suffix.lower() != ".hal":
             loaded = self._load(_checked(config), generate=True)
             return compile(loaded.model, config, inputs=None), loaded.processor
         fields = {name: getattr(config, name) for name in config.model_fields_set - {"inputs", "source"}}

@@ -87,6 +87,8 @@ def _reference(
     if ladder is None and may_capture and wants_ladder(selection, source, call):
         reference = kind(selection, source, call)
         source, call, ladder = reference.source, reference.call, capture_ladder(reference)
+        if isinstance(reference, StepReference) and ladder.why:
+            reference.refuse_late_changes()
         if one_run_of(call, ladder) is call and (ladder.mode != "static" or not selection.config.buckets):
             return reference, ladder
     if ladder is None or ladder.mode == "static":

@@ -16,18 +16,21 @@ from hal.decoding.cache import KeyValueCache, Step
 from hal.decoding.sizes import Sizes
 from hal.errors import VerificationError, eager_errors
 from hal.huggingface.caches import layers_of, own_part, uncarriable
-from hal.huggingface.steps import at_once
+from hal.huggingface.steps import at_once, most_positions
 from hal.model.calls import Call
 from hal.model.entries import whole
 from hal.model.flat import FlatModule, in_precision
 from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import ResultSpec
+from hal.model.sizes import Domain
 from hal.model.tensors import padded
+from hal.sizes.ladder import shapes_of
 from hal.verify.verifier import Verdict
 
 _STEPS, _TAIL = 4, 5
 _SHORT_PAST, _LONG_PAST = 3, 70
 _PADDING = 2
+_LARGE = 1024
 
 
 def verify_steps(reference: Reference, variant: Variant) -> Verdict:
@@ -36,12 +39,21 @@ def verify_steps(reference: Reference, variant: Variant) -> Verdict:
     rows, tokens = next(iter(arguments["tokens"].values())).shape[:2]
     capacity = arguments["mask"].shape[1]
     if variant.rung is not None and variant.rung.sizes is None:
-        trials = [_Trial(reference, Sizes(count, 0, capacity), (_TAIL, *[1] * _STEPS)) for count in (2, 1)]
+        sizes = Sizes(2, 0, capacity), Sizes(1, 0, _large_capacity(reference, variant.rung.symbolic.domain) or capacity)
+        trials = [_Trial(reference, each, (_TAIL, *[1] * _STEPS)) for each in sizes]
     else:
         counts = [1] * _STEPS if tokens == 1 else [tokens, min(_TAIL, tokens)]
         trials = [_Trial(reference, Sizes(rows, tokens, capacity), counts)]
     verdicts = [trial.verify(variant) for trial in trials]
     return max(verdicts, key=lambda verdict: verdict.max_scaled_error or 0)
+
+
+def _large_capacity(reference: Reference, domain: Domain) -> int | None:
+    """One program serves all sizes, and some models go wrong only in a cache that is longer than their window."""
+    capacity = min(most_positions(reference.source.model) or _LARGE, _LARGE)
+    symbol = domain.shapes[reference.call.spec.tensor_names().index("mask")][1]
+    values = {**domain.values(shapes_of(reference.call)), str(symbol): capacity}
+    return capacity if symbol in domain.places() and not domain.broken(values) else None
 
 
 @dataclass
@@ -104,7 +116,7 @@ class _Trial:
         self._draw(torch.Generator().manual_seed(seed))
         with eager_errors("they are random tokens, to verify generation with"):
             expected = self._expected(None)
-        names = [f"the logits of token {end}" for end in self._ends[1:]]
+        names = [f"the prediction after token {end}" for end in self._ends[1:]]
         verifier = replace(
             reference.verifier(expected, [*self._tokens.values()]),
             eager=lambda inputs, precision: self._expected(precision),

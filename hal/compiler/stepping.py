@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from typing import Sequence
+
 from torch import Tensor
 
 from hal.compiler.reference import Reference
 from hal.compiler.selection import Selection
 from hal.errors import InputError
 from hal.huggingface.caches import uncarriable
+from hal.huggingface.steps import most_positions
 from hal.model.calls import Call
 from hal.model.source import Source
 from hal.model.tensors import blank
@@ -28,13 +32,23 @@ class StepReference(Reference):
                 raise
             problem = f"with one of a fixed size, {error.message.partition(': ')[2]}"
             raise uncarriable(problem, tuple(note for note in error.notes if note.startswith("at "))) from error
-        if self.source.state or self.results.mutated:
-            changed = next(iter(self.source.state), "its inputs")
-            raise uncarriable(f"its forward also changes {changed}, which generations would share")
+        _refuse_changes([*self.source.state, *["its inputs"] * len(self.results.mutated)])
         carried = [name.startswith(("cache", "memory")) for name in call.spec.tensor_names()]
         places = zip(range(len(carried))[-sum(carried) :], range(len(self.results.names))[-sum(carried) :])
         self.call, self.outlines = call.copied(), []
         self.results = self.results._replace(carried=tuple(places))
+
+    def refuse_late_changes(self) -> None:
+        """For Python code that depends on values: past its last position, a model may rescale its own tensors."""
+        names, far = self.example.spec.tensor_names(), 2 * (most_positions(self.source.model) or 0)
+        tensors = [tensor + far if "position" in name else tensor for name, tensor in zip(names, self.example.tensors)]
+        with suppress(InputError):  # It takes no such positions.
+            _refuse_changes(self.source.run_eager(self.example.with_tensors(tensors)).written)
+
+
+def _refuse_changes(changed: Sequence[str]) -> None:
+    if changed:
+        raise uncarriable(f"its forward also changes {changed[0]}, which generations would share")
 
 
 def _small(name: str, tensor: Tensor) -> Tensor:

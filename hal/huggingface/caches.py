@@ -31,10 +31,13 @@ def uncarriable(problem: str, notes: tuple[str, ...] = ()) -> CompileError:
 
 def cache_name(model: Any) -> str:
     """What the model's forward calls its cache."""
-    parameters = inspect.signature(model.forward).parameters
-    for name in CACHE_NAMES:
-        if name in parameters:
-            return name
+    for forward in (model.forward, *(vars(cls)["forward"] for cls in type(model).__mro__ if "forward" in vars(cls))):
+        parameters = inspect.signature(forward).parameters
+        for name in CACHE_NAMES:
+            if name in parameters:
+                return name
+        if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):  # Otherwise it may pass one on.
+            break
     raise uncarriable("its forward takes no cache of keys and values")
 
 

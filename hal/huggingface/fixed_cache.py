@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-Layers = Mapping[int, Sequence[Tensor]]
+from hal.huggingface.caches import Layers
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
@@ -34,6 +34,11 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
 
     def get_mask_sizes(self, query: Any) -> tuple[int, int]:
         return self._capacity, 0
+
+    def get_max_length(self) -> int:
+        return self._capacity
+
+    get_max_cache_shape = get_max_length  # Its name before transformers 5.
 
 
 class _FirstLayer(_Layer):

@@ -63,7 +63,7 @@ def generates(model: Any) -> bool:
     return ("transformers", "GenerationMixin") in names and bool(model.can_generate())
 
 
-def is_the_library_s(function: Any) -> bool:
+def is_loop_helper(function: Any) -> bool:
     """Whether a method is one of the loop's own helpers, which pipelines and scoring call."""
     return str(getattr(function, "__module__", "")).startswith("transformers.generation.")
 

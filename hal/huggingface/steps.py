@@ -18,6 +18,7 @@ Memory = Mapping[str, Any]
 
 It is empty for a model that has no encoder.
 """
+_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
 def encode(model: Any, **inputs: Any) -> dict[str, Any]:
@@ -65,20 +66,22 @@ def decode(
         _tie([mask, memory["states"]], 0)
         _tie([memory["states"][:, None], *_tensors(crossing)], 0, 2)
         given = EncoderDecoderCache(own, filled(crossing))
-    result = _forward(model, tokens, mask, memory, given, last, outputs)
+    every = _forward_at(last, model, tokens, mask, memory, given, **dict.fromkeys(outputs, True))
+    asked = tuple(name[len("output_") :] for name in outputs)
+    more = {name: value for name, value in every.items() if name.endswith(asked) and not name.startswith("encoder")}
     written = {number: (own.layers[number].keys, own.layers[number].values) for number in cache}
-    return result, written, [tensor.clone() for tensor in memory_tensors(memory)]
+    return {"logits": every["logits"], **more}, written, [tensor.clone() for tensor in memory_tensors(memory)]
 
 
 def at_once(model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Tensor) -> tuple[Tensor, Any]:
     """The reference for `decode`: the logits at the `wanted` places of one ordinary forward, and its cache."""
     cache = new_cache(with_encoder=bool(memory))
-    return _forward(model, tokens, mask, memory, cache, wanted)["logits"], cache
+    return _forward_at(wanted, model, tokens, mask, memory, cache)["logits"], cache
 
 
 def empty_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
     """The cache that the model makes for itself, with no rows and no tokens; or raise, if hal cannot carry it."""
-    cache = _forward(model, tokens, None, memory, None, everything=True).get(cache_name(model))
+    cache = _forward(model, tokens, None, memory, None).get(cache_name(model))
     check_cache(cache)
     layers = layers_of(own_part(cache))
     if not layers or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in _tensors(layers)):
@@ -95,43 +98,34 @@ def most_positions(model: Any) -> int | None:
     """How many tokens the decoder was made for, if its config says."""
     config: Any = getattr(model, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
-    limits = (
-        getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings", "max_seq_len")
-    )
+    limits = (getattr(config, name, None) for name in _LIMITS)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def _forward(
-    model: Any,
-    tokens: Tokens,
-    mask: Tensor | None,
-    memory: Memory,
-    cache: Any,
-    wanted: Tensor | None = None,
-    outputs: Sequence[str] = (),
-    everything: bool = False,
-) -> dict[str, Any]:
+def _forward(model: Any, tokens: Tokens, mask: Tensor | None, memory: Memory, cache: Any, **more: Any) -> Any:
     from transformers.modeling_outputs import BaseModelOutput
 
-    parameters, first = inspect.signature(model.forward).parameters, next(iter(tokens.values()))
     arguments: dict[str, Any] = {**tokens, "attention_mask": mask}
     if memory:
         arguments = {f"decoder_{name}": value for name, value in arguments.items()}
         arguments.update(encoder_outputs=BaseModelOutput(memory["states"]), attention_mask=memory.get("mask"))
-    if "cache_position" in parameters and cache is not None:
+    if cache is not None and _takes(model, "cache_position"):
+        first = next(iter(tokens.values()))
         arguments["cache_position"] = cache.get_seq_length() + torch.arange(first.shape[1], device=first.device)
-    keeps = wanted is not None and "logits_to_keep" in parameters
-    arguments.update(
-        {cache_name(model): cache, **dict.fromkeys(outputs, True)}, **{"logits_to_keep": wanted} if keeps else {}
-    )
-    result = model(
-        **{name: value for name, value in arguments.items() if value is not None}, use_cache=True, return_dict=True
-    )
-    if everything:
-        return dict(result)
-    asked = tuple(name[len("output_") :] for name in outputs)
-    more = {name: value for name, value in result.items() if name.endswith(asked) and not name.startswith("encoder")}
-    return {"logits": result.logits if keeps or wanted is None else result.logits[:, wanted], **more}
+    given = {name: value for name, value in {**arguments, cache_name(model): cache}.items() if value is not None}
+    return model(**given, **more, use_cache=True, return_dict=True)
+
+
+def _forward_at(wanted: Tensor, model: Any, *arguments: Any, **more: Any) -> dict[str, Any]:
+    """With the logits of these places alone."""
+    if _takes(model, "logits_to_keep"):
+        return dict(_forward(model, *arguments, **more, logits_to_keep=wanted))
+    result = _forward(model, *arguments, **more)
+    return {**result, "logits": result.logits[:, wanted]}
+
+
+def _takes(model: Any, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
 
 
 def _tensors(layers: Layers) -> list[Tensor]:

@@ -44,5 +44,6 @@ def summary_of_step(arguments: Mapping[str, Any]) -> dict[str, str]:
     """A call of `DECODE` for people, without a line for each layer."""
     layers, memory = list(arguments["cache"].values()), arguments["memory"]
     tensors = {**arguments["tokens"], **({"encoder_states": memory["states"]} if memory else {})}
-    cache = f"{len(layers)} layers of {spec_of(layers[0][0])}"
-    return {**{name: spec_of(tensor) for name, tensor in tensors.items()}, "cache": cache}
+    tensors.update({"encoder_mask": memory["mask"]} if "mask" in memory else {})
+    cache, flags = f"{len(layers)} layers of {spec_of(layers[0][0])}", dict.fromkeys(arguments["outputs"], "True")
+    return {**{name: spec_of(tensor) for name, tensor in tensors.items()}, "cache": cache, **flags}

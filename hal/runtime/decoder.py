@@ -11,7 +11,7 @@ from hal.compiler.variant import Retired, Variant
 from hal.decoding.cache import KeyValueCache
 from hal.decoding.outputs import joined, without_padding
 from hal.decoding.sizes import Planner, Sizes, memory_length, rows_for
-from hal.errors import HalError, IncompatibleConfigError
+from hal.errors import HalError, IncompatibleConfigError, IndexRangeError
 from hal.huggingface.caches import Layers, uncarriable
 from hal.huggingface.steps import Memory, Tokens, empty_layers, most_positions
 from hal.model.context import current_context
@@ -32,7 +32,7 @@ class Decoder:
     """One generation. `past` has the keys and values of `length` tokens that came before."""
 
     def __init__(self, program: Program, tokens: Tokens, memory: Memory, past: Layers, length: int) -> None:
-        refuse_unsuited(program)
+        _refuse_unsuited(program)
         self._program, self._most_positions = program, most_positions(program.model)
         self._rows, self._memory_length = len(next(iter(tokens.values()))), memory["states"].shape[1] if memory else 0
         self._steps: dict[Hashable, Variant] = {}
@@ -51,6 +51,17 @@ class Decoder:
 
     def feed(self, tokens: Tokens, mask: Tensor, kept: int, outputs: Sequence[str]) -> dict[str, Any]:
         """Add tokens. The logits are those of the last `kept`."""
+        try:
+            return self._feed(tokens, mask, kept, outputs)
+        except IndexRangeError as error:
+            if mask.shape[1] <= (self._most_positions or mask.shape[1]):
+                raise
+            message = (
+                f"the prompt and the answer come to {mask.shape[1]} tokens, and the model takes {self._most_positions}"
+            )
+            raise IndexRangeError(message, help="shorten the prompt, or lower max_new_tokens", stage="run") from error
+
+    def _feed(self, tokens: Tokens, mask: Tensor, kept: int, outputs: Sequence[str]) -> dict[str, Any]:
         cache, count, planner = self._cache, next(iter(tokens.values())).shape[1], self._planner()
         if cache.step is None and not self._memory_length:  # Both now, so that no later prompt waits for either.
             for sizes in (planner.chunk(cache.length + count), planner.step(cache.length + count)):
@@ -110,14 +121,10 @@ class Decoder:
         return {**memory, "cache": self._program.call((), {ENTRY: PROJECT, "states": states})}
 
 
-def refuse_unsuited(program: Program) -> None:
+def _refuse_unsuited(program: Program) -> None:
     """Raise for a config that cannot generate."""
-    selection = program.selection
-    batching = (
-        selection.plugin.batching(selection.request(program.variants.table.source))
-        if (selection.plugin.implements("hal_batching"))
-        else None
-    )
+    selection, source = program.selection, program.variants.table.source
+    batching = selection.plugin.implements("hal_batching") and selection.plugin.batching(selection.request(source))
     if selection.config.training or (batching and batching.factor > 1):
         purpose = "training" if selection.config.training else "a device that splits each batch"
         message = f"a model that is compiled for {purpose} cannot generate"

@@ -15,6 +15,7 @@ from hal.huggingface.skeletons import skeleton
 from hal.model.calls import Call, Signature
 from hal.model.constants import imported
 from hal.model.context import Context
+from hal.model.entries import ENTRY
 from hal.model.results import ResultSpec
 from hal.model.saved import saved_model
 from hal.sizes.describing import describe_sizes
@@ -170,14 +171,20 @@ class Artifact:
         limits = [describe_sizes(saved.ladder) for saved, _ in self._ladders_for(call) if saved.ladder]
         notes = [f"{name}: {text}" for sizes in limits[:2] for name, text in sizes.items()]
         notes += ["no size may be 0"] * bool(notes and any(0 in tensor.shape for tensor in call.tensors))
-        taken = [saved.record.report.get("inputs", {}) for saved in self._by_signature if saved.graph is not None]
+        alike = [saved for saved in self._by_signature if _entry_of(saved.record.signature) == call.spec.entry]
+        if not alike and not call.spec.entry and self.manifest.model.generation:
+            help = "use generate() or `hal generate`; or call the model too before saving it"
+            raise InputError("the artifact only generates", code="signature", help=help, stage="inputs")
+        taken = [saved.record.report.get("inputs", {}) for saved in alike if saved.graph is not None]
         given, *others = (", ".join(map("{0[0]}={0[1]}".format, t.items())) for t in (call.describe(), *taken[:8]))
         help = "call the model with these too" + ("" if self.ladders else ", or compile it with dynamic=True,")
         raise InputError(
             f"the artifact was not compiled for {given or 'a call with no inputs'}",
             code="signature",
-            notes=notes or [f"it takes {inputs}" for inputs in others],
-            help=f"pass such inputs; or {help} before saving it",
+            notes=notes if notes and not call.spec.entry else [f"it takes {inputs}" for inputs in others],
+            help="generate in this way before saving it"
+            if call.spec.entry
+            else f"pass such inputs; or {help} before saving it",
             stage="inputs",
         )
 
@@ -192,3 +199,8 @@ class Artifact:
             (saved, saved.ladder.symbolic) for saved in self.ladders if saved.ladder and saved.ladder.symbolic
         ]
         return [pair for pair in with_graphs if sizeless_key(pair[0].record.signature) == sizeless_key(signature)]
+
+
+def _entry_of(signature: SignatureRecord) -> str | None:
+    node: Any = dict(signature["arguments"]).get(ENTRY)
+    return str(node["value"]) if node else None

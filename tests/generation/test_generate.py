@@ -127,7 +127,11 @@ def test_an_artifact_generates_for_any_prompt_and_so_does_a_pickle(fast, model, 
     fast.save(tmp_path / "chat.hal", tokenizer())
     loaded = hal.load(tmp_path / "chat.hal")
     assert_generates_alike(loaded, model, **prompt(70, 3, 9, 9, 2))
-    assert loaded.report.verified
+    assert loaded.report.verified and callable(loaded.compute_transition_scores)
+    with pytest.raises(hal.InputError, match="only generates"):
+        loaded(**prompt(3))
+    with pytest.raises(hal.InputError, match=r"not compiled for .* output_hidden_states=True"):
+        loaded.generate(**prompt(3), output_hidden_states=True, max_new_tokens=1)
     pipe = transformers.pipeline("text-generation", model=loaded, tokenizer=loaded.tokenizer)
     assert len(pipe("w5 w9", do_sample=False, max_new_tokens=3)[0]["generated_text"].split()) > 2
     assert_generates_alike(pickle.loads(pickle.dumps(loaded)), model, **prompt(2), max_new_tokens=2)

@@ -62,5 +62,32 @@ def test_verification_finds_faults_in_prefill_and_in_later_steps(backend, monkey
     fast.generate(**prompt(4), max_new_tokens=1)
     for fault in ("prefill", "the third step", "forgets each step"):
         monkeypatch.setattr(Faulty, "fault", fault)
-        with pytest.raises(hal.VerificationError, match="the logits of token"):
+        with pytest.raises(hal.VerificationError, match="the prediction after token"):
             fast.generate(**prompt(4, 4), max_new_tokens=1)
+
+
+def test_a_model_that_rescales_itself_at_late_positions_is_refused():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = llama(num_hidden_layers=1, max_position_embeddings=512, rope_parameters=rope)
+    with pytest.raises(hal.CompileError, match=r"also changes .*inv_freq"):
+        hal.compile(model, backend="torch").generate(**prompt(4), max_new_tokens=1)
+
+
+@pytest.mark.slow
+def test_a_symbolic_program_is_verified_past_a_window_that_the_first_prompt_does_not_reach():
+    model = causal("gpt_neo", num_hidden_layers=1, attention_types=[[["local"], 1]], window_size=256)
+    with pytest.raises(hal.CompileError, match="in PyTorch too"):
+        hal.compile(model, backend="torch").generate(**prompt(7), max_new_tokens=1)
+
+
+@pytest.mark.slow
+def test_a_subclass_that_passes_its_cache_on_generates_up_to_its_last_position():
+    class Wrapped(transformers.GPT2LMHeadModel):
+        def forward(self, input_ids=None, attention_mask=None, **more):
+            return super().forward(input_ids=input_ids, attention_mask=attention_mask, **more)
+
+    config = transformers.GPT2Config(vocab_size=64, n_positions=20, n_embd=8, n_layer=1, n_head=1, eos_token_id=None)
+    fast = hal.compile(model := Wrapped(config).eval())
+    assert_generates_alike(fast, model, **prompt(15))
+    with pytest.raises(IndexError, match="come to 21 tokens, and the model takes 20"):
+        fast.generate(**prompt(15), max_new_tokens=7)
