@@ -5,6 +5,8 @@ It imports on torch 2.0.1. What only graphs need is imported inside its function
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import logging
 import sys
 import warnings
@@ -88,6 +90,21 @@ def without_function_mode(mode: Any) -> Iterator[None]:
         yield
     finally:
         replace(stack)
+
+
+def on_one_thread(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call it without OpenMP's workers. Unlike `torch.set_num_threads`, this leaves other threads alone."""
+    count, set_count = torch.get_num_threads(), _openmp_setter()
+    try:
+        set_count(1)
+        return function(*args, **kwargs)
+    finally:
+        set_count(count)
+
+
+@functools.lru_cache(maxsize=None)
+def _openmp_setter() -> Callable[[int], Any]:
+    return getattr(ctypes.PyDLL(torch._C.__file__), "omp_set_num_threads", lambda count: None)
 
 
 def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:

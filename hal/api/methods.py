@@ -6,7 +6,7 @@ import functools
 import inspect
 import warnings
 from types import MethodType
-from typing import Any, Callable, ContextManager, Generator, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Generator, Iterable
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -19,10 +19,12 @@ from hal.model.calls import has_own_call
 from hal.model.shadow import slots
 from hal.model.tensors import storage_of
 from hal.model.tree import slot_names
-from hal.torch_internals import HOOK_TABLES, without_function_mode
+from hal.torch_internals import HOOK_TABLES, on_one_thread, without_function_mode
 
 _DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
 _ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__")
+_SMALL = 2**18
+"""Elements, as in one row of logits."""
 
 
 def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backend: str, program: Any) -> Any:
@@ -113,21 +115,30 @@ class _Watch(TorchFunctionMode):
             warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into forward"), stacklevel=3)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
-        if isinstance(result, (Tensor, tuple)) and not self._weights.isdisjoint(_storages((args, kwargs))):
+        kwargs = kwargs or {}
+        tensors = _tensors((*args, *kwargs.values()))
+        # OpenMP's workers would go on spinning, on the cores that the next step needs.
+        if self.generation and self.generation.active and all(tensor.numel() <= _SMALL for tensor in tensors):
+            result = on_one_thread(function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
+        if isinstance(result, (Tensor, tuple)) and not self._weights.isdisjoint(map(storage_of, tensors)):
+            name = getattr(function, "__name__", "")
             only_copies = name in _ONLY_COPY or name.startswith("new_") or name.endswith("_like")
-            if not (self._uncompiled or only_copies or self._weights.issuperset(_storages((result,)))):
+            if not (self._uncompiled or only_copies or self._weights.issuperset(map(storage_of, _tensors((result,))))):
                 self._uncompiled = name
         return result
 
 
-def _storages(values: Iterable[Any]) -> Iterator[int]:
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
     """It runs for each of a method's operators, for which pytree is too slow."""
+    found = []
     for value in values:
         if isinstance(value, Tensor):
-            yield storage_of(value)
-        elif isinstance(value, (tuple, list, dict)) and value:
-            yield from _storages(value.values() if isinstance(value, dict) else value)
+            found.append(value)
+        elif isinstance(value, (tuple, list, dict)):
+            found += _tensors(value.values() if isinstance(value, dict) else value)
+    return found
 
 
 class _Forward:

@@ -49,11 +49,8 @@ class KeyValueCache:
         lengthened = [torch.nn.functional.pad(tensor, (0, 0, length - tensor.shape[2], 0)) for tensor in tensors]
         self._held: list[Any] = [*lengthened, *memory_tensors(memory)]
         self._hold: object = None
-
-    @property
-    def token_bytes(self) -> int:
+        self.token_bytes = sum(t.shape[1] * t.shape[3] * t.element_size() for t in tensors)
         """What one token of one row takes."""
-        return sum(t.shape[1] * t.shape[3] * t.element_size() for pair in self._likes.values() for t in pair)
 
     def arguments(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str] = ()) -> dict[str, Any]:
         """Those of a call of these sizes. They are zeros that take no memory."""
