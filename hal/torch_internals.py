@@ -247,6 +247,13 @@ def tracer_caches() -> tuple[dict[Any, Any], dict[str, Any]]:
     return getattr(fake_tensors()[1], "cache", {}), sources
 
 
+def without_tensor_meta() -> tuple[Any, str, Callable[..., None]]:
+    """A patch that leaves `meta["tensor_meta"]` empty. With symbolic sizes, filling it takes a tenth of an export."""
+    from torch.fx.experimental import proxy_tensor
+
+    return proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None
+
+
 FRAME_FILTER = (torch.fx.proxy.TracerBase, "_filter_traceback_frames")
 """The method that picks the frames for a node's stack trace. It keeps only those of functions named forward."""
 TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Mapping
@@ -37,6 +38,13 @@ def build(plugin: Plugin, request: Request, refusal: HalError | None) -> tuple[E
 
     with plugin.translating("partition", CompileError):
         return compile_partitioned(request, refusal, one), bool(hits) and all(hits)
+
+
+def anticipate(plugin: Plugin, request: Request) -> None:
+    """Tell the backend of a request that is to come, unless the cache has it."""
+    key = _key(plugin, request)
+    if key is None or not os.path.exists(key.path):
+        plugin.anticipate(request)
 
 
 def restore(plugin: Plugin, request: Request, files: Mapping[str, bytes], in_pieces: bool) -> Executable:

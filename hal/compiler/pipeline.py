@@ -72,6 +72,8 @@ def run_pipeline(
                 notify(ladder_findings(selection, ladder, as_table=True))
                 on_ladder(reference, ladder, lambda own: selection.plugin.dry_run(replace(own, route=routes[0])))
                 return reference.source, None
+            if isinstance(reference, StepReference) and ladder is not None:
+                reference.anticipate(ladder, routes[0])
             ladder, variant = on_ladder(reference, ladder, lambda own: compile_and_verify(reference, own, routes))
     variant.set_ladder(ladder)
     notify(ladder_findings(selection, ladder))

@@ -77,6 +77,11 @@ def hal_compile(request: Request) -> Executable | None:
     """Compile `request.module` for the shapes and dtypes of `request.inputs`."""
 
 
+@hookspec
+def hal_anticipate(request: Request) -> None:
+    """A request with this very `graph()` and route is likely to be compiled soon. Start on it in the background."""
+
+
 @hookspec(firstresult=True)
 def hal_toolchain(request: Request) -> Toolchain | None:
     """Name the tools and the hardware that compiled code depends on. Saved code is loaded only where they are equal."""

@@ -77,7 +77,8 @@ def capture(
             return saved
         mode = _Tracing(stand_ins(table))
         try:
-            with _quiet(), leaving_no_caches(), torch_internals.without_operator_modes():
+            lean = patched(*torch_internals.without_tensor_meta()) if symbols else nullcontext()
+            with _quiet(), leaving_no_caches(), torch_internals.without_operator_modes(), lean:
                 program = _decomposed(module, inputs, mode, symbols, table)
         except HalError:
             raise

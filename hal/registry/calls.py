@@ -119,6 +119,11 @@ class Plugin:
         with self.translating("compile", CompileError):
             return self._executable("hal_compile", request=request)
 
+    def anticipate(self, request: Request) -> None:
+        """Let the backend start on a request that is likely to come."""
+        with self.translating("compile", CompileError):
+            self._call("hal_anticipate", request=request)
+
     def toolchain(self, request: Request) -> Toolchain:
         """The backend's own, with the device and the versions of hal, torch and the plugin."""
         with self.translating("compile", PluginError):

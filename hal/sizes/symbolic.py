@@ -30,10 +30,13 @@ class SymbolicGraph:
     """The symbols along which a call may be split, since each row's results come from that row alone."""
     verified_on: set[str | None] = field(default_factory=set)
     """The routes on which a program of it has passed the whole of verification."""
+    anticipated: dict[tuple[int, ...], Graph] = field(default_factory=dict)
+    """By their sizes, graphs with no padding that a backend has started on. `at` gives each once."""
 
     def at(self, values: Values, padded: Collection[str] = ()) -> Graph:
         """A graph of fixed shapes. With `padded` symbols, it has a further input for each real length that it needs."""
-        return _padded(self.graph, self.domain, values, padded)[0]
+        ready = None if padded else self.anticipated.pop(tuple(values.values()), None)
+        return ready or _padded(self.graph, self.domain, values, padded)[0]
 
 
 def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> SymbolicGraph:

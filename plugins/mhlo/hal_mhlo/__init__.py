@@ -90,6 +90,13 @@ def hal_compile(request: Request) -> Executable:
 
 
 @hookimpl
+def hal_anticipate(request: Request) -> None:
+    from hal_mhlo.compiling import begin_request
+
+    begin_request(request)
+
+
+@hookimpl
 def hal_toolchain(request: Request) -> Toolchain:
     versions = installed("torch-mlir", "jaxlib", "iree-base-compiler", "iree-base-runtime")
     flags = {"XLA_FLAGS": os.environ["XLA_FLAGS"]} if os.environ.get("XLA_FLAGS") else {}

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+import functools
+import threading
+from concurrent.futures import Future
+from typing import Any, Callable, Mapping
 
 from hal.plugin import Request, Workspace, stage
 from hal_mhlo import availability
@@ -14,27 +17,36 @@ from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.options import device_of, route_of
 from hal_mhlo.runtimes.runtime import runtime_class
 
+_BEGUN = "programs that were begun"
+
 
 def compile_request(request: Request) -> MhloExecutable:
-    """Compile for the request's route."""
-    route = route_of(request)
-    availability.require(route.runtime)
-    from hal_mhlo.mlir import importing, tools  # Loading a saved program does without torch-mlir.
+    """Compile for the request's route, or finish what `begin_request` began."""
+    begun = request.shared.get(_BEGUN)
+    interface, build = (begun and begun.pop(_identity(request), None)) or _lowered(request)
+    return _start(request, interface, build())
 
-    graph, interface = lower_request(request)
-    if not interface.returned():
-        return _start(request, interface, b"")
-    with Workspace(request.timeout) as workspace:
-        with stage("torch-mlir"):
-            aliases = interface.positions(request.carried) if route.runtime == "xla" else None
-            text = importing.import_graph(graph, route.lowering, aliases)
-            # linalg has no scatter and no control flow, so IREE lowers a program with those itself.
-            beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
-            dialect = route.lowering if route.runtime == "xla" or beyond_linalg else "linalg"
-            module = tools.lower(workspace, text, route.lowering, dialect)
-        with stage(route.runtime):
-            code = runtime_class(route.runtime).build(workspace, module, device_of(request))
-    return _start(request, interface, code)
+
+def begin_request(request: Request) -> None:
+    """Lower it now, and have the native tools run beside whatever comes next."""
+    interface, build = _lowered(request)
+    code: Future[bytes] = Future()
+
+    def work() -> None:
+        try:
+            code.set_result(build())
+        except Exception as error:
+            code.set_exception(error)
+
+    def wait() -> bytes:
+        with stage(route_of(request).runtime):
+            while thread.is_alive():  # In short waits, between which a deadline can strike.
+                thread.join(0.02)
+            return code.result()
+
+    thread = threading.Thread(target=work, name="hal-mhlo", daemon=True)
+    thread.start()
+    request.shared.setdefault(_BEGUN, {})[_identity(request)] = interface, wait
 
 
 def load_request(request: Request, files: Mapping[str, bytes]) -> MhloExecutable:
@@ -44,6 +56,39 @@ def load_request(request: Request, files: Mapping[str, bytes]) -> MhloExecutable
     if interface.draws is None:
         interface.draws = lower_request(request)[1].draws
     return _start(request, interface, files["code"])
+
+
+def _identity(request: Request) -> Any:
+    return request.graph(), request.route
+
+
+def _lowered(request: Request) -> tuple[Interface, Callable[[], bytes]]:
+    """The work in Python; and a function for the rest, which is nearly all in child processes."""
+    route = route_of(request)
+    availability.require(route.runtime)
+    from hal_mhlo.mlir import importing  # Loading a saved program does without torch-mlir.
+
+    graph, interface = lower_request(request)
+    if not interface.returned():
+        return interface, bytes
+    with stage("torch-mlir"):
+        aliases = interface.positions(request.carried) if route.runtime == "xla" else None
+        text = importing.import_graph(graph, route.lowering, aliases)
+    # linalg has no scatter and no control flow, so IREE lowers a program with those itself.
+    beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
+    dialect = route.lowering if route.runtime == "xla" or beyond_linalg else "linalg"
+    return interface, functools.partial(_native_code, request, text, dialect)
+
+
+def _native_code(request: Request, text: str, dialect: str) -> bytes:
+    from hal_mhlo.mlir import tools
+
+    route = route_of(request)
+    with Workspace(request.timeout) as workspace:
+        with stage("torch-mlir"):
+            module = tools.lower(workspace, text, route.lowering, dialect)
+        with stage(route.runtime):
+            return runtime_class(route.runtime).build(workspace, module, device_of(request))
 
 
 def _start(request: Request, interface: Interface, code: bytes) -> MhloExecutable:
