@@ -6,12 +6,13 @@ import logging
 from dataclasses import replace
 from typing import Callable, Iterator, Sequence, TypeVar
 
+from hal.compiler.building import anticipate
 from hal.compiler.reference import Reference
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Variant
 from hal.contract.records import Finding, Table
 from hal.contract.request import Request
-from hal.errors import CompileError, CompileTimeoutError, ExecutionError, HalWarning, VerificationError
+from hal.errors import CompileError, CompileTimeoutError, ExecutionError, HalError, HalWarning, VerificationError
 from hal.model.calls import Call
 from hal.model.sizes import Values
 from hal.model.tensors import resized, spec_of
@@ -46,6 +47,25 @@ def on_ladder(reference: Reference, ladder: Ladder | None, compile: Callable[[Re
             if mode == "static" and ladder.mode != "static" and reference.selection.config.buckets:
                 raise  # The call was not padded for them.
             ladder = replace(ladder, mode=mode, why=why, symbolic=None if mode == "static" else ladder.symbolic)
+
+
+def anticipate_rungs(reference: Reference, ladder: Ladder | None, upcoming: Call, route: str | None) -> None:
+    """Let the backend work on this call's rung and on the next one's at once."""
+    selection = reference.selection
+    if ladder is None or ladder.mode != "exact" or not selection.plugin.implements("hal_anticipate"):
+        return
+    for call in (reference.call, upcoming):
+        rung = ladder.rung(*shapes_of(call)) if ladder.serves(call.signature.sizeless(), call) else None
+        if rung is None:
+            return
+        request = replace(selection.request(reference.source, call, ladder.results, rung=rung), route=route)
+        try:
+            anticipate(selection.plugin, request)
+        except CompileTimeoutError:
+            raise
+        except HalError:  # Compiling it will meet the same, and knows what to try then.
+            return
+        rung.symbolic.anticipated[tuple(rung.values.values())] = request.graph()
 
 
 def ladder_findings(selection: Selection, ladder: Ladder | None, as_table: bool = False) -> Iterator[Finding]:

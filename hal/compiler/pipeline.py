@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Callable, Iterable, Iterator, Literal
 
-from hal.compiler.climbing import each_size_warning, ladder_findings, on_ladder, one_run_of
+from hal.compiler.climbing import anticipate_rungs, each_size_warning, ladder_findings, on_ladder, one_run_of
 from hal.compiler.padding import check_padding
 from hal.compiler.reference import Reference, simplest
 from hal.compiler.routes import compile_and_verify
@@ -38,11 +38,13 @@ def run_pipeline(
     notify: Notify,
     until: Literal["validate", "dry run", "verify"] = "verify",
     ladder: Ladder | None = None,
+    upcoming: Call | None = None,
 ) -> tuple[Source, Variant | None]:
     """From a source and a call to a verified variant. With no call, start from the config and its examples, if any.
 
     `notify` gets every finding, and raises if the errors among them are to stop the work. The source comes back too,
-    since the eager run may find state in the model. A `ladder` that serves the call spares its capture.
+    since the eager run may find state in the model. A `ladder` that serves the call spares its capture. An
+    `upcoming` call is one that will be compiled next.
     """
     context = current_context()
     with timed() as times, isolated(), selection.deadline():  # Waiting to be isolated does not count.
@@ -72,8 +74,8 @@ def run_pipeline(
                 notify(ladder_findings(selection, ladder, as_table=True))
                 on_ladder(reference, ladder, lambda own: selection.plugin.dry_run(replace(own, route=routes[0])))
                 return reference.source, None
-            if isinstance(reference, StepReference) and ladder is not None:
-                reference.anticipate(ladder, routes[0])
+            if upcoming is not None:
+                anticipate_rungs(reference, ladder, upcoming, routes[0])
             ladder, variant = on_ladder(reference, ladder, lambda own: compile_and_verify(reference, own, routes))
     variant.set_ladder(ladder)
     notify(ladder_findings(selection, ladder))

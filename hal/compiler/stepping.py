@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Sequence
 
 from torch import Tensor
 
-from hal.compiler.building import anticipate
 from hal.compiler.reference import Reference
 from hal.compiler.selection import Selection
-from hal.errors import CompileTimeoutError, HalError, InputError
+from hal.errors import InputError
 from hal.huggingface.caches import uncarriable
 from hal.huggingface.steps import most_positions
 from hal.model.calls import Call
 from hal.model.source import Source
 from hal.model.tensors import blank
-from hal.sizes.ladder import Ladder, shapes_of
 
 _SMALL = {"tokens": (1, 2), "mask": (1, 4), "cache": (2, 4)}
 """By argument, a dimension and its size in the eager run."""
@@ -40,26 +37,6 @@ class StepReference(Reference):
         places = zip(range(len(carried))[-sum(carried) :], range(len(self.results.names))[-sum(carried) :])
         self.call, self.outlines = call.copied(), []
         self.results = self.results._replace(carried=tuple(places))
-
-    def anticipate(self, ladder: Ladder, route: str | None) -> None:
-        """A prompt's chunks are followed by single steps, so the backend may work on both programs at once."""
-        selection, names, symbolic = self.selection, self.call.spec.tensor_names(), ladder.symbolic
-        is_prompt = self.call.tensors[0].shape[1] > 1 and not any(name.startswith("memory") for name in names)
-        if not (is_prompt and symbolic and ladder.mode == "exact" and selection.plugin.implements("hal_anticipate")):
-            return
-        shapes = [
-            (len(t), 1, *t.shape[2:]) if n.startswith("tokens") else t.shape for n, t in zip(names, self.call.tensors)
-        ]
-        # Its own comes last, so that no compiler still runs while it is verified.
-        for rung in filter(None, (ladder.rung(*shapes), ladder.rung(*shapes_of(self.call)))):
-            request = replace(selection.request(self.source, self.call, ladder.results, rung=rung), route=route)
-            try:
-                anticipate(selection.plugin, request)
-            except HalError as error:  # Compiling it will meet the same, and knows what to try then.
-                if isinstance(error, CompileTimeoutError):
-                    raise
-                return
-            symbolic.anticipated[tuple(rung.values.values())] = request.graph()
 
     def refuse_late_changes(self) -> None:
         """For Python code that depends on values: past its last position, a model may rescale its own tensors."""

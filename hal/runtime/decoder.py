@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Hashable, Sequence
+import functools
+from typing import Any, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class Decoder:
         _refuse_unsuited(program)
         self._program, self._most_positions = program, most_positions(program.model)
         self._rows, self._memory_length = len(next(iter(tokens.values()))), memory["states"].shape[1] if memory else 0
-        self._steps: dict[Hashable, Variant] = {}
+        self._variants: dict[Hashable, Variant] = {}
         table = program.current()
         layers = cache_layout(table.source, table.ladders, tokens, memory, program.selection.precision)
         if past:
@@ -64,13 +65,14 @@ class Decoder:
     def _feed(self, tokens: Tokens, mask: Tensor, kept: int, outputs: Sequence[str]) -> dict[str, Any]:
         cache, count, planner = self._cache, next(iter(tokens.values())).shape[1], self._planner()
         if cache.step is None and not self._memory_length:  # Both now, so that no later prompt waits for either.
-            for sizes in (planner.chunk(cache.length + count), planner.step(cache.length + count)):
-                self._with_step(sizes, tokens, outputs, lambda step: None)
+            step, chunk = planner.step(cache.length + count), planner.chunk(cache.length + count)
+            self._variant(step, tokens, outputs, upcoming=chunk)
+            self._variant(chunk, tokens, outputs)
             planner = self._planner()
         first, parts = cache.length, []
         for sizes, real in planner.runs(first, count, kept):
             own = {name: tensor[:, cache.length - first :][:, :real] for name, tensor in tokens.items()}
-            part = self._with_step(sizes, own, outputs, lambda step, s=sizes, t=own: cache.advance(step, s, t, mask))
+            part = self._advance(sizes, own, mask, outputs)
             parts.append(without_padding(part, self._rows, real, cache.length, self._memory_length))
             if first + count - cache.length >= kept:
                 del parts[-1]["logits"]
@@ -92,17 +94,23 @@ class Decoder:
         length = self._memory_length
         return own, {n: (keys[:, :, :length], values[:, :, :length]) for n, (keys, values) in crossing.items()}
 
-    def _with_step(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str], use: Callable[..., Any]) -> Any:
-        """The model is looked at when a generation first needs a program, and not for each token."""
-        key = DECODE, sizes, self._cache.describe(tokens), tuple(outputs), current_context()
+    def _advance(self, sizes: Sizes, tokens: Tokens, mask: Tensor, outputs: Sequence[str]) -> dict[str, Any]:
         while True:
-            if key not in self._steps:
-                self._steps[key] = self._program.variant(key, lambda: self._cache.arguments(sizes, tokens, outputs))
+            step = self._variant(sizes, tokens, outputs)
             try:
                 with self._program.turn():
-                    return use(self._steps[key])
+                    return self._cache.advance(step, sizes, tokens, mask)
             except Retired:
-                del self._steps[key]
+                self._variants.clear()
+
+    def _variant(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str], upcoming: Sizes | None = None) -> Variant:
+        """The model is looked at when a generation first needs a program, and not for each token."""
+        key = DECODE, sizes, self._cache.describe(tokens), tuple(outputs), current_context()
+        if key not in self._variants:
+            arguments = functools.partial(self._cache.arguments, tokens=tokens, outputs=outputs)
+            following = functools.partial(arguments, upcoming) if upcoming else None
+            self._variants[key] = self._program.variant(key, functools.partial(arguments, sizes), following)
+        return self._variants[key]
 
     def _planner(self) -> Planner:
         return Planner(self._rows, self._is_symbolic(), self._cache.token_bytes, self._most_positions)

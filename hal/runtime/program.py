@@ -24,6 +24,8 @@ from hal.runtime.variants import Variants
 from hal.torch_internals import any_autocast
 
 T = TypeVar("T")
+Keywords = Callable[[], Mapping[str, Any]]
+"""Makes a call's arguments."""
 
 _MAX_DIRECT = 1024
 
@@ -93,12 +95,13 @@ class Program:
                     return self._run(table, args, kwargs, None if in_turn else key)
             prepared = self.prepare(args, kwargs)
 
-    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Table:
-        """A table that is current, and has a variant for these arguments."""
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], upcoming: Keywords | None = None) -> Table:
+        """A table that is current, and has a variant for these arguments. The `upcoming` ones will need one next."""
 
         def provide(variants: Variants) -> Table:
             variants.update()
-            variants.provide(self._bind(variants.table, args, kwargs))
+            call = self._bind(variants.table, args, kwargs)
+            variants.provide(call, self._bind(variants.table, (), upcoming()) if upcoming else None)
             return variants.table
 
         return self.change(provide)
@@ -110,14 +113,14 @@ class Program:
             self.change(Variants.update)
         return self.variants.table
 
-    def variant(self, key: Hashable, keywords: Callable[[], Mapping[str, Any]]) -> Variant:
+    def variant(self, key: Hashable, keywords: Keywords, upcoming: Keywords | None = None) -> Variant:
         """The one for these arguments, which `key` stands for. It is for a caller that owns the carried state."""
         table = self.current()
         variant: Variant | None = table.direct.get(key)
         if variant is None:
             variant = table.find(self._bind(table, (), kwargs := keywords()))[1]
         while variant is None:
-            table = self.prepare((), kwargs)
+            table = self.prepare((), kwargs, upcoming)
             variant = table.find(self._bind(table, (), kwargs))[1]
         _remember(table, key, variant)
         variant.last_used = next(self.variants.clock)

@@ -81,7 +81,7 @@ class Variants:
         else:
             self.publish(new)
 
-    def provide(self, call: Call) -> Variant:
+    def provide(self, call: Call, upcoming: Call | None = None) -> Variant:
         """The variant for a call that was bound to the current source: found, restored or compiled."""
         source, config = self.table.source, self.selection.serving(call).config
         if self.table.find(call)[1] is None and self.table.alias(call) is None:
@@ -102,7 +102,7 @@ class Variants:
             variant.padding_checked = True
         if variant is None and self.native and (saved := self.native.compiled(key)):
             variant = self.restore(call, saved)
-        return variant or self._compile(call)
+        return variant or self._compile(call, upcoming if upcoming and self.table.find(upcoming)[1] is None else None)
 
     def pads_by_value(self, table: Table, call: Call) -> bool:
         """Whether buckets pad the call before it is looked up, since no ladder will. It takes no lock."""
@@ -229,12 +229,13 @@ class Variants:
             message = f"the model has been exported {_MANY_CHANGES} times, as its Python code depends on the sizes"
             self.notify([HalWarning(message, code="recompiling", help="report.dynamic names the lines")])
 
-    def _compile(self, call: Call | None) -> Any:
+    def _compile(self, call: Call | None, upcoming: Call | None = None) -> Any:
         source, first = self.table.source, self._first is None and not (call and call.spec.entry)
         ladder = call and self.table.ladder(call)
         if call is not None and source.live and not call.spec.entry:
             self._check_is_allowed(call, ladder or self._first_ladder)
-        source, variant = run_pipeline(self.selection.serving(call), source, call, self.notify, ladder=ladder)
+        selection = self.selection.serving(call)
+        source, variant = run_pipeline(selection, source, call, self.notify, ladder=ladder, upcoming=upcoming)
         if variant is not None:
             variant.report.compilations = self.report.compilations + 1
             self._add(source, variant)

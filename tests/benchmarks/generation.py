@@ -2,7 +2,7 @@
 
     python tests/benchmarks/generation.py [CHECKOUT]
 
-Each part has a fresh process and an empty cache. With CHECKOUT, torch.compile also runs on that copy of hal.
+Each part has a fresh process and an empty cache. With CHECKOUT, torch.compile runs on that copy of hal.
 """
 
 import json
@@ -92,9 +92,11 @@ def compiled(folder):
 
 
 def artifact(folder):
+    prompt = chat(AutoTokenizer.from_pretrained(NAME))  # As for the first answer, loading the tokenizer is not timed.
+
     def first_token():
         loaded = hal.load(Path(folder, "chat.hal"))
-        loaded.generate(**chat(loaded.tokenizer), **{**SETTINGS, "max_new_tokens": 1})
+        loaded.generate(**prompt, **{**SETTINGS, "max_new_tokens": 1})
         assert loaded.report.compilations == 0
 
     return {"first token, s": timed(first_token)[1], "with imports, s": time.perf_counter() - STARTED}
@@ -117,5 +119,5 @@ if __name__ == "__main__":
         print(json.dumps(globals()[sys.argv[2]](sys.argv[3])))
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            for arguments in [("recipe",), ("compiled",), ("artifact",), *(("recipe", each) for each in sys.argv[1:])]:
+            for arguments in [("recipe", *sys.argv[1:2]), ("compiled",), ("artifact",)]:
                 run(arguments[0], scratch, *arguments[1:])

@@ -1,5 +1,7 @@
 """Real checkpoints and small models of other kinds, on the real backends."""
 
+import logging
+
 import numpy
 import pytest
 import torch
@@ -78,3 +80,9 @@ def test_a_lower_precision_keeps_its_cache_in_it():
     output = fast.generate(**prompt(9), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
     assert "float16" in fast.report.inputs["cache"]
     torch.testing.assert_close(output.logits[0], model(**prompt(9)).logits[:, -1], rtol=0.02, atol=0.02)
+
+
+def test_both_programs_are_lowered_before_either_is_verified_and_each_only_once(caplog):
+    with caplog.at_level(logging.DEBUG, "hal.stage"):
+        hal.compile(llama(num_hidden_layers=1)).generate(**prompt(9), max_new_tokens=1)
+    assert [stage for stage in caplog.messages if stage in ("lower", "verify")] == ["lower"] * 2 + ["verify"] * 2
