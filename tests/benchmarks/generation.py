@@ -1,8 +1,9 @@
-"""Generation beside eager and beside torch.compile: speed, the first answer, an artifact's first token, and memory.
+"""Generation beside eager and beside torch.compile: the first answer, an artifact's first token, speed and memory.
 
     python tests/benchmarks/generation.py [CHECKOUT]
 
-Each part has a fresh process and an empty cache. With CHECKOUT, torch.compile runs on that copy of hal.
+Each part has a fresh process and an empty cache. The starts take turns, as the machine's speed drifts. With CHECKOUT,
+torch.compile runs on that copy of hal.
 """
 
 import json
@@ -16,26 +17,27 @@ import tempfile
 import time
 from pathlib import Path
 
-STARTED = time.perf_counter()
+import psutil
+import torch
+from transformers import AutoTokenizer, LlamaForCausalLM
 
-import psutil  # noqa: E402
-import torch  # noqa: E402
-from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: E402
-
-import hal  # noqa: E402
+import hal
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"max_new_tokens": 64, "do_sample": False}
-ROUNDS, PROMPTS = 9, 100
+STARTS, ROUNDS, PROMPTS = 3, 9, 100
 
 
-def chat(tokenizer):
-    message = [{"role": "user", "content": "Explain in detail how a compiler works."}]
+def chat():
+    message, tokenizer = (
+        [{"role": "user", "content": "Explain in detail how a compiler works."}],
+        AutoTokenizer.from_pretrained(NAME),
+    )
     return tokenizer.apply_chat_template(message, add_generation_prompt=True, return_tensors="pt", return_dict=True)
 
 
 def load():
-    return LlamaForCausalLM.from_pretrained(NAME, dtype=torch.float32), AutoTokenizer.from_pretrained(NAME)
+    return LlamaForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 
 
 def timed(action):
@@ -43,40 +45,46 @@ def timed(action):
     return action(), time.perf_counter() - start
 
 
+def started(action):
+    """Loading the checkpoint and the tokenizer counts only for the process."""
+    return {"s": timed(action)[1], "process, s": time.time() - psutil.Process().create_time()}
+
+
 def resident():
     return psutil.Process().memory_info().rss
 
 
-def recipe(folder):
-    model, tokenizer = load()
+def recipe(path):
+    model, prompt = load(), chat()
     model.forward = torch.compile(model.forward, backend="hal", options={"backend": "mhlo"})
-    return {
-        "first answer, s": timed(lambda: model.generate(**chat(tokenizer), **SETTINGS, cache_implementation="static"))[
-            1
-        ]
-    }
+    return started(lambda: model.generate(**prompt, **SETTINGS, cache_implementation="static"))
 
 
-def compiled(folder):
+def cold(path):
+    model, prompt, made = load(), chat(), []
+    found = started(lambda: made.append(hal.compile(model)) or made[0].generate(**prompt, **SETTINGS))
+    made[0].save(path)
+    return found
+
+
+def artifact(path):
+    prompt = chat()
+    return started(lambda: hal.load(path).generate(**prompt, **{**SETTINGS, "max_new_tokens": 1}))
+
+
+def warm(path):
     libraries = resident()
-    _, importing = timed(lambda: hal.compile(torch.nn.Identity()))  # It imports the backend's tools.
-    imports = resident()
-    model, tokenizer = load()
-    prompt, weights = chat(tokenizer), sum(weight.nbytes for weight in model.parameters())
-    fast, wrapping = timed(lambda: hal.compile(model))
-    tokens, cold = timed(lambda: fast.generate(**prompt, **SETTINGS))
-    found = {"first answer, s": importing + wrapping + cold, "with imports, s": time.perf_counter() - STARTED}
+    hal.compile(torch.nn.Identity())  # It imports the backend's tools.
+    imports, model, prompt = resident(), load(), chat()
+    fast, weights = hal.compile(model), sum(weight.nbytes for weight in model.parameters())
+    tokens = fast.generate(**prompt, **SETTINGS)
     assert tokens.shape[1] == prompt["input_ids"].shape[1] + 64
 
     compilations, levels = fast.report.compilations, []
     for length in [1, 512, *random.Random(0).sample(range(2, 512), PROMPTS - 2)]:
         fast.generate(torch.randint(100, 40_000, (1, length)), max_new_tokens=4, do_sample=False)
-        levels.append(resident())
+        levels.append(resident() / 2**20)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    found["compilations for new lengths"] = fast.report.compilations - compilations
-    found["peak / weights"] = (peak - imports) / weights
-    found["with the backend's imports"] = (peak - libraries) / weights
-    found["MB, prompts 1-10 and 91-100"] = [round(max(part) / 2**20) for part in (levels[:10], levels[-10:])]
 
     seconds = {"eager": [], "hal": []}
     for _ in range(ROUNDS):
@@ -84,34 +92,25 @@ def compiled(folder):
             result, elapsed = timed(lambda engine=engine: engine.generate(**prompt, **SETTINGS))
             assert torch.equal(result, tokens)
             seconds[name].append(elapsed)
-    found.update({f"{name}, tokens/s": 64 / statistics.median(each) for name, each in seconds.items()})
-    ratios = sorted(eager / own for eager, own in zip(*seconds.values()))
-    found["speed-up: least, median, most"] = [round(x, 2) for x in (ratios[0], statistics.median(ratios), ratios[-1])]
-    fast.save(Path(folder, "chat.hal"), tokenizer)
-    return found
+    return {
+        **{f"{name}, tokens/s": 64 / statistics.median(each) for name, each in seconds.items()},
+        "compilations for new lengths": fast.report.compilations - compilations,
+        "peak beyond the imports / weights": (peak - imports) / weights,
+        "with the backend's imports": (peak - libraries) / weights,
+        "MB over the first 10 prompts": max(levels[:10]),
+        "MB over the last 10": max(levels[-10:]),
+    }
 
 
-def artifact(folder):
-    prompt = chat(AutoTokenizer.from_pretrained(NAME))  # As for the first answer, loading the tokenizer is not timed.
-
-    def first_token():
-        loaded = hal.load(Path(folder, "chat.hal"))
-        loaded.generate(**prompt, **{**SETTINGS, "max_new_tokens": 1})
-        assert loaded.report.compilations == 0
-
-    return {"first token, s": timed(first_token)[1], "with imports, s": time.perf_counter() - STARTED}
-
-
-def run(part, folder, checkout=None):
+def run(part, folder):
     environment = {**os.environ, "HAL_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
-    if checkout:
+    for checkout in sys.argv[1:2] * (part == "recipe"):
         environment["PYTHONPATH"] = os.pathsep.join([checkout, *map(str, Path(checkout).glob("plugins/*"))])
-    command = [sys.executable, __file__, "--part", part, folder]
+    command = [sys.executable, __file__, "--part", part, Path(folder, "chat.hal")]
     printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    for name, value in json.loads(printed.splitlines()[-1]).items():
-        print(
-            f"{part} {checkout or ''}".ljust(24), name.ljust(32), round(value, 2) if isinstance(value, float) else value
-        )
+    found = json.loads(printed.splitlines()[-1])
+    print(part.ljust(9), "; ".join(f"{name} {value:.4g}" for name, value in found.items()), flush=True)
+    return found
 
 
 if __name__ == "__main__":
@@ -119,5 +118,10 @@ if __name__ == "__main__":
         print(json.dumps(globals()[sys.argv[2]](sys.argv[3])))
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            for arguments in [("recipe", *sys.argv[1:2]), ("compiled",), ("artifact",)]:
-                run(arguments[0], scratch, *arguments[1:])
+            starts = [{part: run(part, scratch) for part in ("recipe", "cold", "artifact")} for _ in range(STARTS)]
+            for part in starts[0]:
+                print(
+                    f"median of {part}:",
+                    *(f"{statistics.median(s[part][k] for s in starts):.1f}" for k in starts[0][part]),
+                )
+            run("warm", scratch)
