@@ -60,7 +60,7 @@ class Faulty(OnDevice):
 def test_verification_finds_faults_in_prefill_and_in_later_steps(backend, monkeypatch):
     fast = hal.compile(llama(num_hidden_layers=1), backend=backend(Faulty))
     fast.generate(**prompt(4), max_new_tokens=1)
-    for fault in ("prefill", "the third step", "forgets each step"):
+    for fault in ("the third step", "forgets each step", "prefill"):  # A step that has passed is kept.
         monkeypatch.setattr(Faulty, "fault", fault)
         with pytest.raises(hal.VerificationError, match="the prediction after token"):
             fast.generate(**prompt(4, 4), max_new_tokens=1)
