@@ -141,7 +141,8 @@ class CompiledModel(nn.Module):
         """
         try:
             folder.check_destination(Path(path).expanduser())
-            if generates(self.original) and not self.report.inputs:
+            pickles = isinstance(self._own, Program) and self._own.selection.plugin.backend.needs_model
+            if generates(self.original) and not (self.report.inputs or pickles):  # A pickle needs no program.
                 prepare_generation(self, processor)
             if isinstance(self._own, PartialProgram):
                 raise unsaveable(self.report)

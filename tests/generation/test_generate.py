@@ -147,6 +147,13 @@ def test_an_artifact_of_forward_alone_says_how_to_generate(model, tmp_path):
         loaded.generate(**prompt(3))
 
 
+def test_a_backend_that_saves_the_model_itself_compiles_nothing_to_save(model, backend, tmp_path):
+    fast = hal.compile(model, backend=backend(OnDevice, needs_model=True))
+    fast.save(tmp_path / "pickled.hal")
+    assert fast.report.compilations == 0
+    assert type(hal.load(tmp_path / "pickled.hal", trust=True).original) is type(model)
+
+
 def test_bad_prompts_get_clear_errors(fast):
     with pytest.raises(hal.InputError, match="no tokens"):
         fast.generate(torch.zeros(1, 0, dtype=torch.long), max_new_tokens=1)
