@@ -17,6 +17,7 @@ from hal.huggingface.caches import Layers
 from hal.huggingface.inputs import prompts_for
 from hal.huggingface.steps import Memory, Tokens
 from hal.model.entries import ENCODE, ENTRY, PROJECT
+from hal.model.examples import example_arguments
 from hal.model.saved import read_source
 from hal.runtime.decoder import Decoder, cache_layout
 from hal.runtime.program import Program
@@ -78,4 +79,5 @@ def prepare_generation(compiled: nn.Module, processor: Any = None) -> None:
     """Compile what one prompt of any usual length needs."""
     model: Any = compiled
     for prompt in prompts_for(model.original, processor):
-        model.generate(**prompt, max_new_tokens=2, do_sample=False, num_return_sequences=1)
+        _, arguments = example_arguments(prompt, model.original, 1)
+        model.generate(**arguments, max_new_tokens=2, do_sample=False, num_return_sequences=1)

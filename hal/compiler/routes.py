@@ -9,7 +9,7 @@ from typing import Any, Sequence
 from hal.compiler.building import build
 from hal.compiler.climbing import verify_rung
 from hal.compiler.reference import Reference
-from hal.compiler.step_verification import verify_steps
+from hal.compiler.step_verification import verify_decoding
 from hal.compiler.training import verify_step
 from hal.compiler.variant import Variant
 from hal.contract.request import Request
@@ -25,7 +25,6 @@ from hal.errors import (
     VerificationError,
     summarize,
 )
-from hal.heap import release_memory
 from hal.model.entries import DECODE
 from hal.stages import stage
 from hal.verify.samples import DRAWS
@@ -93,10 +92,9 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
     variant = Variant(reference.selection, reference.call, reference.results, executable, request, reference.rung)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     variant.expected = reference.outlines
-    release_memory()
     try:
         with stage("verify"):
-            verify = verify_steps if reference.call.spec.entry == DECODE else verify_rung
+            verify = verify_decoding if reference.call.spec.entry == DECODE else verify_rung
             verdict = verdict or verify(reference, variant)
     except BaseException:
         variant.retire()

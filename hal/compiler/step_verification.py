@@ -15,6 +15,7 @@ from hal.compiler.variant import Variant
 from hal.decoding.cache import KeyValueCache, Step
 from hal.decoding.sizes import Sizes
 from hal.errors import VerificationError, eager_errors
+from hal.heap import release_memory
 from hal.huggingface.caches import layers_of, own_part, uncarriable
 from hal.huggingface.steps import at_once, most_positions
 from hal.model.calls import Call
@@ -33,8 +34,9 @@ _PADDING = 2
 _LARGE = 1024
 
 
-def verify_steps(reference: Reference, variant: Variant) -> Verdict:
+def verify_decoding(reference: Reference, variant: Variant) -> Verdict:
     """A program for chunks takes a whole one and a padded one; one for steps takes several, after a prompt."""
+    release_memory()  # The trial's cache would come on top of what compiling has left.
     arguments = reference.call.arguments()[1]
     rows, tokens = next(iter(arguments["tokens"].values())).shape[:2]
     capacity = arguments["mask"].shape[1]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hal.decoding.sizes import Sizes
-from hal.huggingface.caches import Layers
+from hal.huggingface.caches import Layers, tensors_of
 from hal.huggingface.steps import Memory, Tokens, memory_tensors
 from hal.model.calls import Call
 from hal.model.entries import DECODE, ENTRY
@@ -45,7 +45,7 @@ class KeyValueCache:
         self._likes = {n: (_like(keys), _like(values)) for n, (keys, values) in layers.items()}
         self._memory = _mapped(memory, _like)
         self._count = 2 * len(layers)
-        tensors = [tensor for pair in layers.values() for tensor in pair]
+        tensors = tensors_of(layers)
         lengthened = [torch.nn.functional.pad(tensor, (0, 0, length - tensor.shape[2], 0)) for tensor in tensors]
         self._held: list[Any] = [*lengthened, *memory_tensors(memory)]
         self._hold: object = None
@@ -98,7 +98,7 @@ class KeyValueCache:
 
     def change(self, change: Callable[[Any, Tensor], Any]) -> None:
         """Replace each handle to keys or values. `change` also gets a meta tensor of its shape and dtype."""
-        for index, like in enumerate(tensor for pair in self._likes.values() for tensor in pair):
+        for index, like in enumerate(tensors_of(self._likes)):
             shape = self.sizes.rows, like.shape[1], self.sizes.capacity, like.shape[3]
             self._held[index] = change(self._held[index], torch.empty(shape, dtype=like.dtype, device="meta"))
 

@@ -65,6 +65,11 @@ def layers_of(cache: Any) -> Layers:
     }
 
 
+def tensors_of(layers: Layers) -> list[Tensor]:
+    """In the order of a flat call."""
+    return [tensor for pair in layers.values() for tensor in pair]
+
+
 def new_cache(with_encoder: bool) -> Any:
     """An empty one that keeps every token."""
     from transformers import DynamicCache, EncoderDecoderCache

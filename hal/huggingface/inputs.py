@@ -41,7 +41,7 @@ def default_inputs(model: Any, processor: Any) -> list[dict[str, Any]]:
 
 
 def prompts_for(model: Any, processor: Any) -> list[dict[str, Any]]:
-    """Arguments for `generate`: two tokens; or else a sound or a picture, with and without any mask that it has."""
+    """Inputs for `generate`: two tokens; or else a sound or a picture, with and without any mask that it has."""
     name = model.main_input_name
     if name == "input_ids":
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
@@ -52,8 +52,7 @@ def prompts_for(model: Any, processor: Any) -> list[dict[str, Any]]:
         return [main, *({**main, key: made[key].to(model.device)} for key in made if key == "attention_mask")]
     if name not in (specs := specs_from_config(model)):
         raise InputError(f"hal cannot make an example of {name}", help="call generate() once, first")
-    shape = [int(size) for size in specs[name].partition("[")[2][:-1].split(",")]
-    return [{name: torch.zeros(shape, dtype=model.dtype, device=model.device)}]
+    return [{name: specs[name]}]
 
 
 def specs_from_config(model: Any) -> dict[str, str]:

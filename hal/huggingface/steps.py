@@ -8,7 +8,16 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hal.huggingface.caches import Layers, cache_name, check_cache, layers_of, new_cache, own_part, uncarriable
+from hal.huggingface.caches import (
+    Layers,
+    cache_name,
+    check_cache,
+    layers_of,
+    new_cache,
+    own_part,
+    tensors_of,
+    uncarriable,
+)
 from hal.torch_internals import assume
 
 Tokens = Mapping[str, Tensor]
@@ -60,11 +69,11 @@ def decode(
     first, crossing = next(iter(tokens.values())), memory.get("cache", {})
     _tie([mask, *tokens.values()], 0)
     _tie([*tokens.values()], 1)
-    _tie([mask[:, None, :], *_tensors(cache)], 0, 2)
+    _tie([mask[:, None, :], *tensors_of(cache)], 0, 2)
     own = given = writable(cache, start + torch.arange(first.shape[1], device=start.device), start, mask.shape[1])
     if memory:
         _tie([mask, memory["states"]], 0)
-        _tie([memory["states"][:, None], *_tensors(crossing)], 0, 2)
+        _tie([memory["states"][:, None], *tensors_of(crossing)], 0, 2)
         given = EncoderDecoderCache(own, filled(crossing))
     every = _forward_at(last, model, tokens, mask, memory, given, **dict.fromkeys(outputs, True))
     asked = tuple(name[len("output_") :] for name in outputs)
@@ -79,19 +88,19 @@ def at_once(model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Te
     return _forward_at(wanted, model, tokens, mask, memory, cache)["logits"], cache
 
 
-def empty_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
-    """The cache that the model makes for itself, with no rows and no tokens; or raise, if hal cannot carry it."""
+def own_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
+    """The cache that the model makes for itself for one token; or raise, if hal cannot carry it."""
     cache = _forward(model, tokens, None, memory, None).get(cache_name(model))
     check_cache(cache)
     layers = layers_of(own_part(cache))
-    if not layers or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in _tensors(layers)):
+    if not layers or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in tensors_of(layers)):
         raise uncarriable("it does not hold one key and one value for each token")
-    return {number: (keys[:0, :, :0], values[:0, :, :0]) for number, (keys, values) in layers.items()}
+    return layers
 
 
 def memory_tensors(memory: Memory) -> list[Tensor]:
     """In the order of a flat call."""
-    return [tensor for name, value in memory.items() for tensor in (_tensors(value) if name == "cache" else [value])]
+    return [tensor for name, value in memory.items() for tensor in (tensors_of(value) if name == "cache" else [value])]
 
 
 def most_positions(model: Any) -> int | None:
@@ -126,10 +135,6 @@ def _forward_at(wanted: Tensor, model: Any, *arguments: Any, **more: Any) -> dic
 
 def _takes(model: Any, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
-
-
-def _tensors(layers: Layers) -> list[Tensor]:
-    return [tensor for pair in layers.values() for tensor in pair]
 
 
 def _tie(tensors: Sequence[Tensor], *dims: int) -> None:

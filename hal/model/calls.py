@@ -95,9 +95,9 @@ class Call(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         """The signature for people: each tensor's spec and each constant's value, by name."""
-        specs = dict(zip(self.spec.tensor_names(), map(spec_of, self.tensors)))
         if self.spec.entry == DECODE:
             return {**summary_of_step(self.arguments()[1]), **self.spec.context.describe()}
+        specs = dict(zip(self.spec.tensor_names(), map(spec_of, self.tensors)))
         for name, node in self.spec.leaves():
             if node.kind != "tensor" and name != ENTRY:
                 specs[name] = f"{node.detail if node.kind == 'plain' else node.children[0].value!r:.60}"

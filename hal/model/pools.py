@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any, Hashable, Iterable, NamedTuple
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hal.model.shadow import slots
 from hal.model.writes import WriteMarks
 
-_POOLS: weakref.WeakKeyDictionary[nn.Module, Pool] = weakref.WeakKeyDictionary()
+_POOLS: Any = WeakIdKeyDictionary()
 
 
 class Made(NamedTuple):
@@ -56,5 +55,5 @@ class Pool:
 
 def made_for(model: nn.Module) -> Made:
     """For a new reading of a model: empty, unless it is in a pool."""
-    pool = next((pool for member, pool in list(_POOLS.items()) if member is model), None)
+    pool: Pool | None = _POOLS.get(model)
     return Made({}, {}) if pool is None else pool.made_for(model)

@@ -14,7 +14,7 @@ from hal.decoding.outputs import joined, without_padding
 from hal.decoding.sizes import Planner, Sizes, memory_length, rows_for
 from hal.errors import HalError, IncompatibleConfigError, IndexRangeError
 from hal.huggingface.caches import Layers, uncarriable
-from hal.huggingface.steps import Memory, Tokens, empty_layers, most_positions
+from hal.huggingface.steps import Memory, Tokens, most_positions, own_layers
 from hal.model.context import current_context
 from hal.model.eager import eager_failure
 from hal.model.entries import DECODE, ENTRY, PROJECT
@@ -147,18 +147,20 @@ def cache_layout(
         ladders = [saved.ladder for saved in source.model.artifact.ladders if saved.ladder]
     for example in (ladder.example for ladder in ladders if ladder.example.spec.entry == DECODE):
         if example.spec.context == current_context() or not source.live:
-            layers: Layers = example.arguments()[1]["cache"]
-            return {n: (keys[:0, :, :0], values[:0, :, :0]) for n, (keys, values) in layers.items()}
+            return _emptied(example.arguments()[1]["cache"], None)
     first = {name: tensor[:1, :1] for name, tensor in tokens.items()}
     row, context = {name: tensor[:1] for name, tensor in memory.items()}, current_context()
     try:
         with isolated(), stage("eager"), OwnRandomNumbers(), context.applied(True):
-            layers = on_scratch(source.reference, lambda model: empty_layers(model, first, row))
+            layers = on_scratch(source.reference, lambda model: own_layers(model, first, row))
     except HalError:
         raise
     except Exception as error:
         raise eager_failure(error, source.binder.bind((), {ENTRY: DECODE, **first})) from error
+    return _emptied(layers, precision)
+
+
+def _emptied(layers: Layers, dtype: torch.dtype | None) -> Layers:
     return {
-        n: (keys.to(precision or keys.dtype), values.to(precision or values.dtype))
-        for n, (keys, values) in layers.items()
+        n: (keys[:0, :, :0].to(dtype=dtype), values[:0, :, :0].to(dtype=dtype)) for n, (keys, values) in layers.items()
     }
