@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from types import CodeType, FrameType
 from typing import Any, Sequence
@@ -24,13 +25,16 @@ class Path(TorchFunctionMode):
         """Those of the model's own Python that ran."""
 
     def __enter__(self) -> Any:
-        self._tracer = sys.gettrace()
+        self._tracer, self._collects = sys.gettrace(), gc.isenabled()
+        gc.disable()  # The callbacks and finalizers that it runs would pass for the model's own code.
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless some frame has asked before.
         sys.settrace(self._trace)
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *exception: Any) -> None:
         sys.settrace(self._tracer)
+        if self._collects:
+            gc.enable()
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

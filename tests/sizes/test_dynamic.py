@@ -142,6 +142,24 @@ def test_what_only_size_1_reads_is_followed_when_it_changes(graphs):
     check(fast, model, (2, 1, 4), (1, 6, 4))
 
 
+def test_what_the_collector_runs_is_not_taken_for_the_model_s_path(graphs, exports):
+    class Cycle:
+        def __init__(self, size):
+            self.size, self.itself = size, self
+
+        def __del__(self):
+            if self.size == 1:
+                self.size = None
+
+    def forward(self, x):
+        Cycle(x.shape[0] if type(x) is torch.Tensor else 0)
+        return x + bool(list(map(list, [()] * 2 * gc.get_threshold()[0])))
+
+    model = Parts(forward)
+    check(hal.compile(model, backend=graphs, dynamic=True, inputs=torch.randn(4)), model, (1,))
+    assert len(exports) == 1
+
+
 def test_a_size_that_is_exported_again_and_again_is_warned_of(graphs):
     fast = hal.compile(Parts(lambda self, x: x / math.sqrt(len(x))), backend=graphs, dynamic=True)
     with pytest.warns(hal.HalWarning, match="exported 8 times"):
