@@ -42,6 +42,8 @@ def _attention(query: Any, key: Any, value: Any, mask: Any = None, *args: Any, *
 def mended(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         node.target = _attention
+    for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default  # The second export may give its operand other strides.
     module.recompile()
     return module
 

@@ -1,5 +1,6 @@
 """From hal's graph to an ONNX Runtime session."""
 
+import re
 from typing import Mapping, Sequence
 
 import onnx
@@ -9,7 +10,7 @@ from torch.export import Dim
 
 from hal import UnavailableError
 from hal.graph import unsupported
-from hal.plugin import Executable, Request, stage
+from hal.plugin import Executable, IndexRangeError, Request, stage
 from hal_ort.operators import is_supported, mended
 
 
@@ -24,7 +25,10 @@ def to_onnx(request: Request) -> bytes:
     varying = [{dim: Dim.AUTO for dim, size in enumerate(shape) if isinstance(size, str)} for shape in shapes]
     with stage("onnx"):
         module, dims = mended(graph.in_dtypes({})).eval(), varying if request.symbolic_shapes else None
-        program = torch.onnx.export(module, arguments, dynamo=True, dynamic_shapes=dims, verbose=False)
+        try:
+            program = torch.onnx.export(module, arguments, dynamo=True, dynamic_shapes=dims, verbose=False)
+        except torch.onnx.OnnxExporterError as error:  # Its own message names no cause.
+            raise error.__cause__ or error from None
     assert program is not None
     return bytes(program.model_proto.SerializeToString())
 
@@ -54,7 +58,12 @@ class Session(Executable):
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         feed = {name: tensor.cpu().numpy() for name, tensor in zip(self._names, inputs)}
-        return [torch.from_numpy(result) for result in self._session.run(None, feed)]
+        try:
+            return [torch.from_numpy(result) for result in self._session.run(None, feed)]
+        except Exception as error:
+            if not re.search("invalid ind|out of (data )?(bounds|range)", str(error), re.I):
+                raise
+            raise IndexRangeError(f"an index is out of range: {error}", help="check the inputs' values") from error
 
     def save(self) -> Mapping[str, bytes]:
         return {"model.onnx": self._model}

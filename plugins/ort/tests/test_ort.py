@@ -42,3 +42,12 @@ def test_it_generates_with_one_session():
         settings = {"max_new_tokens": 5, "num_beams": beams}
         assert torch.equal(fast.generate(ids, **settings), model.generate(ids, **settings))
     assert fast.report.compilations == 1
+    with pytest.raises(hal.InputError, match="out of range"):
+        fast.generate(torch.tensor([[50]]), max_new_tokens=1)
+
+
+def test_an_encoder_decoder_generates():
+    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes)).eval()
+    ids, fast = torch.randint(3, 50, (1, 7)), hal.compile(model, backend="ort", cache=False)
+    assert torch.equal(fast.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
