@@ -26,6 +26,7 @@ class Answer:
     def __str__(self) -> str:
         compiling = ", compilation included" * bool(self.compilations)
         speed = f"{self.new_tokens} tokens, {self.tokens_per_second:.1f} tokens/s"
+        speed = speed if self.new_tokens > 1 else "1 token"
         return f"{speed}; time to first token {self.first_token_seconds:.2f} s{compiling}"
 
 
@@ -34,12 +35,12 @@ def answer(
 ) -> Answer:
     """By the model's own generation config; but with one beam, since beams cannot be streamed."""
     generate, tokenizer = compiled.generate, tokenizer_of(processor)
-    if tokenizer is None:
-        help = "name a checkpoint that has one, or save the artifact with one: fast.save(path, tokenizer)"
-        raise InputError("the model has no tokenizer, so it takes no text", help=help, stage="inputs")
     if compiled.main_input_name != "input_ids":
         message = f"the model takes {compiled.main_input_name}, not text"
         raise InputError(message, help="call generate() on it from Python", stage="inputs")
+    if tokenizer is None:
+        help = "name a checkpoint that has one, or save the artifact with one: fast.save(path, tokenizer)"
+        raise InputError("the model has no tokenizer, so it takes no text", help=help, stage="inputs")
     inputs = {name: tensor.to(compiled.device) for name, tensor in prompt_inputs(tokenizer, prompt, chat).items()}
     parts: list[str] = []
     times = [time.perf_counter()]

@@ -49,6 +49,7 @@ class Terminal(logging.Handler):
         self._errors = _console(sys.stderr)
         self._results: list[Any] = []
         self._exit_code = 0
+        self._in_line = False
         self._shown: set[str] = set()
         self._status = self._errors.status("") if self._errors.is_terminal else None
         self._context = contextlib.ExitStack()
@@ -70,6 +71,8 @@ class Terminal(logging.Handler):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if self._in_line:  # An answer was cut short.
+            self.stream("\n")
         self._context.close()
         if isinstance(error, KeyboardInterrupt):
             self._say("interrupted", "red")
@@ -163,6 +166,7 @@ class Terminal(logging.Handler):
             if self._status is not None:
                 self._status.stop()
             self._stdout(views.text(text).plain)
+            self._in_line = not text.endswith("\n") if text else self._in_line
 
     def show_answer(self, answer: Answer) -> None:
         """The end of `hal generate`."""
