@@ -33,10 +33,9 @@ class StepReference(Reference):
             problem = f"with one of a fixed size, {error.message.partition(': ')[2]}"
             raise uncarriable(problem, tuple(note for note in error.notes if note.startswith("at "))) from error
         _refuse_changes([*self.source.state, *["its inputs"] * len(self.results.mutated)])
-        if selection.precision is not None:  # The cache is in that already, and the model itself may not be.
-            self.run.dtypes = self.run.dtypes - {selection.precision} | {
-                each.dtype for each in source.model.parameters()
-            }
+        if selection.precision is not None:  # The tolerance must follow the model's own dtypes, not its cache's.
+            own = {each.dtype for each in source.model.parameters()}
+            self.run.dtypes = own | (self.run.dtypes - {selection.precision})
         carried = [name.startswith(("cache", "memory")) for name in call.spec.tensor_names()]
         places = zip(range(len(carried))[-sum(carried) :], range(len(self.results.names))[-sum(carried) :])
         self.call, self.outlines = call.copied(), []

@@ -88,11 +88,11 @@ class Decoder:
         self._cache.length = min(length, self._cache.length)
 
     def layers(self) -> tuple[Layers, Layers]:
-        """Copies of the keys and values of self-attention, and of cross-attention."""
+        """Copies of the keys and values of self-attention, and of cross-attention, in the model's own dtype."""
         with self._program.turn():
             own, crossing = self._cache.layers()
-        length = self._memory_length
-        return own, {n: (keys[:, :, :length], values[:, :, :length]) for n, (keys, values) in crossing.items()}
+        dtype: Any = self._program.selection.precision and self._program.model.dtype
+        return _part(own, None, None, dtype), _part(crossing, None, self._memory_length, dtype)
 
     def _advance(self, sizes: Sizes, tokens: Tokens, mask: Tensor, outputs: Sequence[str]) -> dict[str, Any]:
         while True:
@@ -147,7 +147,7 @@ def cache_layout(
         ladders = [saved.ladder for saved in source.model.artifact.ladders if saved.ladder]
     for example in (ladder.example for ladder in ladders if ladder.example.spec.entry == DECODE):
         if example.spec.context == current_context() or not source.live:
-            return _emptied(example.arguments()[1]["cache"], None)
+            return _part(example.arguments()[1]["cache"], 0, 0, None)
     first = {name: tensor[:1, :1] for name, tensor in tokens.items()}
     row, context = {name: tensor[:1] for name, tensor in memory.items()}, current_context()
     try:
@@ -157,10 +157,9 @@ def cache_layout(
         raise
     except Exception as error:
         raise eager_failure(error, source.binder.bind((), {ENTRY: DECODE, **first})) from error
-    return _emptied(layers, precision)
+    return _part(layers, 0, 0, precision)
 
 
-def _emptied(layers: Layers, dtype: torch.dtype | None) -> Layers:
-    return {
-        n: (keys[:0, :, :0].to(dtype=dtype), values[:0, :, :0].to(dtype=dtype)) for n, (keys, values) in layers.items()
-    }
+def _part(layers: Layers, rows: int | None, length: int | None, dtype: torch.dtype | None) -> Layers:
+    part = slice(rows), slice(None), slice(length)
+    return {n: (keys[part].to(dtype=dtype), values[part].to(dtype=dtype)) for n, (keys, values) in layers.items()}
