@@ -10,12 +10,14 @@ from hal.errors import IndexRangeError, Operator, eager_errors, suggest, summari
 from hal.registry.loading import disable, register, unregister
 from hal.stages import stage
 from hal.store.cache import cache_folder
+from hal.toolchain.background import Background
 from hal.toolchain.host import host_cpu, installed
 from hal.toolchain.workspace import Workspace
 
 __all__ = [
     "CONTRACT_VERSION",
     "Backend",
+    "Background",
     "Batching",
     "Device",
     "Executable",

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Mapping
 
@@ -40,11 +41,11 @@ def build(plugin: Plugin, request: Request, refusal: HalError | None) -> tuple[E
         return compile_partitioned(request, refusal, one), bool(hits) and all(hits)
 
 
-def anticipate(plugin: Plugin, request: Request) -> None:
+def anticipate(plugin: Plugin, request: Request, cleanup: ExitStack) -> None:
     """Tell the backend of a request that is to come, unless the cache has it."""
     key = _key(plugin, request)
     if key is None or not os.path.exists(key.path):
-        plugin.anticipate(request)
+        plugin.anticipate(request, cleanup)
 
 
 def restore(plugin: Plugin, request: Request, files: Mapping[str, bytes], in_pieces: bool) -> Executable:

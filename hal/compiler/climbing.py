@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Callable, Iterator, Sequence, TypeVar
+from typing import Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 from hal.compiler.building import anticipate
 from hal.compiler.reference import Reference
@@ -29,6 +30,13 @@ _PLAINER: dict[Mode, Mode] = {"symbolic": "padded", "padded": "exact", "exact": 
 _SEARCHED = 2048
 
 
+class Upcoming(NamedTuple):
+    """A call that will be compiled next, before `cleanup` closes."""
+
+    call: Call
+    cleanup: ExitStack
+
+
 def on_ladder(reference: Reference, ladder: Ladder | None, compile: Callable[[Request], T]) -> tuple[Ladder | None, T]:
     """Give the reference its rung, and `compile` its request. Returns the ladder on which that worked, too."""
     own = reference.results
@@ -49,23 +57,24 @@ def on_ladder(reference: Reference, ladder: Ladder | None, compile: Callable[[Re
             ladder = replace(ladder, mode=mode, why=why, symbolic=None if mode == "static" else ladder.symbolic)
 
 
-def anticipate_rungs(reference: Reference, ladder: Ladder | None, upcoming: Call, route: str | None) -> None:
+def anticipate_rungs(reference: Reference, ladder: Ladder | None, upcoming: Upcoming, route: str | None) -> None:
     """Let the backend work on this call's rung and on the next one's at once."""
     selection = reference.selection
     if ladder is None or ladder.mode != "exact" or not selection.plugin.implements("hal_anticipate"):
         return
-    for call in (reference.call, upcoming):
+    for call in (reference.call, upcoming.call):
         rung = ladder.rung(*shapes_of(call)) if ladder.serves(call.signature.sizeless(), call) else None
         if rung is None:
             return
         request = replace(selection.request(reference.source, call, ladder.results, rung=rung), route=route)
         try:
-            anticipate(selection.plugin, request)
+            anticipate(selection.plugin, request, upcoming.cleanup)
         except CompileTimeoutError:
             raise
         except HalError:  # Compiling it will meet the same, and knows what to try then.
             return
         rung.symbolic.anticipated[tuple(rung.values.values())] = request.graph()
+        upcoming.cleanup.callback(rung.symbolic.anticipated.clear)
 
 
 def ladder_findings(selection: Selection, ladder: Ladder | None, as_table: bool = False) -> Iterator[Finding]:

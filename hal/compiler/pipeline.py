@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Callable, Iterable, Iterator, Literal
 
-from hal.compiler.climbing import anticipate_rungs, each_size_warning, ladder_findings, on_ladder, one_run_of
+from hal.compiler.climbing import Upcoming, anticipate_rungs, each_size_warning, ladder_findings, on_ladder, one_run_of
 from hal.compiler.padding import check_padding
 from hal.compiler.reference import Reference, simplest
 from hal.compiler.routes import compile_and_verify
@@ -38,13 +38,12 @@ def run_pipeline(
     notify: Notify,
     until: Literal["validate", "dry run", "verify"] = "verify",
     ladder: Ladder | None = None,
-    upcoming: Call | None = None,
+    upcoming: Upcoming | None = None,
 ) -> tuple[Source, Variant | None]:
     """From a source and a call to a verified variant. With no call, start from the config and its examples, if any.
 
     `notify` gets every finding, and raises if the errors among them are to stop the work. The source comes back too,
-    since the eager run may find state in the model. A `ladder` that serves the call spares its capture. An
-    `upcoming` call is one that will be compiled next.
+    since the eager run may find state in the model. A `ladder` that serves the call spares its capture.
     """
     context = current_context()
     with timed() as times, isolated(), selection.deadline():  # Waiting to be isolated does not count.

@@ -78,8 +78,11 @@ def hal_compile(request: Request) -> Executable | None:
 
 
 @hookspec
-def hal_anticipate(request: Request) -> None:
-    """A request with this very `graph()` and route is likely to be compiled soon. Start on it in the background."""
+def hal_anticipate(request: Request) -> Callable[[], None] | None:
+    """Start on a request that is likely to be compiled next, with this very `graph()` and route.
+
+    Return a function that drops what is left of that work. It is called whether or not the request comes.
+    """
 
 
 @hookspec(firstresult=True)

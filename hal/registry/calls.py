@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Iterable, Iterator, Mapping, TypeVar, get_args
 
@@ -119,10 +119,11 @@ class Plugin:
         with self.translating("compile", CompileError):
             return self._executable("hal_compile", request=request)
 
-    def anticipate(self, request: Request) -> None:
-        """Let the backend start on a request that is likely to come."""
+    def anticipate(self, request: Request, cleanup: ExitStack) -> None:
+        """Let the backend work on a request that is likely to come, until `cleanup` closes."""
         with self.translating("compile", CompileError):
-            self._call("hal_anticipate", request=request)
+            for drop in self._call("hal_anticipate", request=request):
+                cleanup.callback(drop)
 
     def toolchain(self, request: Request) -> Toolchain:
         """The backend's own, with the device and the versions of hal, torch and the plugin."""

@@ -6,10 +6,11 @@ import itertools
 import logging
 import threading
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Iterable, Iterator
 
+from hal.compiler.climbing import Upcoming
 from hal.compiler.padding import check_padding
 from hal.compiler.pipeline import run_pipeline
 from hal.compiler.reference import Reference, simplest
@@ -82,7 +83,10 @@ class Variants:
             self.publish(new)
 
     def provide(self, call: Call, upcoming: Call | None = None) -> Variant:
-        """The variant for a call that was bound to the current source: found, restored or compiled."""
+        """The variant for a call that was bound to the current source: found, restored or compiled.
+
+        If it is compiled, so is the `upcoming` call's, and the backend may work on both at once.
+        """
         source, config = self.table.source, self.selection.serving(call).config
         if self.table.find(call)[1] is None and self.table.alias(call) is None:
             with isolated():
@@ -102,7 +106,11 @@ class Variants:
             variant.padding_checked = True
         if variant is None and self.native and (saved := self.native.compiled(key)):
             variant = self.restore(call, saved)
-        return variant or self._compile(call, upcoming if upcoming and self.table.find(upcoming)[1] is None else None)
+        if variant is None and upcoming is not None and self.table.find(upcoming)[1] is None:
+            with ExitStack() as cleanup:
+                variant = self._compile(call, Upcoming(upcoming, cleanup))
+                self.provide(upcoming)
+        return variant or self._compile(call)
 
     def pads_by_value(self, table: Table, call: Call) -> bool:
         """Whether buckets pad the call before it is looked up, since no ladder will. It takes no lock."""
@@ -229,7 +237,7 @@ class Variants:
             message = f"the model has been exported {_MANY_CHANGES} times, as its Python code depends on the sizes"
             self.notify([HalWarning(message, code="recompiling", help="report.dynamic names the lines")])
 
-    def _compile(self, call: Call | None, upcoming: Call | None = None) -> Any:
+    def _compile(self, call: Call | None, upcoming: Upcoming | None = None) -> Any:
         source, first = self.table.source, self._first is None and not (call and call.spec.entry)
         ladder = call and self.table.ladder(call)
         if call is not None and source.live and not call.spec.entry:

@@ -31,6 +31,8 @@ class Workspace:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
+        self._cancelled = False
+        self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Workspace:
         self.path = Path(tempfile.mkdtemp(prefix="hal-"))
@@ -62,6 +64,12 @@ class Workspace:
         with delegated() as left:
             return self._run(name, command, {**os.environ, "TMPDIR": str(self.path), **(env or {})}, left)
 
+    def cancel(self) -> None:
+        """From another thread: kill the tool that is running, and any that is started later."""
+        self._cancelled = True
+        if self._process is not None:
+            self._process.kill()
+
     def _run(self, name: str, command: Sequence[str], environment: Mapping[str, str], left: float) -> str:
         with tempfile.TemporaryFile(dir=self.path) as stdout, tempfile.TemporaryFile(dir=self.path) as stderr:
             try:
@@ -89,6 +97,9 @@ class Workspace:
     def _wait(self, process: subprocess.Popen[bytes], name: str, left: float) -> int:
         try:
             self._watch(str(process.pid))
+            self._process = process
+            if self._cancelled:
+                process.kill()
             return process.wait(min(self.timeout, left))
         except subprocess.TimeoutExpired:
             limit = f"the {left:.3g} s that the compilation had left" if left < self.timeout else f"{self.timeout:g} s"

@@ -1,13 +1,16 @@
 """Real checkpoints and small models of other kinds, on the real backends."""
 
 import logging
+import threading
 
 import numpy
+import psutil
 import pytest
 import torch
 import transformers
 
 import hal
+from hal_mhlo.runtimes import xla
 from support.generation import assert_generates_alike, causal, llama, prompt
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::hal.HalWarning")]
@@ -79,6 +82,7 @@ def test_a_lower_precision_keeps_its_cache_in_it():
     fast = hal.compile(model, precision="float16")
     output = fast.generate(**prompt(9), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
     assert "float16" in fast.report.inputs["cache"]
+    assert output.past_key_values.layers[0].keys.dtype == torch.float32
     torch.testing.assert_close(output.logits[0], model(**prompt(9)).logits[:, -1], rtol=0.02, atol=0.02)
 
 
@@ -86,3 +90,27 @@ def test_both_programs_are_lowered_before_either_is_verified_and_each_only_once(
     with caplog.at_level(logging.DEBUG, "hal.stage"):
         hal.compile(llama(num_hidden_layers=1)).generate(**prompt(9), max_new_tokens=1)
     assert [stage for stage in caplog.messages if stage in ("lower", "verify")] == ["lower"] * 2 + ["verify"] * 2
+
+
+@pytest.fixture
+def hanging_xla(monkeypatch):
+    monkeypatch.setattr(xla, "_compile_in_child", lambda workspace, *rest: workspace.run("XLA", ["sleep", "1000"]))
+    yield
+    assert "sleep" not in [child.name() for child in psutil.Process().children(recursive=True)]
+    assert "hal-background" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_route_that_times_out_in_the_background_gives_way_to_the_next(hanging_xla):
+    model = llama(num_hidden_layers=1)
+    fast = hal.compile(model, cache=False, timeout=30)
+    assert_generates_alike(fast, model, **prompt(4), max_new_tokens=2)
+    assert fast.report.route == "stablehlo-iree"
+
+
+def test_an_interruption_stops_the_compilers_in_the_background(hanging_xla, monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(hal.plugin.Background, "result", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        hal.compile(llama(num_hidden_layers=1), cache=False).generate(**prompt(4), max_new_tokens=2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from hal import ConfigError
 from hal.plugin import Backend, Device, Executable, Finding, Request, Toolchain, hookimpl, host_cpu, installed
@@ -90,10 +90,10 @@ def hal_compile(request: Request) -> Executable:
 
 
 @hookimpl
-def hal_anticipate(request: Request) -> None:
+def hal_anticipate(request: Request) -> Callable[[], None]:
     from hal_mhlo.compiling import begin_request
 
-    begin_request(request)
+    return begin_request(request)
 
 
 @hookimpl

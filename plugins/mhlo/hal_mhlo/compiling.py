@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import threading
-from concurrent.futures import Future
 from typing import Any, Callable, Mapping
 
-from hal.plugin import Request, Workspace, stage
+from hal.plugin import Background, Request, Workspace, stage
 from hal_mhlo import availability
 from hal_mhlo.executable import MhloExecutable
 from hal_mhlo.interface import Interface
@@ -22,31 +20,28 @@ _BEGUN = "programs that were begun"
 
 def compile_request(request: Request) -> MhloExecutable:
     """Compile for the request's route, or finish what `begin_request` began."""
-    begun = request.shared.get(_BEGUN)
-    interface, build = (begun and begun.pop(_identity(request), None)) or _lowered(request)
-    return _start(request, interface, build())
-
-
-def begin_request(request: Request) -> None:
-    """Lower it now, and have the native tools run beside whatever comes next."""
-    interface, build = _lowered(request)
-    code: Future[bytes] = Future()
-
-    def work() -> None:
-        try:
-            code.set_result(build())
-        except Exception as error:
-            code.set_exception(error)
-
-    def wait() -> bytes:
+    if begun := request.shared.get(_BEGUN, {}).pop(_identity(request), None):
+        interface, background = begun
         with stage(route_of(request).runtime):
-            while thread.is_alive():  # In short waits, between which a deadline can strike.
-                thread.join(0.02)
-            return code.result()
+            code = background.result()
+    else:
+        interface, build = _lowered(request)
+        with Workspace(request.timeout) as workspace:
+            code = build(workspace)
+    return _start(request, interface, code)
 
-    thread = threading.Thread(target=work, name="hal-mhlo", daemon=True)
-    thread.start()
-    request.shared.setdefault(_BEGUN, {})[_identity(request)] = interface, wait
+
+def begin_request(request: Request) -> Callable[[], None]:
+    """Lower it now, and have the native tools run beside whatever comes next. The result drops that work."""
+    interface, build = _lowered(request)
+    begun, background = request.shared.setdefault(_BEGUN, {}), Background("the compiler", request.timeout, build)
+    begun[_identity(request)] = interface, background
+
+    def drop() -> None:
+        begun.pop(_identity(request), None)
+        background.cancel()
+
+    return drop
 
 
 def load_request(request: Request, files: Mapping[str, bytes]) -> MhloExecutable:
@@ -62,7 +57,7 @@ def _identity(request: Request) -> Any:
     return request.graph(), request.route
 
 
-def _lowered(request: Request) -> tuple[Interface, Callable[[], bytes]]:
+def _lowered(request: Request) -> tuple[Interface, Callable[[Workspace], bytes]]:
     """The work in Python; and a function for the rest, which is nearly all in child processes."""
     route = route_of(request)
     availability.require(route.runtime)
@@ -70,7 +65,7 @@ def _lowered(request: Request) -> tuple[Interface, Callable[[], bytes]]:
 
     graph, interface = lower_request(request)
     if not interface.returned():
-        return interface, bytes
+        return interface, lambda workspace: b""
     with stage("torch-mlir"):
         aliases = interface.positions(request.carried) if route.runtime == "xla" else None
         text = importing.import_graph(graph, route.lowering, aliases)
@@ -80,15 +75,14 @@ def _lowered(request: Request) -> tuple[Interface, Callable[[], bytes]]:
     return interface, functools.partial(_native_code, request, text, dialect)
 
 
-def _native_code(request: Request, text: str, dialect: str) -> bytes:
+def _native_code(request: Request, text: str, dialect: str, workspace: Workspace) -> bytes:
     from hal_mhlo.mlir import tools
 
     route = route_of(request)
-    with Workspace(request.timeout) as workspace:
-        with stage("torch-mlir"):
-            module = tools.lower(workspace, text, route.lowering, dialect)
-        with stage(route.runtime):
-            return runtime_class(route.runtime).build(workspace, module, device_of(request))
+    with stage("torch-mlir"):
+        module = tools.lower(workspace, text, route.lowering, dialect)
+    with stage(route.runtime):
+        return runtime_class(route.runtime).build(workspace, module, device_of(request))
 
 
 def _start(request: Request, interface: Interface, code: bytes) -> MhloExecutable:
