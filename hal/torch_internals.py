@@ -254,6 +254,11 @@ def without_tensor_meta() -> tuple[Any, str, Callable[..., None]]:
     return proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None
 
 
+def stop_caching_results(traced: Any) -> None:
+    """Have this fake tensor's mode work out each operator's result anew."""
+    traced.fake_mode.cache_enabled = False
+
+
 FRAME_FILTER = (torch.fx.proxy.TracerBase, "_filter_traceback_frames")
 """The method that picks the frames for a node's stack trace. It keeps only those of functions named forward."""
 TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")

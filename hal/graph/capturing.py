@@ -35,6 +35,7 @@ from hal.stages import stage
 
 log = logging.getLogger("hal")
 
+_MANY_INPUTS = 16
 _ABOUT_SIZES = {torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int}
 """Export leaves these in, though it has decompositions for them."""
 _NO_BRANCHES = "use torch.where or torch.cond instead of branching, and keep values in tensors"
@@ -157,6 +158,8 @@ def _export(
     forward = Repeats(throwaway).forward if once else throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
+        if once and symbols and len(inputs) > _MANY_INPUTS:  # A decoder's cache: symbolic keys are dear, and few recur.
+            torch_internals.stop_caching_results(inputs[0])
         watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))
         with watching or nullcontext(), mode or nullcontext(), asserting_on_numbers(), traceable_methods():
             return forward(*inputs)

@@ -120,7 +120,7 @@ def test_crash_in_a_real_mlir_pass_is_named(monkeypatch):
     parts = [tracer.argument("a", [2, 3], torch.float32), tracer.argument("b", [], torch.int64)]
     tracer.graph.output((tracer.record(torch.ops.aten.cat.default, (parts, 1), {}, [2, 3], torch.float32).node,))
     fatal = importing.import_graph(tracer.graph, "stablehlo")
-    monkeypatch.setattr(importing, "import_graph", lambda *arguments: fatal)
+    monkeypatch.setattr(importing, "_text", lambda *arguments: fatal)
     with pytest.raises(hal.CompilerCrashError, match="SIGSEGV in the pass canonicalize") as caught:
         hal.compile(mlp(), inputs=X)
     assert (caught.value.signal, caught.value.compiler_pass) == ("SIGSEGV", "canonicalize")

@@ -84,7 +84,7 @@ def test_state_stays_on_the_device(route, monkeypatch):
     model.place.zero_(), eager.place.zero_()
     assert_close(fast(x), eager(x))
     if route == "stablehlo-xla":
-        assert "input_output_alias" in executable._runtime._executable.hlo_modules()[0].to_string()
+        assert "input_output_alias" in executable._runtime.programs[0].executable.hlo_modules()[0].to_string()
 
 
 def test_exporting_repeats_none_of_another_thread_s_random_numbers():

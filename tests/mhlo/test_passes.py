@@ -132,5 +132,5 @@ def test_bfloat16_products_reach_xla_and_sum_in_float32(rows, own):
     fast = hal.compile(model, inputs=x, precision="bfloat16", route="stablehlo-xla")
     exact = F.linear(x.bfloat16().double(), model.weight.bfloat16().double())
     assert_close(fast(x), exact.to(own))
-    (program,) = fast._own.variants.latest().executable._runtime._executable.hlo_modules()
+    (program,) = fast._own.variants.latest().executable._runtime.programs[0].executable.hlo_modules()
     assert "f32[600,1024]" not in program.to_string().partition("ENTRY")[2]

@@ -14,6 +14,7 @@ from hal_mhlo.lowering.interpreter import lower_request
 from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.options import device_of, route_of
 from hal_mhlo.runtimes.runtime import runtime_class
+from hal_mhlo.runtimes.schedule import NO_CODE, Code, Schedule
 
 _BEGUN = "programs that were begun"
 
@@ -50,14 +51,14 @@ def load_request(request: Request, files: Mapping[str, bytes]) -> MhloExecutable
     interface = Interface.from_files(dict(files))
     if interface.draws is None:
         interface.draws = lower_request(request)[1].draws
-    return _start(request, interface, files["code"])
+    return _start(request, interface, Code.from_files(files))
 
 
 def _identity(request: Request) -> Any:
     return request.graph(), request.route
 
 
-def _lowered(request: Request) -> tuple[Interface, Callable[[Workspace], bytes]]:
+def _lowered(request: Request) -> tuple[Interface, Callable[[Workspace], Code]]:
     """The work in Python; and a function for the rest, which is nearly all in child processes."""
     route = route_of(request)
     availability.require(route.runtime)
@@ -65,29 +66,29 @@ def _lowered(request: Request) -> tuple[Interface, Callable[[Workspace], bytes]]
 
     graph, interface = lower_request(request)
     if not interface.returned():
-        return interface, lambda workspace: b""
+        return interface, lambda workspace: NO_CODE
     with stage("torch-mlir"):
-        aliases = interface.positions(request.carried) if route.runtime == "xla" else None
-        text = importing.import_graph(graph, route.lowering, aliases)
+        aliases = interface.positions(request.carried) if route.runtime == "xla" else {}
+        texts, schedule = importing.import_segments(graph, route.lowering, aliases)
     # linalg has no scatter and no control flow, so IREE lowers a program with those itself.
     beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
     dialect = route.lowering if route.runtime == "xla" or beyond_linalg else "linalg"
-    return interface, functools.partial(_native_code, request, text, dialect)
+    return interface, functools.partial(_native_code, request, texts, schedule, dialect)
 
 
-def _native_code(request: Request, text: str, dialect: str, workspace: Workspace) -> bytes:
+def _native_code(request: Request, texts: list[str], schedule: Schedule, dialect: str, workspace: Workspace) -> Code:
     from hal_mhlo.mlir import tools
 
     route = route_of(request)
     with stage("torch-mlir"):
-        module = tools.lower(workspace, text, route.lowering, dialect)
+        modules = [tools.lower(workspace, text, route.lowering, dialect) for text in texts]
     with stage(route.runtime):
-        return runtime_class(route.runtime).build(workspace, module, device_of(request))
+        return Code(runtime_class(route.runtime).build(workspace, modules, device_of(request)), schedule)
 
 
-def _start(request: Request, interface: Interface, code: bytes) -> MhloExecutable:
+def _start(request: Request, interface: Interface, code: Code) -> MhloExecutable:
     with stage("weights"):
         runtime = runtime_class(route_of(request).runtime)
         return MhloExecutable(
-            request, interface, runtime(code, device_of(request), interface.returned()) if code else None
+            request, interface, runtime(code, device_of(request), interface.returned()) if any(code.parts) else None
         )

@@ -16,6 +16,7 @@ from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.preparing import Recipe, follow
 from hal_mhlo.lowering.tracing import from_machine_type, machine_typed
 from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime
+from hal_mhlo.runtimes.schedule import NO_CODE
 
 
 class _Handle(NamedTuple):
@@ -87,7 +88,7 @@ class MhloExecutable(Executable):
         return emit(request, "stablehlo" if stage == "mhlo" else stage)
 
     def save(self) -> Mapping[str, bytes]:
-        return {**self._interface.to_files(), "code": self._runtime.code if self._runtime else b""}
+        return {**self._interface.to_files(), **(self._runtime.code if self._runtime else NO_CODE).to_files()}
 
     def close(self) -> None:
         self._runtime, self._resident = None, []

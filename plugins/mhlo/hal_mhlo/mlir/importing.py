@@ -12,28 +12,50 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 
 from hal_mhlo.lowering.control import control, result
 from hal_mhlo.mlir.definitions import Site, define
-from hal_mhlo.mlir.outlining import Function, outline
+from hal_mhlo.mlir.outlining import Control, Function, outline
+from hal_mhlo.mlir.segmenting import segmented
 from hal_mhlo.mlir.tools import new_context
+from hal_mhlo.runtimes.schedule import Schedule
+
+_LARGEST_SHARE = 0.5
+"""Segments are not worth their calls unless they leave less than this share of the program to compile."""
 
 
-def import_graph(graph: fx.Graph, lowering: str, aliases: Mapping[int, int] | None = None) -> str:
-    """The graph as the function `main`. `aliases` lets XLA write results over arguments."""
+def import_graph(graph: fx.Graph, lowering: str) -> str:
+    """The graph as the function `main`."""
     with new_context() as context, ir.Location.unknown():
-        importer = _Importer(graph, lowering, context)
-        main = importer.function("main", importer.main)
-        if aliases:
-            marks = {i: {"tf.aliasing_output": ir.Attribute.parse(f"{result} : i32")} for i, result in aliases.items()}
-            main.arg_attrs = [ir.DictAttr.get(marks.get(index, {})) for index in range(len(main.arguments))]
-        functions = [each.get_asm(assume_verified=True, use_local_scope=True) for each in importer.module.body]
+        return _text(*outline(graph), lowering, {}, context)
+
+
+def import_segments(graph: fx.Graph, lowering: str, aliases: Mapping[int, int]) -> tuple[list[str], Schedule]:
+    """The same; or each distinct segment of a deep graph as such. `aliases` lets XLA write results over arguments."""
+    main, controls = outline(graph)
+    segments, results = segmented(main, controls, aliases)
+    with new_context() as context, ir.Location.unknown():
+        texts = [_text(each.function, controls, lowering, each.aliases, context) for each in segments]
+        distinct = list(dict.fromkeys(texts))
+        if sum(map(len, distinct)) >= _LARGEST_SHARE * sum(map(len, texts)):
+            return [_text(main, controls, lowering, aliases, context)], Schedule()
+    return distinct, Schedule([(distinct.index(text), each.slots) for text, each in zip(texts, segments)], results)
+
+
+def _text(
+    function: Function, controls: Mapping[fx.Node, Control], lowering: str, aliases: Mapping[int, int], context: Any
+) -> str:
+    importer = _Importer(controls, lowering, context)
+    main = importer.function("main", function)
+    if aliases:
+        marks = {i: {"tf.aliasing_output": ir.Attribute.parse(f"{result} : i32")} for i, result in aliases.items()}
+        main.arg_attrs = [ir.DictAttr.get(marks.get(index, {})) for index in range(len(main.arguments))]
+    functions = [each.get_asm(assume_verified=True, use_local_scope=True) for each in importer.module.body]
     return "\n".join([*functions, *importer.definitions, ""])
 
 
 class _Importer:
     """torch-mlir imports ATen's operators. Any other primitive is a call of its definition, on builtin tensors."""
 
-    def __init__(self, graph: fx.Graph, lowering: str, context: Any) -> None:
-        self.main, self._controls = outline(graph)
-        self._lowering = lowering
+    def __init__(self, controls: Mapping[fx.Node, Control], lowering: str, context: Any) -> None:
+        self._controls, self._lowering = controls, lowering
         self._torch, self._types, self._context = FxImporter(context=context), ContextCache(context), context
         self.module = self._torch.module
         self.definitions: list[str] = []
@@ -41,7 +63,7 @@ class _Importer:
 
     def function(self, name: str, function: Function) -> Any:
         """Add a function. All but `main` are called by definitions, and so take and give builtin tensors."""
-        is_main = function is self.main
+        is_main = name == "main"
         type_of = self._types.node_val_to_type if is_main else self._builtin_type
         signature = [*map(type_of, function.arguments)], [*map(type_of, function.results)]
         place = ir.InsertionPoint(self.module.body)

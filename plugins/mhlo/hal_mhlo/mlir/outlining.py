@@ -10,7 +10,7 @@ from hal_mhlo.lowering.control import control, parameter
 from hal_mhlo.lowering.tracing import aten
 
 # Each body repeats these, since a compiler folds them into their users but would store them to pass them in.
-_FREE = (aten.lift_fresh_copy.default, aten.broadcast_to.default, aten.reshape.default, aten.permute.default)
+FREE = (aten.lift_fresh_copy.default, aten.broadcast_to.default, aten.reshape.default, aten.permute.default)
 
 
 class Function(NamedTuple):
@@ -41,7 +41,7 @@ def outline(graph: fx.Graph) -> tuple[Function, dict[fx.Node, Control]]:
         own, needed, pending = set(), set(), list(results)
         while pending:
             node = pending.pop()
-            is_own = region is None or region in inside[node] or node.target in _FREE
+            is_own = region is None or region in inside[node] or node.target in FREE
             if node.op == "placeholder" or node.target is parameter or not is_own:
                 needed.add(node)
             elif node not in own:

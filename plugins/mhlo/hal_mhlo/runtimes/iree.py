@@ -17,6 +17,7 @@ from torch import Tensor
 from hal.plugin import Workspace
 from hal_mhlo.mlir.crashes import run_mlir_tool
 from hal_mhlo.runtimes.runtime import ALIGNMENT
+from hal_mhlo.runtimes.schedule import Code, Run
 
 _FLAGS = [
     "--iree-hal-target-device=local",
@@ -52,32 +53,17 @@ class _Buffer:
 class IreeRuntime:
     """Calls take turns, because a context is not safe for threads; each call uses every core."""
 
-    def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None:
+    def __init__(self, code: Code, device: str, results: Sequence[Tensor]) -> None:
         self.code = code
         instance, self._device = _open_device()
-        module = rt.VmModule.copy_buffer(instance, code)
-        self._context = rt.VmContext(instance, [rt.create_hal_module(instance, self._device), module])
-        self._main = module.lookup_function("main")
+        self._execute = code.schedule.joined([_loaded(instance, self._device, part) for part in code.parts])
         self._results = results
         self._turn = threading.Lock()
 
     @staticmethod
-    def build(workspace: Workspace, module: Any, device: str) -> bytes:
+    def build(workspace: Workspace, modules: Sequence[Any], device: str) -> list[bytes]:
         """Compile linalg, or StableHLO."""
-        from hal_mhlo.mlir import patches
-
-        patches.narrow_scatter_indices(module)
-        patches.store_gathered_tables(module)
-        (workspace.path / "program.mlir").write_text(str(module))
-        (main,) = patches.operations(module, "func.func")
-        names = {each.operation.name for each in main.regions[0].blocks[0]}
-        dialect = "stablehlo" if any(name.startswith("stablehlo.") for name in names) else "none"
-        dialect = "tm_tensor" if patches.operations(module, "tm_tensor.scatter") else dialect
-        tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
-        command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={dialect}", *_FLAGS]
-        command += [_AS_JUMPS] if names.intersection(_CONTROL) else []
-        run_mlir_tool(workspace, "iree-compile", command)
-        return (workspace.path / "program.vmfb").read_bytes()
+        return [_compiled(workspace, module) for module in modules]
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer over a contiguous tensor's memory."""
@@ -114,13 +100,41 @@ class IreeRuntime:
         memory = torch.from_numpy(_bytes(buffer.view, like).copy())
         return (memory & 1 if like.dtype == torch.bool else memory).view(like.dtype).view(like.shape)
 
-    def _invoke(self, buffers: list[Any]) -> list[Any]:
-        arguments, returned = rt.VmVariantList(len(buffers)), rt.VmVariantList(len(self._results))
-        for buffer in buffers:
-            arguments.push_ref(buffer.view)
+    def _invoke(self, buffers: list[Any]) -> Sequence[Any]:
         with self._turn:
-            self._context.invoke(self._main, arguments, returned)
-        return [returned.get_as_object(index, rt.HalBufferView) for index in range(len(self._results))]
+            return self._execute([buffer.view for buffer in buffers])
+
+
+def _compiled(workspace: Workspace, module: Any) -> bytes:
+    from hal_mhlo.mlir import patches
+
+    patches.narrow_scatter_indices(module)
+    patches.store_gathered_tables(module)
+    (workspace.path / "program.mlir").write_text(str(module))
+    (main,) = patches.operations(module, "func.func")
+    names = {each.operation.name for each in main.regions[0].blocks[0]}
+    dialect = "stablehlo" if any(name.startswith("stablehlo.") for name in names) else "none"
+    dialect = "tm_tensor" if patches.operations(module, "tm_tensor.scatter") else dialect
+    tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
+    command = [tool, "program.mlir", "-o", "program.vmfb", f"--iree-input-type={dialect}", *_FLAGS]
+    command += [_AS_JUMPS] if names.intersection(_CONTROL) else []
+    run_mlir_tool(workspace, "iree-compile", command)
+    return (workspace.path / "program.vmfb").read_bytes()
+
+
+def _loaded(instance: Any, device: Any, code: bytes) -> Run:
+    module = rt.VmModule.copy_buffer(instance, code)
+    context = rt.VmContext(instance, [rt.create_hal_module(instance, device), module])
+    main = module.lookup_function("main")
+
+    def run(views: list[Any]) -> list[Any]:
+        arguments, returned = rt.VmVariantList(len(views)), rt.VmVariantList(1)
+        for view in views:
+            arguments.push_ref(view)
+        context.invoke(main, arguments, returned)
+        return [returned.get_as_object(index, rt.HalBufferView) for index in range(len(returned))]
+
+    return run
 
 
 def _bytes(view: Any, like: Tensor) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Sequence
 from torch import Tensor
 
 from hal.plugin import Workspace
+from hal_mhlo.runtimes.schedule import Code
 
 ALIGNMENT = 64
 """Both runtimes use memory in place only if it is aligned to this, as PyTorch's own allocations are."""
@@ -15,13 +16,13 @@ ALIGNMENT = 64
 class Runtime(Protocol):
     """One compiled program on one device."""
 
-    code: bytes
+    code: Code
 
-    def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None: ...
+    def __init__(self, code: Code, device: str, results: Sequence[Tensor]) -> None: ...
 
     @staticmethod
-    def build(workspace: Workspace, module: Any, device: str) -> bytes:
-        """Compile a parsed MLIR module, which it may edit, to native code."""
+    def build(workspace: Workspace, modules: Sequence[Any], device: str) -> list[bytes]:
+        """Compile parsed MLIR modules, which it may edit, to native code."""
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor. On the CPU it may use the tensor's memory, and keeps it alive."""

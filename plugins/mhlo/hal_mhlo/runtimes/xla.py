@@ -18,6 +18,7 @@ from hal import CompilerCrashError, HalError
 from hal.plugin import Workspace
 from hal_mhlo.mlir.crashes import name_pass
 from hal_mhlo.runtimes import xla_child
+from hal_mhlo.runtimes.schedule import Code
 
 _open_device = functools.lru_cache(maxsize=None)(xla_child.open_device)
 _SMALL_INPUTS = 2**16
@@ -27,27 +28,27 @@ _TRACE_PASSES = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "hlo_pass_pipeli
 class XlaRuntime:
     """Calls jaxlib's DLPack functions directly: jax's public ones cost four times as much per call."""
 
-    def __init__(self, code: bytes, device: str, results: Sequence[Tensor]) -> None:
+    def __init__(self, code: Code, device: str, results: Sequence[Tensor]) -> None:
         self.code = code
         self._idle: list[tuple[list[Tensor], list[Any]]] = []
-        self._handlers: list[Any] | None = None
         self._on_cpu = device == "cpu"
         self._host, self._device = _open_device("cpu"), _open_device(device)
-        devices, options = xla_client.DeviceList((self._device,)), xla_child.compile_options(self._device)
-        self._executable = self._device.client.deserialize_executable(code, devices, options)
+        self.programs = [_Program(self._device, part) for part in code.parts]
+        self._execute = code.schedule.joined([program.run for program in self.programs])
 
     @staticmethod
-    def build(workspace: Workspace, module: Any, device: str) -> bytes:
+    def build(workspace: Workspace, modules: Sequence[Any], device: str) -> list[bytes]:
         """Compile StableHLO."""
         from hal_mhlo.mlir import patches
 
-        patches.absorb_widening(module)
-        if device != "cpu":
-            patches.keep_full_precision(module)
-        text = str(module)
+        for module in modules:
+            patches.absorb_widening(module)
+            if device != "cpu":
+                patches.keep_full_precision(module)
+        texts = list(map(str, modules))
         if device.startswith("tpu"):  # Only one process at a time can open a TPU.
-            return xla_child.compile_text(_open_device(device), text)
-        return _compile_in_child(workspace, text, device)
+            return [xla_child.compile_text(_open_device(device), text) for text in texts]
+        return _compile_in_child(workspace, texts, device)
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor."""
@@ -88,14 +89,6 @@ class XlaRuntime:
             tensor = _tensor(buffer if self._on_cpu else jax.device_put(buffer, self._host))
         return tensor.clone() if self._on_cpu and not last_use else tensor
 
-    def _execute(self, buffers: list[Any]) -> Any:
-        """The first call's results say how to wrap later ones, which XLA would otherwise work out in Python."""
-        if self._handlers is not None:
-            return self._executable.execute_sharded(buffers).consume_with_handlers(self._handlers)
-        results = self._executable.execute(buffers)
-        self._handlers = [_jax.array_result_handler(each.aval, each.sharding, True, True) for each in results]
-        return results
-
     def _execute_large(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         with jax.enable_x64(True):
             results = self._execute(resident + [self._buffer(tensor) for tensor in inputs])
@@ -108,15 +101,35 @@ class XlaRuntime:
         return buffer if self._on_cpu else jax.device_put(buffer, self._device).block_until_ready()
 
 
+class _Program:
+    """One loaded executable."""
+
+    def __init__(self, device: Any, code: bytes) -> None:
+        devices, options = xla_client.DeviceList((device,)), xla_child.compile_options(device)
+        self.executable = device.client.deserialize_executable(code, devices, options)
+        self._handlers: list[Any] | None = None
+
+    def run(self, buffers: list[Any]) -> Any:
+        """The first call's results say how to wrap later ones, which XLA would otherwise work out in Python."""
+        if self._handlers is not None:
+            return self.executable.execute_sharded(buffers).consume_with_handlers(self._handlers)
+        with jax.enable_x64(True):
+            results = self.executable.execute(buffers)
+            self._handlers = [_jax.array_result_handler(each.aval, each.sharding, True, True) for each in results]
+        return results
+
+
 def _tensor(buffer: Any) -> Tensor:
     """It waits until the buffer is ready."""
     return _from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
-def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> bytes:
-    (workspace.path / "program.mlir").write_text(stablehlo)
+def _compile_in_child(workspace: Workspace, texts: Sequence[str], device: str) -> list[bytes]:
+    sources = [workspace.path / f"program-{number}.mlir" for number in range(len(texts))]
+    for source, text in zip(sources, texts):
+        source.write_text(text)
     # -P keeps the script's folder, whose modules are named like the SDKs, off the path.
-    command = [sys.executable, "-P", xla_child.__file__, device, "program.mlir", "program.xla"]
+    command = [sys.executable, "-P", xla_child.__file__, device, *(source.name for source in sources)]
     environment = {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
         "TF_CPP_MIN_LOG_LEVEL": "1",
@@ -131,4 +144,4 @@ def _compile_in_child(workspace: Workspace, stablehlo: str, device: str) -> byte
             for compiler_pass in re.findall(r"HLO pass ([\w-]+)$", getattr(again, "stderr", ""), re.M)[-1:]:
                 name_pass(crash, compiler_pass)
         raise
-    return (workspace.path / "program.xla").read_bytes()
+    return [source.with_suffix(".xla").read_bytes() for source in sources]

@@ -42,9 +42,11 @@ def compile_text(device: Any, text: str) -> bytes:
     return bytes(device.client.serialize_executable(executable))
 
 
-def main(name: str, source: str, destination: str) -> None:
-    """Compile one file into another."""
-    Path(destination).write_bytes(compile_text(open_device(name), Path(source).read_text()))
+def main(name: str, *sources: str) -> None:
+    """Compile each file into one with the suffix .xla."""
+    device = open_device(name)
+    for source in map(Path, sources):
+        source.with_suffix(".xla").write_bytes(compile_text(device, source.read_text()))
     os._exit(0)
 
 
