@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
+from hal_mhlo import compiling
 from hal_mhlo.lowering.control import result
 from hal_mhlo.mlir import importing, segmenting
 from support.generation import assert_generates_alike, llama, prompt
@@ -19,7 +20,8 @@ DEPTH = 20
 
 @pytest.fixture
 def light_layers_too(monkeypatch):
-    monkeypatch.setattr(segmenting, "_LEAST_WORK", 1)
+    monkeypatch.setattr(compiling, "_SEGMENT", 1)
+    monkeypatch.setattr(compiling, "_GENERATION_SEGMENT", 1)
 
 
 def code_of(fast):
@@ -84,7 +86,7 @@ def test_a_deep_decoder_updates_its_cache_in_place_in_each_segment(light_layers_
 @pytest.mark.parametrize("route", ["stablehlo-xla", "stablehlo-iree"])
 @pytest.mark.parametrize("seed", range(2))
 def test_any_cuts_give_the_same_results(route, seed, monkeypatch):
-    def anywhere(flow):
+    def anywhere(flow, least_bytes):
         order = flow._order()
         cuts = sorted(random.Random(seed).sample([i for i, n in enumerate(order) if i and n.target is not result], 5))
         return [order[start:end] for start, end in zip([0, *cuts], [*cuts, None])]

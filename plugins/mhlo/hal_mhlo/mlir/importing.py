@@ -27,10 +27,12 @@ def import_graph(graph: fx.Graph, lowering: str) -> str:
         return _text(*outline(graph), lowering, {}, context)
 
 
-def import_segments(graph: fx.Graph, lowering: str, aliases: Mapping[int, int]) -> tuple[list[str], Schedule]:
+def import_segments(
+    graph: fx.Graph, lowering: str, aliases: Mapping[int, int], least_bytes: int
+) -> tuple[list[str], Schedule]:
     """The same; or each distinct segment of a deep graph as such. `aliases` lets XLA write results over arguments."""
     main, controls = outline(graph)
-    segments, results = segmented(main, controls, aliases)
+    segments, results = segmented(main, controls, aliases, least_bytes)
     with new_context() as context, ir.Location.unknown():
         texts = [_text(each.function, controls, lowering, each.aliases, context) for each in segments]
         distinct = list(dict.fromkeys(texts))

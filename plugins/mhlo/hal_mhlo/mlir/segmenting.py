@@ -12,13 +12,9 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 from torch import fx
 
 from hal_mhlo.lowering.control import control, result
-from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.mlir.outlining import FREE, Control, Function
 
 _FEWEST_REPEATS = 8
-_LEAST_WORK = 2**26
-"""In bytes read, or their time in arithmetic: about 3 ms on a CPU. Calling a segment costs a twentieth of that."""
-_PRODUCTS_PER_BYTE = 2
 
 
 class Segment(NamedTuple):
@@ -31,11 +27,14 @@ class Segment(NamedTuple):
 
 
 def segmented(
-    main: Function, controls: Mapping[fx.Node, Control], aliases: Mapping[int, int]
+    main: Function, controls: Mapping[fx.Node, Control], aliases: Mapping[int, int], least_bytes: int
 ) -> tuple[list[Segment], list[int]]:
-    """The segments in running order, and the slots of the program's results. Both are empty if nothing repeats."""
+    """The segments in running order, and the slots of the program's results. Both are empty if nothing repeats.
+
+    A segment that repeats reads at least `least_bytes`.
+    """
     flow = _Flow(main, controls)
-    parts = flow.parts()
+    parts = flow.parts(least_bytes)
     if not parts:
         return [], []
     homes = {node: number for number, part in enumerate(parts) for node in part}
@@ -76,7 +75,7 @@ class _Flow:
                 self.sources[node], self.operands[node] = [node], sources
                 self._depths[node] = 1 + max(map(self._depths.__getitem__, sources), default=0)
 
-    def parts(self) -> list[list[fx.Node]]:
+    def parts(self, least_bytes: int) -> list[list[fx.Node]]:
         """Cut once in each period of the commonest repetition, where the least data has to cross."""
         order = self._order()
         kinds = [(node.target, node.meta["tensor_meta"].shape) for node in order]
@@ -88,9 +87,9 @@ class _Flow:
         starts = [index for index, kind in enumerate(kinds) if kind == anchor]
         first, last = starts[len(starts) // 2 : len(starts) // 2 + 2]
         period, later = order[first:last], len(starts) - 2
-        work = _bytes(self.needs(period, period)[1]) + sum(map(_multiplications, period)) / _PRODUCTS_PER_BYTE
+        read = _bytes(self.needs(period, period)[1])
         # Light layers go several to a segment. Those that are left over are compiled again, with the program's end.
-        groups = range(math.ceil(_LEAST_WORK / max(work, 1)), later // 3 + 1)
+        groups = range(math.ceil(least_bytes / max(read, 1)), later // 3 + 1)
         if not groups:
             return []
         group = min(groups, key=lambda size: size + later % size)
@@ -147,11 +146,3 @@ class _Flow:
 def _bytes(nodes: Iterable[fx.Node]) -> int:
     metas: list[Any] = [node.meta["tensor_meta"] for node in nodes]
     return sum(meta.shape.numel() * meta.dtype.itemsize for meta in metas)
-
-
-def _multiplications(node: Any) -> int:
-    """Those of a product or a convolution."""
-    if node.target not in (aten.mm.default, aten.bmm.default, aten.convolution.default):
-        return 0
-    left, right, made = (each.meta["tensor_meta"].shape for each in (*node.args[:2], node))
-    return int(made.numel() * (right[1:].numel() if node.target is aten.convolution.default else left[-1]))
