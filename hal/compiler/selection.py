@@ -17,6 +17,7 @@ from hal.contract.request import LazyGraph, Request
 from hal.deadline import Deadline
 from hal.errors import ConfigError, HalError, PluginError, UnavailableError, suggest
 from hal.model.calls import Call
+from hal.model.entries import reads_prompts
 from hal.model.results import ResultSpec
 from hal.model.source import Source
 from hal.registry.calls import Plugin
@@ -107,6 +108,7 @@ class Selection:
             shared=source.shared,
             carried=results.carried,
             lends_weights=call.spec.entry is not None,
+            runs_seldom=reads_prompts(call.spec.entry, call.tensors) and not (rung and rung.sizes is None),
             _module=module,
             _graph=LazyGraph(graph or (rung.graph if rung else capture)),
         )

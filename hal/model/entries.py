@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from hal.huggingface import steps
 from hal.model.tensors import spec_of
@@ -38,6 +38,11 @@ def whole(module: nn.Module) -> nn.Module:
     """The inverse of `entered`."""
     model: nn.Module = vars(module)["inner"] if isinstance(module, _Entered) else module
     return model
+
+
+def reads_prompts(entry: str | None, tensors: Sequence[Tensor]) -> bool:
+    """Whether this call of an entry is for more than one new token. A step's first tensor is its tokens."""
+    return entry is not None and (entry != DECODE or tensors[0].shape[1] > 1)
 
 
 def summary_of_step(arguments: Mapping[str, Any]) -> dict[str, str]:

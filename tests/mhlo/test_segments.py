@@ -21,7 +21,7 @@ DEPTH = 20
 @pytest.fixture
 def light_layers_too(monkeypatch):
     monkeypatch.setattr(compiling, "_SEGMENT", 1)
-    monkeypatch.setattr(compiling, "_GENERATION_SEGMENT", 1)
+    monkeypatch.setattr(compiling, "_SELDOM_SEGMENT", 1)
 
 
 def code_of(fast):
@@ -69,6 +69,20 @@ def test_segments_keep_state_results_and_checks(route, light_layers_too, tmp_pat
 def test_light_layers_stay_in_one_program():
     model = Parts(lambda self, x: self.layers(x), layers=nn.Sequential(*(nn.Linear(4, 4) for _ in range(DEPTH))))
     assert not code_of(hal.compile(model, inputs=torch.randn(3, 4))).schedule.calls
+
+
+@pytest.mark.slow
+def test_a_prompt_is_read_in_segments_and_the_step_stays_whole(monkeypatch):
+    monkeypatch.setattr(compiling, "_SELDOM_SEGMENT", 1)
+    cut, start = {}, compiling._start
+
+    def record(request, interface, code):
+        cut[request.inputs[0].shape[1]] = bool(code.schedule.calls)
+        return start(request, interface, code)
+
+    monkeypatch.setattr(compiling, "_start", record)
+    hal.compile(llama(num_hidden_layers=DEPTH), cache=False).generate(**prompt(5), max_new_tokens=2)
+    assert cut == {1: False, 64: True}
 
 
 @pytest.mark.slow

@@ -17,8 +17,8 @@ from hal_mhlo.runtimes.runtime import runtime_class
 from hal_mhlo.runtimes.schedule import NO_CODE, Code, Schedule
 
 _BEGUN = "programs that were begun"
-_SEGMENT, _GENERATION_SEGMENT = 2**30, 2**26
-"""The least that a segment reads, as each costs a call 0.1 to 1.2 ms. Generation gives 3% for its quicker start."""
+_SEGMENT, _SELDOM_SEGMENT = 2**30, 2**24
+"""The least that a segment reads, as each costs a call 0.1 to 1.2 ms; and the least in a program that runs seldom."""
 
 
 def compile_request(request: Request) -> MhloExecutable:
@@ -71,7 +71,7 @@ def _lowered(request: Request) -> tuple[Interface, Callable[[Workspace], Code]]:
         return interface, lambda workspace: NO_CODE
     with stage("torch-mlir"):
         aliases = interface.positions(request.carried) if route.runtime == "xla" else {}
-        least_bytes = _GENERATION_SEGMENT if request.lends_weights else _SEGMENT
+        least_bytes = _SELDOM_SEGMENT if request.runs_seldom else _SEGMENT
         texts, schedule = importing.import_segments(graph, route.lowering, aliases, least_bytes)
     # linalg has no scatter and no control flow, so IREE lowers a program with those itself.
     beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
