@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from hal.compiler.report import Report
     from hal.config.schema import Config
     from hal.contract.records import Device
-    from hal.registry.discovery import devices
+    from hal.registry.discovery import devices, targets
 
 __version__ = "0.1.0"
 
@@ -61,6 +61,7 @@ __all__ = [
     "compile",
     "devices",
     "load",
+    "targets",
 ]
 
 # Imported on first use, so that `import hal` loads neither torch nor any plugin.
@@ -74,6 +75,7 @@ _LAZY = {
     "compile": "hal.api.compiled",
     "devices": "hal.registry.discovery",
     "load": "hal.api.compiled",
+    "targets": "hal.registry.discovery",
     "Candidate": "hal.compiler.report",
     "_unpickled": "hal.api.compiled",
 }

@@ -4,10 +4,11 @@ from hal.config.files import read_mapping
 from hal.contract.executable import Executable
 from hal.contract.hooks import CONTRACT_VERSION, hookimpl
 from hal.contract.options import Options
-from hal.contract.records import Backend, Batching, Device, Finding, Table, Toolchain, Training
+from hal.contract.records import Backend, Batching, Device, Finding, Table, Target, Toolchain, Training
 from hal.contract.request import Request
 from hal.errors import IndexRangeError, Operator, eager_errors, suggest, summarize
 from hal.registry.loading import disable, register, unregister
+from hal.registry.timeouts import probe_seconds
 from hal.stages import stage
 from hal.store.cache import cache_folder
 from hal.toolchain.background import Background
@@ -27,6 +28,7 @@ __all__ = [
     "Options",
     "Request",
     "Table",
+    "Target",
     "Toolchain",
     "Training",
     "Workspace",
@@ -36,6 +38,7 @@ __all__ = [
     "hookimpl",
     "host_cpu",
     "installed",
+    "probe_seconds",
     "read_mapping",
     "register",
     "stage",

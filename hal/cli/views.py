@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hal.conformance import SuiteReport
     from hal.contract.records import Device, Table
 
-_STATUS_STYLES = {"ready": "green", "simulated": "cyan", "compile-only": "cyan", "busy": "yellow"}
+_STATUS_STYLES = {"ready": "green", "simulated": "cyan", "compile-only": "cyan", "run-only": "cyan", "busy": "yellow"}
 _BAR_WIDTH = 16
 _PREVIEW_VALUES = 8
 

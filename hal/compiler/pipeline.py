@@ -102,6 +102,7 @@ def _reference(
 
 def _config_findings(selection: Selection, source: Source, request: Request) -> Iterator[Finding]:
     config = selection.config
+    yield from selection.warnings
     yield from selection.validate(request)
     yield from Padding(config.buckets, source.binder).findings()
     if config.dynamic and selection.device and (why := obstacle(selection, source)):

@@ -15,13 +15,13 @@ from hal.contract.options import Options, explain
 from hal.contract.records import Backend, Device, Finding
 from hal.contract.request import LazyGraph, Request
 from hal.deadline import Deadline
-from hal.errors import ConfigError, HalError, PluginError, UnavailableError, suggest
+from hal.errors import ConfigError, HalError, HalWarning, PluginError, UnavailableError, suggest
 from hal.model.calls import Call
 from hal.model.entries import reads_prompts
 from hal.model.results import ResultSpec
 from hal.model.source import Source
 from hal.registry.calls import Plugin
-from hal.registry.discovery import assert_usable, choose_device
+from hal.registry.discovery import assert_usable, choose_device, choose_target
 from hal.registry.loading import registry
 from hal.sizes.rungs import Rung
 
@@ -40,6 +40,7 @@ class Selection:
     absence: HalError | None = None
     """Why there is no device. It is raised only once the config is known to be right."""
     problems: list[HalError] = field(default_factory=list)
+    warnings: list[HalWarning] = field(default_factory=list)
     preferred_route: str | None = None
     slow_routes: dict[str | None, str] = field(default_factory=dict)
     """Those that have timed out, with the message. They are tried last."""
@@ -162,7 +163,11 @@ def select(config: Config) -> Selection:
             selection.problems += explain(failure, backend.options, f"{backend.name} option")
     selection.problems += _beyond_abilities(config, backend)
     try:
-        selection.device = choose_device(plugin, config.device)
+        if config.target is None:
+            selection.device, selection.warnings = choose_device(plugin, config.device)
+        else:
+            description = choose_target(plugin, config.target).description
+            selection.device = Device(config.target, "compile-only", description=description, backend=backend.name)
     except ConfigError as error:
         selection.problems.append(error)
     except HalError as error:
@@ -180,6 +185,10 @@ def _beyond_abilities(config: Config, backend: Backend) -> list[HalError]:
 
     if config.precision is not None and config.precision not in backend.precisions:
         refuse(f"cannot compute in {config.precision}", f"use a precision from: {', '.join(backend.precisions)}")
+    if config.target is not None and (config.device is not None or config.training):
+        other = "training" if config.training else "device"
+        message = f"target compiles for another machine, and {other} is for this one"
+        problems.append(ConfigError(message, code="invalid-value", help=f"remove target or {other}"))
     if config.fallback and not backend.fallback:
         refuse("cannot run part of a model in PyTorch", "remove fallback=True")
     if (config.training or config.optimizer is not None) and not backend.training:

@@ -30,6 +30,7 @@ class Config(Options):
 
     backend: str = Field("mhlo", description="a backend's name from `hal devices`, or 'auto' for the fastest")
     device: Optional[str] = Field(None, description="a device's name from `hal devices`, such as 'cpu'")
+    target: Optional[str] = Field(None, description="a name from `hal devices --targets`, to compile for that machine")
     route: Optional[str] = Field(None, description="one of the backend's routes, to try that one alone")
     inputs: Any = Field(None, description="a tensor, a tuple or a dict, of tensors or specs", repr=False)
     precision: Optional[Literal["float32", "bfloat16", "float16"]] = Field(
@@ -61,7 +62,7 @@ class Config(Options):
         except ValidationError as failure:
             raise first_of(config_errors(failure, fields.get("source"))) from failure
 
-    @field_validator("backend", "device", "route", mode="before")
+    @field_validator("backend", "device", "target", "route", mode="before")
     @classmethod
     def _name(cls, value: Any) -> Any:
         torch = sys.modules.get("torch")

@@ -8,7 +8,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from hal.contract.executable import Executable
-    from hal.contract.records import Backend, Batching, Device, Finding, Toolchain
+    from hal.contract.records import Backend, Batching, Device, Finding, Target, Toolchain
     from hal.contract.request import Request
 
 CONTRACT_VERSION = 1
@@ -25,7 +25,15 @@ def hal_backend() -> Backend | None:
 
 @hookspec(firstresult=True)
 def hal_devices() -> Iterable[Device] | None:
-    """List the devices, best first, and claim none. Raise `UnavailableError` if there are none."""
+    """List the devices, best first, and claim none. Raise `UnavailableError` if there are none.
+
+    To choose one, the core reads no further than it must, so a generator may put off its slow probes.
+    """
+
+
+@hookspec(firstresult=True)
+def hal_targets() -> Iterable[Target] | None:
+    """List the kinds of machine for `Config.target`. The backend must be able to save and load its code."""
 
 
 @hookspec(firstresult=True)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
 
-Status = Literal["ready", "simulated", "compile-only", "busy", "unavailable"]
+Status = Literal["ready", "simulated", "compile-only", "run-only", "busy", "unavailable"]
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,26 @@ class Device:
     description: str = ""
     backend: str = ""
     """Filled in by the core."""
+    memory: int | None = None
+    """In bytes."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """One row of `hal devices --targets`: a kind of machine that a backend compiles for, which need not be here."""
+
+    name: str
+    """What `Config.target` takes. After a "[" or a ":" it is only a pattern for people, as in "aarch64[:CPU]"."""
+    device: str
+    """The kind of device that runs its code there, such as "cpu"."""
+    description: str = ""
+    backend: str = ""
+    """Filled in by the core."""
+
+    @property
+    def family(self) -> str:
+        """What every such target's name has before any colon."""
+        return self.name.partition("[")[0].partition(":")[0]
 
 
 @dataclass(frozen=True)

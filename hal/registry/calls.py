@@ -6,13 +6,13 @@ import inspect
 import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Iterable, Iterator, Mapping, TypeVar, get_args
+from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar, get_args
 
 import pluggy
 
 import hal
 from hal.contract.executable import Executable
-from hal.contract.records import Backend, Batching, Device, Finding, Status, Table, Toolchain
+from hal.contract.records import Backend, Batching, Device, Finding, Status, Table, Target, Toolchain
 from hal.contract.request import Request
 from hal.errors import ArtifactError, CompileError, HalError, HalWarning, PluginError, UnavailableError, summarize
 from hal.stages import stage
@@ -41,14 +41,23 @@ class Plugin:
         """Whether the backend itself has this hook."""
         return any(impl.plugin is self.implementation for impl in getattr(self.manager.hook, hook).get_hookimpls())
 
-    def devices(self) -> list[Device]:
-        """The backend's devices, each marked with its name."""
+    def devices(self, until: Callable[[Device], bool] = lambda device: False) -> list[Device]:
+        """The backend's devices, each marked with its name, up to the first that `until` accepts."""
+        found = []
         with self.translating("discovery", UnavailableError):
-            found = self._each("hal_devices", self._call("hal_devices"), Device)
-            for device in found:
+            for device in self._each("hal_devices", self._call("hal_devices"), Device):
                 if not isinstance(device.name, str) or device.status not in get_args(Status):
                     raise self._breach("hal_devices", device, f"a name, and a status from {get_args(Status)}")
-            return [replace(device, backend=self.backend.name) for device in found]
+                found.append(replace(device, backend=self.backend.name))
+                if until(device):
+                    break
+        return found
+
+    def targets(self) -> list[Target]:
+        """The backend's targets, each marked with its name."""
+        with self.translating("discovery", PluginError):
+            found = self._each("hal_targets", self._call("hal_targets"), Target)
+            return [replace(target, backend=self.backend.name) for target in found]
 
     def read_config(self, source: str) -> Mapping[str, Any] | None:
         """Config fields, if the source is in this vendor's own format."""
@@ -91,7 +100,7 @@ class Plugin:
     def routes(self, request: Request) -> list[str]:
         """The ways to compile; empty if there is only one."""
         with self.translating("compile", PluginError):
-            return self._each("hal_routes", self._call("hal_routes", request=request), str)
+            return list(self._each("hal_routes", self._call("hal_routes", request=request), str))
 
     def known_failures(self, request: Request) -> Mapping[str, str]:
         """Patterns of conformance cases that are known to fail, with reasons."""
@@ -188,16 +197,13 @@ class Plugin:
             raise self._breach(hook, executable, "a hal.plugin.Executable")
         return executable
 
-    def _each(self, hook: str, answer: object, kind: type[T]) -> list[T]:
-        if answer is None:
-            return []
-        if isinstance(answer, str) or not isinstance(answer, Iterable):
+    def _each(self, hook: str, answer: object, kind: type[T]) -> Iterator[T]:
+        if isinstance(answer, str) or not (answer is None or isinstance(answer, Iterable)):
             raise self._breach(hook, answer, f"a list of {kind.__name__}")
-        items = list(answer)
-        for item in items:
+        for item in answer or ():
             if not isinstance(item, kind):
                 raise self._breach(hook, item, f"a list of {kind.__name__}")
-        return items
+            yield item
 
     def _breach(self, hook: str, answer: object, expected: str) -> PluginError:
         return PluginError(

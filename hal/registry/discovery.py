@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
-from hal.contract.records import Device
-from hal.errors import ConfigError, HalError, UnavailableError, suggest
+from hal.contract.records import Device, Target
+from hal.errors import ConfigError, HalError, HalWarning, UnavailableError, suggest
 from hal.registry.calls import Plugin
 from hal.registry.loading import registry
 from hal.registry.timeouts import TimedCall
@@ -26,28 +27,52 @@ def devices() -> list[Device]:
     return rows + [_unavailable(fault.name, fault.error()) for fault in loaded.faults]
 
 
-def choose_device(plugin: Plugin, name: str | None) -> Device:
-    """The named device, or else the first real one.
+def targets() -> list[Target]:
+    """What each backend can compile for without having it here."""
+    return [target for _, plugin in sorted(registry().backends.items()) for target in plugin.targets()]
+
+
+def choose_target(plugin: Plugin, name: str) -> Target:
+    """The row that the name belongs to. The backend judges what follows a colon."""
+    known, backend = plugin.targets(), plugin.backend.name
+    for target in known:
+        if target.family == name.partition(":")[0]:
+            return target
+    if known:
+        help = suggest(name, [target.name for target in known])
+        raise ConfigError(f"the {backend} backend has no target {name!r}", code="unknown-target", help=help)
+    able = ", ".join(dict.fromkeys(target.backend for target in targets()))
+    help = "remove target" + (f", or use a backend that takes one: {able}" if able else "")
+    raise ConfigError(f"the {backend} backend cannot compile for another machine", code="not-supported", help=help)
+
+
+def choose_device(plugin: Plugin, name: str | None) -> tuple[Device, list[HalWarning]]:
+    """The named device; or else the first real one, with a warning for each better kind that cannot be used.
 
     Raises `ConfigError` for a name that no machine would have, and `UnavailableError` for one this lacks.
     """
     backend = plugin.backend
+
+    def will_do(device: Device) -> bool:
+        return device.status in ("ready", "run-only") and name in (None, device.name.lower())
+
     try:
-        found = _finish(plugin, TimedCall(plugin.devices))
+        found = _finish(plugin, TimedCall(functools.partial(plugin.devices, will_do)))
     except UnavailableError:
         if name is not None and backend.device_kinds:
             _check_spelling(plugin, name, [])
         raise
     if name is None:
-        real = [d for status in ("ready", "busy", "unavailable") for d in found if d.status == status]
+        real = [d for status in ("ready", "run-only", "busy", "unavailable") for d in found if d.status == status]
         if real:
-            return real[0]
+            return real[0], _passed_over(found[: found.index(real[0])], real[0])
         problem = f"the {backend.name} backend has no real device here"
     else:
         matches = [d for d in found if d.name.lower() == name or f"{d.name}:0".lower() == name]
         matches = matches or [d for d in found if d.name.lower().partition(":")[0] == name]
+        matches = matches or [d for d in found if d.status == "unavailable" and re.fullmatch(_numbered(d), name)]
         if matches:
-            return min(matches, key=lambda device: device.status != "ready")
+            return min(matches, key=lambda device: device.status != "ready"), []
         _check_spelling(plugin, name, found)
         problem = f"the {backend.name} backend has no device {name!r} here"
     usable = [device.name for device in found if device.status != "unavailable"]
@@ -70,6 +95,23 @@ def assert_usable(device: Device) -> None:
             backend=device.backend,
             stage="availability",
         )
+
+
+def _numbered(device: Device) -> str:
+    return re.escape(device.name.lower()) + ":[0-9]+"
+
+
+def _passed_over(better: list[Device], chosen: Device) -> list[HalWarning]:
+    kind = chosen.name.partition(":")[0]
+    return [
+        HalWarning(
+            f"the default device is {chosen.name}, since {device.name} is {device.status}: {device.reason}",
+            code="no-device",
+            help="; or ".join(filter(None, [device.help, f'name device="{chosen.name}"'])),
+        )
+        for device in better
+        if device.status in ("busy", "unavailable") and device.name.partition(":")[0] != kind
+    ]
 
 
 def _check_spelling(plugin: Plugin, name: str, found: list[Device]) -> None:

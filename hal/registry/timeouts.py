@@ -20,7 +20,7 @@ class TimedCall(Generic[T]):
     """Runs `work` on a daemon thread, which is abandoned if it hangs."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._seconds = _limit()
+        self._seconds = probe_seconds()
         self._deadline = time.monotonic() + self._seconds
         self._results: list[T] = []
         self._error: BaseException | None = None
@@ -46,7 +46,8 @@ class TimedCall(Generic[T]):
         return self._results[0]
 
 
-def _limit() -> float:
+def probe_seconds() -> float:
+    """How long `hal_devices` may take."""
     text = os.environ.get("HAL_PROBE_TIMEOUT") or str(DEFAULT_SECONDS)
     try:
         if 0 < float(text) < threading.TIMEOUT_MAX:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from hal import ConfigError
-from hal.plugin import Backend, Device, Executable, Finding, Request, Toolchain, hookimpl, host_cpu, installed
+from hal.plugin import Backend, Device, Executable, Finding, Request, Target, Toolchain, hookimpl, host_cpu, installed
 from hal_mhlo import availability
-from hal_mhlo.options import ROUTES, MhloOptions, device_of, routes_for
+from hal_mhlo.devices import listing
+from hal_mhlo.devices.targets import TARGETS
+from hal_mhlo.options import ROUTES, MhloOptions, routes_for
 
 __all__ = ["MhloOptions"]
 
@@ -22,7 +24,7 @@ def hal_backend() -> Backend:
         options=MhloOptions,
         precisions=("float32", "bfloat16", "float16"),
         mixed_precisions=("bfloat16",),
-        device_kinds=("cpu", "cuda", "rocm", "tpu"),
+        device_kinds=("cpu", *listing.ABSENT),
         ir_stages=("torch", "stablehlo", "mhlo", "linalg"),
         fallback=True,
         thread_safe=True,
@@ -30,42 +32,45 @@ def hal_backend() -> Backend:
 
 
 @hookimpl
-def hal_devices() -> list[Device]:
-    return availability.devices()
+def hal_devices() -> Iterator[Device]:
+    return listing.devices()
+
+
+@hookimpl
+def hal_targets() -> Sequence[Target]:
+    return TARGETS
 
 
 @hookimpl
 def hal_validate_config(request: Request) -> Iterator[Finding]:
-    options, device = request.options, request.config.device
+    options, machine = request.options, listing.machine_of(request)
     if (options.lowering, options.runtime) == ("linalg", "xla"):
         yield ConfigError(
             'lowering="linalg" cannot run on runtime="xla", which reads only StableHLO',
             code="invalid-value",
             help='use runtime="iree", or lowering="stablehlo"',
         )
-    elif device is not None and not routes_for(options, device):
+    elif not routes_for(request):
         yield ConfigError(
-            f'runtime="iree" runs on the CPU only, not on {device}',
+            f"{machine.name} is reached by {machine.runtimes[0]} alone, which the options rule out",
             code="invalid-value",
-            help='use device="cpu", or runtime="xla"',
+            help='remove the options runtime and lowering, or use device="cpu"',
         )
 
 
 @hookimpl
 def hal_assert_available(request: Request) -> None:
-    device = device_of(request)
-    if not routes_for(request.options, device):
-        raise ConfigError(
-            f'runtime="iree" runs on the CPU only, and the default device here is {device}',
-            code="invalid-value",
-            help='add device="cpu"',
-        )
-    availability.assert_any_runtime([ROUTES[name].runtime for name in routes_for(request.options, device)])
+    runtimes, machine = [ROUTES[name].runtime for name in routes_for(request)], listing.machine_of(request)
+    availability.assert_any_runtime(runtimes or machine.runtimes, compiling=True)
+    if machine.is_target and not availability.trouble("iree-compiler") and "iree" in runtimes:
+        from hal_mhlo.runtimes.iree_compiler import instruction_sets
+
+        instruction_sets(machine)
 
 
 @hookimpl
 def hal_routes(request: Request) -> list[str]:
-    return routes_for(request.options, device_of(request))
+    return routes_for(request)
 
 
 @hookimpl
@@ -100,8 +105,14 @@ def hal_anticipate(request: Request) -> Callable[[], None]:
 def hal_toolchain(request: Request) -> Toolchain:
     versions = installed("torch-mlir", "jaxlib", "iree-base-compiler", "iree-base-runtime")
     flags = {"XLA_FLAGS": os.environ["XLA_FLAGS"]} if os.environ.get("XLA_FLAGS") else {}
-    accelerator = request.device.description if request.device and request.device.name != "cpu" else None
-    return Toolchain({**versions, **flags}, accelerator or host_cpu())
+    machine = listing.machine_of(request)
+    if machine.is_target:
+        return Toolchain(installed("torch-mlir", "iree-base-compiler", "iree-base-runtime"), machine.name)
+    if machine.kind == "cpu":
+        return Toolchain({**versions, **flags}, host_cpu())
+    found = listing.found_as(machine.name)
+    drivers = {f"the driver for {each.machine.runtimes[0]}": each.driver for each in found}
+    return Toolchain({**versions, **flags, **drivers}, " ".join([machine.kind, *(f.description for f in found[:1])]))
 
 
 @hookimpl

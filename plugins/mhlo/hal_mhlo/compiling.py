@@ -3,42 +3,59 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
-from hal.plugin import Background, Request, Workspace, stage
+from hal.plugin import Background, Executable, Request, Workspace, stage
 from hal_mhlo import availability
+from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.executable import MhloExecutable
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.control import control
 from hal_mhlo.lowering.interpreter import lower_request
+from hal_mhlo.lowering.limits import demands
 from hal_mhlo.lowering.tracing import aten
-from hal_mhlo.options import device_of, route_of
+from hal_mhlo.options import route_of
+from hal_mhlo.runtimes.iree_compiler import instruction_sets
 from hal_mhlo.runtimes.runtime import runtime_class
 from hal_mhlo.runtimes.schedule import NO_CODE, Code, Schedule
+from hal_mhlo.shipping import NEEDS, Needs, Shipment, check_needs
 
 _BEGUN = "programs that were begun"
 _SEGMENT, _SELDOM_SEGMENT = 2**30, 2**24
 """The least that a segment reads, as each costs a call 0.1 to 1.2 ms; and the least in a program that runs seldom."""
 
 
-def compile_request(request: Request) -> MhloExecutable:
+class _Lowered(NamedTuple):
+    """The work in Python is done. `build` does the rest, nearly all of it in child processes."""
+
+    interface: Interface
+    build: Callable[[Workspace], Code]
+    needs: Needs | None
+
+
+def compile_request(request: Request) -> Executable:
     """Compile for the request's route, or finish what `begin_request` began."""
     if begun := request.shared.get(_BEGUN, {}).pop(_identity(request), None):
-        interface, background = begun
+        program, background = begun
         with stage(route_of(request).runtime):
             code = background.result()
     else:
-        interface, build = _lowered(request)
+        program = _lowered(request)
         with Workspace(request.timeout) as workspace:
-            code = build(workspace)
-    return _start(request, interface, code)
+            code = program.build(workspace)
+    if program.needs is not None:
+        return Shipment({**program.interface.to_files(), **code.to_files(), **program.needs.to_files()})
+    return _start(request, program.interface, code)
 
 
 def begin_request(request: Request) -> Callable[[], None]:
     """Lower it now, and have the native tools run beside whatever comes next. The result drops that work."""
-    interface, build = _lowered(request)
-    begun, background = request.shared.setdefault(_BEGUN, {}), Background("the compiler", request.timeout, build)
-    begun[_identity(request)] = interface, background
+    program = _lowered(request)
+    begun, background = (
+        request.shared.setdefault(_BEGUN, {}),
+        Background("the compiler", request.timeout, program.build),
+    )
+    begun[_identity(request)] = program, background
 
     def drop() -> None:
         begun.pop(_identity(request), None)
@@ -47,28 +64,40 @@ def begin_request(request: Request) -> Callable[[], None]:
     return drop
 
 
-def load_request(request: Request, files: Mapping[str, bytes]) -> MhloExecutable:
-    """Restore what `MhloExecutable.save` gave."""
-    availability.require(route_of(request).runtime)
-    interface = Interface.from_files(dict(files))
+def load_request(request: Request, files: Mapping[str, bytes]) -> Executable:
+    """Restore what `MhloExecutable.save` or `Shipment.save` gave."""
+    machine, runtime = machine_of(request), route_of(request).runtime
+    if machine.is_target:
+        return Shipment(files)
+    availability.require(runtime)
+    interface, code = Interface.from_files(dict(files)), Code.from_files(files)
+    if NEEDS in files:
+        check_needs(files, machine, runtime, request.timeout)
+    if NEEDS in files and runtime == "xla" and any(code.parts):
+        from hal_mhlo.runtimes.xla import compile_texts
+
+        with stage("xla"), Workspace(request.timeout) as workspace:
+            code = code._replace(parts=compile_texts(workspace, code.parts, machine.name))
     if interface.draws is None:
         interface.draws = lower_request(request)[1].draws
-    return _start(request, interface, Code.from_files(files))
+    return _start(request, interface, code)
 
 
 def _identity(request: Request) -> Any:
     return request.graph(), request.route
 
 
-def _lowered(request: Request) -> tuple[Interface, Callable[[Workspace], Code]]:
-    """The work in Python; and a function for the rest, which is nearly all in child processes."""
-    route = route_of(request)
-    availability.require(route.runtime)
+def _lowered(request: Request) -> _Lowered:
+    route, machine = route_of(request), machine_of(request)
+    availability.assert_any_runtime([route.runtime], compiling=True)
     from hal_mhlo.mlir import importing  # Loading a saved program does without torch-mlir.
 
     graph, interface = lower_request(request)
+    needs = None
+    if machine.is_target:
+        needs = Needs(machine.name, instruction_sets(machine) if route.runtime == "iree" else [], demands(graph))
     if not interface.returned():
-        return interface, lambda workspace: NO_CODE
+        return _Lowered(interface, lambda workspace: NO_CODE, needs)
     with stage("torch-mlir"):
         aliases = interface.positions(request.carried) if route.runtime == "xla" else {}
         least_bytes = _SELDOM_SEGMENT if request.runs_seldom else _SEGMENT
@@ -76,7 +105,7 @@ def _lowered(request: Request) -> tuple[Interface, Callable[[Workspace], Code]]:
     # linalg has no scatter and no control flow, so IREE lowers a program with those itself.
     beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
     dialect = route.lowering if route.runtime == "xla" or beyond_linalg else "linalg"
-    return interface, functools.partial(_native_code, request, texts, schedule, dialect)
+    return _Lowered(interface, functools.partial(_native_code, request, texts, schedule, dialect), needs)
 
 
 def _native_code(request: Request, texts: list[str], schedule: Schedule, dialect: str, workspace: Workspace) -> Code:
@@ -86,12 +115,12 @@ def _native_code(request: Request, texts: list[str], schedule: Schedule, dialect
     with stage("torch-mlir"):
         modules = [tools.lower(workspace, text, route.lowering, dialect) for text in texts]
     with stage(route.runtime):
-        return Code(runtime_class(route.runtime).build(workspace, modules, device_of(request)), schedule)
+        return Code(runtime_class(route.runtime).build(workspace, modules, machine_of(request)), schedule)
 
 
 def _start(request: Request, interface: Interface, code: Code) -> MhloExecutable:
     with stage("weights"):
         runtime = runtime_class(route_of(request).runtime)
         return MhloExecutable(
-            request, interface, runtime(code, device_of(request), interface.returned()) if any(code.parts) else None
+            request, interface, runtime(code, machine_of(request), interface.returned()) if any(code.parts) else None
         )

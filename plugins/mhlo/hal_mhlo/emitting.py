@@ -14,6 +14,7 @@ def emit(request: Request, stage: str) -> str:
     """It takes the weights as the model has them, so it includes the steps that hal does once, when it reads them."""
     from hal_mhlo.mlir import importing, tools
 
+    stage = "stablehlo" if stage == "mhlo" else stage
     lowering = "stablehlo" if stage == "stablehlo" else route_of(request).lowering
     graph, interface = lower_request(request, prepare=False)
     text = importing.import_graph(graph, lowering)

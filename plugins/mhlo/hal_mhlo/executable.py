@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hal import InputError
 from hal.plugin import Executable, IndexRangeError, Request
+from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.preparing import Recipe, follow
@@ -23,6 +24,8 @@ class _Handle(NamedTuple):
     buffer: Any
     like: Tensor
     """A meta tensor with the shape and dtype that the model sees."""
+    stays: bool
+    """Whether its tensor was on the runtime's GPU, and so comes back there."""
 
 
 class MhloExecutable(Executable):
@@ -32,6 +35,7 @@ class MhloExecutable(Executable):
         """`runtime` is None if every result is empty."""
         self._interface = interface
         self._runtime, self._place = runtime, (type(runtime), request.device)
+        self._on_cpu = machine_of(request).kind == "cpu"
         self._inputs, self._draws = interface.inputs, interface.draws or ()
         direct = all(result.numel() and machine_typed(result) is result for result in interface.results)
         ordinary = [index for index, tensor in enumerate(request.inputs or ()) if machine_typed(tensor) is tensor]
@@ -49,6 +53,8 @@ class MhloExecutable(Executable):
         if self._as_they_are and runtime is not None:
             return runtime.execute(self._resident, inputs)
         fresh = [inputs[index] for index in self._inputs] + [draw().contiguous() for draw in self._draws]
+        gpu = runtime and runtime.torch_device
+        stays = gpu is not None and any(each.stays if type(each) is _Handle else each.device == gpu for each in fresh)
         if runtime is None:
             results: list[Any] = []
         elif not self._handles:
@@ -57,24 +63,24 @@ class MhloExecutable(Executable):
             buffers = [each.buffer if type(each) is _Handle else runtime.upload(machine_typed(each)) for each in fresh]
             results = runtime.execute_buffers(self._resident + buffers)
             for place, like in self._downloads:
-                results[place] = runtime.download(results[place], like, last_use=True)
+                results[place] = runtime.download(results[place], like, last_use=True, stays=stays)
         if self._interface.checks:
             self._enforce(results.pop().tolist())
         computed, handles = iter(results), self._handles
         return [
-            _Handle(next(computed), like) if place in handles else _result(computed, like)
+            _Handle(next(computed), like, stays) if place in handles else _result(computed, like)
             for place, like in enumerate(self._interface.results)
         ]
 
     def put(self, tensor: Tensor) -> _Handle:
         assert self._runtime is not None
-        return _Handle(
-            self._runtime.upload_copy(machine_typed(tensor).contiguous()), torch.empty_like(tensor, device="meta")
-        )
+        buffer = self._runtime.upload_copy(machine_typed(tensor).contiguous())
+        return _Handle(buffer, torch.empty_like(tensor, device="meta"), tensor.device == self._runtime.torch_device)
 
     def get(self, handle: _Handle) -> Tensor:
         assert self._runtime is not None
-        return from_machine_type(self._runtime.download(handle.buffer, machine_typed(handle.like)), handle.like.dtype)
+        tensor = self._runtime.download(handle.buffer, machine_typed(handle.like), stays=handle.stays)
+        return from_machine_type(tensor, handle.like.dtype)
 
     def takes_handles_of(self, other: Executable) -> bool:
         return isinstance(other, MhloExecutable) and other._place == self._place
@@ -85,7 +91,7 @@ class MhloExecutable(Executable):
         return True
 
     def ir(self, request: Request, stage: str) -> str:
-        return emit(request, "stablehlo" if stage == "mhlo" else stage)
+        return emit(request, stage)
 
     def save(self) -> Mapping[str, bytes]:
         return {**self._interface.to_files(), **(self._runtime.code if self._runtime else NO_CODE).to_files()}
@@ -113,12 +119,13 @@ class MhloExecutable(Executable):
             )
 
         # Weak, so that what only one variant needs, such as a mask, goes when that variant does.
-        pool = request.shared.setdefault(type(runtime), WeakValueDictionary())
+        pool = request.shared.setdefault(self._place, WeakValueDictionary())
         key = repr(follow(recipe, identity, lambda op, args: hashlib.blake2b(f"{op}{args}".encode()).digest()))
         buffer = pool.get((key, request.lends_weights))
         if buffer is None:
             made = follow(recipe, tensor, lambda op, args: op(*args))
-            in_place = request.lends_weights and made.is_contiguous() and not made.data_ptr() % ALIGNMENT
+            is_aligned = made.is_contiguous() and not made.data_ptr() % ALIGNMENT
+            in_place = is_aligned and (request.lends_weights or not self._on_cpu)  # Uploading to a GPU copies.
             made = made if in_place else made.clone(memory_format=torch.contiguous_format)
             buffer = pool[key, request.lends_weights] = runtime.upload(made)
         return buffer

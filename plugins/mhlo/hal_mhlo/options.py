@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Optional
 from pydantic import Field
 
 from hal.plugin import Options, Request
+from hal_mhlo.devices.listing import machine_of
 
 
 class MhloOptions(Options):
@@ -24,7 +25,7 @@ class Route(NamedTuple):
     runtime: str
 
 
-# In the order in which they are tried.
+# For one runtime, in the order in which they are tried.
 ROUTES = {
     "stablehlo-xla": Route("stablehlo", "xla"),
     "stablehlo-iree": Route("stablehlo", "iree"),
@@ -32,22 +33,19 @@ ROUTES = {
 }
 
 
-def routes_for(options: MhloOptions, device: str) -> list[str]:
-    """The names of the routes that fit the options and the device."""
+def routes_for(request: Request) -> list[str]:
+    """The names of the routes that fit its options and its machine."""
+    options = request.options
     return [
         name
+        for runtime in machine_of(request).runtimes
         for name, route in ROUTES.items()
-        if options.runtime in (None, route.runtime)
+        if route.runtime == runtime
+        and options.runtime in (None, runtime)
         and options.lowering in (None, route.lowering)
-        and (route.runtime == "xla" or device.startswith("cpu"))
     ]
-
-
-def device_of(request: Request) -> str:
-    """The name of the request's device."""
-    return request.device.name if request.device else "cpu"
 
 
 def route_of(request: Request) -> Route:
     """The request's route, or else the first."""
-    return ROUTES[request.route or routes_for(request.options, device_of(request))[0]]
+    return ROUTES[request.route or routes_for(request)[0]]

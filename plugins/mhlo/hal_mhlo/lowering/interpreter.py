@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_map, tree_map_only
 from hal import CompileError
 from hal.graph import Graph, unsupported
 from hal.plugin import Request, stage, summarize
+from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.interface import Check, Interface
-from hal_mhlo.lowering import preparing, primitives, scalars
+from hal_mhlo.lowering import limits, preparing, primitives, scalars
 from hal_mhlo.lowering.dispatch import RULES, Dispatcher, on_cpu
 from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_constant, leaves
-from hal_mhlo.options import device_of, route_of
+from hal_mhlo.options import route_of
 from hal_mhlo.passes import optimize
 from hal_mhlo.rules import bounded, higher_order, randomness, strides
 from hal_mhlo.rules.bounded.tensors import Bounded, among, open_dims
@@ -46,13 +47,25 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
 
     Without `prepare`, the program takes the weights as they are.
     """
-    graph = request.graph()
-    is_cpu, bfloat16 = device_of(request) == "cpu", request.config.precision == "bfloat16"
-    target = Target(*route_of(request), is_cpu, bfloat16, request.options.winograd, request.lends_weights)
+    graph, machine = request.graph(), machine_of(request)
+    target = Target(
+        *route_of(request),
+        on_cpu=machine.kind == "cpu",
+        bfloat16=request.config.precision == "bfloat16",
+        winograd=request.options.winograd,
+        lent=request.lends_weights,
+        shaders=machine.runs_shaders,
+        has_float64="float64" not in machine.lacks,
+    )
     tracer = Tracer(Dispatcher(), target, expansions_for(target))
     tracer.sensitive = sensitive_nodes(graph.module.graph)
     with stage("lower"), tracer.active():
-        return _lower_graph(graph, tracer, prepare)
+        lowered, interface = _lower_graph(graph, tracer, prepare)
+    if refused := limits.refusals(lowered, machine) if prepare else {}:
+        if None in refused:
+            raise CompileError(f"a result cannot be passed through: {refused[None]}", help="use another device")
+        raise unsupported("mhlo", {node: refused[node] for node in graph.module.graph.nodes if node in refused})
+    return lowered, interface
 
 
 def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph, Interface]:
@@ -71,6 +84,7 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
     if any(isinstance(result, _Unknown) for result in results):
         raise CompileError("a result has a type that the mhlo backend lacks", help="return tensors of ordinary dtypes")
 
+    tracer.place = None
     outputs = [tracer.node_of(result) for result in results if result.numel()]
     if tracer.guards:
         flags = primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0)

@@ -59,6 +59,9 @@ class Target(NamedTuple):
     winograd: bool
     lent: bool = False
     """Whether weights are read where they lie, so that any other layout of them costs memory."""
+    shaders: bool = False
+    """Whether the code goes through SPIR-V."""
+    has_float64: bool = True
 
     @property
     def is_xla_cpu(self) -> bool:
@@ -192,6 +195,7 @@ class Tracer:
         if key not in self._known:
             node = self._known[key] = _typed(self.graph.call_function(op, _listed(arguments), kwargs), shape, dtype)
             node.meta["fixed"] = op in PREPARABLE and not kwargs and all(map(is_fixed_node, node.all_input_nodes))
+            node.meta["place"] = self.place
         return Value(self, self._known[key], shape, dtype)
 
     def node_of(self, tensor: Tensor) -> fx.Node:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Protocol, Sequence
 
+import torch
 from torch import Tensor
 
 from hal.plugin import Workspace
+from hal_mhlo.devices.machine import Machine
 from hal_mhlo.runtimes.schedule import Code
 
 ALIGNMENT = 64
@@ -17,27 +19,29 @@ class Runtime(Protocol):
     """One compiled program on one device."""
 
     code: Code
+    torch_device: torch.device | None
+    """That of the tensors which it takes and gives without passing through the host, if it is a GPU."""
 
-    def __init__(self, code: Code, device: str, results: Sequence[Tensor]) -> None: ...
+    def __init__(self, code: Code, machine: Machine, results: Sequence[Tensor]) -> None: ...
 
     @staticmethod
-    def build(workspace: Workspace, modules: Sequence[Any], device: str) -> list[bytes]:
+    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine) -> list[bytes]:
         """Compile parsed MLIR modules, which it may edit, to native code."""
 
     def upload(self, tensor: Tensor) -> Any:
-        """A buffer for a contiguous tensor. On the CPU it may use the tensor's memory, and keeps it alive."""
+        """A buffer for a contiguous tensor. It may use the tensor's memory, and keeps it alive."""
 
     def upload_copy(self, tensor: Tensor) -> Any:
         """One that programs may write to."""
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Run to the end on buffers and then tensors, and return results that nothing else refers to."""
+        """Run on buffers and then tensors. Nothing else refers to the results, which stay on a GPU if an input was."""
 
     def execute_buffers(self, buffers: list[Any]) -> list[Any]:
         """Run to the end, and leave the results on the device, in memory that no argument's tensor has."""
 
-    def download(self, buffer: Any, like: Tensor, last_use: bool = False) -> Tensor:
-        """A buffer on the host: a copy, unless this is its `last_use`. `like` has its shape and dtype."""
+    def download(self, buffer: Any, like: Tensor, last_use: bool = False, stays: bool = False) -> Tensor:
+        """A copy, unless this is the buffer's `last_use`; on the host, unless it `stays` on `torch_device`."""
 
 
 def runtime_class(name: str) -> type[Runtime]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import sys
 from typing import Any, Sequence
 
 import jax
@@ -16,8 +14,10 @@ from torch._C import _from_dlpack, _to_dlpack
 
 from hal import CompilerCrashError, HalError
 from hal.plugin import Workspace
+from hal_mhlo.devices.machine import Machine
 from hal_mhlo.mlir.crashes import name_pass
 from hal_mhlo.runtimes import xla_child
+from hal_mhlo.runtimes.runtime import ALIGNMENT
 from hal_mhlo.runtimes.schedule import Code
 
 _open_device = functools.lru_cache(maxsize=None)(xla_child.open_device)
@@ -28,27 +28,25 @@ _TRACE_PASSES = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "hlo_pass_pipeli
 class XlaRuntime:
     """Calls jaxlib's DLPack functions directly: jax's public ones cost four times as much per call."""
 
-    def __init__(self, code: Code, device: str, results: Sequence[Tensor]) -> None:
+    def __init__(self, code: Code, machine: Machine, results: Sequence[Tensor]) -> None:
         self.code = code
+        self.torch_device, self._on_cpu = machine.torch_device, machine.kind == "cpu"
         self._idle: list[tuple[list[Tensor], list[Any]]] = []
-        self._on_cpu = device == "cpu"
-        self._host, self._device = _open_device("cpu"), _open_device(device)
+        self._host, self._device = _open_device("cpu"), _open_device(machine.name)
         self.programs = [_Program(self._device, part) for part in code.parts]
         self._execute = code.schedule.joined([program.run for program in self.programs])
 
     @staticmethod
-    def build(workspace: Workspace, modules: Sequence[Any], device: str) -> list[bytes]:
-        """Compile StableHLO."""
+    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine) -> list[bytes]:
+        """Compile StableHLO. XLA compiles only where the device is, so for a target it stays text."""
         from hal_mhlo.mlir import patches
 
         for module in modules:
             patches.absorb_widening(module)
-            if device != "cpu":
+            if machine.kind != "cpu":
                 patches.keep_full_precision(module)
-        texts = list(map(str, modules))
-        if device.startswith("tpu"):  # Only one process at a time can open a TPU.
-            return [xla_child.compile_text(_open_device(device), text) for text in texts]
-        return _compile_in_child(workspace, texts, device)
+        texts = [str(module).encode() for module in modules]
+        return texts if machine.is_target else compile_texts(workspace, texts, machine.name)
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor."""
@@ -60,7 +58,8 @@ class XlaRuntime:
         """XLA writes in place only to memory of its own."""
         with jax.enable_x64(True):
             buffer = self._buffer(tensor)
-            return jax.device_put(buffer, may_alias=False).block_until_ready() if self._on_cpu else buffer
+            is_borrowed = self._on_cpu or tensor.device == self.torch_device
+            return jax.device_put(buffer, may_alias=False).block_until_ready() if is_borrowed else buffer
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end. Small inputs are copied into buffers that are kept, which is quicker than making new ones."""
@@ -83,22 +82,33 @@ class XlaRuntime:
         with jax.enable_x64(True):
             return [result.block_until_ready() for result in self._execute(buffers)]
 
-    def download(self, buffer: Any, like: Tensor, last_use: bool = False) -> Tensor:
+    def download(self, buffer: Any, like: Tensor, last_use: bool = False, stays: bool = False) -> Tensor:
         """A copy, if a later call may write to the buffer."""
         with jax.enable_x64(True):
-            tensor = _tensor(buffer if self._on_cpu else jax.device_put(buffer, self._host))
+            if stays:
+                return torch.from_dlpack(buffer if last_use else jax.device_put(buffer, may_alias=False))
+            tensor = _tensor(buffer if self._on_cpu else self._to_host(buffer))
         return tensor.clone() if self._on_cpu and not last_use else tensor
 
     def _execute_large(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         with jax.enable_x64(True):
             results = self._execute(resident + [self._buffer(tensor) for tensor in inputs])
-            return [*map(_tensor, results if self._on_cpu else jax.device_put(results, self._host))]
+            if any(tensor.device == self.torch_device for tensor in inputs):
+                return [*map(torch.from_dlpack, results)]  # PyTorch's stream waits for them, and the host does not.
+            return [*map(_tensor, results if self._on_cpu else map(self._to_host, results))]
 
     def _buffer(self, tensor: Tensor) -> Any:
         if 1 in tensor.shape:  # Such a dimension may have any stride, from which XLA would infer another layout.
             tensor = tensor.view(-1).view(tensor.shape)
+        if tensor.device == self.torch_device:
+            tensor = tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor.detach()
+            with torch.cuda.device_of(tensor):  # XLA's stream waits for PyTorch's current one on that device.
+                return jax.dlpack.from_dlpack(tensor, self._device)
         buffer = _jax.dlpack_managed_tensor_to_buffer(_to_dlpack(tensor.cpu()), self._host, None)
-        return buffer if self._on_cpu else jax.device_put(buffer, self._device).block_until_ready()
+        return buffer if self._on_cpu else jax.device_put(buffer, self._device, may_alias=False).block_until_ready()
+
+    def _to_host(self, buffer: Any) -> Any:
+        return jax.device_put(buffer, self._host, may_alias=False)
 
 
 class _Program:
@@ -124,19 +134,14 @@ def _tensor(buffer: Any) -> Tensor:
     return _from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
-def _compile_in_child(workspace: Workspace, texts: Sequence[str], device: str) -> list[bytes]:
+def compile_texts(workspace: Workspace, texts: Sequence[bytes], device: str) -> list[bytes]:
+    """In a child process; or in this one, if it holds a device that is open to one process at a time."""
     sources = [workspace.path / f"program-{number}.mlir" for number in range(len(texts))]
     for source, text in zip(sources, texts):
-        source.write_text(text)
-    # -P keeps the script's folder, whose modules are named like the SDKs, off the path.
-    command = [sys.executable, "-P", xla_child.__file__, device, *(source.name for source in sources)]
-    environment = {
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
-        "TF_CPP_MIN_LOG_LEVEL": "1",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+        source.write_bytes(text)
+    command, environment = xla_child.command("compile", device, *(source.name for source in sources))
     try:
-        workspace.run("XLA", command, environment)
+        printed = workspace.run("XLA", command, environment)
     except CompilerCrashError as crash:
         try:
             workspace.run("XLA", command, {**environment, **_TRACE_PASSES})
@@ -144,4 +149,6 @@ def _compile_in_child(workspace: Workspace, texts: Sequence[str], device: str) -
             for compiler_pass in re.findall(r"HLO pass ([\w-]+)$", getattr(again, "stderr", ""), re.M)[-1:]:
                 name_pass(crash, compiler_pass)
         raise
+    if xla_child.HELD in printed:
+        return [xla_child.compile_text(_open_device(device), text.decode()) for text in texts]
     return [source.with_suffix(".xla").read_bytes() for source in sources]

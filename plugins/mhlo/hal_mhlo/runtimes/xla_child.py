@@ -1,14 +1,60 @@
-"""Run as a script: compiles StableHLO with XLA, where a crash or a hang cannot harm the caller.
+"""Run as a script: lists XLA's devices or compiles StableHLO, where a crash or a hang cannot harm the caller.
 
-The parent imports `open_device` from here, so that both make the same client.
+The parent imports the rest from here, so that both make the same client.
 """
 
 from __future__ import annotations
 
+import json
+import logging
 import os
 import sys
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
+
+HELD = "another process holds the device"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+def command(*arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command line and the environment that run this script."""
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+    environment = {"PYTHONPATH": path, "TF_CPP_MIN_LOG_LEVEL": "1", _PREALLOCATE: "false"}
+    # -P keeps the script's folder, whose modules are named like the SDKs, off the path.
+    return [sys.executable, "-P", __file__, *arguments], environment
+
+
+def clients() -> dict[str, Any]:
+    """By platform. Unless the user says otherwise, a GPU's memory is taken as needed, and not 75% of it at once."""
+    from jax.extend.backend import backends
+
+    is_given = _PREALLOCATE in os.environ
+    os.environ.setdefault(_PREALLOCATE, "false")
+    try:
+        return {platform: client for platform, client in backends().items() if platform != "cpu"}
+    finally:
+        if not is_given:
+            del os.environ[_PREALLOCATE]
+
+
+def list_devices() -> dict[str, Any]:
+    """The accelerators, and the first fault of a plugin: jax only logs most of those."""
+    complaints, logger = BufferingHandler(sys.maxsize), logging.getLogger("jax._src.xla_bridge")
+    logger.addHandler(complaints)
+    try:
+        found = clients()
+    except RuntimeError as error:
+        return {"devices": [], "fault": str(error)}
+    finally:
+        logger.removeHandler(complaints)
+    devices = [
+        {"name": f"{platform}:{index}", "model": each.device_kind, "memory": _memory(each), "version": version}
+        for platform, client, version in ((name, client, client.platform_version) for name, client in found.items())
+        for index, each in enumerate(client.local_devices())
+    ]
+    faults = [repr(record.exc_info[1]) for record in complaints.buffer if record.exc_info]
+    return {"devices": devices, "fault": next(iter(faults), None)}
 
 
 def open_device(name: str) -> Any:
@@ -18,10 +64,8 @@ def open_device(name: str) -> Any:
 
         # A client of hal's own leaves the user's jax as it was. Synchronous, so that inputs are free on return.
         return xla_client.make_cpu_client(asynchronous=False).local_devices()[0]
-    import jax
-
     platform, _, index = name.partition(":")
-    return jax.local_devices(backend=platform)[int(index)]
+    return clients()[platform].local_devices()[int(index)]
 
 
 def compile_options(device: Any) -> Any:
@@ -31,6 +75,11 @@ def compile_options(device: Any) -> Any:
 
     options = xla_client.CompileOptions()
     options.device_assignment = xla_client.DeviceAssignment.create(numpy.array([[device.id]]))
+    if device.platform != "cpu":
+        from jax._src.lib import cuda_path  # Where pip has put ptxas and libdevice.
+
+        if cuda_path is not None:
+            options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = cuda_path
     return options
 
 
@@ -42,13 +91,21 @@ def compile_text(device: Any, text: str) -> bytes:
     return bytes(device.client.serialize_executable(executable))
 
 
-def main(name: str, *sources: str) -> None:
-    """Compile each file into one with the suffix .xla."""
-    device = open_device(name)
+def _memory(device: Any) -> int | None:
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def _compile(name: str, *sources: str) -> str:
+    """Each file into one with the suffix .xla."""
+    try:
+        device = open_device(name)
+    except (RuntimeError, LookupError):
+        return HELD
     for source in map(Path, sources):
         source.with_suffix(".xla").write_bytes(compile_text(device, source.read_text()))
-    os._exit(0)
+    return ""
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps(list_devices()) if sys.argv[1] == "list" else _compile(*sys.argv[2:]), flush=True)
+    os._exit(0)

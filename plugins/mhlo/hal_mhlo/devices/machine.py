@@ -1,0 +1,73 @@
+"""What code is made for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Workgroups(NamedTuple):
+    """A Vulkan device's limits. The defaults are the least that the standard allows."""
+
+    threads: int = 128
+    sizes: tuple[int, ...] = (128, 128, 64)
+    counts: tuple[int, ...] = (65535, 65535, 65535)
+    memory: int = 16384
+    subgroup: int | None = None
+    """Its size, if that is fixed and its threads can exchange values. Code for another size is silently wrong."""
+
+
+class Machine(NamedTuple):
+    """A device that is here, or a target that is not."""
+
+    name: str
+    kind: str
+    """That of the device: "cpu", "vulkan", "cuda", "rocm", "metal" or a PJRT plugin's platform."""
+    runtimes: tuple[str, ...]
+    """Those that reach it, best first."""
+    architecture: str = ""
+    """For IREE's compiler, as in "aarch64:cortex-a76", "sm_80" or "gfx942"."""
+    lacks: frozenset[str] = frozenset()
+    """The names of dtypes."""
+    largest_buffer: int | None = None
+    workgroups: Workgroups = Workgroups()
+    uri: str = ""
+    """By which IREE opens it."""
+    is_target: bool = False
+
+    @property
+    def runs_shaders(self) -> bool:
+        """Whether its code goes through SPIR-V."""
+        return self.kind in ("vulkan", "metal")
+
+    @property
+    def torch_device(self) -> torch.device | None:
+        """PyTorch's name for the same GPU, with which tensors are exchanged in place. It calls AMD's "cuda" too."""
+        import torch
+
+        if self.is_target or self.kind != ("rocm" if torch.version.hip else "cuda"):
+            return None
+        return torch.device("cuda", int(self.name.partition(":")[2]))
+
+
+HOST = Machine("cpu", "cpu", ("xla", "iree"), uri="local-task")
+
+
+class Found(NamedTuple):
+    """A device, as a probe saw it."""
+
+    machine: Machine
+    description: str
+    memory: int | None = None
+    driver: str = ""
+    """The versions that its compiled code depends on."""
+    is_software: bool = False
+
+
+class Probe(NamedTuple):
+    """What one look for devices gave. `fault` says what went wrong, where that is more than their absence."""
+
+    found: tuple[Found, ...] = ()
+    fault: str | None = None

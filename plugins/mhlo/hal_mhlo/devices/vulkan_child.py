@@ -1,0 +1,52 @@
+"""Run as a script: prints, as JSON, what IREE does not tell of each Vulkan device. A driver may crash it."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import sys
+from ctypes import byref, c_char, c_uint32, c_uint64, c_void_p
+
+_LOADER = {"darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
+_INSTANCE_CREATE_INFO = 1
+# Places among the 32-bit words of VkPhysicalDeviceFeatures and of VkPhysicalDeviceLimits.
+_FEATURES = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}
+_LIMITS = {"buffer": slice(7, 8), "memory": slice(54, 55), "counts": slice(55, 58), "threads": slice(58, 59)}
+_LIMITS["sizes"] = slice(59, 62)
+
+
+class _Properties(ctypes.Structure):
+    """VkPhysicalDeviceProperties, with room to spare."""
+
+    _fields_ = (
+        ("versions_and_ids", c_uint32 * 5),
+        ("name", c_char * 256),
+        ("cache_uuid", c_char * 16),
+        ("padding", c_uint32),
+        ("limits", c_uint32 * 256),
+    )
+
+
+def main() -> None:
+    """The devices come in the loader's order, as IREE's do."""
+    vulkan, instance, count = ctypes.CDLL(_LOADER), c_void_p(), c_uint32(64)
+    if status := vulkan.vkCreateInstance((c_uint64 * 8)(_INSTANCE_CREATE_INFO), None, byref(instance)):
+        sys.exit(f"vkCreateInstance gave {status}")
+    handles, devices = (c_void_p * count.value)(), []
+    vulkan.vkEnumeratePhysicalDevices(instance, byref(count), handles)
+    for handle in map(c_void_p, handles[: count.value]):
+        properties, features = _Properties(), (c_uint32 * 55)()
+        vulkan.vkGetPhysicalDeviceProperties(handle, byref(properties))
+        vulkan.vkGetPhysicalDeviceFeatures(handle, features)
+        devices.append(
+            {
+                "name": properties.name.decode(errors="replace"),
+                "features": [name for name, place in _FEATURES.items() if features[place]],
+                **{name: properties.limits[place] for name, place in _LIMITS.items()},
+            }
+        )
+    print(json.dumps(devices))
+
+
+if __name__ == "__main__":
+    main()

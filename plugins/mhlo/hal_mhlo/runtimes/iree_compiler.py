@@ -1,0 +1,124 @@
+"""linalg or StableHLO, compiled to a machine's own code by IREE."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import Any
+
+from hal import CompileError, ConfigError
+from hal.plugin import Workspace
+from hal_mhlo.devices.machine import Machine
+from hal_mhlo.mlir.crashes import run_mlir_tool
+
+_CONTROL = ("stablehlo.while", "stablehlo.if", "scf.while", "scf.if")
+# IREE moves allocations past the structured loops that use them, and then rejects its own program.
+_AS_JUMPS = "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))"
+_LEAST_CPUS = {"aarch64": "generic", "riscv64": "generic-rv64", "x86_64": "x86-64"}
+_PTX = (60, 70, 75, 80, 86)
+"""IREE knows only some compute capabilities. NVIDIA's driver compiles their PTX for any later GPU."""
+_COMPUTE = {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
+_COMPUTE |= {"int64": "int64", "int32": "int32", "int16": "int16", "int8": "int8"}
+_STORAGE = {"b64": "int32", "b32": "int32", "b16": "int16", "b8": "int8"}
+_ANY_SUBGROUP = 64
+"""Where subgroups exchange nothing, their size only guides that of the workgroups."""
+_TRIAL = """func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
+    %y = arith.mulf %x, %x : tensor<8xf32>
+    return %y : tensor<8xf32>
+}"""
+_TRIAL_SECONDS = 60
+
+
+def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes:
+    """It edits the module."""
+    from hal_mhlo.mlir import patches
+
+    patches.narrow_scatter_indices(module)
+    patches.store_gathered_tables(module)
+    (workspace.path / "program.mlir").write_text(str(module))
+    (main,) = patches.operations(module, "func.func")
+    names = {each.operation.name for each in main.regions[0].blocks[0]}
+    dialect = "stablehlo" if any(name.startswith("stablehlo.") for name in names) else "none"
+    dialect = "tm_tensor" if patches.operations(module, "tm_tensor.scatter") else dialect
+    command = [*_command(machine), "-o", "program.vmfb", f"--iree-input-type={dialect}"]
+    run_mlir_tool(workspace, "iree-compile", command + [_AS_JUMPS] * bool(names.intersection(_CONTROL)))
+    return (workspace.path / "program.vmfb").read_bytes()
+
+
+@functools.lru_cache(maxsize=None)
+def instruction_sets(target: Machine) -> list[str]:
+    """Those that code for a target's CPU may use. Raises for a name that IREE does not know, which LLVM would ignore."""
+    with Workspace(_TRIAL_SECONDS) as workspace:
+        (workspace.path / "program.mlir").write_text(_TRIAL)
+        try:
+            text = workspace.run("iree-compile", [*_command(target), "--compile-to=executable-targets"])
+        except CompileError as error:
+            if error.code != "compiler-failed":
+                raise
+            text = ""
+    features = re.search(r'cpu_features = "(.*?)"', text)
+    names = [name for name in re.findall(r"\+([^,]+)", features[1] if features else "") if "reserve" not in name]
+    cpu = target.architecture.partition(":")[2]
+    if not text or (cpu and not names and "generic" not in cpu):
+        help = "use LLVM's name for a processor that IREE supports; `hal devices --targets` has examples"
+        raise ConfigError(f"IREE has no target {target.name!r}", code="unknown-target", help=help, stage="config")
+    return names
+
+
+def _command(machine: Machine) -> list[str]:
+    import iree.compiler.version
+
+    tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
+    return [tool, "program.mlir", "--iree-input-demote-f64-to-f32=false", *_machine_flags(machine)]
+
+
+def _machine_flags(machine: Machine) -> list[str]:
+    if machine.kind == "cuda":
+        capability = int(machine.architecture.removeprefix("sm_"))
+        known = max((each for each in _PTX if each <= capability), default=capability)
+        return ["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{known}"]
+    if machine.kind == "rocm":
+        return ["--iree-hal-target-device=hip", f"--iree-rocm-target={machine.architecture}"]
+    if machine.kind == "metal":  # As source, since only a Mac has the tools for more.
+        return ["--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false"]
+    if machine.kind == "vulkan":
+        return [f"--iree-hal-target-device={_vulkan_device(machine)}"]
+    return [
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        "--iree-llvmcpu-stack-allocation-limit=1048576",  # Reductions in transformers need more than the default.
+        *_cpu_flags(machine),
+    ]
+
+
+def _cpu_flags(machine: Machine) -> list[str]:
+    if not machine.is_target:
+        return ["--iree-llvmcpu-target-cpu=host"]
+    family, _, cpu = machine.architecture.partition(":")
+    flags = [f"--iree-llvmcpu-target-triple={family}-unknown-linux-gnu"]
+    flags.append(f"--iree-llvmcpu-target-cpu={cpu or _LEAST_CPUS[family]}")
+    if family == "riscv64":
+        flags += ["--iree-llvmcpu-target-abi=lp64d", "--iree-llvmcpu-target-cpu-features=+m,+a,+f,+d,+c"]
+    return flags
+
+
+def _vulkan_device(machine: Machine) -> str:
+    """The device's own features and limits. A vendor's target would assume those of other hardware."""
+    limits = machine.workgroups
+    compute, storage = (
+        "|".join(name for name, dtype in table.items() if dtype not in machine.lacks) for table in (_COMPUTE, _STORAGE)
+    )
+    processor = (
+        f"compute = {compute}, storage = {storage}, subgroup = {'shuffle|arithmetic' if limits.subgroup else 'none'},"
+        f" subgroup_size_choices = [{limits.subgroup or _ANY_SUBGROUP}], max_workgroup_sizes = {_int32(limits.sizes)},"
+        f" max_thread_count_per_workgroup = {limits.threads}, max_workgroup_memory_bytes = {limits.memory},"
+        f" max_workgroup_counts = {_int32(limits.counts)}"
+    )
+    target = f'#iree_gpu.target<arch = "", features = "spirv:v1.6,cap:Shader", wgp = <{processor}>>'
+    code = f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {target}}}>'
+    return f'#hal.device.target<"vulkan", [{code}]>'
+
+
+def _int32(values: tuple[int, ...]) -> list[int]:
+    return [min(value, 2**31 - 1) for value in values]
