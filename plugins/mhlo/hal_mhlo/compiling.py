@@ -104,7 +104,8 @@ def _lowered(request: Request) -> _Lowered:
         texts, schedule = importing.import_segments(graph, route.lowering, aliases, least_bytes)
     # linalg has no scatter and no control flow, so IREE lowers a program with those itself.
     beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
-    dialect = route.lowering if route.runtime == "xla" or beyond_linalg else "linalg"
+    # torch-mlir would make a branch of each concatenation, which Mesa's shader compiler gets wrong.
+    dialect = route.lowering if route.runtime == "xla" or beyond_linalg or machine.runs_shaders else "linalg"
     return _Lowered(interface, functools.partial(_native_code, request, texts, schedule, dialect), needs)
 
 

@@ -41,8 +41,12 @@ def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes
     names = {each.operation.name for each in main.regions[0].blocks[0]}
     dialect = "stablehlo" if any(name.startswith("stablehlo.") for name in names) else "none"
     dialect = "tm_tensor" if patches.operations(module, "tm_tensor.scatter") else dialect
-    command = [*_command(machine), "-o", "program.vmfb", f"--iree-input-type={dialect}"]
-    run_mlir_tool(workspace, "iree-compile", command + [_AS_JUMPS] * bool(names.intersection(_CONTROL)))
+    command = [*_command(machine), f"--iree-input-type={dialect}", *[_AS_JUMPS] * bool(names.intersection(_CONTROL))]
+    if machine.kind == "vulkan":
+        text = run_mlir_tool(workspace, "iree-compile", [*command, "--compile-to=executable-targets"])
+        (workspace.path / "program.mlir").write_text(_with_ieee_arithmetic(text, machine))
+        command = [*_command(machine), "--compile-from=executable-targets"]
+    run_mlir_tool(workspace, "iree-compile", [*command, "-o", "program.vmfb"])
     return (workspace.path / "program.vmfb").read_bytes()
 
 
@@ -64,6 +68,20 @@ def instruction_sets(target: Machine) -> list[str]:
         help = "use LLVM's name for a processor that IREE supports; `hal devices --targets` has examples"
         raise ConfigError(f"IREE has no target {target.name!r}", code="unknown-target", help=help, stage="config")
     return names
+
+
+def _with_ieee_arithmetic(shaders: str, machine: Machine) -> str:
+    """IREE has no flag for it. A Vulkan driver may otherwise reorder sums, and take x - x and x * 0 to be 0."""
+    widths = [32] if "float64" in machine.lacks else [32, 64]
+    modes = "".join(rf'\1 "SignedZeroInfNanPreserve", {width}\n' for width in widths)
+    shaders = re.sub(r'(spirv\.ExecutionMode @\S+) "LocalSize"', modes + r"\g<0>", shaders)
+    shaders = re.sub(r"(spirv\.module .*?<v1\.\d, \[)(.*?\], \[)(\]?)", _with_float_controls, shaders)
+    return re.sub(r"= spirv\.F(Add|Sub|Mul|Div) %\S+ %\S+", r"\g<0> {no_contraction}", shaders)
+
+
+def _with_float_controls(header: re.Match[str]) -> str:
+    """A module's header lists its capabilities, and then its extensions."""
+    return f"{header[1]}SignedZeroInfNanPreserve, {header[2]}SPV_KHR_float_controls{header[3] or ', '}"
 
 
 def _command(machine: Machine) -> list[str]:

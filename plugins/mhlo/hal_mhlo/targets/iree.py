@@ -50,7 +50,7 @@ def flip_by_index(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
-@expands(aten.convolution.default, is_iree)
+@expands(aten.convolution.default, lambda target: is_iree(target) and not target.shaders)
 def convolve_without_leftovers(x: Tensor, kernel: Tensor, *settings: Any) -> Tensor:
     """Where one window is all that fits along a dimension, IREE needs it to fit exactly."""
     _, stride, padding, dilation, _, _, groups = settings

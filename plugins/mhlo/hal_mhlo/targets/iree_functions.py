@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.primitives import convert, elementwise, guard
-from hal_mhlo.lowering.tracing import Unsupported, aten
+from hal_mhlo.lowering.tracing import Tracer, Unsupported, aten
 from hal_mhlo.rules.functions.transcendentals import polynomial
 from hal_mhlo.targets.expansions import expands
 from hal_mhlo.targets.iree import is_iree
 
 # Three parts of pi/2, the first two short enough that their products with a whole number are exact.
 _HALF_PI = (1.570796012878418, 3.139164164167596e-07, 6.223372171896613e-14)
-_LARGEST_ANGLE = 2.0**31
+# The same for float32, in which the whole numbers have 11 bits.
+_SHORT_HALF_PI = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.5633440682570896e-12)
 
 
 def _in_float64(op: Any, function: Callable[[Tensor], Tensor]) -> None:
@@ -48,17 +49,32 @@ for _op in (aten.asin, aten.acos, aten.atan, aten.erf):
     _in_float64(_op.default, _lacking)
 
 
-def _sine(x: Tensor, quarter_turns: int) -> Tensor:
-    """sin(x + quarter_turns * pi/2), by Taylor series in float64."""
-    guard(~(x.abs() > _LARGEST_ANGLE) | x.isinf(), "an angle past 2**31 is too large for the iree runtime")
-    angle = x.double()
+def _reduced(angle: Tensor) -> tuple[Tensor, Tensor]:
+    """What is left of the angle, and the quarter turns that were taken from it."""
     turns = (angle * (2 / math.pi)).round()
     for part in _HALF_PI:
         angle = angle - turns * part
+    return angle, turns
+
+
+def _reduced_in_float32(angle: Tensor) -> tuple[Tensor, Tensor]:
+    turns = (angle * (2 / math.pi)).round()
+    many = (turns / 2048).round() * 2048
+    for part in _SHORT_HALF_PI:
+        angle = angle - many * part - (turns - many) * part
+    return angle, turns
+
+
+def _sine(x: Tensor, quarter_turns: int) -> Tensor:
+    """sin(x + quarter_turns * pi/2), by Taylor series."""
+    has_float64 = Tracer.current().target.has_float64
+    bits = 31 if has_float64 else 22
+    guard(~(x.abs() > 2.0**bits) | x.isinf(), f"an angle past 2**{bits} is too large for the iree runtime")
+    angle, turns = _reduced(x.double()) if has_float64 else _reduced_in_float32(x)
     terms = range(8 if x.dtype == torch.float64 else 5, -1, -1)
     sine = angle * polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     cosine = polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n) for n in terms])
-    quadrant = torch.where(turns.abs() <= _LARGEST_ANGLE, turns, 0).int() + quarter_turns
+    quadrant = torch.where(turns.abs() <= 2.0**31, turns, 0).int() + quarter_turns
     result = torch.where(quadrant & 1 == 0, sine, cosine)
     return torch.where(quadrant & 2 == 0, result, -result)
 
@@ -77,7 +93,9 @@ def angle_of(y: Tensor, x: Tensor) -> Tensor:
 
 @expands(aten.pow.Tensor_Tensor, is_iree)
 def power_by_logarithm(base: Tensor, exponent: Tensor) -> Tensor:
-    dtype, base, exponent = base.dtype, base.double(), exponent.double()
+    dtype, tracer = base.dtype, Tracer.current()
+    if tracer.target.has_float64 or tracer.place in tracer.sensitive:  # In float32, 2**3 may be 7.9999995.
+        base, exponent = base.double(), exponent.double()
     size = (exponent * base.abs().log()).exp()
     size = torch.where((exponent == 0) | (base == 1) | ((base == -1) & exponent.isinf()), 1, size)
     whole = exponent.floor() == exponent
