@@ -13,6 +13,7 @@ from hal.stages import stage
 from hal.store.cache import cache_folder
 from hal.toolchain.background import Background
 from hal.toolchain.host import host_cpu, installed
+from hal.toolchain.precision import without_tf32
 from hal.toolchain.workspace import Workspace
 
 __all__ = [
@@ -45,4 +46,5 @@ __all__ = [
     "suggest",
     "summarize",
     "unregister",
+    "without_tf32",
 ]

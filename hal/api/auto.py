@@ -164,6 +164,9 @@ def check_auto(config: Config) -> None:
     """Raise for a config that cannot go with "auto", whose `options` are tables by backend."""
     if config.training or config.optimizer is not None:
         raise ConfigError('backend="auto" cannot train', code="not-supported", help="name a backend", stage="config")
+    if config.target is not None:
+        message = 'backend="auto" times what runs here, so it cannot compile for a target'
+        raise ConfigError(message, code="not-supported", help="name a backend", stage="config")
     backends = registry().backends
     for name, options in config.options.items():
         if name not in backends or not isinstance(options, Mapping):

@@ -36,8 +36,8 @@ def compile_whole(model: nn.Module, config: Config) -> Whole:
 
 
 def may_run_in_parts(model: nn.Module, config: Config) -> bool:
-    """Parts need the model's Python code, and are for inference."""
-    return config.fallback and not config.training and not isinstance(model, SavedModel)
+    """Parts need the model's Python code, which no artifact for a target holds; and they are for inference."""
+    return config.fallback and not (config.training or config.target) and not isinstance(model, SavedModel)
 
 
 def check_buckets(config: Config, refusal: HalError) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from hal.api.auto import Chooser
 from hal.api.falling_back import Fallback, Whole
+from hal.compiler.cross_compiling import graphs_in_pytorch
 from hal.compiler.refusals import as_refusal
 from hal.decoding.cache import KeyValueCache
 from hal.decoding.sizes import Sizes
@@ -80,4 +81,5 @@ def prepare_generation(compiled: nn.Module, processor: Any = None) -> None:
     model: Any = compiled
     for prompt in prompts_for(model.original, processor):
         _, arguments = example_arguments(prompt, model.original, 1)
-        model.generate(**arguments, max_new_tokens=2, do_sample=False, num_return_sequences=1)
+        with graphs_in_pytorch():
+            model.generate(**arguments, max_new_tokens=2, do_sample=False, num_return_sequences=1)

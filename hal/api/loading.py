@@ -6,18 +6,20 @@ import logging
 from typing import Any, Mapping
 
 from hal.api.configuring import resolve_config
-from hal.compiler.selection import Selection, select
+from hal.api.precompiling import precompile
+from hal.compiler.selection import select
 from hal.config.schema import Config
-from hal.errors import ArtifactError, HalWarning
+from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.model.isolation import isolated
 from hal.model.saved import read_source
 from hal.runtime.program import Program
 from hal.runtime.variants import Variants
 from hal.stages import stage, timed
-from hal.store.artifact import Artifact
+from hal.store.artifact import Artifact, unpickled
 from hal.store.folder import reading
 from hal.store.layouts import decode_call
 from hal.store.manifest import Bundle, Manifest
+from hal.store.placement import on_cpu
 
 log = logging.getLogger("hal")
 
@@ -37,9 +39,13 @@ def program_from(
             help="pass trust=True (--trust) if you trust its source",
         )
     with timed() as times, stage("load"), isolated(), reading(name):
-        artifact = Artifact(bundle, plain)
-        model, optimizer = artifact.model(bundle)
+        model, optimizer = unpickled(bundle)
+        artifact = Artifact(bundle if model is not None else on_cpu(bundle), plain)
+        model = artifact.model(bundle) if model is None else model
     fields = {key: value for key, value in manifest.config.items() if not stranger or key in _STRANGER_MAY_SET}
+    fields.pop("target", None)  # It has arrived.
+    if overrides.get("target"):
+        fields.pop("device", None)
     made_for = manifest.config.get("backend")
     moved = stranger and "backend" not in overrides and made_for != Config().backend
     saved = resolve_config(fields, {"source": name, "optimizer": optimizer, **({"fallback": True} if moved else {})})
@@ -54,30 +60,57 @@ def program_from(
         if moved:
             message = f"the artifact was made for {made_for!r:.40}, and with native=False it runs on {config.backend}"
             variants.notify([HalWarning(message, code="untrusted", help="name the backend that you want")])
-        variants.start()
-        if native and _fits(variants, selection, saved, manifest):
-            variants.adopt(artifact)
-            for each in list(artifact.variants.values())[-variants.limit :]:
-                with reading(name):
-                    call = decode_call(each.record, record.state)
-                    if variants.table.source.live and each.rung is None:  # Signatures once held more defaults.
-                        call = variants.table.source.binder.rebind(call, *call.copied().arguments())
-                if each.native:
-                    variants.restore(call, each)
+        missing = _start(variants)
+        variants.misfit = _misfit(variants, saved, manifest) if native else "native=False is set"
+        if variants.misfit is None:
+            _restore(variants, artifact, name)
             variants.report.times = {**variants.report.times, **times}
+        elif native:
+            log.info("the artifact's native code does not fit, so it is rebuilt: %s", variants.misfit)
+        if missing is not None and (variants.misfit or not variants.table.variants):
+            missing.notes.append(f"the artifact has to be compiled here: {variants.misfit or 'it has no native code'}")
+            raise missing
 
     program.change(start)
+    if selection.config.target:
+        precompile(program, {}, None)
     return program
 
 
-def _fits(variants: Variants, selection: Selection, saved: Config, manifest: Manifest) -> bool:
+def _start(variants: Variants) -> UnavailableError | None:
+    """The error for a compiler that is not installed, which native code can do without."""
+    try:
+        variants.start()
+    except UnavailableError as error:
+        device = variants.selection.device
+        if error.code not in ("sdk-missing", "sdk-broken") or device is None or device.status == "unavailable":
+            raise
+        return error
+    return None
+
+
+def _restore(variants: Variants, artifact: Artifact, name: str) -> None:
+    variants.adopt(artifact)
+    for each in list(artifact.variants.values())[-variants.limit :]:
+        with reading(name):
+            call = decode_call(each.record, artifact.manifest.model.state)
+            if variants.table.source.live and each.rung is None:  # Signatures once held more defaults.
+                call = variants.table.source.binder.rebind(call, *call.copied().arguments())
+        variants.restore(call, each)
+
+
+def _misfit(variants: Variants, saved: Config, manifest: Manifest) -> str | None:
+    """Why the native code is not for these tools, this hardware or this config."""
+    selection = variants.selection
     with isolated():
         toolchain = selection.plugin.toolchain(selection.request(variants.table.source))
     now = {**toolchain.versions, "the target": toolchain.target}
     then = {**manifest.versions, "the target": manifest.target}
+    if manifest.config.get("target") and selection.device:
+        # The backend judges the hardware as it loads, and no other machine has the very same build of torch.
+        now = {tool: now[tool] for tool in now.keys() & manifest.versions.keys() - {"torch"}}
+        now["the device"], then["the device"] = selection.device.name.partition(":")[0], str(saved.device)
     changes = [f"{name} is {now[name]}, not {then.get(name)}" for name in now if now[name] != then.get(name)]
-    settings = ("backend", "options", "precision", "route")
+    settings = ("backend", "options", "precision", "route", "target")
     changes += [f"{name} is changed" for name in settings if getattr(selection.config, name) != getattr(saved, name)]
-    if changes:
-        log.info("the artifact's native code does not fit, so it is rebuilt: %s", "; ".join(changes))
-    return not changes
+    return "; ".join(changes) or None

@@ -9,6 +9,7 @@ from typing import Any, Iterable, Iterator
 import cloudpickle
 from torch import nn
 
+from hal.compiler.arrival import NO_INPUT, make_check
 from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Variant
@@ -20,6 +21,7 @@ from hal.model.entries import DECODE
 from hal.model.isolation import isolated
 from hal.model.saved import SavedModel
 from hal.model.source import Source
+from hal.registry.discovery import choose_target
 from hal.runtime.variants import Variants
 from hal.sizes.ladder import Ladder
 from hal.store.artifact import Artifact
@@ -78,6 +80,8 @@ def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bu
         for variant in compiled:
             with _left_out_if(with_model and bool(pickled)):
                 record = _record(selection, source, variant, bool(pickled), files, table)
+                if selection.config.target and selection.config.verify:
+                    record = _with_check(record, variants, variant, f".check.{len(records)}", table)
                 rung = (
                     encode_rung(variant.rung, list(ladders)) if variant.rung and variant.key is variant.rung else None
                 )
@@ -85,7 +89,9 @@ def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bu
         toolchain = selection.plugin.toolchain(selection.request(source))
     for key, saved in earlier.variants.items() if earlier else ():
         if key not in records and saved.rung is None:
-            records[key] = saved.record.model_copy(update={"native": {}, **_graph(saved.graph, files, table)})
+            records[key] = saved.record.model_copy(
+                update={"native": {}, "check": None, **_graph(saved.graph, files, table)}
+            )
     manifest = Manifest(
         config=_config(selection),
         versions=dict(toolchain.versions),
@@ -209,6 +215,16 @@ def _record(
     )
 
 
+def _with_check(
+    record: VariantRecord, variants: Variants, variant: Variant, name: str, table: TensorTable
+) -> VariantRecord:
+    check = make_check(variants.selection.serving(variant.call), variants.table.source, variant)
+    if check is not None:
+        return record.model_copy(update={"check": check.record(name, table)})
+    variants.notify([HalWarning(NO_INPUT, code="unverified", help="compare its results with eager's on the target")])
+    return record.model_copy(update={"report": {**record.report, "reason": NO_INPUT}})
+
+
 def _graph(graph: Any, files: dict[str, bytes], table: TensorTable) -> dict[str, Any]:
     if graph is None:
         return {}
@@ -222,5 +238,7 @@ def _config(selection: Selection) -> dict[str, Any]:
     config, device = selection.config.model_dump(exclude=_NOT_SAVED, exclude_defaults=True), selection.device
     real = device is not None and device.status != "compile-only"
     config.update(backend=selection.plugin.backend.name, device=device.name if device and real else None)
+    if selection.config.target is not None:
+        config["device"] = choose_target(selection.plugin, selection.config.target).device
     assert selection.options is not None
     return {**config, "options": selection.options.model_dump(mode="json", exclude_unset=True)}

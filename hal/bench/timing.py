@@ -9,6 +9,7 @@ import torch
 
 K = TypeVar("K", bound=Hashable)
 
+_HAS_MPS = torch.backends.mps.is_available()
 _WARM_UP_CALLS = 2
 _BURST_SECONDS = 0.1
 _MAX_BURST_CALLS = 500
@@ -37,9 +38,18 @@ def interleaved(engines: Mapping[K, Callable[[], object]], rounds: int) -> dict[
 def _timed(run: Callable[[], object]) -> float:
     started = time.perf_counter()
     run()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    _wait_for_devices()
     return time.perf_counter() - started
+
+
+def _wait_for_devices() -> None:
+    """Every one that holds tensors. Waiting for any other would start it."""
+    for kind in (getattr(torch, name) for name in ("cuda", "xpu") if hasattr(torch, name)):
+        for index in range(kind.device_count()) if kind.is_initialized() else ():
+            if kind.memory_reserved(index):
+                kind.synchronize(index)
+    if _HAS_MPS:
+        torch.mps.synchronize()
 
 
 def _wait_for_quiet() -> None:

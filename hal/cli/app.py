@@ -25,6 +25,8 @@ MODEL = typer.Argument(
 )
 BACKEND = typer.Option(None, "--backend", "-b", help="A backend from `hal devices`, or auto. The default is mhlo.")
 DEVICE = typer.Option(None, "--device", "-d", help="A device from `hal devices`. The default is the first real one.")
+TARGET = typer.Option(None, "--target", help="Compile for another machine, from `hal devices --targets`.")
+TARGETS = typer.Option(False, "--targets", help="List what --target takes instead.")
 ROUTE = typer.Option(None, "--route", help="One of the backend's routes. The default is the first that verifies.")
 CONFIG = typer.Option(None, "--config", "-c", metavar="FILE", help="A TOML, JSON or YAML config. Flags override it.")
 INPUT = typer.Option(
@@ -67,10 +69,13 @@ def _options(
 
 
 @app.command()
-def devices(json: bool = JSON, debug: bool = DEBUG) -> None:
+def devices(targets: bool = TARGETS, json: bool = JSON, debug: bool = DEBUG) -> None:
     """List each backend's devices, and why any cannot be used."""
     with Terminal(json, debug) as terminal:
-        terminal.show_devices(hal.devices())
+        if targets:
+            terminal.show_targets(hal.targets())
+        else:
+            terminal.show_devices(hal.devices())
 
 
 @app.command()
@@ -78,6 +83,7 @@ def compile(
     model: str = MODEL,
     backend: Optional[str] = BACKEND,
     device: Optional[str] = DEVICE,
+    target: Optional[str] = TARGET,
     route: Optional[str] = ROUTE,
     config: Optional[str] = CONFIG,
     inputs: Optional[List[str]] = INPUT,
@@ -99,9 +105,9 @@ def compile(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
-        fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout, debug=debug or None)
-        job = Job(model, config, inputs, settings, trust, fields)
+        fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
+        fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
+        job = Job(model, config, inputs, settings, trust, {**fields, "debug": debug or None})
         terminal.show_compiled(*job.compile(emit, output, up_to or [], generate), output)
 
 
@@ -110,6 +116,7 @@ def check(
     model: str = MODEL,
     backend: Optional[str] = BACKEND,
     device: Optional[str] = DEVICE,
+    target: Optional[str] = TARGET,
     route: Optional[str] = ROUTE,
     config: Optional[str] = CONFIG,
     inputs: Optional[List[str]] = INPUT,
@@ -127,8 +134,8 @@ def check(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
-        fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
+        fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
+        fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
         terminal.show_check(Job(model, config, inputs, settings, trust, fields).check())
 
 

@@ -31,6 +31,7 @@ from hal.errors import ConfigError, HalError, InputError, ModelLoadError
 from hal.huggingface.generating import generates
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
+from hal.registry.discovery import choose_target
 from hal.store.folder import check_destination, is_artifact
 
 log = logging.getLogger("hal")
@@ -160,8 +161,9 @@ def run_artifact(
 
 def _generation_dtype(config: Config) -> torch.dtype | None:
     """Most checkpoints are stored in 16 bits, which CPUs are slow at, and float32 holds exactly."""
-    device = None if config.backend == AUTO else select(config).device
-    is_cpu = device is None or device.name == "cpu"
+    selection = None if config.backend == AUTO else select(config)
+    device = selection.device.name if selection and selection.device else "cpu"
+    is_cpu = (choose_target(selection.plugin, config.target).device if selection and config.target else device) == "cpu"
     return torch.float32 if config.precision == "float32" or (config.precision is None and is_cpu) else None
 
 

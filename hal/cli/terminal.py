@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from hal.cli.answering import Answer
     from hal.compiler.report import Report
     from hal.conformance import Result, SuiteReport
-    from hal.contract.records import Device
+    from hal.contract.records import Device, Target
 
 _INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance", "inputs", "run"}
 _PIPED_WIDTH = 160
@@ -109,6 +109,10 @@ class Terminal(logging.Handler):
     def show_devices(self, devices: Sequence[Device]) -> None:
         """The result of `hal devices`."""
         self._results.append(_dump([asdict(device) for device in devices]) if self._json else views.devices(devices))
+
+    def show_targets(self, targets: Sequence[Target]) -> None:
+        """The result of `hal devices --targets`."""
+        self._results.append(_dump([asdict(target) for target in targets]) if self._json else views.targets(targets))
 
     def show_compiled(self, report: Report, ir: str | None, written: Path | None = None) -> None:
         """The result of `hal compile`. If there is IR to print, it has stdout to itself."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from hal.bench.benchmark import Measurement
     from hal.conformance import SuiteReport
-    from hal.contract.records import Device, Table
+    from hal.contract.records import Device, Table, Target
 
 _STATUS_STYLES = {"ready": "green", "simulated": "cyan", "compile-only": "cyan", "run-only": "cyan", "busy": "yellow"}
 _BAR_WIDTH = 16
@@ -31,9 +31,20 @@ def devices(rows: Sequence[Device]) -> RichTable:
     """A row for each device."""
     table = _table(["backend", "device", "status", "details"])
     for device in rows:
-        details = [device.description, device.reason, device.help and f"help: {device.help}"]
+        description = ", ".join(
+            filter(None, [device.description, f"{device.memory / 2**30:,.1f} GiB" if device.memory else ""])
+        )
+        details = [description, device.reason, device.help and f"help: {device.help}"]
         status = text(device.status, _STATUS_STYLES.get(device.status, "red"))
         table.add_row(text(device.backend), text(device.name), status, text("\n".join(map(str, filter(None, details)))))
+    return table
+
+
+def targets(rows: Sequence[Target]) -> RichTable:
+    """A row for each target."""
+    table = _table(["backend", "target", "device", "details"])
+    for target in rows:
+        table.add_row(*map(text, (target.backend, target.name, target.device, target.description)))
     return table
 
 

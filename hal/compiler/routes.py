@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any, Sequence
 
 from hal.compiler.building import build
 from hal.compiler.climbing import verify_rung
+from hal.compiler.cross_compiling import CrossCompiled, graphs_in_pytorch
 from hal.compiler.reference import Reference
 from hal.compiler.step_verification import verify_decoding
 from hal.compiler.training import verify_step
@@ -56,14 +58,10 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
                 queue.append((route, error))
             log.info("route %s was rejected: %s", route, error.message)
             continue
-        report = variant.report
         if refusal is None:
             selection.slow_routes.pop(route, None)
             rejected = {**selection.slow_routes, **{name: error.message for name, error in failures.items()}}
-            report.rejected_routes = {str(name): why for name, why in rejected.items()}
-        else:
-            partitioned: Any = variant.executable
-            report.fallback_ops, report.compiled_share, report.arithmetic_share = partitioned.shares
+            variant.report.rejected_routes = {str(name): why for name, why in rejected.items()}
         return variant
     # Fallback would answer any other failure by running the model in PyTorch, and so hide a wrong answer.
     wrong = {route: error for route, error in failures.items() if isinstance(error, VerificationError)}
@@ -72,7 +70,8 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
         first.notes.append(f"on the route {first_route}")
         first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
     suspicious = isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
-    if request._captured and suspicious and reference.rung is None:  # After a rung, the plain graph is tried too.
+    # After a rung, the plain graph is tried too.
+    if request._captured and suspicious and reference.rung is None and not selection.config.target:
         _investigate(first, reference, replace(request, route=first_route))
     if selection.config.fallback and isinstance(first, ExecutionError):  # Code that never ran is as good as refused.
         raise CompileError(first.message, notes=first.notes, help=first.help, stage=first.stage) from first
@@ -80,26 +79,32 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
 
 
 def _on_route(reference: Reference, request: Request, refusal: HalError | None) -> Variant:
-    verdict = None
+    verdict, target = None, request.config.target
     if not request.config.verify:
         verdict = Verdict(reason="verification was switched off")
-    elif request.device and request.device.status == "compile-only":
+    elif request.device and request.device.status == "compile-only" and not target:
         verdict = Verdict(reason=f"the device {request.device.name!r} can only compile")
     elif request.training is not None:
         with stage("verify"):
             verdict = verify_step(reference, request.training, request.route)
     executable, cache_hit = build(reference.selection.plugin, request, refusal)
-    variant = Variant(reference.selection, reference.call, reference.results, executable, request, reference.rung)
+    runner = CrossCompiled(executable, request) if target else executable
+    variant = Variant(reference.selection, reference.call, reference.results, runner, request, reference.rung)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     variant.expected = reference.outlines
     try:
-        with stage("verify"):
+        with stage("verify"), graphs_in_pytorch() if target else nullcontext():
             verify = verify_decoding if reference.call.spec.entry == DECODE else verify_rung
             verdict = verdict or verify(reference, variant)
     except BaseException:
         variant.retire()
         raise
-    variant.report = replace(variant.report, cache_hit=cache_hit, **asdict(verdict))
+    if target and verdict.verified:  # Only the graph has run.
+        verdict, variant.report.other_sizes = Verdict(reason=f"the code is verified when it is loaded on {target}"), []
+    report = variant.report = replace(variant.report, cache_hit=cache_hit, **asdict(verdict))
+    if refusal is not None:
+        partitioned: Any = executable
+        report.fallback_ops, report.compiled_share, report.arithmetic_share = partitioned.shares
     return variant
 
 

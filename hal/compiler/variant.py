@@ -98,7 +98,8 @@ class Variant:
             self.report.dynamic = describe_sizes(ladder) if is_told and not self.call.spec.entry else {}
 
     def _lease(self, ownership: _Ownership) -> None:
-        can_run = self._selection.device and self._selection.device.status != "compile-only"
+        device = self._selection.device
+        can_run = self._selection.config.target or (device and device.status != "compile-only")
         run: Any = (self._run,) if can_run else (_compile_only, self.report.device)
         self.lease: Any = functools.partial(*run)
         vars(self.lease)["ownership"] = ownership

@@ -104,7 +104,8 @@ class KeyValueCache:
 
     def layers(self) -> tuple[Layers, Layers]:
         """Copies of self-attention's and of cross-attention's, the latter with any padding of the memory."""
-        tensors = (self._tensor(index)[: self.rows] for index in range(len(self._held)))
+        device = tensors_of(self._likes)[0].device
+        tensors = (self._tensor(index)[: self.rows].to(device) for index in range(len(self._held)))
         own = {n: (self._cut(next(tensors)), self._cut(next(tensors))) for n in self._likes}
         return own, _mapped(self._memory, lambda _: next(tensors).clone()).get("cache", {})
 

@@ -32,6 +32,7 @@ class Partitioned(Executable):
 
     def __init__(self, request: Request, unsupported: set[str], make: Callable[[Piece], tuple[Executable, Request]]):
         self._graph = request.graph()
+        self._devices = [tensor.device for tensor in request.inputs or ()]
         self._unsupported = sorted(unsupported)
         self.steps = partition(self._graph, unsupported)
         self._module = _joined(self._graph, self.steps)
@@ -44,6 +45,7 @@ class Partitioned(Executable):
             undo.pop_all()
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = [tensor.to(device) for tensor, device in zip(inputs, self._devices)]
         given = {storage_of(tensor) for tensor in (*self._weights, *inputs) if tensor is not None}
         with torch.no_grad():
             results = _Interpreter(self._module, self.pieces).run(*self._weights, *inputs)

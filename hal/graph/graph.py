@@ -51,11 +51,18 @@ class Graph:
         """The nodes of the weights, and then of the inputs."""
         return [node for node in self.module.graph.nodes if node.op == "placeholder"]
 
-    def in_dtypes(self, dtypes: Mapping[torch.dtype, torch.dtype]) -> fx.GraphModule:
-        """A copy of `module` that computes with some dtypes in the place of others, whatever the default dtype is."""
+    def in_dtypes(
+        self, dtypes: Mapping[torch.dtype, torch.dtype], device: torch.device | None = None
+    ) -> fx.GraphModule:
+        """A copy of `module` that computes with some dtypes in the place of others, whatever the default dtype is.
+
+        With a `device`, it makes its tensors there.
+        """
         copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
 
         def retyped(value: Any) -> Any:
+            if isinstance(value, torch.device):
+                return device or value
             return dtypes.get(value, value) if isinstance(value, torch.dtype) else value
 
         for node in self.module.graph.nodes:

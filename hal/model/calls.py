@@ -6,6 +6,7 @@ import inspect
 from operator import attrgetter
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from hal.errors import OR_FALL_BACK, InputError, suggest
@@ -20,6 +21,7 @@ from hal.torch_internals import HOOK_TABLES
 type_of = attrgetter("shape", "dtype", "device", "layout")
 """A tensor's part of a signature."""
 
+_CPU = torch.device("cpu")
 _SIMPLE = (type(None), bool, int, float, str)
 
 
@@ -109,13 +111,25 @@ class Call(NamedTuple):
 
     def copied(self) -> Call:
         """As an example: with contiguous tensors that are not the caller's."""
+        placed = zip(self.tensors, self._devices())
         if self.spec.entry == DECODE:  # Nothing reads a step's example, and its cache is large.
-            return self._replace(tensors=[blank(t.shape, t.dtype, t.device) for t in self.tensors], containers=())
-        return self._replace(tensors=[plain(tensor).clone() for tensor in self.tensors], containers=())
+            return self._replace(tensors=[blank(t.shape, t.dtype, device) for t, device in placed], containers=())
+        return self._replace(tensors=[plain(tensor).to(device, copy=True) for tensor, device in placed], containers=())
+
+    def result_devices(self, usual: tuple[torch.device, ...]) -> tuple[torch.device, ...]:
+        """A saved model takes tensors from any device, and its results follow them there."""
+        moved = (tensor.device for tensor, device in zip(self.tensors, self._devices()) if tensor.device != device)
+        return usual if (device := next(moved, None)) is None else (device,) * len(usual)
+
+    def _devices(self) -> list[torch.device]:
+        """Those of the flat tensors, as the signature has them."""
+        by_place = {place: device for place, (_, _, device, _) in zip(self.spec.positions, self.signature.types)}
+        return [by_place[place] for place in range(len(self.tensors))]
 
     def with_tensors(self, tensors: list[Tensor]) -> Call:
         """With flat tensors of other shapes."""
-        types = tuple(type_of(tensors[position]) for position in self.spec.positions)
+        places = zip(self.spec.positions, self.signature.types)
+        types = tuple((tensors[place].shape, tensors[place].dtype, *rest) for place, (_, _, *rest) in places)
         return self._replace(signature=self.signature._replace(types=types), tensors=tensors, containers=(), lengths=())
 
     def with_fields(self, **fields: Any) -> Call:
@@ -155,7 +169,9 @@ class Binder:
         hidden = has_own_call(model) or bool(vars(model)[HOOK_TABLES[0]])
         self._implied = {} if hidden else keyword_defaults(model)
         is_wrapped = hidden or (hasattr(model.forward, "__wrapped__") and not self._implied)
-        kinds = (type(None), bool) if is_wrapped or hasattr(type(model), "saved_defaults") else _SIMPLE
+        is_saved = hasattr(type(model), "saved_defaults")
+        self._type_of = _type_on_cpu if is_saved else type_of
+        kinds = (type(None), bool) if is_wrapped or is_saved else _SIMPLE
         declared = {name: [p.default] for name, p in self.signature.parameters.items() if type(p.default) in kinds}
         self.defaults: dict[str, Sequence[Any]] = getattr(type(model), "saved_defaults", None) or {
             name: [*declared.get(name, ()), *self._implied.get(name, ())] for name in {**declared, **self._implied}
@@ -185,7 +201,7 @@ class Binder:
                 significant.append((name, nodes[-1]))
         every = flattener.tensors + [slot.tensor for slot in self._state.values()]
         try:
-            types = tuple(map(type_of, every))
+            types = tuple(map(self._type_of, every))
         except RuntimeError as error:
             raise InputError("hal cannot pass nested tensors", help=f"pad them to one shape; {OR_FALL_BACK}") from error
         places: dict[Any, tuple[int, Tensor]] = {}
@@ -233,6 +249,10 @@ class Binder:
 def has_own_call(model: nn.Module) -> bool:
     """Whether its class overrides `__call__`."""
     return any("__call__" in vars(cls) for cls in type(model).__mro__ if cls is not nn.Module)
+
+
+def _type_on_cpu(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device if tensor.is_meta else _CPU, tensor.layout
 
 
 def _is_among(value: Any, defaults: Sequence[Any]) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from hal.config.specs import Spec, looks_like_spec, parse_spec
+from hal.config.specs import looks_like_spec, parse_spec
 from hal.model.calls import Binder
 
 _INTEGER_BOUND = 10
@@ -27,7 +27,8 @@ def example_arguments(inputs: Any, model: nn.Module, batch_factor: int) -> tuple
 
     def realize(name: str, value: Any) -> Any:
         if looks_like_spec(value):
-            value = _tensor(name.lower(), parse_spec(value), model, generator)
+            spec = parse_spec(value)
+            value = synthetic(name, spec.shape, getattr(torch, spec.dtype), model, generator)
         if scale > 1 and isinstance(value, Tensor) and value.dim() and len(value) % scale:
             value = torch.cat([value] * scale)
         return value
@@ -38,23 +39,26 @@ def example_arguments(inputs: Any, model: nn.Module, batch_factor: int) -> tuple
     return [realize(name, value) for name, value in zip(Binder(model).names(len(values)), values)], {}
 
 
-def _tensor(name: str, spec: Spec, model: nn.Module, generator: torch.Generator) -> Tensor:
-    dtype: torch.dtype = getattr(torch, spec.dtype)
+def synthetic(
+    name: str, shape: Sequence[int], dtype: torch.dtype, model: nn.Module, generator: torch.Generator
+) -> Tensor:
+    """Values that suit an input of this name."""
+    name = name.lower()
     if "mask" in name:
         # Padding masks mark what to ignore, and other masks what to keep.
-        values = torch.zeros(spec.shape) if "padding" in name else torch.ones(spec.shape)
+        values = torch.zeros(shape) if "padding" in name else torch.ones(shape)
     elif dtype.is_floating_point or dtype.is_complex:
-        values = torch.randn(spec.shape, generator=generator, dtype=dtype if dtype.is_complex else torch.float32)
-    elif "position" in name and spec.shape:
-        values = torch.arange(spec.shape[-1]).expand(spec.shape).contiguous()
+        values = torch.randn(shape, generator=generator, dtype=dtype if dtype.is_complex else torch.float32)
+    elif "position" in name and shape:
+        values = torch.arange(shape[-1]).expand(shape).contiguous()
     elif "type_id" in name:
-        values = torch.zeros(spec.shape)
+        values = torch.zeros(shape)
     else:
         bound = 2 if dtype == torch.bool else min(index_bound(name, model), torch.iinfo(dtype).max)
-        values = torch.randint(bound, spec.shape, generator=generator)
+        values = torch.randint(bound, shape, generator=generator)
         end = end_token(name, model)
-        if end is not None and end < bound and spec.shape:
-            values = with_ends(values, torch.arange(spec.shape[-1]) == spec.shape[-1] - 1, end)
+        if end is not None and end < bound and shape:
+            values = with_ends(values, torch.arange(shape[-1]) == shape[-1] - 1, end)
     weight = next(model.parameters(), None)
     return values.to("cpu" if weight is None or weight.is_meta else weight.device, dtype)
 

@@ -15,6 +15,7 @@ import torch
 from hal import torch_internals
 from hal.model.context import without_autocast
 from hal.stages import interruptible
+from hal.toolchain.precision import without_tf32
 
 _lock = threading.RLock()
 _own = threading.local()
@@ -53,6 +54,8 @@ def isolated() -> Iterator[None]:
             stack.enter_context(manager)
         if not is_isolated():
             stack.enter_context(interruptible())
+            if torch.cuda.is_initialized():
+                stack.enter_context(without_tf32())
             _isolate_globals(stack)
         yield
 

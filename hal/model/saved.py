@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
-from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from hal.sizes.symbolic import SymbolicGraph
     from hal.store.artifact import Artifact, SavedVariant
 
+_CPU = torch.device("cpu")
 _OF_GENERATION = ("generation_config", "can_generate", "main_input_name", "input_modalities", "output_modalities")
 
 
@@ -78,8 +78,9 @@ def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel
         state = {name: slot for name, slot in slots(self).items() if name in record.state}
         call = artifact.as_saved(Binder(self, state, record.mutating).bind(args, kwargs))
         saved = artifact.find(call)
-        results = _Runner(self, saved.graph, None).run(self, map(plain, call.tensors))
-        return saved.results.unflatten(call, results, state)
+        results = _Runner(self, saved.graph, None).run(self, [*map(plain, call.tensors)])
+        devices = call.result_devices(saved.results.devices)
+        return saved.results.unflatten(call, [result.to(device) for result, device in zip(results, devices)], state)
 
     receiver = inspect.Parameter("_saved_model", inspect.Parameter.POSITIONAL_ONLY)
     vars(forward)["__signature__"] = inspect.Signature([receiver, *record.forward_parameters()])
@@ -117,7 +118,8 @@ class SavedSource(Source):
             _Runner(model, self._saved(call).graph, precision),
             _FlatGraph(model, call.spec, results, precision),
         )
-        vars(model)["forward"], module.prepare = lambda *inputs: runner.run(model, inputs), lambda: runner.module
+        vars(model)["forward"] = lambda *inputs: runner.run(model, inputs)
+        module.prepare = lambda inputs: runner.prepare(model, inputs)
         return module
 
     def graph(self, call: Call) -> Graph:
@@ -157,32 +159,38 @@ def read_source(
 class _FlatGraph(FlatModule):
     """Its model takes flat tensors already."""
 
-    prepare: Callable[[], object]
+    prepare: Callable[[Sequence[Tensor]], object]
 
     def compute(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        self.prepare()  # Outside the model's forward, which a backend may trace.
+        self.prepare(inputs)  # Outside the model's forward, which a backend may trace.
         return tuple(self.model(*inputs))
 
 
 class _Runner:
-    """Runs a graph with a model's weights. Where those now have another dtype, it computes in that."""
+    """Runs a graph with a model's weights. Where those now have another dtype or device, it follows them."""
 
     def __init__(self, model: nn.Module, graph: Graph, precision: torch.dtype | None) -> None:
         self._graph, self._precision = graph, precision
+        self._modules: dict[torch.device, nn.Module] = {}
         self._getters = [
             attrgetter(weight.name.partition(".")[2]) if weight.constant is None else lambda _, own=weight.constant: own
             for weight in graph.weights
         ]
         self._dtypes = {i: self._getters[i](model).dtype for i, w in enumerate(graph.weights) if w.constant is None}
 
-    @cached_property
-    def module(self) -> nn.Module:
-        """Made on demand: it takes seconds, which loading native code can do without."""
-        recorded = [node.meta["val"].dtype for node in self._graph.arguments]
-        if self._precision is not None and not self._dtypes:
-            return self._graph.in_dtypes({old: self._precision for old in recorded if old.is_floating_point})
-        return self._graph.in_dtypes({recorded[i]: new for i, new in self._dtypes.items() if new != recorded[i]})
+    def prepare(self, model: nn.Module, inputs: Sequence[Tensor]) -> torch.device:
+        """Make the module for the weights' device. That takes seconds, which loading native code can do without."""
+        device = next((each.device for each in (*(self._getters[i](model) for i in self._dtypes), *inputs)), _CPU)
+        if device not in self._modules:
+            recorded = [node.meta["val"].dtype for node in self._graph.arguments]
+            dtypes = {recorded[i]: new for i, new in self._dtypes.items() if new != recorded[i]}
+            if self._precision is not None and not self._dtypes:
+                dtypes = {old: self._precision for old in recorded if old.is_floating_point}
+            self._modules[device] = self._graph.in_dtypes(dtypes, device)
+        return device
 
-    def run(self, model: nn.Module, inputs: Iterable[Tensor]) -> list[Tensor]:
+    def run(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Results that share no memory with weights or inputs."""
-        return [result.clone() for result in self.module(*[get(model).detach() for get in self._getters], *inputs)]
+        device = self.prepare(model, inputs)
+        arguments = [tensor.to(device) for tensor in (*(get(model).detach() for get in self._getters), *inputs)]
+        return [result.clone() for result in self._modules[device](*arguments)]

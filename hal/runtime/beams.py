@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from hal.compiler.variant import Variant
 from hal.decoding.cache import KeyValueCache
+from hal.errors import UnavailableError
 from hal.model.source import Source
 from hal.runtime.program import Program
 
@@ -68,6 +70,7 @@ def _helper(program: Program, step: Variant, like: Tensor, rows: Tensor, positio
         }
         selection = replace(program.selection, config=program.selection.config.model_copy(update=plain))
         helper = Program(selection, Source(_Reorder(like)))
-        program.helpers[key] = next(iter(helper.prepare((rows, positions), {}).variants.values()))
+        with suppress(UnavailableError):  # An artifact may run where nothing can be compiled.
+            program.helpers[key] = next(iter(helper.prepare((rows, positions), {}).variants.values()))
     found = program.helpers.get(key)
     return found if found and found.takes_handles_of(step) and step.takes_handles_of(found) else None

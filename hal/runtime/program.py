@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
-from torch import Tensor
 
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Retired, Variant
@@ -182,9 +181,10 @@ class Program:
             results = self._state.run(variant, inputs) if spec.carried else variant.run(inputs)
         if source.training is not None:
             source.survey.weights.marks = source.survey.weights.read()  # The step's own writes are no news.
-        if key and call is given and _is_direct(source, variant, call, results):
+        devices = spec.devices if source.live else call.result_devices(spec.devices)
+        if key and call is given and _is_direct(source, variant, call) and tuple(r.device for r in results) == devices:
             _remember(table, key, _direct(variant, source.binder.binding(args, kwargs).order))
-        return spec.unflatten(call, [result.to(device) for result, device in zip(results, spec.devices)], source.state)
+        return spec.unflatten(call, [result.to(device) for result, device in zip(results, devices)], source.state)
 
 
 def _remember(table: Table, key: Hashable, value: Any) -> None:
@@ -193,11 +193,11 @@ def _remember(table: Table, key: Hashable, value: Any) -> None:
     table.direct[key] = value
 
 
-def _is_direct(source: Source, variant: Variant, call: Call, results: Sequence[Tensor]) -> bool:
+def _is_direct(source: Source, variant: Variant, call: Call) -> bool:
     spec = call.spec
     flat = len(call.tensors) == len(spec.arguments) and all(node.kind == "tensor" for node in spec.arguments)
     unusual = source.mutating or variant.results.reads_storage or call.lengths or spec.strides or spec.context.autocast
-    return flat and not unusual and tuple(result.device for result in results) == variant.results.devices
+    return flat and not unusual
 
 
 def _direct(variant: Variant, order: Sequence[int]) -> _Direct:

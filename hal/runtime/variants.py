@@ -21,7 +21,7 @@ from hal.compiler.symbolic import wants_ladder
 from hal.compiler.variant import Variant
 from hal.config.schema import first_of
 from hal.contract.records import Finding
-from hal.errors import CompileError, ConfigError, HalError, HalWarning, InputError
+from hal.errors import ArtifactError, CompileError, ConfigError, HalError, HalWarning, InputError
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.guards import Guards, Reads
@@ -53,6 +53,9 @@ class Variants:
         self.candidates: list[Candidate] = []
         self.native: Artifact | None = None
         """An artifact whose native code fits this machine and this model."""
+        self.misfit: str | None = None
+        """Why an artifact's native code is not used."""
+        self._has_new_weights = False
         self._first: Call | None = None
         self._first_ladder: Ladder | None = None
         self._warnings: dict[str, HalWarning] = {}
@@ -145,11 +148,19 @@ class Variants:
         self.limit = max(self.limit, count)
 
     def restore(self, call: Call, saved: SavedVariant) -> Variant | None:
-        """Add the variant from an artifact's native code, if that loads."""
-        variant = restore_variant(self.selection.serving(call), self.table.source, call, saved)
-        if variant is not None:
-            variant.report.compilations = self.report.compilations
-            self._add(self.table.source, variant)
+        """Add the variant from an artifact's native code, if it has any and that loads."""
+        if not saved.native:
+            return None
+        if saved.check and self._has_new_weights:  # The saved answer is for the old ones.
+            saved = saved._replace(check=saved.check._replace(results=()))
+        try:
+            variant = restore_variant(self.selection.serving(call), self.table.source, call, saved)
+        except ArtifactError as error:
+            self.misfit = error.message
+            log.warning("the artifact's native code does not load, so it is rebuilt: %s", error.message)
+            return None
+        variant.report.compilations = self.report.compilations
+        self._add(self.table.source, variant)
         return variant
 
     def every(self, buckets: bool) -> list[Variant]:
@@ -210,6 +221,7 @@ class Variants:
 
     def _refresh(self, table: Table) -> None:
         """Publish it once its variants have its source's weights."""
+        self._has_new_weights = True
         if self.selection.plugin.backend.needs_model:  # Its saved code may hold the old ones.
             self.native = None
         # If this is interrupted, nothing with the old weights is left to call.

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 from functools import cached_property
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from hal.errors import ArtifactError, HalWarning, InputError, summarize
 from hal.huggingface.processors import processor_from
@@ -18,6 +19,7 @@ from hal.model.context import Context
 from hal.model.entries import ENTRY
 from hal.model.results import ResultSpec
 from hal.model.saved import saved_model
+from hal.model.tensors import name_of_dtype
 from hal.sizes.describing import describe_sizes
 from hal.sizes.ladder import Ladder, shapes_of
 from hal.sizes.rungs import Rung
@@ -32,11 +34,38 @@ from hal.store.layouts import (
     plain_class,
     sizeless_key,
 )
-from hal.store.manifest import Bundle, SignatureRecord, VariantRecord
+from hal.store.manifest import Bundle, CheckRecord, SignatureRecord, VariantRecord
 from hal.store.settings import decode_config
-from hal.store.weights import restore_tensor, restore_tensors, unpickle_model
+from hal.store.weights import TensorTable, restore_tensor, restore_tensors, unpickle_model
 
 log = logging.getLogger("hal")
+
+
+class Check(NamedTuple):
+    """What code for a target is held against when it is loaded: a synthetic input, and eager's results for it."""
+
+    inputs: Sequence[Tensor] = ()
+    results: Sequence[Tensor] = ()
+    """Empty if the saved graph is to give them."""
+    others: Sequence[Tensor] = ()
+    """Those of a run in another precision, which show eager's own rounding."""
+    computed: torch.dtype | None = None
+    """The coarsest type that eager computed in. None if the results are random."""
+
+    def record(self, name: str, table: TensorTable) -> CheckRecord:
+        """Its tensors are added to the table, under keys that begin with `name`."""
+        tensors = {
+            part: [table.add(f"{name}.{part}.{index}", tensor) for index, tensor in enumerate(getattr(self, part))]
+            for part in self._fields[:3]
+        }
+        return CheckRecord.model_validate({**tensors, "computed": self.computed and name_of_dtype(self.computed)})
+
+    @classmethod
+    def restored(cls, record: CheckRecord, tensors: dict[str, Tensor]) -> Check:
+        """The inverse of `record`."""
+        parts = (record.inputs, record.results, record.others)
+        inputs, results, others = ([restore_tensor(each, tensors) for each in part] for part in parts)
+        return cls(inputs, results, others, record.computed and getattr(torch, record.computed))
 
 
 class SavedVariant(NamedTuple):
@@ -47,6 +76,7 @@ class SavedVariant(NamedTuple):
     graph: Any
     """None where the model itself is pickled."""
     native: dict[str, bytes]
+    check: Check | None = None
     ladder: Ladder | None = None
     rung: Rung | None = None
 
@@ -70,7 +100,8 @@ class Artifact:
                 graphs[name] = restore(bundle.files[record.graph], constants)
             results = decode_results(record.layout, plain_class if plain else imported)
             native = {name: bundle.files[file] for name, file in record.native.items()}
-            return SavedVariant(record, results, graphs.get(name), native)
+            check = Check.restored(record.check, bundle.tensors) if record.check else None
+            return SavedVariant(record, results, graphs.get(name), native, check)
 
         self.ladders: list[SavedVariant] = []
         for own in manifest.ladders:
@@ -110,21 +141,9 @@ class Artifact:
             saved.ladder for saved, own in zip(self.ladders, self.manifest.ladders) if saved.ladder and not own.foreign
         ]
 
-    def model(self, bundle: Bundle) -> tuple[nn.Module, Any]:
-        """The pickled model and its optimizer, if there are such and they load; or else a `SavedModel`."""
-        record = self.manifest.model
-        tensors = restore_tensors(record.tensors, bundle.tensors)
-        if record.pickle is not None:
-            try:
-                return unpickle_model(bundle.files[record.pickle], tensors)
-            except Exception as error:
-                if not self.variants or any(variant.graph is None for variant in self.variants.values()):
-                    raise ArtifactError(
-                        f"the pickled model does not load: {summarize(error)}",
-                        help="make the model's own modules importable here, as they were where it was saved",
-                    ) from error
-                log.info("the pickled model does not load, so only its compiled signatures work: %s", summarize(error))
-        return saved_model(self, tensors), None
+    def model(self, bundle: Bundle) -> nn.Module:
+        """A `SavedModel` with the bundle's weights."""
+        return saved_model(self, restore_tensors(self.manifest.model.tensors, bundle.tensors))
 
     def get(self, call: Call) -> SavedVariant | None:
         """What is saved for exactly this call's signature; or else a ladder whose graph takes it."""
@@ -199,6 +218,23 @@ class Artifact:
             (saved, saved.ladder.symbolic) for saved in self.ladders if saved.ladder and saved.ladder.symbolic
         ]
         return [pair for pair in with_graphs if sizeless_key(pair[0].record.signature) == sizeless_key(signature)]
+
+
+def unpickled(bundle: Bundle) -> tuple[nn.Module | None, Any]:
+    """The pickled model and its optimizer; or None if there is no such model, or if graphs can stand in for it."""
+    record, variants = bundle.manifest.model, bundle.manifest.variants
+    if record.pickle is None:
+        return None, None
+    try:
+        return unpickle_model(bundle.files[record.pickle], restore_tensors(record.tensors, bundle.tensors))
+    except Exception as error:
+        if not variants or any(variant.graph is None for variant in variants):
+            raise ArtifactError(
+                f"the pickled model does not load: {summarize(error)}",
+                help="make the model's own modules importable here, as they were where it was saved",
+            ) from error
+        log.info("the pickled model does not load, so only its compiled signatures work: %s", summarize(error))
+        return None, None
 
 
 def _entry_of(signature: SignatureRecord) -> str | None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "hal-artifact"
-VERSION = 4
+VERSION = 5
 
 _REQUIRED, _OTHER = "required", "other"
 
@@ -155,6 +155,15 @@ class RungRecord(_Record):
     rows: Optional[str]
 
 
+class CheckRecord(_Record):
+    """A `Check`."""
+
+    inputs: List[TensorRecord]
+    results: List[TensorRecord]
+    others: List[TensorRecord]
+    computed: Optional[Literal["float64", "float32", "float16", "bfloat16"]]
+
+
 class VariantRecord(_Record):
     """One compiled signature. `graph`, and the values of `native`, name files."""
 
@@ -165,6 +174,7 @@ class VariantRecord(_Record):
     constants: List[TensorRecord] = []
     native: Dict[str, str] = {}
     rung: Optional[RungRecord] = None
+    check: Optional[CheckRecord] = None
 
 
 class SizesRecord(_Record):

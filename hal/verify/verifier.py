@@ -180,7 +180,7 @@ class Verifier:
             working, difference = self._working(want), self._compare(got, want)
             differences.append(difference)
             if difference.wrong and not self._overridden:
-                rounding = rounding or self._eager_rounding(inputs, expected)
+                rounding = rounding or self.eager_rounding(inputs, expected)
                 coarse, precise = rounding[0][index], rounding[1][index]
                 # A coarser type somewhere in the model loosens only the results that its rounding reaches.
                 if coarse is precise or _differ(coarse, precise, TOLERANCES[working] / 100):
@@ -259,7 +259,7 @@ class Verifier:
         """Whether drawn values have taken the model to where eager's own answer hangs on rounding."""
         flushing = self._under(Flushing)
         flushed = flushing.eager(inputs, None)
-        pairs = [*zip(flushed, expected), *zip(*reversed(self._eager_rounding(inputs, expected)))]
+        pairs = [*zip(flushed, expected), *zip(*reversed(self.eager_rounding(inputs, expected)))]
         if any(_differ(a, b, TOLERANCES[coarsest([self.coarsest, a.dtype])]) for a, b in pairs):
             return True
         with contextlib.suppress(VerificationError):  # Flushing makes ties of its own.
@@ -296,7 +296,7 @@ class Verifier:
         scaled = max((d.largest / d.scale for d in differences if d.scale), default=0.0)
         verdict = Verdict(True, None, max((d.largest for d in differences), default=0.0), scaled)
         if scaled > _NOTABLE and TOLERANCES[self.computed] > TOLERANCES[torch.float32] and not self._lowered:
-            pairs = zip(*self._eager_rounding(self.sampler.examples, self.expected))
+            pairs = zip(*self.eager_rounding(self.sampler.examples, self.expected))
             verdict.eager_error = max(compare(a, b, 0, 0).largest for a, b in pairs if a.shape == b.shape) or None
         return verdict
 
@@ -327,7 +327,7 @@ class Verifier:
                     help="try another route or backend",
                 )
 
-    def _eager_rounding(
+    def eager_rounding(
         self, inputs: Sequence[Tensor], expected: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Eager's results at the working precision, and at a finer one. Not every model runs at both."""

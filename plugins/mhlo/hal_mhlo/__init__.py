@@ -60,6 +60,8 @@ def hal_validate_config(request: Request) -> Iterator[Finding]:
 
 @hookimpl
 def hal_assert_available(request: Request) -> None:
+    if request.device and request.device.status == "unavailable":  # Its row says why.
+        return
     runtimes, machine = [ROUTES[name].runtime for name in routes_for(request)], listing.machine_of(request)
     availability.assert_any_runtime(runtimes or machine.runtimes, compiling=True)
     if machine.is_target and not availability.trouble("iree-compiler") and "iree" in runtimes:

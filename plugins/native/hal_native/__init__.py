@@ -11,6 +11,12 @@ from hal.plugin import Backend, Device, Executable, Finding, Options, Request, h
 
 __all__ = ["TorchOptions"]
 
+_ABSENT = {
+    "cuda": ("NVIDIA or AMD GPU", "install the GPU's driver, and PyTorch's build for CUDA or for ROCm"),
+    "xpu": ("Intel GPU", "install the GPU's driver, and PyTorch's build for XPU"),
+    "mps": ("Apple GPU", "use a Mac with Apple silicon"),
+}
+
 
 class TorchOptions(Options):
     """Options of the `torch` backend."""
@@ -30,7 +36,7 @@ def hal_backend() -> Backend:
         description="PyTorch's eager mode, or Inductor",
         options=TorchOptions,
         precisions=("float32", "bfloat16", "float16"),
-        device_kinds=("cpu", "cuda", "xpu", "mps"),
+        device_kinds=("cpu", *_ABSENT),
         fallback=True,
         thread_safe=True,
         fork_safe=True,
@@ -44,13 +50,14 @@ def hal_devices() -> Iterator[Device]:
     import torch
 
     # Counting claims nothing, whereas asking for a GPU's name would start the driver.
-    for kind in ("cuda", "xpu"):
-        if hasattr(torch, kind):
-            for index in range(getattr(torch, kind).device_count()):
-                yield Device(f"{kind}:{index}")
-    if torch.backends.mps.is_available():
-        yield Device("mps")
+    counts = {kind: getattr(torch, kind).device_count() for kind in ("cuda", "xpu") if hasattr(torch, kind)}
+    names = [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
+    names += ["mps"] * torch.backends.mps.is_available()
+    yield from map(Device, names)
     yield Device("cpu", description=f"torch {torch.__version__}")
+    for kind, (noun, help) in _ABSENT.items():
+        if not any(name.startswith(kind) for name in names):
+            yield Device(kind, "unavailable", f"PyTorch finds no {noun}", help)
 
 
 @hookimpl

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import types
+from contextlib import nullcontext
 from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hal import UnavailableError
-from hal.plugin import Executable, Request, eager_errors, stage
+from hal.plugin import Executable, Request, eager_errors, stage, without_tf32
 
 
 class TorchExecutable(Executable):
@@ -20,6 +21,7 @@ class TorchExecutable(Executable):
     def __init__(self, request: Request) -> None:
         self._device = torch.device(request.device.name if request.device else "cpu")
         self._module = request.module
+        self._in_float32 = without_tf32 if self._device.type == "cuda" else nullcontext
         self._take_weights(request)
         if request.route == "inductor":
             if self._device.type == "cpu":
@@ -27,11 +29,11 @@ class TorchExecutable(Executable):
             forward = _own_code(self._module.get_submodule("model").forward)
             compiled = torch.compile(forward, dynamic=request.symbolic_shapes is not None, mode=request.options.mode)
             vars(self._module.get_submodule("model"))["forward"] = compiled
-            with stage("inductor"):
+            with stage("inductor"), self._in_float32():
                 self._module.forward(*[tensor.to(self._device) for tensor in request.inputs or ()])
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad(), eager_errors():
+        with torch.no_grad(), eager_errors(), self._in_float32():
             results: Sequence[Tensor] = self._module.forward(*[tensor.to(self._device) for tensor in inputs])
         # A result that is a view of a weight must not follow later changes to that weight.
         return [r.clone() if _memory(r) in self._weight_memory else r for r in results]

@@ -1,6 +1,6 @@
 """The `ort` backend: ONNX Runtime, on each of its execution providers."""
 
-from typing import Any, Dict, Mapping, Optional
+from typing import Any, Dict, Iterator, Mapping, Optional
 
 from pydantic import Field
 
@@ -29,12 +29,10 @@ def hal_backend() -> Backend:
 
 
 @hookimpl
-def hal_devices() -> list[Device]:
-    import onnxruntime
+def hal_devices() -> Iterator[Device]:
+    from hal_ort.providers import devices
 
-    # Azure's provider calls a remote service, and computes nothing itself.
-    providers = [name for name in onnxruntime.get_available_providers() if not name.startswith("Azure")]
-    return [Device(name.removesuffix("ExecutionProvider").lower(), description=name) for name in providers]
+    return devices()
 
 
 @hookimpl

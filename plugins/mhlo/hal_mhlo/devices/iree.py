@@ -83,8 +83,8 @@ def _vulkan(machine: Machine, section: str, facts: dict[str, str], devices: list
     size = int(subgroup["size"]) if is_fixed and exchanges else None
     machine = machine._replace(
         lacks=frozenset(dtype for dtype, needed in _VULKAN_FEATURES.items() if not needed <= features),
-        largest_buffer=own["buffer"][0],
-        workgroups=Workgroups(*own["threads"], tuple(own["sizes"]), tuple(own["counts"]), *own["memory"], size),
+        largest_buffer=own["buffer"],
+        workgroups=Workgroups(own["threads"], tuple(own["sizes"]), tuple(own["counts"]), own["memory"], size),
     )
     heaps = re.findall(r"\] size=([0-9]+) flags=(\w+)", section)
     memory = max((int(size) for size, flags in heaps if int(flags, 16) & _DEVICE_LOCAL), default=None)

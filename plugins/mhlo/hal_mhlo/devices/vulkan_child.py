@@ -6,13 +6,13 @@ import ctypes
 import json
 import sys
 from ctypes import byref, c_char, c_uint32, c_uint64, c_void_p
+from typing import Any
 
 _LOADER = {"darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _INSTANCE_CREATE_INFO = 1
 # Places among the 32-bit words of VkPhysicalDeviceFeatures and of VkPhysicalDeviceLimits.
 _FEATURES = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}
-_LIMITS = {"buffer": slice(7, 8), "memory": slice(54, 55), "counts": slice(55, 58), "threads": slice(58, 59)}
-_LIMITS["sizes"] = slice(59, 62)
+_LIMITS: dict[str, Any] = {"buffer": 7, "memory": 54, "counts": slice(55, 58), "threads": 58, "sizes": slice(59, 62)}
 
 
 class _Properties(ctypes.Structure):

@@ -43,7 +43,7 @@ class IreeRuntime:
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end."""
-        views = self._invoke(resident + [*map(self.upload, inputs)])
+        views = self._invoke([*resident, *map(self.upload, inputs)])
         stays = any(tensor.device == self.torch_device for tensor in inputs)
         return [self._memory.download(view, like, stays) for view, like in zip(views, self._results)]
 

@@ -52,7 +52,7 @@ def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes
 
 @functools.lru_cache(maxsize=None)
 def instruction_sets(target: Machine) -> list[str]:
-    """Those that code for a target's CPU may use. Raises for a name that IREE does not know, which LLVM would ignore."""
+    """Those that code for a target's CPU may use. Raises for an unknown name, which LLVM would ignore."""
     with Workspace(_TRIAL_SECONDS) as workspace:
         (workspace.path / "program.mlir").write_text(_TRIAL)
         try:
@@ -101,7 +101,8 @@ def _machine_flags(machine: Machine) -> list[str]:
     if machine.kind == "metal":  # As source, since only a Mac has the tools for more.
         return ["--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false"]
     if machine.kind == "vulkan":
-        return [f"--iree-hal-target-device={_vulkan_device(machine)}"]
+        # A command buffer that is kept for later calls gives wrong results from its second run on.
+        return [f"--iree-hal-target-device={_vulkan_device(machine)}", "--iree-hal-indirect-command-buffers=false"]
     return [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",

@@ -9,6 +9,8 @@ import iree.runtime as rt
 import numpy
 import torch
 from torch import Tensor
+from torch._C import _to_dlpack
+from torch.utils.dlpack import from_dlpack
 
 from hal_mhlo.runtimes.runtime import ALIGNMENT
 
@@ -73,7 +75,7 @@ class DeviceMemory:
             return Buffer(_view(buffer, tensor))
         tensor = _aligned(tensor)
         _finish(tensor)
-        imported = self._device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(_bytes(tensor)))
+        imported = self._device.from_dlpack_capsule(_to_dlpack(_bytes(tensor)))
         return Buffer(_view(imported.get_buffer(), tensor), tensor)
 
     def download(self, view: Any, like: Tensor, stays: bool = False) -> Tensor:
@@ -97,7 +99,7 @@ class DeviceMemory:
     def _exported(self, view: Any, like: Tensor) -> Tensor:
         flat = rt.HalBufferView(view.get_buffer(), [like.nbytes], _TYPES.UINT_8)
         place = torch.empty(0, device=self._shared).__dlpack_device__()
-        return torch.from_dlpack(self._device.create_dlpack_capsule(flat, *place))
+        return from_dlpack(self._device.create_dlpack_capsule(flat, *place))
 
 
 def _finish(tensor: Tensor) -> None:

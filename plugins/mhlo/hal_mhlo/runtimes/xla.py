@@ -11,6 +11,7 @@ import torch
 from jaxlib import _jax, xla_client
 from torch import Tensor
 from torch._C import _from_dlpack, _to_dlpack
+from torch.utils.dlpack import from_dlpack
 
 from hal import CompilerCrashError, HalError
 from hal.plugin import Workspace
@@ -86,7 +87,7 @@ class XlaRuntime:
         """A copy, if a later call may write to the buffer."""
         with jax.enable_x64(True):
             if stays:
-                return torch.from_dlpack(buffer if last_use else jax.device_put(buffer, may_alias=False))
+                return from_dlpack(buffer if last_use else jax.device_put(buffer, may_alias=False))
             tensor = _tensor(buffer if self._on_cpu else self._to_host(buffer))
         return tensor.clone() if self._on_cpu and not last_use else tensor
 
@@ -94,7 +95,7 @@ class XlaRuntime:
         with jax.enable_x64(True):
             results = self._execute(resident + [self._buffer(tensor) for tensor in inputs])
             if any(tensor.device == self.torch_device for tensor in inputs):
-                return [*map(torch.from_dlpack, results)]  # PyTorch's stream waits for them, and the host does not.
+                return [*map(from_dlpack, results)]  # PyTorch's stream waits for them, and the host does not.
             return [*map(_tensor, results if self._on_cpu else map(self._to_host, results))]
 
     def _buffer(self, tensor: Tensor) -> Any:

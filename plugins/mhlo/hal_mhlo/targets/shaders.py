@@ -43,7 +43,7 @@ def _in_blocks(op: Any) -> None:
         count = math.prod(x.shape[dim] for dim in dims)
         if count <= _LONGEST_LOOP:
             return primitives.reduce(op, x, dims)
-        rows = x.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
+        rows = x.movedim([*dims], list(range(-len(dims), 0))).flatten(-len(dims))
         whole, rest = rows.split([count - count % _BLOCK, count % _BLOCK], -1)
         parts = [whole.unflatten(-1, (-1, _BLOCK)), *[rest.unsqueeze(-2)] * bool(count % _BLOCK)]
         blocks = concatenate([primitives.reduce(op, part, [rows.dim()]) for part in parts], rows.dim() - 1)

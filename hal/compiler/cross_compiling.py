@@ -1,0 +1,59 @@
+"""Code for a target cannot run here. For hal's own ends, the graph that it was made from runs in its place."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.contract.executable import Executable
+from hal.contract.request import Request
+from hal.errors import UnavailableError, eager_errors
+
+_IN_PYTORCH = ContextVar("in_pytorch", default=False)
+
+
+@contextmanager
+def graphs_in_pytorch() -> Iterator[None]:
+    """While verifying, so that a wrong capture or padding is found here; and to learn what a generation needs."""
+    token = _IN_PYTORCH.set(True)
+    try:
+        yield
+    finally:
+        _IN_PYTORCH.reset(token)
+
+
+class CrossCompiled(Executable):
+    """The backend's `code`, which is only saved."""
+
+    def __init__(self, code: Executable, request: Request) -> None:
+        self._code, self._request = code, request
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not _IN_PYTORCH.get():
+            message = f"the model is compiled for the target {self._request.config.target!r}, and does not run here"
+            raise UnavailableError(message, code="compile-only", help="save it, and load it on such a machine")
+        weights = [weight.read(self._request.module) for weight in self._request.graph().weights]
+        with torch.no_grad(), eager_errors():
+            return [result.clone() for result in self._module(*weights, *inputs)]
+
+    def ir(self, request: Request, stage: str) -> str | None:
+        return self._code.ir(request, stage)
+
+    def refresh(self, request: Request) -> bool:
+        self._request = request
+        return self._code.refresh(request)
+
+    def save(self) -> Mapping[str, bytes]:
+        return self._code.save()
+
+    def close(self) -> None:
+        self._code.close()
+
+    @cached_property
+    def _module(self) -> torch.nn.Module:
+        return self._request.graph().in_dtypes({})
