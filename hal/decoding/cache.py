@@ -16,6 +16,9 @@ from hal.model.entries import DECODE, ENTRY
 from hal.model.results import ResultSpec
 from hal.model.tensors import blank, padded, plain, resized
 
+Lengthen = Callable[[Any, Any, Tensor, Tensor], Any]
+"""From a step, a handle, its outline and zeros of a greater capacity: a handle of that capacity, or None."""
+
 
 class Step(Protocol):
     """A program of the entry `decode`, as a `Variant` has it."""
@@ -76,9 +79,11 @@ class KeyValueCache:
         given = {**tokens, **{name: value for name, value in self._memory.items() if name != "cache"}}
         return tuple((name, t.dtype, t.device, t.shape[1 + (name in tokens) :]) for name, t in given.items())
 
-    def advance(self, step: Step, sizes: Sizes, tokens: Tokens, mask: Tensor) -> dict[str, Any]:
+    def advance(
+        self, step: Step, sizes: Sizes, tokens: Tokens, mask: Tensor, lengthen: Lengthen | None = None
+    ) -> dict[str, Any]:
         """Add tokens, and give the step's outputs with their padding. The mask begins at the cache's first token."""
-        self._move(step, sizes)
+        self._move(step, sizes, lengthen)
         count = next(iter(tokens.values())).shape[1]
         inputs = [
             *(plain(resized(tensor, (sizes.rows, sizes.tokens))) for tensor in tokens.values()),
@@ -98,9 +103,8 @@ class KeyValueCache:
 
     def change(self, change: Callable[[Any, Tensor], Any]) -> None:
         """Replace each handle to keys or values. `change` also gets a meta tensor of its shape and dtype."""
-        for index, like in enumerate(tensors_of(self._likes)):
-            shape = self.sizes.rows, like.shape[1], self.sizes.capacity, like.shape[3]
-            self._held[index] = change(self._held[index], torch.empty(shape, dtype=like.dtype, device="meta"))
+        for index in range(self._count):
+            self._held[index] = change(self._held[index], self._outline(index, self.sizes))
 
     def layers(self) -> tuple[Layers, Layers]:
         """Copies of self-attention's and of cross-attention's, the latter with any padding of the memory."""
@@ -116,16 +120,26 @@ class KeyValueCache:
         tensor: Tensor = self._held[index] if self.step is None else self.step.get(self._held[index])
         return tensor
 
-    def _move(self, step: Step, sizes: Sizes) -> None:
+    def _outline(self, index: int, sizes: Sizes) -> Tensor:
+        like = tensors_of(self._likes)[index]
+        return torch.empty(sizes.rows, like.shape[1], sizes.capacity, like.shape[3], dtype=like.dtype, device="meta")
+
+    def _move(self, step: Step, sizes: Sizes, lengthen: Lengthen | None) -> None:
         """One tensor at a time, so that there is never a second cache."""
         same_shapes = (sizes.rows, sizes.capacity) == (self.sizes.rows, self.sizes.capacity)
         if step is self.step and same_shapes:
             return
         hold, zeros = step.hold(), functools.lru_cache(maxsize=None)(torch.zeros)  # Programs write to no input.
-        stays = self.step is not None and step.takes_handles_of(self.step)
+        stays, device = self.step is not None and step.takes_handles_of(self.step), tensors_of(self._likes)[0].device
         for index in range(len(self._held)):
             if stays and (same_shapes or (index >= self._count and sizes.rows == self.sizes.rows)):
                 continue
+            if stays and lengthen and sizes.rows == self.sizes.rows and sizes.capacity > self.sizes.capacity:
+                short, long = self._outline(index, self.sizes), self._outline(index, sizes)
+                longer = lengthen(step, self._held[index], short, zeros(long.shape, dtype=long.dtype, device=device))
+                if longer is not None:
+                    self._held[index] = longer
+                    continue
             tensor = self._tensor(index)
             if index < self._count:
                 shape = sizes.rows, tensor.shape[1], sizes.capacity, tensor.shape[3]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import replace
 
 from hal.contract.records import Device, Target
 from hal.errors import ConfigError, HalError, HalWarning, UnavailableError, suggest
@@ -62,6 +63,7 @@ def choose_device(plugin: Plugin, name: str | None) -> tuple[Device, list[HalWar
         if name is not None and backend.device_kinds:
             _check_spelling(plugin, name, [])
         raise
+    usable = ", ".join(device.name for device in found if device.status != "unavailable")
     if name is None:
         real = [d for status in ("ready", "run-only", "busy", "unavailable") for d in found if d.status == status]
         if real:
@@ -72,14 +74,15 @@ def choose_device(plugin: Plugin, name: str | None) -> tuple[Device, list[HalWar
         matches = matches or [d for d in found if d.name.lower().partition(":")[0] == name]
         matches = matches or [d for d in found if d.status == "unavailable" and re.fullmatch(_numbered(d), name)]
         if matches:
-            return min(matches, key=lambda device: device.status != "ready"), []
+            best = min(matches, key=lambda device: device.status not in ("ready", "run-only"))
+            has_others = best.status == "unavailable" and best.help and usable
+            return replace(best, help=f"{best.help}; or name one of: {usable}") if has_others else best, []
         _check_spelling(plugin, name, found)
         problem = f"the {backend.name} backend has no device {name!r} here"
-    usable = [device.name for device in found if device.status != "unavailable"]
     raise UnavailableError(
         problem,
         code="no-device",
-        help=f"name one of: {', '.join(usable)}" if usable else "`hal devices` says what is missing",
+        help=f"name one of: {usable}" if usable else "`hal devices` says what is missing",
         backend=backend.name,
         stage="availability",
     )

@@ -23,7 +23,7 @@ from hal.model.saved import SavedModel
 from hal.model.shadow import on_scratch
 from hal.model.source import Source
 from hal.model.tensors import padded, resized
-from hal.runtime.beams import reorder
+from hal.runtime.cache_edits import lengthened, reorder
 from hal.runtime.program import Program
 from hal.sizes.ladder import Ladder
 from hal.stages import stage
@@ -99,7 +99,7 @@ class Decoder:
             step = self._variant(sizes, tokens, outputs)
             try:
                 with self._program.turn():
-                    return self._cache.advance(step, sizes, tokens, mask)
+                    return self._cache.advance(step, sizes, tokens, mask, functools.partial(lengthened, self._program))
             except Retired:
                 self._variants.clear()
 

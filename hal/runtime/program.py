@@ -51,7 +51,7 @@ class Program:
         self.variants = Variants(selection, source)
         self._backend = selection.plugin.backend
         self._state = CarriedState()
-        self.helpers: dict[Hashable, Variant] = {}
+        self.helpers: dict[Hashable, Variant | None] = {}
         """Programs of hal's own that work on the same handles."""
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -156,8 +156,9 @@ class Variants:
         try:
             variant = restore_variant(self.selection.serving(call), self.table.source, call, saved)
         except ArtifactError as error:
+            if error.message != self.misfit:
+                log.warning("the artifact's native code does not load, so it is rebuilt: %s", error.message)
             self.misfit = error.message
-            log.warning("the artifact's native code does not load, so it is rebuilt: %s", error.message)
             return None
         variant.report.compilations = self.report.compilations
         self._add(self.table.source, variant)

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import hal
 import hal.demo
 from hal.store import folder
-from hal.store.manifest import checksum
+from hal.store.manifest import VERSION, checksum
 from support.commands import run_hal, run_python
 from support.models import Function, mlp, tiny_bert
 
@@ -145,7 +145,7 @@ def test_any_damage_is_an_artifact_error(saved, tmp_path_factory, data):
 
 
 def test_a_newer_format_asks_for_an_upgrade(artifact):
-    rewrite(artifact, lambda document: document.update(version=5))
+    rewrite(artifact, lambda document: document.update(version=VERSION + 1))
     with pytest.raises(hal.ArtifactError, match="upgrade hal") as raised:
         hal.load(artifact)
     assert raised.value.code == "artifact-version"

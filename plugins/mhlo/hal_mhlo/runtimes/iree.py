@@ -7,6 +7,7 @@ import threading
 from typing import Any, Sequence
 
 import iree.runtime as rt
+from iree.runtime._binding import disable_leak_checker
 from torch import Tensor
 
 from hal.plugin import Workspace
@@ -81,5 +82,6 @@ def _loaded(device: Any, code: bytes) -> Run:
     return run
 
 
+disable_leak_checker()  # It would list every buffer of a model that is still open at exit.
 _instance = functools.lru_cache(maxsize=None)(rt.VmInstance)
 _open_device = functools.lru_cache(maxsize=None)(rt.get_device)

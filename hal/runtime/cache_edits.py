@@ -1,8 +1,8 @@
-"""Reordering a cache's rows between two steps of beam search, on the device."""
+"""Small programs of hal's own that edit a cache on the device: they reorder its rows, or give it more room."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -11,24 +11,38 @@ from torch import Tensor, nn
 
 from hal.compiler.variant import Variant
 from hal.decoding.cache import KeyValueCache
-from hal.errors import UnavailableError
+from hal.errors import HalError
 from hal.model.source import Source
 from hal.runtime.program import Program
+
+log = logging.getLogger("hal")
 
 _BLOCK = 64
 
 
-class _Reorder(nn.Module):
+class _Edit(nn.Module):
+    """Its buffers stand for handles."""
+
+    def __init__(self, **likes: Tensor) -> None:
+        super().__init__()
+        self.training, generator = False, torch.Generator().manual_seed(0)
+        for name, like in likes.items():
+            self.register_buffer(name, torch.randn(like.shape, generator=generator).to(like.dtype))
+
+
+class _Lengthen(_Edit):
+    short: Tensor
+    long: Tensor
+
+    def forward(self) -> None:
+        self.long[:, :, : self.short.shape[2]] = self.short
+        self.short.neg_()  # Only what a model writes to is carried.
+
+
+class _Reorder(_Edit):
     """A block at a time, so that the cost follows the tokens so far."""
 
     cache: Tensor
-
-    def __init__(self, like: Tensor) -> None:
-        super().__init__()
-        self.training = False
-        self.register_buffer(
-            "cache", torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like.dtype)
-        )
 
     def forward(self, rows: Tensor, positions: Tensor) -> None:
         self.cache[:, :, positions] = self.cache[:, :, positions][rows]
@@ -47,7 +61,7 @@ def reorder(program: Program, cache: KeyValueCache, rows: Tensor) -> None:
     blocks = [torch.arange(start, start + block).clamp(max=capacity - 1) for start in range(0, cache.length, block)]
 
     def reordered(handle: Any, like: Tensor) -> Any:
-        helper = _helper(program, step, like, rows, blocks[0])
+        helper = _helper(program, step, _Reorder, {"cache": like}, rows, blocks[0])
         if helper is None:
             tensor = step.get(handle)
             return step.put(tensor[rows.to(tensor.device)])
@@ -58,8 +72,18 @@ def reorder(program: Program, cache: KeyValueCache, rows: Tensor) -> None:
     cache.change(reordered)
 
 
-def _helper(program: Program, step: Variant, like: Tensor, rows: Tensor, positions: Tensor) -> Variant | None:
-    key = like.shape, like.dtype, step.report.route
+def lengthened(program: Program, step: Variant, handle: Any, like: Tensor, zeros: Tensor) -> Any | None:
+    """A handle to `zeros` that begin with the handle's tokens. None where a copy through the host is as good."""
+    if program.selection.device is None or program.selection.device.name == "cpu":
+        return None
+    helper = _helper(program, step, _Lengthen, {"short": like, "long": zeros})
+    return helper and helper.run([handle, helper.put(zeros)])[1]
+
+
+def _helper(
+    program: Program, step: Variant, edit: type[_Edit], likes: dict[str, Tensor], *arguments: Tensor
+) -> Variant | None:
+    key: Any = edit, *((like.shape, like.dtype) for like in likes.values()), step.report.route
     if key not in program.helpers and step.takes_handles_of(step):
         plain: dict[str, Any] = {
             "route": step.report.route,
@@ -69,8 +93,11 @@ def _helper(program: Program, step: Variant, like: Tensor, rows: Tensor, positio
             "buckets": [],
         }
         selection = replace(program.selection, config=program.selection.config.model_copy(update=plain))
-        helper = Program(selection, Source(_Reorder(like)))
-        with suppress(UnavailableError):  # An artifact may run where nothing can be compiled.
-            program.helpers[key] = next(iter(helper.prepare((rows, positions), {}).variants.values()))
+        helper = Program(selection, Source(edit(**likes)))
+        try:
+            program.helpers[key] = next(iter(helper.prepare(arguments, {}).variants.values()))
+        except HalError as error:  # An artifact may run where nothing can be compiled.
+            log.info("the cache is edited on the host: %s", error.message)
+            program.helpers[key] = None
     found = program.helpers.get(key)
     return found if found and found.takes_handles_of(step) and step.takes_handles_of(found) else None
