@@ -19,7 +19,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # On Python 3.8 there is no torch.export, and mhlo reports itself unavailable, which tests/core checks.
-collect_ignore = ["benchmarks"] + (["mhlo", "deployment", "sizes", "generation"] if sys.version_info < (3, 11) else [])
+collect_ignore = ["benchmarks"] + (
+    ["mhlo", "deployment", "sizes", "generation", "devices", "gpu"] if sys.version_info < (3, 11) else []
+)
 
 
 @pytest.fixture(autouse=True)

@@ -26,9 +26,9 @@ class Lowered(NamedTuple):
         return [shape_of(n) for n in self.nodes if f".{name}." in str(n.target) and not n.meta.get("fixed")]
 
 
-def lowered(function, *inputs, route="stablehlo-xla", weights=0):
+def lowered(function, *inputs, route="stablehlo-xla", weights=0, **machine):
     """The last `weights` inputs count as weights."""
-    target = Target(*ROUTES[route], on_cpu=True, bfloat16=False, winograd=True)
+    target = Target(*ROUTES[route], on_cpu=True, bfloat16=False, winograd=True, **machine)
     tracer = Tracer(Dispatcher(), target, expansions_for(target))
     arguments = [tracer.argument("x", tensor.shape, tensor.dtype) for tensor in inputs]
     for argument in arguments[len(arguments) - weights :]:

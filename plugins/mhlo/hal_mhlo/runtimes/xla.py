@@ -8,6 +8,7 @@ from typing import Any, Sequence
 
 import jax
 import torch
+from jax._src.interpreters.pxla import global_aval_to_result_handler
 from jaxlib import _jax, xla_client
 from torch import Tensor
 from torch._C import _from_dlpack, _to_dlpack
@@ -126,7 +127,7 @@ class _Program:
             return self.executable.execute_sharded(buffers).consume_with_handlers(self._handlers)
         with jax.enable_x64(True):
             results = self.executable.execute(buffers)
-            self._handlers = [_jax.array_result_handler(each.aval, each.sharding, True, True) for each in results]
+            self._handlers = [global_aval_to_result_handler(each.aval, each.sharding, True) for each in results]
         return results
 
 

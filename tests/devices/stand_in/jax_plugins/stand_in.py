@@ -1,4 +1,4 @@
-"""A second CPU client, which jax finds as it would a vendor's plugin. `STAND_IN` makes it behave like a difficult one."""
+"""A second CPU client, which jax finds as it would a vendor's plugin. `STAND_IN` makes it a difficult one."""
 
 import os
 import time

@@ -1,0 +1,1 @@
+from support.devices import llvmpipe  # noqa: F401

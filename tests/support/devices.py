@@ -1,0 +1,73 @@
+"""Other devices than the CPU, and artifacts for other machines."""
+
+import collections
+import functools
+import hashlib
+import json
+
+import pytest
+import torch
+import transformers
+
+import hal
+from hal.store.manifest import checksum
+from hal_mhlo.devices import iree
+from hal_mhlo.runtimes.iree_memory import DeviceMemory
+
+
+@functools.lru_cache(maxsize=None)
+def has_llvmpipe():
+    return any(row.name == "vulkan:0" and row.description.startswith("llvmpipe") for row in hal.devices())
+
+
+@pytest.fixture
+def llvmpipe():
+    if not has_llvmpipe():
+        pytest.skip("it needs Mesa's llvmpipe: apt install mesa-vulkan-drivers")
+
+
+def lesser_vulkan(monkeypatch, **fields):
+    """llvmpipe, described as a device that has less."""
+    real = iree.probe
+    (found,) = real("vulkan").found
+    lesser = real("vulkan")._replace(found=(found._replace(machine=found.machine._replace(**fields)),))
+    monkeypatch.setattr(iree, "probe", lambda kind: lesser if kind == "vulkan" else real(kind))
+
+
+def count_transfers(monkeypatch):
+    """The sizes, in bytes, of all that goes "in" to a GPU of IREE's and comes "out" of it."""
+    sizes, upload, download = collections.defaultdict(list), DeviceMemory.upload, DeviceMemory.download
+
+    def counted_upload(self, tensor):
+        sizes["in"].append(tensor.nbytes)
+        return upload(self, tensor)
+
+    def counted_download(self, view, like, stays=False):
+        sizes["out"].append(like.nbytes)
+        return download(self, view, like, stays)
+
+    monkeypatch.setattr(DeviceMemory, "upload", counted_upload)
+    monkeypatch.setattr(DeviceMemory, "download", counted_download)
+    return sizes
+
+
+def narrow_gpt2(**settings):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128, "initializer_range": 0.3}
+    config = transformers.GPT2Config(**{**sizes, **settings}, bos_token_id=0, eos_token_id=None, pad_token_id=0)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def forge(path, ending, change):
+    """Change the content of an artifact's files whose names end so, and mend its checksums."""
+    text = (path / "manifest.json").read_text()
+    files = [file for file in path.iterdir() if file.name.endswith(ending)]
+    assert files
+    for file in files:
+        old, new = file.read_bytes(), change(file.read_bytes())
+        digests = [hashlib.sha256(content).hexdigest() for content in (old, new)]
+        file.unlink()
+        (path / (digests[1][:16] + file.name[16:])).write_bytes(new)
+        text = text.replace(*digests).replace(digests[0][:16], digests[1][:16])
+    document = json.loads(text)
+    (path / "manifest.json").write_text(json.dumps({**document, "checksum": checksum(document)}))
