@@ -16,7 +16,7 @@ from hal.compiler.refusals import as_refusal, explained
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
 from hal.contract.records import Finding, Table
-from hal.errors import HalError, HalWarning, UnsupportedOperatorError
+from hal.errors import ConfigError, HalError, HalWarning, UnsupportedOperatorError
 from hal.model.examples import example_arguments
 from hal.model.isolation import isolated
 from hal.model.saved import read_source
@@ -101,6 +101,8 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
             with isolated():
                 selection.assert_available(selection.request(source))
             report.available = True
+    except ConfigError as error:
+        report.record([error])
     except HalError as error:
         report.record([HalWarning(f"it cannot run here: {error.message}", code=error.code, help=error.help)])
     try:

@@ -177,11 +177,13 @@ class Program:
             self.variants.notify([no_gradient_warning()])
         variant.last_used = next(self.variants.clock)
         inputs = list(map(plain, call.tensors))
+        devices = spec.devices if source.live else call.result_devices(spec.devices)
+        is_moved = devices is not spec.devices and variant.report.device == "cpu"
+        inputs = [tensor.cpu() for tensor in inputs] if is_moved else inputs
         with without_autocast() if any_autocast() else nullcontext():
             results = self._state.run(variant, inputs) if spec.carried else variant.run(inputs)
         if source.training is not None:
             source.survey.weights.marks = source.survey.weights.read()  # The step's own writes are no news.
-        devices = spec.devices if source.live else call.result_devices(spec.devices)
         if key and call is given and _is_direct(source, variant, call) and tuple(r.device for r in results) == devices:
             _remember(table, key, _direct(variant, source.binder.binding(args, kwargs).order))
         return spec.unflatten(call, [result.to(device) for result, device in zip(results, devices)], source.state)

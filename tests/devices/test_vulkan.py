@@ -34,6 +34,15 @@ def test_what_iree_or_the_driver_would_get_wrong(route):
     agrees(function, torch.randn(2, 4, 6, 6), torch.randn(6, 4, 3, 3), torch.tensor(EDGES), route=route)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_reduction_whose_result_is_broadcast(monkeypatch, route):
+    def function(x, rows, weight):
+        return x.softmax(1), (rows @ weight) * torch.arange(3.0).view(3, 1, 1)
+
+    lesser_vulkan(monkeypatch, workgroups=Workgroups())
+    agrees(function, torch.randn(2, 8, 4, 4), torch.randn(5, 8), torch.randn(8, 8), route=route)
+
+
 def test_loops_longer_than_the_driver_allows():
     def function(x, y, index):
         return x.sum(), x.amax(1), x @ y, torch.zeros(5, 2).index_add(0, index, y)
@@ -49,6 +58,7 @@ def test_weights_are_uploaded_once_for_all_variants(monkeypatch):
     assert moved["in"].count(model.weight.nbytes) == 1
 
 
+@pytest.mark.slow
 def test_gpt2_generates_and_only_ids_masks_and_logits_cross(monkeypatch):
     monkeypatch.setattr(sizes, "_LEAST_CAPACITY", 64)
     model, ids = narrow_gpt2(), torch.arange(3, 63).view(1, -1)

@@ -7,6 +7,8 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir._mlir_libs._stablehlo import DotDimensionNumbers
 
+_REDUCTIONS = ("stablehlo.reduce", "stablehlo.dot", "stablehlo.dot_general", "linalg.matmul", "linalg.batch_matmul")
+
 
 def operations(module: Any, *names: str) -> list[Any]:
     """Those with these names, at any depth."""
@@ -71,6 +73,18 @@ def store_gathered_tables(module: Any) -> None:
         if indices and read.parent.name == "linalg.generic" and not isinstance(table, ir.BlockArgument):
             with read.location, ir.InsertionPoint(read.parent):
                 read.operands[0] = ir.Operation.create("util.optimization_barrier", [table.type], [table]).result
+
+
+def store_reductions(module: Any) -> None:
+    """In a shader that also uses a reduction's result, IREE lets one thread read what another has yet to write."""
+    generics = [
+        each for each in operations(module, "linalg.generic") if "reduction" in str(each.attributes["iterator_types"])
+    ]
+    for reduction in (*generics, *operations(module, *_REDUCTIONS)):
+        for result in reduction.results:
+            with reduction.location, ir.InsertionPoint.after(reduction):
+                barrier = ir.Operation.create("util.optimization_barrier", [result.type], [result])
+            result.replace_all_uses_except(barrier.result, barrier)
 
 
 def _operand_of(name: str, value: Any) -> Any:

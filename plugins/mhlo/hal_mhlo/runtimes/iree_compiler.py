@@ -36,6 +36,8 @@ def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes
 
     patches.narrow_scatter_indices(module)
     patches.store_gathered_tables(module)
+    if machine.runs_shaders:
+        patches.store_reductions(module)
     (workspace.path / "program.mlir").write_text(str(module))
     (main,) = patches.operations(module, "func.func")
     names = {each.operation.name for each in main.regions[0].blocks[0]}
