@@ -97,7 +97,17 @@ def test_the_policy_example_holds(monkeypatch):
 
 if sys.version_info >= (3, 11):
 
-    @pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/artifacts.md", "docs/sizes.md"])
+    def test_the_install_for_a_target_lacks_only_the_compilers():
+        import tomllib
+
+        needed = tomllib.loads(read("pyproject.toml"))["project"]["dependencies"]
+        listed = re.search(r"&& pip install (.*)", read("docs/devices.md"))[1].split()
+        left_out = {re.match(r"[\w-]+", each)[0] for each in needed} ^ set(listed)
+        assert left_out == {"torch-mlir", "jax", "iree-base-compiler", "tomli"}
+
+    @pytest.mark.parametrize(
+        "page", ["README.md", *(f"docs/{name}.md" for name in ("getting-started", "artifacts", "sizes", "devices"))]
+    )
     def test_example_runs(page, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
         names = {}

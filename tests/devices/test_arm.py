@@ -34,7 +34,8 @@ def arm(monkeypatch, tmp_path):
             command.append(f"--input=@in{number}.npy")
         outputs = [f"out{number}.npy" for number in range(len(self._results))]
         runs.append(subprocess.run([*command, *(f"--output=@{name}" for name in outputs)], cwd=tmp_path, check=True))
-        return [self.upload(torch.from_numpy(numpy.load(tmp_path / name))).view for name in outputs]
+        self.kept = [self.upload(torch.from_numpy(numpy.load(tmp_path / name))) for name in outputs]
+        return [buffer.view for buffer in self.kept]
 
     def arrive(path):
         monkeypatch.setattr(platform, "machine", lambda: "aarch64")
@@ -68,6 +69,7 @@ def test_arm_code_that_computes_something_else_fails_on_arrival(arm, tmp_path):
     layers = mlp()
     for name, last in (("right", nn.Tanh()), ("wrong", nn.Sigmoid())):
         hal.compile(nn.Sequential(layers, last), inputs="float32[2,4]", target="aarch64").save(tmp_path / name)
+    assert arm(tmp_path / "right")[0].report.verified
     forge(tmp_path / "right", "-code", lambda _: next((tmp_path / "wrong").glob("*-code")).read_bytes())
     with pytest.raises(hal.VerificationError, match="fails its check"):
         arm(tmp_path / "right")

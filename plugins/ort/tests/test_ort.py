@@ -1,3 +1,5 @@
+from argparse import Namespace
+
 import onnxruntime
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch.testing import assert_close
 import hal
 import hal.demo
 from hal.conformance import pytest_cases
+from hal_ort import providers
 
 test_conformance = pytest_cases(backend="ort")
 
@@ -22,11 +25,41 @@ def test_it_saves_loads_and_takes_new_weights(tmp_path):
     assert loaded.report.compilations == 0
 
 
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_a_provider_that_fails_is_never_swapped_for_the_cpu(monkeypatch):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    with pytest.raises(hal.HalError, match=r"CUDA|CPU EP"):
+def test_a_provider_that_is_listed_but_does_not_load_is_unavailable(monkeypatch):
+    listed = ["TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: listed)
+    rows = [(row.name, row.status) for row in hal.devices() if row.backend == "ort"]
+    assert rows == [("cuda", "unavailable"), ("tensorrt", "unavailable"), ("cpu", "ready")]
+    with pytest.raises(hal.UnavailableError, match="CUDAExecutionProvider"):
         hal.compile(torch.nn.ReLU().eval(), backend="ort", device="cuda", inputs="float32[2]", cache=False)
+    assert providers._device("AzureExecutionProvider").status == "ready"  # The one other that loads anywhere.
+
+
+def test_nodes_on_the_cpu_are_a_warning_unless_all_are(monkeypatch):
+    monkeypatch.setattr(providers, "devices", lambda: [hal.Device("azure", description="AzureExecutionProvider")])
+    model = torch.nn.ReLU().eval()
+    with pytest.raises(hal.UnavailableError, match="runs none of the model"):
+        hal.compile(model, backend="ort", inputs="float32[2]", cache=False)
+    real, own = onnxruntime.InferenceSession.get_provider_graph_assignment_info, Namespace(ep_name="Azure")
+    monkeypatch.setattr(onnxruntime.InferenceSession, real.__name__, lambda self: [*real(self), own])
+    with pytest.warns(hal.HalWarning, match="leaves 1 nodes to the CPU: Relu"):
+        assert hal.compile(model, backend="ort", inputs="float32[2]", cache=False).report.verified
+
+
+def test_tensors_pass_by_dlpack(monkeypatch):
+    """The CPU plays the GPU."""
+    waits, (model, (ids,)) = [], hal.demo.transformer()
+    fast = hal.compile(model, backend="ort", inputs=ids, cache=False)
+    fast._own.variants.latest().executable._gpu = torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Namespace(synchronize=lambda: waits.append(1)))
+    assert_close(fast(ids), model(ids))
+    assert waits
+
+
+def test_weights_past_two_gigabytes():
+    model, ids = torch.nn.Embedding.from_pretrained(torch.zeros(2**19 + 8, 1024)), torch.tensor([0, 2**19 + 7])
+    model.weight[-1] = 3
+    assert_close(hal.compile(model.eval(), backend="ort", inputs=ids, verify=False, cache=False)(ids), model(ids))
 
 
 def test_auto_considers_it():

@@ -44,7 +44,8 @@ class IreeRuntime:
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end."""
-        views = self._invoke([*resident, *map(self.upload, inputs)])
+        buffers = [*resident, *map(self.upload, inputs)]  # They must outlive the results, which may be among them.
+        views = self._invoke(buffers)
         stays = any(tensor.device == self.torch_device for tensor in inputs)
         return [self._memory.download(view, like, stays) for view, like in zip(views, self._results)]
 
