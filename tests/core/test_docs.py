@@ -101,7 +101,7 @@ if sys.version_info >= (3, 11):
         import tomllib
 
         needed = tomllib.loads(read("pyproject.toml"))["project"]["dependencies"]
-        listed = re.search(r"&& pip install (.*)", read("docs/devices.md"))[1].split()
+        listed = re.search(r"pip install (.*) && pip install --no-deps", read("docs/devices.md"))[1].split()
         left_out = {re.match(r"[\w-]+", each)[0] for each in needed} ^ set(listed)
         assert left_out == {"torch-mlir", "jax", "iree-base-compiler", "tomli"}
 
