@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from hal.api.auto import AUTO, Chooser
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
-from hal.api.generating import prepare_generation
+from hal.api.generating import compile_generation, prepare_generation
 from hal.api.loading import program_from
 from hal.api.methods import attribute_of
 from hal.api.precompiling import Largest, precompile
@@ -122,12 +122,21 @@ class CompiledModel(nn.Module):
             raise unknown_stage(stage, backend.name, backend.ir_stages)
         return text
 
-    def precompile(self, up_to: Largest | None = None, progress: Callable[[int, int], object] | None = None) -> None:
+    def precompile(
+        self,
+        up_to: Largest | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        *,
+        generate: Mapping[str, Any] | None = None,
+    ) -> None:
         """Compile now every program that inputs up to these shapes need, as in `{"input_ids": (32, 256)}`.
 
-        Calls go on meanwhile. `progress` gets the number done, and the number in all.
+        Calls go on meanwhile. `progress` gets the number done, and the number in all. `generate` has the arguments
+        of a generation to compile for instead, as for a target, whose code cannot be called.
         """
-        precompile(self._decided(), {} if up_to is None else up_to, progress)
+        if generate is not None:
+            return compile_generation(self, generate)
+        return precompile(self._decided(), {} if up_to is None else up_to, progress)
 
     def refresh(self) -> None:
         """Capture the model again, at the next call. It is for changes that leave no mark, as through `.data`."""
@@ -292,7 +301,8 @@ def _unpickled(
     # Unpickling skips validation, and an earlier release had plain dicts in the place of some records.
     manifest = Manifest.model_validate(manifest.model_dump(warnings=False))
     bundle = Bundle(manifest, files, safetensors.torch.load(weights))
-    return _restored(program_from(bundle, "a pickle", {"cache": cache}, trust=True, native=True, plain=plain))
+    overrides = {"cache": cache, "target": manifest.config.get("target")}  # A copy is for the same machine.
+    return _restored(program_from(bundle, "a pickle", overrides, trust=True, native=True, plain=plain))
 
 
 def _compiled_again(model: bytes, config: Config) -> CompiledModel:

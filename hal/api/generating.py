@@ -78,8 +78,13 @@ class GenerationEngine:
 
 def prepare_generation(compiled: nn.Module, processor: Any = None) -> None:
     """Compile what one prompt of any usual length needs."""
-    model: Any = compiled
-    for prompt in prompts_for(model.original, processor):
-        _, arguments = example_arguments(prompt, model.original, 1)
-        with graphs_in_pytorch():
-            model.generate(**arguments, max_new_tokens=2, do_sample=False, num_return_sequences=1)
+    model: Any = compiled.original
+    for prompt in prompts_for(model, processor):
+        _, arguments = example_arguments(prompt, model, 1)
+        compile_generation(compiled, {**arguments, "max_new_tokens": 2, "do_sample": False, "num_return_sequences": 1})
+
+
+def compile_generation(compiled: Any, arguments: Mapping[str, Any]) -> None:
+    """Compile what `generate` needs for these arguments, by running it."""
+    with graphs_in_pytorch():
+        compiled.generate(**arguments)

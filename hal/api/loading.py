@@ -6,7 +6,7 @@ import logging
 from typing import Any, Mapping
 
 from hal.api.configuring import resolve_config
-from hal.api.precompiling import precompile
+from hal.compiler.arrival import synthetic_call
 from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ArtifactError, HalWarning, UnavailableError
@@ -43,8 +43,10 @@ def program_from(
         artifact = Artifact(bundle if model is not None else on_cpu(bundle), plain)
         model = artifact.model(bundle) if model is None else model
     fields = {key: value for key, value in manifest.config.items() if not stranger or key in _STRANGER_MAY_SET}
-    fields.pop("target", None)  # It has arrived.
-    if overrides.get("target"):
+    has_arrived = fields.pop("target", None)
+    if overrides.get("target") or (
+        has_arrived and overrides.get("backend", fields.get("backend")) != fields.get("backend")
+    ):
         fields.pop("device", None)
     made_for = manifest.config.get("backend")
     moved = stranger and "backend" not in overrides and made_for != Config().backend
@@ -61,6 +63,8 @@ def program_from(
             message = f"the artifact was made for {made_for!r:.40}, and with native=False it runs on {config.backend}"
             variants.notify([HalWarning(message, code="untrusted", help="name the backend that you want")])
         missing = _start(variants)
+        if selection.config.target and missing is None:
+            return _compile_all(variants, artifact)
         variants.misfit = _misfit(variants, saved, manifest) if native else "native=False is set"
         if variants.misfit is None:
             _restore(variants, artifact, name)
@@ -72,8 +76,6 @@ def program_from(
             raise missing
 
     program.change(start)
-    if selection.config.target:
-        precompile(program, {}, None)
     return program
 
 
@@ -87,6 +89,16 @@ def _start(variants: Variants) -> UnavailableError | None:
             raise
         return error
     return None
+
+
+def _compile_all(variants: Variants, artifact: Artifact) -> None:
+    """For a target, where no first call could."""
+    variants.make_room(len(artifact.variants))
+    for each in artifact.variants.values():
+        call = decode_call(each.record, artifact.manifest.model.state).copied()
+        with isolated():
+            call = synthetic_call(variants.table.source, call)
+        variants.provide_example(call)
 
 
 def _restore(variants: Variants, artifact: Artifact, name: str) -> None:

@@ -80,7 +80,7 @@ def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bu
         for variant in compiled:
             with _left_out_if(with_model and bool(pickled)):
                 record = _record(selection, source, variant, bool(pickled), files, table)
-                if selection.config.target and selection.config.verify:
+                if selection.config.target and selection.config.verify and not with_model:
                     record = _with_check(record, variants, variant, f".check.{len(records)}", table)
                 rung = (
                     encode_rung(variant.rung, list(ladders)) if variant.rung and variant.key is variant.rung else None

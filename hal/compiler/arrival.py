@@ -16,6 +16,7 @@ from hal.compiler.step_verification import verify_decoding
 from hal.compiler.stepping import StepReference
 from hal.compiler.variant import Variant
 from hal.errors import ExecutionError, InputError, VerificationError
+from hal.model.calls import Call
 from hal.model.entries import DECODE
 from hal.model.examples import synthetic
 from hal.model.source import Source
@@ -24,23 +25,23 @@ from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, coarsest, compare, numbers
 from hal.verify.verifier import Verdict, Verifier
 
-NO_INPUT = "eager PyTorch takes none of hal's synthetic inputs, so the code cannot be checked when it is loaded"
+NO_INPUT = "eager PyTorch has an answer for none of hal's synthetic inputs, so the code cannot be checked on arrival"
 
 
 def make_check(selection: Selection, source: Source, variant: Variant) -> Check | None:
-    """Of the example it takes the shapes and dtypes, and no value. None if eager rejects every input that is tried."""
+    """Of the example it takes the shapes and dtypes, and no value. None if no input that is tried has an answer."""
     if variant.call.spec.entry == DECODE:  # Its cache is too large to save, and it has a verification of its own.
         return Check()
     reference, ran = Reference(selection, source, variant.call), []
-    for inputs in _candidates(reference):
+    for inputs in _candidates(source, variant.call):
         with suppress(Exception):
-            ran.append((inputs, reference.eager(inputs)))
-            if all(numbers(result).isfinite().all() for result in ran[-1][1]):
-                del ran[:-1]
+            results = reference.eager(inputs)
+            ran.append((_worth(results, reference.run.results), inputs, results))
+            if all(ran[-1][0]):
                 break
-    if not ran:
+    worth, inputs, results = max(ran, key=lambda each: each[0], default=((False,), (), ()))
+    if not worth[0]:
         return None
-    inputs, results = ran[0]
     if reference.run.random:
         return Check(inputs, results, computed=None)
     coarse, precise = reference.verifier(results).eager_rounding(inputs, results)
@@ -49,6 +50,15 @@ def make_check(selection: Selection, source: Source, variant: Variant) -> Check 
         for other, result in zip(precise if coarse is results else coarse, results)
     ]
     return Check(inputs, results, others, coarsest(reference.run.dtypes))
+
+
+def synthetic_call(source: Source, call: Call) -> Call:
+    """With values that the model takes, for a saved signature, which has none."""
+    for inputs in _candidates(source, call) if call.spec.entry != DECODE else ():
+        with suppress(InputError):
+            source.run_eager(filled := call.with_tensors(list(inputs)))
+            return filled
+    return call
 
 
 def verify_on_arrival(selection: Selection, source: Source, variant: Variant, check: Check) -> Verdict:
@@ -85,33 +95,46 @@ def _verify(selection: Selection, source: Source, variant: Variant, check: Check
     if verifier.random:
         variant.draws = True
         return verifier.verify(variant.run_example)
-    for _ in range(2):  # A driver's first run starts on fresh memory, and may be the only right one.
-        actual = verifier.results_of(variant.run_example)
-        # Only the saved graph can say which choices among equals are valid, and only if it gives the saved answer.
-        if not verifier.is_near(actual, check.results, check.inputs) and verifier.drifts():
-            verifier.judge(actual, check.results, check.inputs, "the saved input")
-        verdict = verifier.verify_results(actual)
+    try:
+        for _ in range(2):  # A driver's first run starts on fresh memory, and may be the only right one.
+            actual = verifier.results_of(variant.run_example)
+            # The saved graph may excuse a difference only if it gives the saved answer itself.
+            if not verifier.is_near(actual, check.results, check.inputs) and verifier.drifts():
+                verifier.judge(actual, check.results, check.inputs, "the saved input")
+            verdict = verifier.verify_results(actual)
+    except VerificationError:  # Rounding may by chance tip one comparison. A fault shows again.
+        samples = [] if verifier.drifts() else [reference().verifier().sample(DRAWS[0], seed) for seed in (1, 2, 3)]
+        if not (samples and all(samples)):
+            raise
+        for inputs, expected in filter(None, samples):
+            verdict = reference().verifier(expected, inputs).verify_once(variant.run_example)
     return replace(verdict, second_input="not used: the code was checked as it was loaded")
 
 
-def _candidates(reference: Reference) -> Iterator[Sequence[Tensor]]:
+def _candidates(source: Source, call: Call) -> Iterator[Sequence[Tensor]]:
     """From values that show most faults to those that most models take."""
-    names, generator = reference.call.spec.tensor_names(), torch.Generator().manual_seed(0)
+    names, generator = call.spec.tensor_names(), torch.Generator().manual_seed(0)
     plain = [
-        synthetic(name, tensor.shape, tensor.dtype, reference.source.model, generator).to(tensor.device)
-        for name, tensor in zip(names, reference.call.tensors)
+        synthetic(name, tensor.shape, tensor.dtype, source.model, generator).to(tensor.device)
+        for name, tensor in zip(names, call.tensors)
     ]
-    yield reference.sampler(plain).draw(DRAWS[0], 0)
-    yield plain
-    for fraction in (False, True):
+    yield Sampler(plain, names, source.model).draw(DRAWS[0], 0)
+    for bound in (None, 1, 1e3, 1e6):
         for whole in (None, 0, 1):
-            yield [_tamed(tensor, fraction, whole) for tensor in plain]
+            yield [_tamed(tensor, bound, whole) for tensor in plain]
     yield [torch.ones_like(tensor) for tensor in plain]
 
 
-def _tamed(tensor: Tensor, fraction: bool, whole: int | None) -> Tensor:
+def _worth(results: Sequence[Tensor], examples: Sequence[Tensor]) -> tuple[bool, ...]:
+    """Whether each result has some finite values, if the example's has; whether all are so; and not all zero."""
+    finite = [numbers(b).isfinite() for a, b in zip(examples, results) if numbers(a).isfinite().any()]
+    some, every = (all(map(test, finite)) for test in (torch.any, torch.all))
+    return some, every, any(numbers(result).nan_to_num().any() for result in results)
+
+
+def _tamed(tensor: Tensor, bound: float | None, whole: int | None) -> Tensor:
     if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.sigmoid() if fraction else tensor
+        return tensor if bound is None else tensor.sigmoid() * bound
     return tensor if whole is None else torch.full_like(tensor, whole)
 
 

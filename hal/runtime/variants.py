@@ -21,7 +21,7 @@ from hal.compiler.symbolic import wants_ladder
 from hal.compiler.variant import Variant
 from hal.config.schema import first_of
 from hal.contract.records import Finding
-from hal.errors import ArtifactError, CompileError, ConfigError, HalError, HalWarning, InputError
+from hal.errors import ArtifactError, CompileError, ConfigError, HalError, HalWarning, InputError, UnavailableError
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.guards import Guards, Reads
@@ -256,7 +256,13 @@ class Variants:
         if call is not None and source.live and not call.spec.entry:
             self._check_is_allowed(call, ladder or self._first_ladder)
         selection = self.selection.serving(call)
-        source, variant = run_pipeline(selection, source, call, self.notify, ladder=ladder, upcoming=upcoming)
+        try:
+            source, variant = run_pipeline(selection, source, call, self.notify, ladder=ladder, upcoming=upcoming)
+        except UnavailableError as error:
+            if call is not None and not source.live:
+                inputs = ", ".join(f"{name}={spec}" for name, spec in call.describe().items())
+                error.notes.append(f"the artifact has no native code for {inputs}; compile that before saving it")
+            raise
         if variant is not None:
             variant.report.compilations = self.report.compilations + 1
             self._add(source, variant)

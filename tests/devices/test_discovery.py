@@ -16,7 +16,6 @@ STAND_IN = {**os.environ, "PYTHONPATH": str(Path(__file__).with_name("stand_in")
 CUDA_DUMP = """# --device=cuda://GPU-1
 #   NVIDIA H100 80GB HBM3
 - gpu-compute-capability: 9.0
-- memory-total-global-memory-size: 81000 MB
 """
 
 
@@ -58,7 +57,7 @@ def test_a_driver_that_crashes_or_hangs_costs_only_its_row(monkeypatch, tmp_path
 
 
 def test_a_gpu_that_iree_does_not_know_gets_code_for_an_earlier_one():
-    (found,) = iree.read_dump("cuda", CUDA_DUMP, [])
+    (found,) = iree.read_dump("cuda", CUDA_DUMP, [{"memory": 81000 << 20}])
     assert (found.machine.name, found.description, found.memory) == ("cuda:0", "NVIDIA H100 80GB HBM3", 81000 << 20)
     assert iree_compiler.instruction_sets(found.machine) == []  # It raises if IREE does not compile.
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
+from hal_mhlo.executable import MhloExecutable
 from support.commands import run_hal, run_python
 from support.devices import forge, lesser_vulkan, narrow_gpt2
 from support.models import Function, mlp
@@ -42,9 +43,10 @@ def test_code_for_a_target_is_verified_only_where_it_is_loaded(shipped):
     with pytest.raises(hal.UnavailableError, match="does not run here") as caught:
         fast(X)
     assert caught.value.code == "compile-only"
-    for loaded in (hal.load(path), pickle.loads(pickle.dumps(fast))):
-        assert (loaded.report.verified, loaded.report.device, loaded.report.compilations) == (True, "cpu", 0)
-        assert_close(loaded(X), model(X))
+    loaded, copy = hal.load(path), pickle.loads(pickle.dumps(fast))
+    assert (loaded.report.verified, loaded.report.device, loaded.report.compilations) == (True, "cpu", 0)
+    assert_close(loaded(X), model(X))
+    assert (copy.report.verified, copy.report.device, copy.report.inputs) == (None, HERE, fast.report.inputs)
     assert hal.load(path, verify=False).report.verified is None
 
 
@@ -136,6 +138,45 @@ def test_an_accelerator_s_artifact_is_not_swapped_to_the_cpu(tmp_path):
     assert_close(hal.load(tmp_path / "a", device="cpu")(X), model(X))
 
 
+def test_an_answer_that_is_all_nan_is_no_check(tmp_path):
+    kelvin = torch.full([4], 300.0)
+    for name in ("log", "sqrt"):
+        model = Function(lambda k, name=name: getattr(k - 273.15, name)())
+        hal.compile(model, inputs=kelvin, target=HERE).save(tmp_path / name)
+    assert hal.load(tmp_path / "log").report.verified
+    forge(tmp_path / "log", "-code", lambda _: next((tmp_path / "sqrt").glob("*-code")).read_bytes())
+    with pytest.raises(hal.VerificationError):
+        hal.load(tmp_path / "log")
+
+
+def test_one_tipped_comparison_is_no_fault(artifact, monkeypatch):
+    run, calls = MhloExecutable.run, []
+
+    def tipped(self, inputs):
+        calls.append(inputs)
+        return [result + (len(calls) == 1) for result in run(self, inputs)]
+
+    monkeypatch.setattr(MhloExecutable, "run", tipped)
+    assert hal.load(artifact).report.verified and len(calls) == 4
+
+
+@pytest.mark.slow
+def test_an_artifact_compiles_for_a_target_with_all_its_sizes(tmp_path):
+    def positive(x):
+        assert (x > 0).all()
+        return x.log()
+
+    for model, config in ((Function(positive), {}), (nn.Softmax(0), {"dynamic": True})):
+        fast = hal.compile(model, config, inputs=torch.rand(3))
+        fast(torch.rand(70))
+        fast.save(tmp_path / "own")
+        hal.load(tmp_path / "own", target=HERE).save(tmp_path / "shipped")
+        loaded = hal.load(tmp_path / "shipped")
+        for x in (torch.rand(3), torch.rand(70)):
+            assert_close(loaded(x), model(x))
+        assert loaded.report.verified and loaded.report.compilations == 0
+
+
 def test_inputs_that_random_values_do_not_suit(tmp_path):
     def picky(probabilities, offsets):
         return nn.functional.binary_cross_entropy(probabilities, probabilities) + torch.ones(1)[offsets]
@@ -204,16 +245,18 @@ def test_every_size_state_and_new_weights(tmp_path):
 @pytest.mark.slow
 def test_an_artifact_for_a_target_generates_without_the_compilers(tmp_path):
     model, ids = narrow_gpt2(), torch.arange(3, 20).view(1, -1)
-    hal.compile(model, target=HERE).save(tmp_path / "a")
+    fast, settings = hal.compile(model, target=HERE), {"max_new_tokens": 5, "num_beams": 2}
+    fast.precompile(generate={"input_ids": ids, **settings})
+    fast.save(tmp_path / "a")
     done = run_python(
         WITHOUT_COMPILERS.format("'jax'")
         + f"""import torch, hal
 fast = hal.load({str(tmp_path / "a")!r})
 assert fast.report.verified
-print(fast.generate(torch.arange(3, 20).view(1, -1), max_new_tokens=5).tolist())
+print(fast.generate(torch.arange(3, 20).view(1, -1), **{settings}).tolist())
 """
     )
-    assert done.out == f"{model.generate(ids, max_new_tokens=5).tolist()}\n", done.err
+    assert done.out == f"{model.generate(ids, **settings).tolist()}\n", done.err
 
 
 @pytest.mark.slow

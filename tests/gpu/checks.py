@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -86,6 +87,13 @@ def tensors_stay(folder, gpu, runtime):
     assert_in_stream_order(fast, model, gpu)
 
 
+def takes_threads(folder, gpu, runtime):
+    fast, model = vision(folder, runtime)
+    with ThreadPoolExecutor(2) as pool:
+        batches = [torch.randn(IMAGES) for _ in range(4)]
+        expect(list(pool.map(fast, batches)), [model(images) for images in batches])
+
+
 def state_is_carried(folder, gpu, runtime):
     fast, model = hal.load(folder / f"running-{runtime}"), Running()
     for _ in range(3):
@@ -137,7 +145,7 @@ CHECKS = [
     *(
         (check, runtime)
         for runtime in RUNTIMES
-        for check in (arrives, leaves_the_memory, tensors_stay, state_is_carried)
+        for check in (arrives, leaves_the_memory, tensors_stay, takes_threads, state_is_carried)
     ),
     *((compiles_here, backend) for backend in ("torch", "mhlo", "ort")),
     *((speed, runtime) for runtime in RUNTIMES),

@@ -35,10 +35,12 @@ ROUTES = {
 
 def routes_for(request: Request) -> list[str]:
     """The names of the routes that fit its options and its machine."""
-    options = request.options
+    options, machine = request.options, machine_of(request)
+    # For a target, XLA only passes its text on, which needs jax there and cannot fail here. So it must be asked for.
+    is_asked = options.runtime == "xla" or request.config.route == "stablehlo-xla"
     return [
         name
-        for runtime in machine_of(request).runtimes
+        for runtime in (("iree",) if machine.is_target and not is_asked else machine.runtimes)
         for name, route in ROUTES.items()
         if route.runtime == runtime
         and options.runtime in (None, runtime)

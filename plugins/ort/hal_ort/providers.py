@@ -33,7 +33,7 @@ def _device(provider: str) -> Device:
     name = provider.removesuffix("ExecutionProvider").lower()
     try:
         if provider != CPU:
-            with Workspace(probe_seconds() / 2) as workspace:
+            with Workspace(probe_seconds() * 0.4) as workspace:
                 workspace.run(provider, [sys.executable, "-P", "-c", _START, provider])
     except HalError as error:
         reason = "\n".join([f"it does not start: {error.message}", *error.notes])[:600]

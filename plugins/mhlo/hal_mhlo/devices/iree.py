@@ -40,28 +40,30 @@ def probe(kind: str) -> Probe:
                 if error.code != "compiler-failed":
                     raise
                 return Probe()
-            script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("vulkan_child.py"))]
-            more = json.loads(workspace.run("the vulkan driver", script).splitlines()[-1]) if kind == "vulkan" else []
+            more, script = [], [sys.executable, "-I", "-S", str(Path(__file__).with_name("driver_child.py")), kind]
+            if kind in ("vulkan", "cuda"):
+                more = json.loads(workspace.run(f"the {kind} driver", script).splitlines()[-1])
     except HalError as error:
         return Probe(fault=error.message)
     return Probe(read_dump(kind, dump, more))
 
 
-def read_dump(kind: str, dump: str, vulkan_devices: list[dict[str, Any]]) -> tuple[Found, ...]:
-    """The devices in what `iree-run-module --dump_devices` prints."""
+def read_dump(kind: str, dump: str, more: list[dict[str, Any]]) -> tuple[Found, ...]:
+    """The devices in what `iree-run-module --dump_devices` prints, with `more` from `driver_child`."""
     found = []
     for index, section in enumerate(dump.split("# --device=")[1:]):
         uri, title, *lines = section.splitlines()
         facts = {key.strip("- "): value for key, _, value in (line.partition(": ") for line in lines)}
         machine = Machine(f"{kind}:{index}", kind, ("iree",), uri=uri)
         if kind == "vulkan":
-            found += _vulkan(machine, section, facts, vulkan_devices)
+            found += _vulkan(machine, section, facts, more)
             continue
         capability = facts.get("gpu-compute-capability", "").replace(".", "")
         architecture = f"sm_{capability}" if kind == "cuda" else facts.get("gpu-arch-name", "").partition(":")[0]
         machine = machine._replace(architecture=architecture, lacks=frozenset({"float64"} if kind == "metal" else ()))
         megabytes = facts.get("memory-total-global-memory-size", "").removesuffix(" MB")
-        found.append(Found(machine, title.strip("# "), int(megabytes) << 20 if megabytes else None))
+        memory = more[index]["memory"] if kind == "cuda" else int(megabytes or 0) << 20
+        found.append(Found(machine, title.strip("# "), memory or None))
     return tuple(found)
 
 

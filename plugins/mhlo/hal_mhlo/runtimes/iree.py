@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Sequence
+from contextlib import nullcontext
+from typing import Any, Callable, ContextManager, Sequence
 
 import iree.runtime as rt
-from iree.runtime._binding import disable_leak_checker
+from iree.runtime._binding import disable_leak_checker, parse_flags
 from torch import Tensor
 
 from hal.plugin import Workspace
 from hal_mhlo.devices.machine import Machine
+from hal_mhlo.runtimes.cuda_context import primary_context
 from hal_mhlo.runtimes.iree_compiler import compile_module
 from hal_mhlo.runtimes.iree_memory import Buffer, DeviceMemory, HostMemory
 from hal_mhlo.runtimes.schedule import Code, Run
@@ -22,9 +24,11 @@ class IreeRuntime:
 
     def __init__(self, code: Code, machine: Machine, results: Sequence[Tensor]) -> None:
         self.code = code
-        self.torch_device, device = machine.torch_device, _open_device(machine.uri)
+        self.torch_device, self._on_device = machine.torch_device, _context_of(machine)
+        with self._on_device():
+            device = _open_device(machine.uri)
+            self._execute = code.schedule.joined([_loaded(device, part) for part in code.parts])
         self._memory = HostMemory(device) if machine.kind == "cpu" else DeviceMemory(device, self.torch_device)
-        self._execute = code.schedule.joined([_loaded(device, part) for part in code.parts])
         self._results = results
         self._turn = threading.Lock()
 
@@ -35,7 +39,8 @@ class IreeRuntime:
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor."""
-        return self._memory.upload(tensor)
+        with self._on_device():
+            return self._memory.upload(tensor)
 
     def upload_copy(self, tensor: Tensor) -> Any:
         """A buffer over a copy."""
@@ -47,7 +52,7 @@ class IreeRuntime:
         buffers = [*resident, *map(self.upload, inputs)]  # They must outlive the results, which may be among them.
         views = self._invoke(buffers)
         stays = any(tensor.device == self.torch_device for tensor in inputs)
-        return [self._memory.download(view, like, stays) for view, like in zip(views, self._results)]
+        return [self.download(Buffer(view), like, stays=stays) for view, like in zip(views, self._results)]
 
     def execute_buffers(self, buffers: list[Any]) -> list[Any]:
         """Run to the end. IREE may hand a tensor's own memory back as a result, which is then copied."""
@@ -56,16 +61,24 @@ class IreeRuntime:
         for view, like in zip(self._invoke(buffers), self._results):
             address = self._memory.address(view, like) if spans else 0
             borrowed = any(start <= address < end for start, end in spans)
-            results.append(self.upload(self._memory.download(view, like, stays=True)) if borrowed else Buffer(view))
+            results.append(self.upload(self.download(Buffer(view), like, stays=True)) if borrowed else Buffer(view))
         return results
 
     def download(self, buffer: Any, like: Tensor, last_use: bool = False, stays: bool = False) -> Tensor:
         """A copy, since a result may be an argument's own buffer."""
-        return self._memory.download(buffer.view, like, stays)
+        with self._on_device():
+            return self._memory.download(buffer.view, like, stays)
 
     def _invoke(self, buffers: list[Any]) -> Sequence[Any]:
-        with self._turn:
+        with self._turn, self._on_device():
             return self._execute([buffer.view for buffer in buffers])
+
+
+def _context_of(machine: Machine) -> Callable[[], ContextManager[None]]:
+    if machine.kind != "cuda":
+        return nullcontext
+    parse_flags("--cuda_async_allocations=false")  # Memory from its pools cannot be handed to PyTorch.
+    return functools.partial(primary_context, int(machine.name.partition(":")[2]))
 
 
 def _loaded(device: Any, code: bytes) -> Run:

@@ -1,11 +1,11 @@
-"""Run as a script: prints, as JSON, what IREE does not tell of each Vulkan device. A driver may crash it."""
+"""Run as a script: prints, as JSON, what IREE does not tell of each Vulkan or CUDA device. A driver may crash it."""
 
 from __future__ import annotations
 
 import ctypes
 import json
 import sys
-from ctypes import byref, c_char, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 _LOADER = {"darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
@@ -27,7 +27,19 @@ class _Properties(ctypes.Structure):
     )
 
 
-def main() -> None:
+def cuda_devices() -> list[dict[str, Any]]:
+    """In the order of their numbers."""
+    cuda, count, device, size = ctypes.CDLL("libcuda.so.1"), c_int(), c_int(), c_size_t()
+    if status := cuda.cuInit(0) or cuda.cuDeviceGetCount(byref(count)):
+        sys.exit(f"NVIDIA's driver gave the error {status}")
+    devices = []
+    for index in range(count.value):
+        failed = cuda.cuDeviceGet(byref(device), index) or cuda.cuDeviceTotalMem_v2(byref(size), device)
+        devices.append({"memory": None if failed else size.value})
+    return devices
+
+
+def vulkan_devices() -> list[dict[str, Any]]:
     """The devices come in the loader's order, as IREE's do."""
     vulkan, instance, count = ctypes.CDLL(_LOADER), c_void_p(), c_uint32(64)
     if status := vulkan.vkCreateInstance((c_uint64 * 8)(_INSTANCE_CREATE_INFO), None, byref(instance)):
@@ -45,8 +57,8 @@ def main() -> None:
                 **{name: properties.limits[place] for name, place in _LIMITS.items()},
             }
         )
-    print(json.dumps(devices))
+    return devices
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(cuda_devices() if sys.argv[1] == "cuda" else vulkan_devices()))
