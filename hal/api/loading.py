@@ -64,7 +64,8 @@ def program_from(
             variants.notify([HalWarning(message, code="untrusted", help="name the backend that you want")])
         missing = _start(variants)
         if selection.config.target and missing is None:
-            return _compile_all(variants, artifact)
+            _compile_all(variants, artifact)
+            return
         variants.misfit = _misfit(variants, saved, manifest) if native else "native=False is set"
         if variants.misfit is None:
             _restore(variants, artifact, name)

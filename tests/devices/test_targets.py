@@ -112,6 +112,15 @@ def test_instructions_that_this_cpu_lacks_are_never_run(artifact, caplog):
     assert hal.load(artifact).report.inputs == {} and "which this CPU lacks" in caplog.text
 
 
+def test_a_named_cpu_s_code_uses_only_instructions_that_can_be_looked_for(tmp_path):
+    """Alder Lake has GFNI, with which LLVM shifts bytes."""
+    x = torch.randint(100, (4096,), dtype=torch.int8)
+    hal.compile(Function(lambda x: x >> 3), inputs=x, target="x86_64:alderlake").save(tmp_path / "a")
+    needs = json.loads(next((tmp_path / "a").glob("*-needs.json")).read_text())
+    assert "avx2" in needs["instruction_sets"] and "gfni" not in needs["instruction_sets"]
+    assert_close(hal.load(tmp_path / "a")(x), x >> 3)
+
+
 def test_xla_compiles_its_code_on_arrival(tmp_path):
     model = mlp()
     hal.compile(model, inputs=X, target=ELSEWHERE, options={"runtime": "xla"}).save(tmp_path / "a")

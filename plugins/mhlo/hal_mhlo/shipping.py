@@ -78,5 +78,5 @@ def _lacking(instruction_sets: Sequence[str], timeout: float) -> list[str]:
     if not instruction_sets:
         return []
     with Workspace(timeout) as workspace:
-        absent = re.findall(r"^(\S+) +0$", workspace.run("iree-cpuinfo", [runtime_tool("iree-cpuinfo")]), re.M)
-    return [name for name in instruction_sets if name in absent]
+        present = re.findall(r"^(\S+) +1$", workspace.run("iree-cpuinfo", [runtime_tool("iree-cpuinfo")]), re.M)
+    return [name for name in instruction_sets if name not in present]

@@ -16,6 +16,12 @@ _CONTROL = ("stablehlo.while", "stablehlo.if", "scf.while", "scf.if")
 # IREE moves allocations past the structured loops that use them, and then rejects its own program.
 _AS_JUMPS = "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))"
 _LEAST_CPUS = {"aarch64": "generic", "riscv64": "generic-rv64", "x86_64": "x86-64"}
+_DETECTABLE = """
+sse3 ssse3 sse4.1 sse4.2 avx fma f16c avx2 avx512f avx512cd avx512vl avx512dq avx512bw avx512ifma avx512vbmi
+avx512vpopcntdq avx512vnni avx512vbmi2 avx512bitalg avx512bf16 avx512fp16 amx-tile amx-int8 amx-bf16
+lse fullfp16 fp16fml dotprod i8mm bf16 sve sve2 v zvfhmin zvfh zvl256b
+"""
+"""The instruction sets that IREE's runtime can look for. Any other could end the process on arrival, so none is used."""
 _PTX = (60, 70, 75, 80, 86)
 """IREE knows only some compute capabilities. NVIDIA's driver compiles their PTX for any later GPU."""
 _COMPUTE = {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
@@ -58,7 +64,7 @@ def instruction_sets(target: Machine) -> list[str]:
     with Workspace(_TRIAL_SECONDS) as workspace:
         (workspace.path / "program.mlir").write_text(_TRIAL)
         try:
-            text = workspace.run("iree-compile", [*_command(target), "--compile-to=executable-targets"])
+            text = workspace.run("iree-compile", [*_command(target, as_named=True), "--compile-to=executable-targets"])
         except CompileError as error:
             if error.code != "compiler-failed":
                 raise
@@ -69,7 +75,7 @@ def instruction_sets(target: Machine) -> list[str]:
     if not text or (cpu and not names and "generic" not in cpu):
         help = "use LLVM's name for a processor that IREE supports; `hal devices --targets` has examples"
         raise ConfigError(f"IREE has no target {target.name!r}", code="unknown-target", help=help, stage="config")
-    return names
+    return [name for name in names if name in _DETECTABLE.split()]
 
 
 def _with_ieee_arithmetic(shaders: str, machine: Machine) -> str:
@@ -86,14 +92,14 @@ def _with_float_controls(header: re.Match[str]) -> str:
     return f"{header[1]}SignedZeroInfNanPreserve, {header[2]}SPV_KHR_float_controls{header[3] or ', '}"
 
 
-def _command(machine: Machine) -> list[str]:
+def _command(machine: Machine, as_named: bool = False) -> list[str]:
     import iree.compiler.version
 
     tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
-    return [tool, "program.mlir", "--iree-input-demote-f64-to-f32=false", *_machine_flags(machine)]
+    return [tool, "program.mlir", "--iree-input-demote-f64-to-f32=false", *_machine_flags(machine, as_named)]
 
 
-def _machine_flags(machine: Machine) -> list[str]:
+def _machine_flags(machine: Machine, as_named: bool) -> list[str]:
     if machine.kind == "cuda":
         capability = int(machine.architecture.removeprefix("sm_"))
         known = max((each for each in _PTX if each <= capability), default=capability)
@@ -109,19 +115,22 @@ def _machine_flags(machine: Machine) -> list[str]:
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         "--iree-llvmcpu-stack-allocation-limit=1048576",  # Reductions in transformers need more than the default.
-        *_cpu_flags(machine),
+        *_cpu_flags(machine, as_named),
     ]
 
 
-def _cpu_flags(machine: Machine) -> list[str]:
+def _cpu_flags(machine: Machine, as_named: bool) -> list[str]:
+    """For a target: its family's least CPU with the named one's `instruction_sets`; or that one `as_named`."""
     if not machine.is_target:
         return ["--iree-llvmcpu-target-cpu=host"]
-    family, _, cpu = machine.architecture.partition(":")
-    flags = [f"--iree-llvmcpu-target-triple={family}-unknown-linux-gnu"]
-    flags.append(f"--iree-llvmcpu-target-cpu={cpu or _LEAST_CPUS[family]}")
+    family, _, named = machine.architecture.partition(":")
+    cpu, features = (
+        (named, []) if named and as_named else (_LEAST_CPUS[family], instruction_sets(machine) if named else [])
+    )
+    flags = [f"--iree-llvmcpu-target-triple={family}-unknown-linux-gnu", f"--iree-llvmcpu-target-cpu={cpu}"]
     if family == "riscv64":
-        flags += ["--iree-llvmcpu-target-abi=lp64d", "--iree-llvmcpu-target-cpu-features=+m,+a,+f,+d,+c"]
-    return flags
+        flags, features = [*flags, "--iree-llvmcpu-target-abi=lp64d"], [*"mafdc", *features]
+    return flags + [f"--iree-llvmcpu-target-cpu-features=+{',+'.join(features)}"] * bool(features)
 
 
 def _vulkan_device(machine: Machine) -> str:
