@@ -27,11 +27,13 @@ def agrees(function, *inputs, **config):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_what_iree_or_the_driver_would_get_wrong(route):
-    def function(image, kernel, edges):
+    def function(image, kernel, edges, index):
         padded = F.pad(image, (1, 1, 1, 1), value=2.0) + 1
-        return F.conv2d(image, kernel), padded, image.cumsum(0), edges * 0, edges - edges, 0 / edges, edges.fmod(0.3)
+        arithmetic = edges * 0, edges - edges, 0 / edges, edges.fmod(0.3)
+        return F.conv2d(image, kernel), padded, image.cumsum(0), image[0, 0].gather(0, index), arithmetic
 
-    agrees(function, torch.randn(2, 4, 6, 6), torch.randn(6, 4, 3, 3), torch.tensor(EDGES), route=route)
+    index = torch.randint(6, (5, 5), dtype=torch.int32)
+    agrees(function, torch.randn(2, 4, 6, 6), torch.randn(6, 4, 3, 3), torch.tensor(EDGES), index, route=route)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -75,16 +75,26 @@ def store_gathered_tables(module: Any) -> None:
                 read.operands[0] = ir.Operation.create("util.optimization_barrier", [table.type], [table]).result
 
 
-def store_reductions(module: Any) -> None:
-    """In a shader that also uses a reduction's result, IREE lets one thread read what another has yet to write."""
-    generics = [
-        each for each in operations(module, "linalg.generic") if "reduction" in str(each.attributes["iterator_types"])
-    ]
-    for reduction in (*generics, *operations(module, *_REDUCTIONS)):
-        for result in reduction.results:
-            with reduction.location, ir.InsertionPoint.after(reduction):
+def store_shared_results(module: Any) -> None:
+    """Those of reductions and of widening conversions, which IREE would put in one shader with their users.
+
+    There they pass through a workgroup's memory, where one thread may read what another has yet to write.
+    """
+    generics = operations(module, "linalg.generic")
+    reductions = [each for each in generics if "reduction" in str(each.attributes["iterator_types"])]
+    widening = filter(_widens, (*generics, *operations(module, "stablehlo.convert")))
+    for operation in dict.fromkeys((*reductions, *widening, *operations(module, *_REDUCTIONS))):
+        for result in operation.results:
+            with operation.location, ir.InsertionPoint.after(operation):
                 barrier = ir.Operation.create("util.optimization_barrier", [result.type], [result])
             result.replace_all_uses_except(barrier.result, barrier)
+
+
+def _widens(operation: Any) -> bool:
+    """A conversion of more than one number. A `linalg.generic` also takes the tensor that it fills."""
+    source, result = operation.operands[0].type, operation.results[0].type
+    is_unary = len(operation.operands) == 1 + (operation.name == "linalg.generic")
+    return is_unary and source.rank > 0 and source.element_type.width < result.element_type.width
 
 
 def _operand_of(name: str, value: Any) -> Any:

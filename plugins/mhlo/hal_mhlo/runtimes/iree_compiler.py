@@ -21,7 +21,7 @@ sse3 ssse3 sse4.1 sse4.2 avx fma f16c avx2 avx512f avx512cd avx512vl avx512dq av
 avx512vpopcntdq avx512vnni avx512vbmi2 avx512bitalg avx512bf16 avx512fp16 amx-tile amx-int8 amx-bf16
 lse fullfp16 fp16fml dotprod i8mm bf16 sve sve2 v zvfhmin zvfh zvl256b
 """
-"""The instruction sets that IREE's runtime can look for. Any other could end the process on arrival, so none is used."""
+"""The instruction sets that IREE can look for. Any other could end the process on arrival, so none is used."""
 _PTX = (60, 70, 75, 80, 86)
 """IREE knows only some compute capabilities. NVIDIA's driver compiles their PTX for any later GPU."""
 _COMPUTE = {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
@@ -43,7 +43,7 @@ def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes
     patches.narrow_scatter_indices(module)
     patches.store_gathered_tables(module)
     if machine.runs_shaders:
-        patches.store_reductions(module)
+        patches.store_shared_results(module)
     (workspace.path / "program.mlir").write_text(str(module))
     (main,) = patches.operations(module, "func.func")
     names = {each.operation.name for each in main.regions[0].blocks[0]}
