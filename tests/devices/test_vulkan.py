@@ -98,6 +98,7 @@ def test_what_a_device_lacks_is_a_finding_before_compiling(monkeypatch):
     assert report.verified and report.fallback_ops == ["aten.embedding.default"]
 
 
+@pytest.mark.slow
 def test_a_device_with_the_least_that_vulkan_allows(monkeypatch):
     lacks = frozenset({"float64", "int64", "float16", "bfloat16", "int16", "int8"})
     lesser_vulkan(monkeypatch, lacks=lacks, workgroups=Workgroups())

@@ -94,7 +94,7 @@ def _widens(operation: Any) -> bool:
     """A conversion of more than one number. A `linalg.generic` also takes the tensor that it fills."""
     source, result = operation.operands[0].type, operation.results[0].type
     is_unary = len(operation.operands) == 1 + (operation.name == "linalg.generic")
-    return is_unary and source.rank > 0 and source.element_type.width < result.element_type.width
+    return bool(is_unary and source.rank and source.element_type.width < result.element_type.width)
 
 
 def _operand_of(name: str, value: Any) -> Any:
