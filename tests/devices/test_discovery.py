@@ -102,6 +102,7 @@ def test_any_pjrt_plugin_gives_devices():
     assert done.out.splitlines() == lines, done.err
 
 
+@pytest.mark.slow
 def test_a_device_that_only_this_process_can_open():
     done = run_python(
         """
@@ -117,6 +118,7 @@ def test_a_device_that_only_this_process_can_open():
     assert done.out == "stand_in:0 stablehlo-xla True\n", done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "why"), [("slow", "did not finish in"), ("broken", "cannot be opened")])
 def test_a_plugin_that_is_slow_or_broken_is_not_passed_over_in_silence(mode, why):
     source = "import jax, torch, torch_mlir.ir, hal; print(hal.check(torch.nn.ReLU()))"

@@ -45,6 +45,7 @@ def test_a_reduction_whose_result_is_broadcast(monkeypatch, route):
     agrees(function, torch.randn(2, 8, 4, 4), torch.randn(5, 8), torch.randn(8, 8), route=route)
 
 
+@pytest.mark.slow
 def test_loops_longer_than_the_driver_allows():
     def function(x, y, index):
         return x.sum(), x.amax(1), x @ y, torch.zeros(5, 2).index_add(0, index, y)
