@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Mapping, Sequence
 
@@ -180,7 +181,8 @@ class _Runner:
 
     def prepare(self, model: nn.Module, inputs: Sequence[Tensor]) -> torch.device:
         """Make the module for the weights' device. That takes seconds, which loading native code can do without."""
-        device = next((each.device for each in (*(self._getters[i](model) for i in self._dtypes), *inputs)), _CPU)
+        weights = (self._getters[index](model) for index in self._dtypes)
+        device = next((tensor.device for tensor in chain(weights, inputs)), _CPU)
         if device not in self._modules:
             recorded = [node.meta["val"].dtype for node in self._graph.arguments]
             dtypes = {recorded[i]: new for i, new in self._dtypes.items() if new != recorded[i]}
