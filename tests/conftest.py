@@ -30,6 +30,13 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def small_heap():
+    """What earlier tests have left alive is spared the collector, which would slow each test more than the last."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
     """An empty cache for each test, and never the user's."""
     folder = tmp_path_factory.mktemp("cache")

@@ -37,7 +37,7 @@ def restore_variant(selection: Selection, source: Source, call: Call, saved: Sav
         variant.ladder = saved.ladder
         variant.report = replace(variant.report, **saved.record.report, times=times)
         if saved.check is not None:
-            verdict = Verdict(reason="verification was switched off")
+            verdict = Verdict.switched_off()
             with stage("verify"), ExitStack() as undo:
                 undo.callback(variant.retire)
                 if selection.config.verify:

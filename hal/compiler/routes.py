@@ -81,7 +81,7 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
 def _on_route(reference: Reference, request: Request, refusal: HalError | None) -> Variant:
     verdict, target = None, request.config.target
     if not request.config.verify:
-        verdict = Verdict(reason="verification was switched off")
+        verdict = Verdict.switched_off()
     elif request.device and request.device.status == "compile-only" and not target:
         verdict = Verdict(reason=f"the device {request.device.name!r} can only compile")
     elif request.training is not None:

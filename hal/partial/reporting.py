@@ -36,7 +36,7 @@ def measure(copies: Copies, parts: Parts, trace: Trace, config: Config, blank: R
         if not any(work.calls for work, _ in trace.work):
             verdict = Verdict(reason="nothing could be compiled")
         elif not config.verify:
-            verdict = Verdict(reason="verification was switched off")
+            verdict = Verdict.switched_off()
         else:
             if copies.draws:  # Compiling and counting took some of the random numbers.
                 result = copies.run(in_parts(Trace(trace.signature)))

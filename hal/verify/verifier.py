@@ -40,6 +40,11 @@ class Verdict:
     eager_error: float | None = None
     ties: bool = False
 
+    @classmethod
+    def switched_off(cls) -> Verdict:
+        """For `verify=False`."""
+        return cls(reason="verification was switched off")
+
 
 @dataclass
 class Verifier:

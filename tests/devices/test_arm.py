@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
+from hal_mhlo import shipping
 from hal_mhlo.runtimes import iree
 from support.devices import forge
 from support.models import mlp
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.qemu
 def arm(monkeypatch, tmp_path):
     """hal takes this for an Arm machine, and each run of a program goes to IREE's runtime for one."""
     tool, runs = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", os.environ["HAL_ARM_RUNNER"]], []
+    cpuinfo = [*tool[:-1], os.path.join(os.path.dirname(tool[-1]), "iree-cpuinfo")]
 
     def run(self, buffers):
         (code,) = self.code.parts
@@ -39,6 +41,7 @@ def arm(monkeypatch, tmp_path):
 
     def arrive(path):
         monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+        monkeypatch.setattr(shipping, "_cpuinfo", lambda timeout: subprocess.check_output(cpuinfo, text=True))
         monkeypatch.setattr(iree, "_loaded", lambda device, code: rt.VmModule.copy_buffer(iree._instance(), code))
         monkeypatch.setattr(iree.IreeRuntime, "_invoke", run)
         return hal.load(path), runs

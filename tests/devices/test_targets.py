@@ -121,6 +121,14 @@ def test_a_named_cpu_s_code_uses_only_instructions_that_can_be_looked_for(tmp_pa
     assert_close(hal.load(tmp_path / "a")(x), x >> 3)
 
 
+def test_float64_is_rounded_by_the_least_cpu_of_a_family(tmp_path):
+    model, x = Function(lambda x: (x.floor(), x.ceil(), x.round(), x.trunc())), X.double() * 5
+    hal.compile(model, inputs=x, target=HERE).save(tmp_path / "a")
+    loaded = hal.load(tmp_path / "a")
+    assert_close(loaded(x), model(x))
+    assert loaded.report.compilations == 0
+
+
 def test_xla_compiles_its_code_on_arrival(tmp_path):
     model = mlp()
     hal.compile(model, inputs=X, target=ELSEWHERE, options={"runtime": "xla"}).save(tmp_path / "a")

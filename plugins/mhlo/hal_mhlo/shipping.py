@@ -75,8 +75,10 @@ def _other_architecture(target: Machine, machine: Machine) -> str | None:
 
 
 def _lacking(instruction_sets: Sequence[str], timeout: float) -> list[str]:
-    if not instruction_sets:
-        return []
-    with Workspace(timeout) as workspace:
-        present = re.findall(r"^(\S+) +1$", workspace.run("iree-cpuinfo", [runtime_tool("iree-cpuinfo")]), re.M)
+    present = re.findall(r"^(\S+) +1$", _cpuinfo(timeout), re.M) if instruction_sets else []
     return [name for name in instruction_sets if name not in present]
+
+
+def _cpuinfo(timeout: float) -> str:
+    with Workspace(timeout) as workspace:
+        return workspace.run("iree-cpuinfo", [runtime_tool("iree-cpuinfo")])

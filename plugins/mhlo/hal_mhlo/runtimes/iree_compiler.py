@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from typing import Any
+from typing import Any, Sequence
 
 from hal import CompileError, ConfigError
 from hal.plugin import Workspace
@@ -15,7 +15,12 @@ from hal_mhlo.mlir.crashes import run_mlir_tool
 _CONTROL = ("stablehlo.while", "stablehlo.if", "scf.while", "scf.if")
 # IREE moves allocations past the structured loops that use them, and then rejects its own program.
 _AS_JUMPS = "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))"
-_LEAST_CPUS = {"aarch64": "generic", "riscv64": "generic-rv64", "x86_64": "x86-64"}
+_LEAST_CPUS = {
+    "aarch64": ("generic", ()),
+    "riscv64": ("generic-rv64", tuple("mafdc")),
+    "x86_64": ("x86-64", ("sse4.1",)),  # Without it, rounding a float64 calls a library that IREE does not link.
+}
+"""Of each family, with the instruction sets that all of its code takes for granted."""
 _DETECTABLE = """
 sse3 ssse3 sse4.1 sse4.2 avx fma f16c avx2 avx512f avx512cd avx512vl avx512dq avx512bw avx512ifma avx512vbmi
 avx512vpopcntdq avx512vnni avx512vbmi2 avx512bitalg avx512bf16 avx512fp16 amx-tile amx-int8 amx-bf16
@@ -49,11 +54,12 @@ def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes
     names = {each.operation.name for each in main.regions[0].blocks[0]}
     dialect = "stablehlo" if any(name.startswith("stablehlo.") for name in names) else "none"
     dialect = "tm_tensor" if patches.operations(module, "tm_tensor.scatter") else dialect
-    command = [*_command(machine), f"--iree-input-type={dialect}", *[_AS_JUMPS] * bool(names.intersection(_CONTROL))]
+    compiler = _command(_machine_flags(machine))
+    command = [*compiler, f"--iree-input-type={dialect}", *[_AS_JUMPS] * bool(names.intersection(_CONTROL))]
     if machine.kind == "vulkan":
         text = run_mlir_tool(workspace, "iree-compile", [*command, "--compile-to=executable-targets"])
         (workspace.path / "program.mlir").write_text(_with_ieee_arithmetic(text, machine))
-        command = [*_command(machine), "--compile-from=executable-targets"]
+        command = [*compiler, "--compile-from=executable-targets"]
     run_mlir_tool(workspace, "iree-compile", [*command, "-o", "program.vmfb"])
     return (workspace.path / "program.vmfb").read_bytes()
 
@@ -63,15 +69,16 @@ def instruction_sets(target: Machine) -> list[str]:
     """Those that code for a target's CPU may use. Raises for an unknown name, which LLVM would ignore."""
     with Workspace(_TRIAL_SECONDS) as workspace:
         (workspace.path / "program.mlir").write_text(_TRIAL)
+        family, _, cpu = target.architecture.partition(":")
+        flags = _cpu_flags(family, cpu) if cpu else _machine_flags(target)
         try:
-            text = workspace.run("iree-compile", [*_command(target, as_named=True), "--compile-to=executable-targets"])
+            text = workspace.run("iree-compile", [*_command(flags), "--compile-to=executable-targets"])
         except CompileError as error:
             if error.code != "compiler-failed":
                 raise
             text = ""
     features = re.search(r'cpu_features = "(.*?)"', text)
     names = [name for name in re.findall(r"\+([^,]+)", features[1] if features else "") if "reserve" not in name]
-    cpu = target.architecture.partition(":")[2]
     if not text or (cpu and not names and "generic" not in cpu):
         help = "use LLVM's name for a processor that IREE supports; `hal devices --targets` has examples"
         raise ConfigError(f"IREE has no target {target.name!r}", code="unknown-target", help=help, stage="config")
@@ -92,14 +99,14 @@ def _with_float_controls(header: re.Match[str]) -> str:
     return f"{header[1]}SignedZeroInfNanPreserve, {header[2]}SPV_KHR_float_controls{header[3] or ', '}"
 
 
-def _command(machine: Machine, as_named: bool = False) -> list[str]:
+def _command(flags: Sequence[str]) -> list[str]:
     import iree.compiler.version
 
     tool = os.path.join(os.path.dirname(iree.compiler.version.__file__), "_mlir_libs", "iree-compile")
-    return [tool, "program.mlir", "--iree-input-demote-f64-to-f32=false", *_machine_flags(machine, as_named)]
+    return [tool, "program.mlir", "--iree-input-demote-f64-to-f32=false", *flags]
 
 
-def _machine_flags(machine: Machine, as_named: bool) -> list[str]:
+def _machine_flags(machine: Machine) -> list[str]:
     if machine.kind == "cuda":
         capability = int(machine.architecture.removeprefix("sm_"))
         known = max((each for each in _PTX if each <= capability), default=capability)
@@ -111,25 +118,24 @@ def _machine_flags(machine: Machine, as_named: bool) -> list[str]:
     if machine.kind == "vulkan":
         # A command buffer that is kept for later calls gives wrong results from its second run on.
         return [f"--iree-hal-target-device={_vulkan_device(machine)}", "--iree-hal-indirect-command-buffers=false"]
-    return [
+    if not machine.is_target:
+        return _cpu_flags(None, "host")
+    family, _, named = machine.architecture.partition(":")
+    return _cpu_flags(family, _LEAST_CPUS[family][0], instruction_sets(machine) if named else ())
+
+
+def _cpu_flags(family: str | None, cpu: str, features: Sequence[str] = ()) -> list[str]:
+    """Without a family, for this machine's own."""
+    flags = [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         "--iree-llvmcpu-stack-allocation-limit=1048576",  # Reductions in transformers need more than the default.
-        *_cpu_flags(machine, as_named),
+        f"--iree-llvmcpu-target-cpu={cpu}",
     ]
-
-
-def _cpu_flags(machine: Machine, as_named: bool) -> list[str]:
-    """For a target: its family's least CPU with the named one's `instruction_sets`; or that one `as_named`."""
-    if not machine.is_target:
-        return ["--iree-llvmcpu-target-cpu=host"]
-    family, _, named = machine.architecture.partition(":")
-    cpu, features = (
-        (named, []) if named and as_named else (_LEAST_CPUS[family], instruction_sets(machine) if named else [])
-    )
-    flags = [f"--iree-llvmcpu-target-triple={family}-unknown-linux-gnu", f"--iree-llvmcpu-target-cpu={cpu}"]
-    if family == "riscv64":
-        flags, features = [*flags, "--iree-llvmcpu-target-abi=lp64d"], [*"mafdc", *features]
+    if family:
+        flags.append(f"--iree-llvmcpu-target-triple={family}-unknown-linux-gnu")
+        flags += ["--iree-llvmcpu-target-abi=lp64d"] * (family == "riscv64")
+        features = [*_LEAST_CPUS[family][1], *features]
     return flags + [f"--iree-llvmcpu-target-cpu-features=+{',+'.join(features)}"] * bool(features)
 
 
