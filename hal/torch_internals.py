@@ -247,11 +247,20 @@ def tracer_caches() -> tuple[dict[Any, Any], dict[str, Any]]:
     return getattr(fake_tensors()[1], "cache", {}), sources
 
 
-def without_tensor_meta() -> tuple[Any, str, Callable[..., None]]:
-    """A patch that leaves `meta["tensor_meta"]` empty. With symbolic sizes, filling it takes a tenth of an export."""
+def export_savings(symbolic: bool, on_cpu: bool) -> Iterator[tuple[Any, str, Any]]:
+    """Patches that spare an export needless work, which is most of a small one's."""
+    from torch._export import utils
+    from torch.export import exported_program
     from torch.fx.experimental import proxy_tensor
 
-    return proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None
+    # It lists every composite operator again for each namespace of `torch.ops`.
+    yield utils, "_materialize_cpp_cia_ops", functools.lru_cache(utils._materialize_cpp_cia_ops)
+    if on_cpu:  # It overrides each of those operators for every kind of device.
+        for name in ("_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE", "_BACKEND_KEYS_TO_OVERRIDE"):
+            keys = [key for key in getattr(exported_program, name, ()) if key.name.endswith(("CPU", "CUDA", "Meta"))]
+            yield exported_program, name, keys
+    if symbolic:  # It fills `meta["tensor_meta"]`, which nothing reads.
+        yield proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None
 
 
 def stop_caching_results(traced: Any) -> None:

@@ -61,13 +61,15 @@ def capture(
 
     With `symbols`, the export has symbolic sizes.
     """
-    with stage("export"):
+    with stage("export"), ExitStack() as patches:
         if torch.__version__ < torch_internals.OLDEST_FOR_GRAPHS:
             raise UnavailableError(
                 f"graph capture needs torch {torch_internals.OLDEST_FOR_GRAPHS} or later, not {torch.__version__}",
                 code="sdk-version",
                 help='upgrade torch, or use backend="torch"',
             )
+        for patch in torch_internals.export_savings(symbols is not None, all(tensor.is_cpu for tensor in inputs)):
+            patches.enter_context(patched(*patch))
         table = torch.export.default_decompositions()
         for op, decomposition in decompositions.items():
             if decomposition is None:
@@ -78,8 +80,7 @@ def capture(
             return saved
         mode = _Tracing(stand_ins(table))
         try:
-            lean = patched(*torch_internals.without_tensor_meta()) if symbols else nullcontext()
-            with _quiet(), leaving_no_caches(), torch_internals.without_operator_modes(), lean:
+            with _quiet(), leaving_no_caches(), torch_internals.without_operator_modes():
                 program = _decomposed(module, inputs, mode, symbols, table)
         except HalError:
             raise
