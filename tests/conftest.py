@@ -1,4 +1,6 @@
+import ctypes
 import gc
+import logging
 import os
 import sys
 
@@ -14,6 +16,8 @@ from support.plugins import Site, Traced, register
 
 # Tracing makes so many objects that the usual threshold has the collector walk all of torch again and again.
 gc.set_threshold(50_000)
+# pytest gives handlers to a logger that does not propagate, and torch would then describe every graph to this one.
+logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -30,10 +34,13 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def small_heap():
-    """What earlier tests have left alive is spared the collector, which would slow each test more than the last."""
-    gc.collect()
-    gc.freeze()
+def usual_interpreter():
+    """Once Dynamo has raised, its hook on every frame stays in place, and would halve the speed of later tests."""
+    if sys.version_info >= (3, 11):
+        python = ctypes.PyDLL(None)
+        python.PyInterpreterState_Get.restype = ctypes.c_void_p
+        state = ctypes.c_void_p(python.PyInterpreterState_Get())
+        python._PyInterpreterState_SetEvalFrameFunc(state, python._PyEval_EvalFrameDefault)
 
 
 @pytest.fixture(autouse=True)
