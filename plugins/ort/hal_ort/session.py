@@ -62,6 +62,7 @@ class Session(Executable):
             else:  # A model is one message, of at most 2 GB.
                 tensor.data_location, large[like.name] = tensor.EXTERNAL, ort.OrtValue.ortvalue_from_numpy(array)
                 tensor.external_data.add(key="location", value="memory")
+        large = {name: large[name] for name in _names_read(model.graph) & large.keys()}  # It drops the others first.
         options.add_external_initializers([*large], [*large.values()])
         options.intra_op_num_threads = request.options.threads or 0
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -103,6 +104,11 @@ class Session(Executable):
 
     def close(self) -> None:
         del self._session
+
+
+def _names_read(graph: onnx.GraphProto) -> set[str]:
+    inner = [_names_read(attribute.g) for node in graph.node for attribute in node.attribute]
+    return {result.name for result in graph.output}.union(*(node.input for node in graph.node), *inner)
 
 
 def _check_placement(session: ort.InferenceSession, provider: str) -> None:
