@@ -100,6 +100,7 @@ def test_version_2_opens():
     assert_close(results[1], torch.tensor([[2.0, 6.0], [4.0, 8.0]], dtype=torch.bfloat16))
 
 
+@pytest.mark.slow
 def test_it_loads_without_the_model_s_library_and_unpickles_nothing(tmp_path):
     model, ids = tiny_bert(), torch.arange(6).view(1, 6)
     hal.compile(model, inputs={"input_ids": ids}).save(tmp_path / "bert")
@@ -207,6 +208,7 @@ def test_a_pickle_needs_no_compilation_and_can_compile_more():
     assert_close(twin(X[:1]), model(X[:1]))
 
 
+@pytest.mark.slow
 def test_the_commands_save_and_run(capfd, tmp_path):
     model, (ids,) = hal.demo.transformer()
     numpy.save(tmp_path / "ids.npy", ids.numpy())

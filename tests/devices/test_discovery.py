@@ -85,6 +85,7 @@ def test_passing_over_a_better_kind_of_device_is_a_warning():
         hal.plugin.unregister("two")
 
 
+@pytest.mark.slow
 def test_any_pjrt_plugin_gives_devices():
     done = run_python(
         """

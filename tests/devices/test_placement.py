@@ -57,6 +57,7 @@ def test_the_artifact_of_a_model_on_a_gpu_runs_anywhere(tmp_path):
         assert_close(hal.load(path, **overrides)(X, X > 0), expected)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_s_results_follow_its_inputs(tmp_path):
     """PyTorch's lazy device is the one other that needs no hardware."""
     hal.compile(nn.Linear(4, 3), inputs=X).save(tmp_path / "a")

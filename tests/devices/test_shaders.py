@@ -1,5 +1,6 @@
 """The arithmetic that stands in for what shaders lack, run in PyTorch."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ def floats(**bounds):
 
 
 @given(floats(width=32), floats(width=32))
+@pytest.mark.slow
 def test_the_remainder_is_exact(a, b):
     a, b = torch.tensor(a)[:, None], torch.tensor(b)
     (result,) = lowered(lambda a, b: [a.fmod(b)], a, b, **SHADERS).results

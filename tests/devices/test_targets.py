@@ -83,6 +83,7 @@ def test_the_saved_graph_cannot_excuse_other_weights(artifact):
         hal.load(artifact)
 
 
+@pytest.mark.slow
 def test_it_loads_without_the_compilers_and_says_when_it_needs_them(shipped, tmp_path):
     model, _, path = shipped
     hal.compile(model, inputs=X, target=ELSEWHERE).save(tmp_path / "foreign")

@@ -25,6 +25,7 @@ def checkpoint(tmp_path_factory):
     return folder, answer
 
 
+@pytest.mark.slow
 def test_an_artifact_from_mhlo_streams_an_answer_with_no_compilation(checkpoint, tmp_path, capfd):
     folder, answer = checkpoint
     made = run_hal(capfd, "compile", folder, "--generate", "-o", tmp_path / "chat.hal", "--json")

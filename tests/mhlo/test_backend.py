@@ -79,6 +79,7 @@ def test_int64_survives_and_the_users_jax_is_untouched():
     assert jax.numpy.arange(2).dtype == "int32"
 
 
+@pytest.mark.slow
 def test_language_model_returns_its_output_class_and_continues_from_its_cache():
     config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, n_positions=32)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(50, (1, 6))
@@ -157,6 +158,7 @@ def test_missing_and_broken_sdks_are_told_apart(monkeypatch, tmp_path, source, c
     assert caught.value.code == code
 
 
+@pytest.mark.slow
 def test_unguarded_script_is_quiet_and_a_forked_child_raises():
     result = run_python(
         """

@@ -47,6 +47,7 @@ def test_incomplete_gamma_and_zeta():
     agrees(lambda a, x: [special.zeta(a, x)], x[x != math.inf, None], x, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_matrices_that_are_singular_huge_or_tiny():
     a = torch.randn(4, 5, 5, dtype=torch.float64)
     a[1], a[2], a[3] = 0, torch.eye(5), a[3].round()[:, :2] @ a[3].round()[:2]

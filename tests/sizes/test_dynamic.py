@@ -50,6 +50,7 @@ def test_a_transformer_is_exported_once_from_a_single_token(name, graphs, export
         fast(**tokens(1, 513))
 
 
+@pytest.mark.slow
 def test_a_decoder_with_a_cache_is_exported_once(graphs, exports):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -309,6 +310,7 @@ def test_buckets_cut_results_that_follow_at_a_stride(graphs, exports):
         fast(torch.ones(1, 1, 65))
 
 
+@pytest.mark.slow
 def test_buckets_that_pad_by_value_share_one_export_too(graphs, exports):
     model, buckets = tiny_bert(), {"dims": {"input_ids": 1, "attention_mask": 1}, "sizes": [4, 8, 16]}
     fast = hal.compile(model, backend=graphs, buckets=buckets, inputs=tokens(2, 6))
