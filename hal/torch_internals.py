@@ -180,6 +180,8 @@ def fake_tensors() -> tuple[Any, Any]:
 
 def is_traced_without_value(tensor: Tensor) -> bool:
     """Whether it is a fake tensor, and not one of the small constants whose values the tracer follows."""
+    if hasattr(type(tensor), "__tensor_flatten__"):  # Its attributes would each add a node to the graph.
+        return all(is_traced_without_value(inner) for inner in vars(tensor).values() if isinstance(inner, Tensor))
     return type(tensor) is fake_tensors()[0] and vars(tensor).get("constant") is None
 
 
@@ -261,6 +263,16 @@ def export_savings(symbolic: bool, on_cpu: bool) -> Iterator[tuple[Any, str, Any
             yield exported_program, name, keys
     if symbolic:  # It fills `meta["tensor_meta"]`, which nothing reads.
         yield proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None
+
+
+SOFTMAXES = (torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default)
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+"""As a subclass's `__torch_function__`, it leaves every call to `__torch_dispatch__`."""
+
+
+def wrapper_tensor(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
+    """An instance of a subclass, with no memory of its own."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
 
 
 def stop_caching_results(traced: Any) -> None:

@@ -83,7 +83,7 @@ class Chooser:
 
     def _start(self, selection: Selection, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         """The route is tried alone; for later signatures it is only the first choice."""
-        program = Program(selection, read_source(self.model, False, None))
+        program = Program(selection, read_source(self.model, selection.config))
         program.change(Variants.start)
         program.prepare(args, kwargs)
         if self.config.route is None:
@@ -147,7 +147,7 @@ class Chooser:
         modules = [(name, type(module).__qualname__) for name, module in self.model.named_modules()]
         weights = [(name, slot.tensor.shape, slot.tensor.dtype) for name, slot in slots(self.model).items()]
         with isolated():
-            source = read_source(self.model, False, None)
+            source = read_source(self.model, Config())
             toolchains = {
                 candidate_of(each).name: repr(each.plugin.toolchain(each.request(source))) for each in selections
             }
@@ -211,7 +211,7 @@ def candidate_of(selection: Selection) -> Candidate:
 def _by_route(model: nn.Module, config: Config) -> Iterator[Selection]:
     selection = select(config).checked()
     with isolated():
-        routes = selection.routes(selection.request(read_source(model, False, None)))
+        routes = selection.routes(selection.request(read_source(model, Config())))
     for route in routes:
         yield replace(selection, config=config.model_copy(update={"route": route}), slow_routes={})
 

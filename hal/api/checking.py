@@ -10,7 +10,7 @@ from torch import nn
 from hal.api.auto import AUTO, candidates, check_auto
 from hal.api.compiled import source_model
 from hal.api.configuring import ConfigLike, every_error, resolve_config
-from hal.api.falling_back import check_buckets, may_run_in_parts
+from hal.api.falling_back import check_parts, may_run_in_parts
 from hal.compiler.pipeline import run_pipeline
 from hal.compiler.refusals import as_refusal, explained
 from hal.compiler.selection import Selection, select
@@ -95,7 +95,7 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
 def _check_selection(model: nn.Module, selection: Selection, report: CheckReport) -> None:
     forks.claim(selection.plugin.backend)
     config, refusal = selection.config, unreadable(model)
-    source = read_source(nn.Identity() if refusal else model, config.training, config.optimizer)
+    source = read_source(nn.Identity() if refusal else model, config)
     try:
         if not selection.problems:
             with isolated():
@@ -116,7 +116,7 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
         else:
             raise
     if refusal is not None:
-        check_buckets(config, refusal)
+        check_parts(config, refusal)
         if config.inputs is not None:
             run_copies(model, *example_arguments(config.inputs, model, 1), refusal)
         report.record([HalWarning(f"the model will run in parts: {explained(refusal)}", code="fallback")])

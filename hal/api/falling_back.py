@@ -30,7 +30,7 @@ def compile_whole(model: nn.Module, config: Config) -> Whole:
     """The model as one graph for each signature."""
     if config.backend == AUTO:
         return Chooser(model, config)
-    program = Program(select(config).checked(), read_source(model, config.training, config.optimizer))
+    program = Program(select(config).checked(), read_source(model, config))
     program.change(Variants.start)
     return program
 
@@ -40,9 +40,9 @@ def may_run_in_parts(model: nn.Module, config: Config) -> bool:
     return config.fallback and not (config.training or config.target) and not isinstance(model, SavedModel)
 
 
-def check_buckets(config: Config, refusal: HalError) -> None:
-    """Raise if the config asks for padding, which cannot be checked on a model in parts."""
-    if config.buckets and isinstance(refusal, InputError):
+def check_parts(config: Config, refusal: HalError) -> None:
+    """Raise if the config asks for padding or int8, neither of which can be checked on a model in parts."""
+    if (config.buckets or config.quantize) and isinstance(refusal, InputError):
         raise refusal
     if config.buckets:
         raise IncompatibleConfigError(
@@ -50,6 +50,11 @@ def check_buckets(config: Config, refusal: HalError) -> None:
             code="buckets",
             notes=refusal.notes,
             help="remove buckets, and pad the inputs yourself",
+        ) from refusal
+    if config.quantize:
+        message = f"quantize needs a model that is compiled whole, and {refusal.message}"
+        raise IncompatibleConfigError(
+            message, code="quantization", notes=refusal.notes, help="remove quantize"
         ) from refusal
 
 
@@ -123,7 +128,7 @@ class Fallback:
         refusal = as_refusal(error)
         if refusal is None:
             raise error
-        check_buckets(self._config, refusal)
+        check_parts(self._config, refusal)
         if self._config.dynamic:
             warnings.warn(each_size_warning("the model runs in parts"), stacklevel=2)
         return refusal

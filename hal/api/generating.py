@@ -11,6 +11,7 @@ from hal.api.auto import Chooser
 from hal.api.falling_back import Fallback, Whole
 from hal.compiler.cross_compiling import graphs_in_pytorch
 from hal.compiler.refusals import as_refusal
+from hal.config.schema import Config
 from hal.decoding.cache import KeyValueCache
 from hal.decoding.sizes import Sizes
 from hal.errors import HalError, HalWarning, InputError
@@ -54,7 +55,7 @@ class GenerationEngine:
         def first_call() -> dict[str, Any]:
             if memory:
                 return {ENTRY: PROJECT, "states": memory["states"]}
-            layers = cache_layout(read_source(self._given.model, False, None), (), tokens, {}, None)
+            layers = cache_layout(read_source(self._given.model, Config()), (), tokens, {}, None)
             return KeyValueCache(layers, 1, 0, {}).arguments(Sizes(1, 1, _RACED_CAPACITY), tokens)
 
         return Decoder(self._program(first_call), tokens, memory, past, length)

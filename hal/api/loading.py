@@ -23,7 +23,7 @@ from hal.store.placement import on_cpu
 
 log = logging.getLogger("hal")
 
-_STRANGER_MAY_SET = ("buckets", "dynamic", "precision", "fallback")
+_STRANGER_MAY_SET = ("buckets", "dynamic", "precision", "quantize", "fallback")
 """These describe its graphs. The other fields say how far to trust them, and with which tools to run them."""
 
 
@@ -53,14 +53,13 @@ def program_from(
     saved = resolve_config(fields, {"source": name, "optimizer": optimizer, **({"fallback": True} if moved else {})})
     selection = select(resolve_config(saved, overrides)).checked()
     with reading(name):
-        config, record = selection.config, manifest.model
         program = Program(
-            selection, read_source(model, config.training, config.optimizer, record.state, record.mutating)
+            selection, read_source(model, selection.config, manifest.model.state, manifest.model.mutating)
         )
 
     def start(variants: Variants) -> None:
         if moved:
-            message = f"the artifact was made for {made_for!r:.40}, and with native=False it runs on {config.backend}"
+            message = f"the artifact was made for {made_for!r:.40}, and with native=False it runs on {Config().backend}"
             variants.notify([HalWarning(message, code="untrusted", help="name the backend that you want")])
         missing = _start(variants)
         if selection.config.target and missing is None:
@@ -124,6 +123,6 @@ def _misfit(variants: Variants, saved: Config, manifest: Manifest) -> str | None
         now = {tool: now[tool] for tool in now.keys() & manifest.versions.keys() - {"torch"}}
         now["the device"], then["the device"] = selection.device.name.partition(":")[0], str(saved.device)
     changes = [f"{name} is {now[name]}, not {then.get(name)}" for name in now if now[name] != then.get(name)]
-    settings = ("backend", "options", "precision", "route", "target")
+    settings = ("backend", "options", "precision", "quantize", "route", "target")
     changes += [f"{name} is changed" for name in settings if getattr(selection.config, name) != getattr(saved, name)]
     return "; ".join(changes) or None

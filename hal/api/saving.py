@@ -43,10 +43,10 @@ from hal.verify.verifier import HIDDEN_STATE
 
 log = logging.getLogger("hal")
 
-_NOT_SAVED = {"inputs", "optimizer", "source", "debug", "cache"}
+_NOT_SAVED = {"inputs", "optimizer", "source", "debug", "cache", "threads"}
 _REPORTED = (
     *("route", "inputs", "verified", "reason", "max_abs_error", "max_scaled_error", "second_input", "eager_error"),
-    *("fallback_ops", "compiled_share", "arithmetic_share", "ties", "dynamic", "other_sizes"),
+    *("fallback_ops", "compiled_share", "arithmetic_share", "ties", "dynamic", "other_sizes", "quantization_error"),
 )
 
 
@@ -62,7 +62,7 @@ def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bu
     model = ModelRecord(
         name=type(source.model).__name__,
         parameters=parameter_records(source.binder.signature),
-        tensors=table.add_model(source.model),
+        tensors=table.add_model(source.reference if source.quantize and not pickled else source.model),
         state=list(source.state),
         mutating=source.mutating,
         pickle=add_file(files, "model.pickle", pickled) if pickled else None,
@@ -93,7 +93,7 @@ def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bu
                 update={"native": {}, "check": None, **_graph(saved.graph, files, table)}
             )
     manifest = Manifest(
-        config=_config(selection),
+        config={**_config(selection), **({"threads": selection.config.threads} if with_model else {})},
         versions=dict(toolchain.versions),
         target=toolchain.target,
         model=model,

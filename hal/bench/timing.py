@@ -38,11 +38,11 @@ def interleaved(engines: Mapping[K, Callable[[], object]], rounds: int) -> dict[
 def _timed(run: Callable[[], object]) -> float:
     started = time.perf_counter()
     run()
-    _wait_for_devices()
+    wait_for_devices()
     return time.perf_counter() - started
 
 
-def _wait_for_devices() -> None:
+def wait_for_devices() -> None:
     """Every one that holds tensors. Waiting for any other would start it."""
     for kind in (getattr(torch, name) for name in ("cuda", "xpu") if hasattr(torch, name)):
         for index in range(kind.device_count()) if kind.is_initialized() else ():

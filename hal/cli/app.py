@@ -38,6 +38,8 @@ INPUT = typer.Option(
 )
 SET = typer.Option(None, "--set", "-s", metavar="KEY=VALUE", help="A backend option. Repeatable.")
 PRECISION = typer.Option(None, "--precision", help="float32, bfloat16 or float16. The default is the model's own.")
+QUANTIZE = typer.Option(None, "--quantize", help="int8, to hold the weights in 8 bits.")
+THREADS = typer.Option(None, "--threads", help="CPU threads for a call. The default is PyTorch's number.")
 FALLBACK = typer.Option(None, "--fallback/--no-fallback", help="Run in PyTorch what cannot be compiled.")
 DYNAMIC = typer.Option(None, "--dynamic/--no-dynamic", help="Capture once, for every size that the model takes.")
 UP_TO = typer.Option(
@@ -89,6 +91,8 @@ def compile(
     inputs: Optional[List[str]] = INPUT,
     settings: Optional[List[str]] = SET,
     precision: Optional[str] = PRECISION,
+    quantize: Optional[str] = QUANTIZE,
+    threads: Optional[int] = THREADS,
     fallback: Optional[bool] = FALLBACK,
     dynamic: Optional[bool] = DYNAMIC,
     verify: Optional[bool] = VERIFY,
@@ -107,6 +111,7 @@ def compile(
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
         fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
+        fields.update(quantize=quantize, threads=threads)
         job = Job(model, config, inputs, settings, trust, {**fields, "debug": debug or None})
         terminal.show_compiled(*job.compile(emit, output, up_to or [], generate), output)
 
@@ -122,6 +127,8 @@ def check(
     inputs: Optional[List[str]] = INPUT,
     settings: Optional[List[str]] = SET,
     precision: Optional[str] = PRECISION,
+    quantize: Optional[str] = QUANTIZE,
+    threads: Optional[int] = THREADS,
     fallback: Optional[bool] = FALLBACK,
     dynamic: Optional[bool] = DYNAMIC,
     verify: Optional[bool] = VERIFY,
@@ -136,6 +143,7 @@ def check(
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
         fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
+        fields.update(quantize=quantize, threads=threads)
         terminal.show_check(Job(model, config, inputs, settings, trust, fields).check())
 
 
@@ -150,6 +158,7 @@ def run(
     texts: Optional[List[str]] = TEXTS,
     inputs: Optional[List[str]] = INPUT,
     device: Optional[str] = DEVICE,
+    threads: Optional[int] = THREADS,
     trust: bool = TRUST,
     output: Optional[Path] = RESULTS,
     json: bool = JSON,
@@ -159,7 +168,8 @@ def run(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import run_artifact
 
-        terminal.show_tensors(run_artifact(artifact, texts or [], inputs or [], device, trust, output))
+        fields = {"device": device, "threads": threads}
+        terminal.show_tensors(run_artifact(artifact, texts or [], inputs or [], fields, trust, output))
 
 
 GENERATOR = typer.Argument(metavar="MODEL|ARTIFACT", help="hf:ID, a Hugging Face model folder, or an artifact.")
@@ -180,6 +190,8 @@ def generate(
     config: Optional[str] = CONFIG,
     settings: Optional[List[str]] = SET,
     precision: Optional[str] = PRECISION,
+    quantize: Optional[str] = QUANTIZE,
+    threads: Optional[int] = THREADS,
     fallback: Optional[bool] = FALLBACK,
     dynamic: Optional[bool] = DYNAMIC,
     verify: Optional[bool] = VERIFY,
@@ -195,6 +207,7 @@ def generate(
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
         fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout, debug=debug or None)
+        fields.update(quantize=quantize, threads=threads)
         compiled, processor = Job(model, config, None, settings, trust, fields).generator()
         with compiled:
             terminal.show_answer(answer(compiled, processor, prompt, max_new_tokens, chat, terminal.stream))
@@ -214,6 +227,8 @@ def bench(
     inputs: Optional[List[str]] = INPUT,
     settings: Optional[List[str]] = SET,
     precision: Optional[str] = PRECISION,
+    quantize: Optional[str] = QUANTIZE,
+    threads: Optional[int] = THREADS,
     fallback: Optional[bool] = FALLBACK,
     dynamic: Optional[bool] = DYNAMIC,
     rounds: int = ROUNDS,
@@ -225,8 +240,41 @@ def bench(
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
-        fields = {"device": device, "route": route, "precision": precision, "fallback": fallback, "dynamic": dynamic}
+        fields: Dict[str, Any] = {"device": device, "route": route, "precision": precision, "quantize": quantize}
+        fields.update(threads=threads, fallback=fallback, dynamic=dynamic)
         terminal.show_bench(Job(model, config, inputs, settings, trust, fields).bench(backends or [], rounds))
+
+
+TOP = typer.Option(30, "--top", min=1, metavar="N", help="How many modules to show. --json has them all.")
+
+
+@app.command()
+def profile(
+    model: str = MODEL,
+    backend: Optional[str] = BACKEND,
+    device: Optional[str] = DEVICE,
+    route: Optional[str] = ROUTE,
+    config: Optional[str] = CONFIG,
+    inputs: Optional[List[str]] = INPUT,
+    settings: Optional[List[str]] = SET,
+    precision: Optional[str] = PRECISION,
+    quantize: Optional[str] = QUANTIZE,
+    threads: Optional[int] = THREADS,
+    fallback: Optional[bool] = FALLBACK,
+    dynamic: Optional[bool] = DYNAMIC,
+    rounds: int = ROUNDS,
+    top: int = TOP,
+    trust: bool = TRUST,
+    json: bool = JSON,
+    debug: bool = DEBUG,
+) -> None:
+    """Show a call's time by module, beside eager PyTorch's."""
+    with Terminal(json, debug) as terminal:
+        from hal.cli.jobs import Job
+
+        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
+        fields.update(quantize=quantize, threads=threads, fallback=fallback, dynamic=dynamic)
+        terminal.show_profile(Job(model, config, inputs, settings, trust, fields).profile(rounds), top)
 
 
 FILTER = typer.Option(None, "--filter", "-k", metavar="TEXT", help="Run the cases whose names hold this. Repeatable.")

@@ -19,7 +19,9 @@ from hal.api.checking import CheckReport, check
 from hal.api.compiled import CompiledModel, compile, load, source_model, unknown_stage
 from hal.api.configuring import every_error, resolve_config
 from hal.api.generating import prepare_generation
+from hal.api.profiling import profile_model
 from hal.bench.benchmark import Measurement, benchmark, usable_backends
+from hal.bench.profiling import Profile
 from hal.cli.inputs import read_inputs
 from hal.cli.models import Loaded, load_model
 from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
@@ -31,6 +33,7 @@ from hal.errors import ConfigError, HalError, InputError, ModelLoadError
 from hal.huggingface.generating import generates
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
+from hal.model.threads import on_threads
 from hal.registry.discovery import choose_target
 from hal.store.folder import check_destination, is_artifact
 
@@ -39,7 +42,7 @@ log = logging.getLogger("hal")
 
 @dataclass
 class Job:
-    """The flags that `compile`, `check` and `bench` share. Mistakes in them are found before the model is loaded."""
+    """The flags that the commands share. Mistakes in them are found before the model is loaded."""
 
     model: str
     config_file: str | None
@@ -113,7 +116,17 @@ class Job:
         configs = list(map(_checked, configs)) if named else configs
         model, inputs, *_ = self._load(config)
         self._require(inputs)
-        return benchmark(source_model(model, config), configs, inputs, rounds)
+        return on_threads(config.threads, benchmark, source_model(model, config), configs, inputs, rounds)
+
+    def profile(self, rounds: int) -> Profile:
+        """Time by module, beside eager's."""
+        config = _checked(self._config())
+        if config.training or config.target:
+            message = "hal profile times inference on this machine"
+            raise ConfigError(message, code="not-supported", help="remove training and target")
+        model, inputs, *_ = self._load(config)
+        self._require(inputs)
+        return on_threads(config.threads, profile_model, model, config, inputs, rounds)
 
     def _config(self) -> Config:
         overrides = {name: value for name, value in self.fields.items() if value is not None}
@@ -143,13 +156,13 @@ class Job:
 
 
 def run_artifact(
-    path: Path, texts: Sequence[str], inputs: Sequence[str], device: str | None, trust: bool, output: Path | None
+    path: Path, texts: Sequence[str], inputs: Sequence[str], fields: dict[str, Any], trust: bool, output: Path | None
 ) -> dict[str, Tensor]:
     """The results of one call, by name."""
     positional, named = read_inputs(inputs)
     if output is not None:
         check_output(output)
-    with load(path, trust, **({} if device is None else {"device": device})) as compiled:  # type: ignore[arg-type]
+    with load(path, trust, **{name: value for name, value in fields.items() if value is not None}) as compiled:
         model = compiled.original
         named = with_texts(model, texts, named) if texts else named
         args, kwargs = example_arguments(_as_inputs(model, positional, named), model, 1)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     from hal.api.checking import CheckReport
     from hal.bench.benchmark import Measurement
+    from hal.bench.profiling import Profile
     from hal.cli.answering import Answer
     from hal.compiler.report import Report
     from hal.conformance import Result, SuiteReport
@@ -185,6 +186,10 @@ class Terminal(logging.Handler):
         self._exit_code = errors[0].exit_code if failed else 0
         data = {"results": [row.to_dict() for row in rows], **failed}
         self._results += [_dump(data)] if self._json else views.bench(rows, _console(sys.stdout).width)
+
+    def show_profile(self, profile: Profile, top: int) -> None:
+        """The result of `hal profile`."""
+        self._results += [_dump(asdict(profile))] if self._json else views.profile(profile, top)
 
     def show(self, data: Mapping[str, Any], message: str) -> None:
         """A short result."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hal.bench.benchmark import Measurement
+    from hal.bench.profiling import Profile
     from hal.conformance import SuiteReport
     from hal.contract.records import Device, Table, Target
 
@@ -123,6 +124,27 @@ def bench(rows: Sequence[Measurement], width: int) -> list[Any]:
         if row.slower_than_eager:
             lines.append(text(f"{name} is slower than eager: it takes {1 / row.speedup:.2f}x the time", "yellow"))
     return [table, *lines]
+
+
+def profile(found: Profile, top: int) -> list[Any]:
+    """The modules that take longest, compiled or in eager, as a tree. All bars have one scale."""
+    by_time = sorted(found.modules, key=lambda each: -max(each.share, each.eager_ms / found.eager_ms))
+    shown, longest = {each.name for each in by_time[:top]}, max(found.ms, found.eager_ms)
+    table = _table(["module", f"{found.backend}, ms", "share", "eager, ms"])
+    for column in table.columns[1:]:
+        column.no_wrap = True
+    for module in (each for each in found.modules if each.name in shown):
+        label = " " * (module.name.count(".") + 1) + module.name.rpartition(".")[2] if module.name else module.type
+        table.add_row(
+            text(label),
+            Text(
+                f"{_bar(module.ms / longest, 12)} {module.ms:7.3g}", "red" if module.ms > module.eager_ms else "green"
+            ),
+            f"{module.share:4.0%}",
+            f"{_bar(module.eager_ms / longest, 12)} {module.eager_ms:7.3g}",
+        )
+    hidden = len(found.modules) - len(shown)
+    return [table, *[f"{hidden} smaller modules are not shown; see --top"] * bool(hidden), text(found.attribution)]
 
 
 def _bar(share: float, width: int = _BAR_WIDTH) -> str:

@@ -88,12 +88,14 @@ def _key(plugin: Plugin, request: Request) -> cache.Key | None:
         log.info("the cache is not used: %s", error.message)
         return None
     toolchain = plugin.toolchain(request)
-    settings = {"precision": request.config.precision, "route": request.route, **request.options.model_dump()}
+    settings = {name: getattr(request.config, name) for name in ("precision", "quantize")}
+    settings.update(route=request.route, **request.options.model_dump())
     parts = {
         "graph": fingerprint,
         "signature": ", ".join(map(spec_of, request.inputs or ())),
         "options": json.dumps(settings, sort_keys=True, default=repr),
         "the carried state": str(request.carried),
+        "the use": f"lent weights: {request.lends_weights}, seldom: {request.runs_seldom}",
         "target": toolchain.target,
         **{f"the version of {tool}": version for tool, version in toolchain.versions.items()},
         "the source of hal and the plugin": _source_stamp(hal.__name__) + _source_stamp(plugin.package),

@@ -8,6 +8,7 @@ from typing import Callable, Iterable, Iterator, Literal
 
 from hal.compiler.climbing import Upcoming, anticipate_rungs, each_size_warning, ladder_findings, on_ladder, one_run_of
 from hal.compiler.padding import check_padding
+from hal.compiler.quantizing import measure_quantization
 from hal.compiler.reference import Reference, simplest
 from hal.compiler.routes import compile_and_verify
 from hal.compiler.selection import Selection
@@ -76,6 +77,7 @@ def run_pipeline(
             if upcoming is not None:
                 anticipate_rungs(reference, ladder, upcoming, routes[0])
             ladder, variant = on_ladder(reference, ladder, lambda own: compile_and_verify(reference, own, routes))
+        notify(measure_quantization(reference, variant.report) if selection.config.quantize else [])
     variant.set_ladder(ladder)
     notify(ladder_findings(selection, ladder))
     variant.report.inputs, variant.report.times = reference.call.describe(), times

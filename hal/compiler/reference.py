@@ -47,7 +47,7 @@ class Reference:
                     break
                 if written and source.state.keys() >= set(written):
                     raise python_state_error([f"{name} (through a global that names the model)" for name in written])
-                source = Source(source.model, source.training, {*source.state, *written}, mutating=True)
+                source = Source(source.model, source.training, {*source.state, *written}, True, source.quantize)
                 call = source.binder.rebind(call, *self.call.arguments())
             loss = 0 if source.training is None else find_loss(self.run.spec.names, self.run.results)
             self.results = self.run.spec._replace(loss=loss)
@@ -77,6 +77,7 @@ class Reference:
             rtol=config.rtol,
             atol=config.atol,
             random=self.run.random,
+            quantized=config.quantize is not None,
         )
 
     def eager(self, inputs: Sequence[Tensor], precision: torch.dtype | None = None) -> Sequence[Tensor]:

@@ -74,6 +74,9 @@ class Report:
     """By dimension, such as "input_ids[1]": whether it varies, what limits or fixes it, and how it is compiled."""
     other_sizes: list[str] = field(default_factory=list)
     """Inputs of other sizes than `inputs` on which the same program was verified."""
+    quantize: str | None = None
+    quantization_error: float | None = None
+    """How far the quantized model's results are from the float model's: the error's norm, as a share of theirs."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier release lacks the later fields."""
@@ -93,6 +96,7 @@ class Report:
             *(("rejected", f"{route}: {why}") for route, why in self.rejected_routes.items()),
             *(("candidate", str(candidate)) for candidate in self.candidates),
             ("precision", self.precision),
+            ("quantize", self._quantization()),
             ("inputs", ", ".join(f"{name}={spec}" for name, spec in self.inputs.items())),
             *(("dynamic", f"{name}: {text}") for name, text in self.dynamic.items()),
             ("verified", self._verdict()),
@@ -109,9 +113,14 @@ class Report:
         if not self.verified:
             return f"no: {self.reason}"
         noise = f"; eager itself is within {self.eager_error:.2g} of float32" if self.eager_error else ""
-        verdict = f"yes: within {self.max_abs_error:.2g} of eager ({self.max_scaled_error:.2g} of a typical value)"
+        eager = "the quantized model in eager" if self.quantize else "eager"
+        verdict = f"yes: within {self.max_abs_error:.2g} of {eager} ({self.max_scaled_error:.2g} of a typical value)"
         ties = "; ties are broken otherwise than in eager" * self.ties
         return verdict + noise + ties + (f"; but {self.reason}" if self.reason else "")
+
+    def _quantization(self) -> str | None:
+        error = self.quantization_error
+        return self.quantize if error is None else f"{self.quantize}: {error:.2%} from the float model's results"
 
     def _fallback(self) -> str:
         arithmetic, operators = (min(int(share * 100), 99) for share in (self.arithmetic_share, self.compiled_share))

@@ -65,6 +65,11 @@ class Selection:
         return None if precision is None or mixed else getattr(torch, precision)
 
     @property
+    def follows_threads(self) -> bool:
+        """Whether its executables must be told when PyTorch's number of threads changes."""
+        return self.plugin.backend.own_threads and self.config.threads is None
+
+    @property
     def timeout(self) -> float:
         """The seconds that a compilation may take."""
         return self.config.timeout or self.plugin.backend.timeout
@@ -108,7 +113,7 @@ class Selection:
             training=source.training and replace(source.training, loss=results.loss),
             shared=source.shared,
             carried=results.carried,
-            lends_weights=call.spec.entry is not None,
+            lends_weights=call.spec.entry is not None or self.config.quantize is not None,
             runs_seldom=reads_prompts(call.spec.entry, call.tensors) and not (rung and rung.sizes is None),
             _module=module,
             _graph=LazyGraph(graph or (rung.graph if rung else capture)),
@@ -189,6 +194,12 @@ def _beyond_abilities(config: Config, backend: Backend) -> list[HalError]:
         other = "training" if config.training else "device"
         message = f"target compiles for another machine, and {other} is for this one"
         problems.append(ConfigError(message, code="invalid-value", help=f"remove target or {other}"))
+    if config.quantize is not None and backend.needs_model:
+        refuse("takes the model itself, and so cannot have it quantized", "remove quantize")
+    elif config.quantize is not None and config.training:
+        problems.append(
+            ConfigError("quantized weights cannot be trained", code="invalid-value", help="remove quantize")
+        )
     if config.fallback and not backend.fallback:
         refuse("cannot run part of a model in PyTorch", "remove fallback=True")
     if (config.training or config.optimizer is not None) and not backend.training:

@@ -32,6 +32,7 @@ from hal.model.guards import Reads
 from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import ResultSpec
 from hal.model.source import Source
+from hal.model.threads import on_threads
 from hal.registry.calls import Plugin
 from hal.sizes.describing import describe_sizes
 from hal.sizes.ladder import Ladder
@@ -72,6 +73,7 @@ class Variant:
         self.rung = rung
         self.ladder: Ladder | None = None
         self.report = Report(selection.device.backend, selection.device.name, request.route, selection.config.precision)
+        self.report.quantize = selection.config.quantize
         self.reads = Reads(None)
         self.draws = False
         """Whether its calls draw random numbers."""
@@ -83,6 +85,9 @@ class Variant:
         self._graph = _kept_small(request._captured)
         is_fitted = rung is not None and (rung.padded or rung.rows)
         self._run = Fitted(rung, request, executable.run) if rung and is_fitted else executable.run
+        config = selection.config
+        if config.threads and (config.fallback or not selection.plugin.backend.own_threads):
+            self._run = functools.partial(on_threads, config.threads, self._run)
         self._lease(_Ownership(selection.plugin, executable))
 
     @property

@@ -15,6 +15,8 @@ from hal.errors import ConfigError, HalError
 
 ErrorT = TypeVar("ErrorT", bound=HalError)
 
+MAX_THREADS = 256
+
 _PRECISION_ALIASES = {
     "fp32": "float32",
     "f32": "float32",
@@ -35,6 +37,10 @@ class Config(Options):
     inputs: Any = Field(None, description="a tensor, a tuple or a dict, of tensors or specs", repr=False)
     precision: Optional[Literal["float32", "bfloat16", "float16"]] = Field(
         None, description="the floating-point type to compute in"
+    )
+    quantize: Optional[Literal["int8"]] = Field(None, description="'int8' to hold the weights in 8 bits")
+    threads: Optional[int] = Field(
+        None, ge=1, le=MAX_THREADS, description=f"CPU threads for a call, 1 to {MAX_THREADS}"
     )
     options: Dict[str, Any] = Field(default_factory=dict, description="a table of the backend's options")
     verify: bool = Field(True, description="true to compare with eager PyTorch after each compilation")
@@ -72,13 +78,13 @@ class Config(Options):
             raise ValueError("it must be a name")
         return value and value.strip().lower()
 
-    @field_validator("precision", mode="before")
+    @field_validator("precision", "quantize", mode="before")
     @classmethod
     def _precision(cls, value: Any) -> Any:
         name = str(value).lower().replace("torch.", "")
         return None if value is None else _PRECISION_ALIASES.get(name, name)
 
-    @field_validator("rtol", "atol", "max_variants", "timeout", mode="before")
+    @field_validator("rtol", "atol", "max_variants", "threads", "timeout", mode="before")
     @classmethod
     def _number(cls, value: Any) -> Any:
         if isinstance(value, bool):

@@ -43,6 +43,10 @@ class Executable(ABC):
         """The program's text at one of the backend's `ir_stages`."""
         return None
 
+    def profile(self, request: Request) -> Mapping[str, float] | None:
+        """Seconds of a run on `request.inputs`, by the names of `request.graph()`'s nodes; None if it cannot tell."""
+        return None
+
     def refresh(self, request: Request) -> bool:
         """Take the weights of `request.module` and return True. On False, the core compiles again."""
         return False

@@ -45,6 +45,8 @@ class Backend:
     """Seconds that a native compiler may take, unless the config says otherwise."""
     symbolic_sizes: bool = False
     """Whether one executable can take many sizes. See `Request.symbolic_shapes`."""
+    own_threads: bool = False
+    """Whether it runs on threads of its own, as many as `Request.threads`. For any other, the core sets PyTorch's."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Request:
     """A model, its config and, once they are known, its example inputs."""
 
     model: nn.Module
-    """A copy of the caller's model, in the config's precision and, unless it trains, in eval mode.
+    """A copy of the caller's model, in the config's precision and quantization and, unless it trains, in eval mode.
 
     A backend may change its modules or move it, but must not write into its tensors: their memory is the caller's.
     """
@@ -59,6 +59,13 @@ class Request:
     """Whether its calls are few beside those of another program, so that a quick compilation is worth slower code."""
     _module: nn.Module | None = field(default=None, repr=False)
     _graph: LazyGraph | None = field(default=None, repr=False)
+
+    @property
+    def threads(self) -> int:
+        """CPU threads for a call: the config's, or else PyTorch's. If those change, the executable is refreshed."""
+        import torch
+
+        return self.config.threads or torch.get_num_threads()
 
     @property
     def module(self) -> nn.Module:

@@ -23,6 +23,7 @@ from hal.graph.caches import leaving_no_caches
 from hal.graph.graph import Graph, Weight
 from hal.graph.layers import repeated_layers
 from hal.graph.repeats import Repeats
+from hal.graph.slices import push_slices_back
 from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
 from hal.graph.symbols import Symbols
 from hal.graph.unrolling import unroll
@@ -205,6 +206,7 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         # A weight that is reached through a closure looks like a constant, but must follow new weights.
         reached = constant is not None and view in names
         weights.append(Weight(names[view]) if reached else Weight(name, constant))
+    push_slices_back(graph)
     return Graph(fx.GraphModule(program.graph_module, graph), tuple(weights), input_names)
 
 

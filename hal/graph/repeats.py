@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, fx, nn
@@ -64,6 +64,8 @@ class _Template:
     versions: dict[int, int] = field(default_factory=dict)
     """Those of the tensors that it was given, when it first met them; and of the others, when it ended."""
     given: list[int] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
+    """Those that it was given, as the graph takes them."""
     end: Tensor | None = None
     """The mark after its nodes. None if it cannot be repeated."""
 
@@ -154,6 +156,7 @@ class _Recording:
         only_reads = template.versions.items() <= versions.items()
         if self._repeatable and only_reads and len(template.tensors) - len(template.given) >= _FEWEST_RESULTS:
             template.versions, template.end = versions, mark(self._begin)
+            template.inputs = _unwrapped(template.tensors[number] for number in template.given)
 
     def _numbered(self, value: Any, given: bool) -> Any:
         if not isinstance(value, Tensor):
@@ -199,7 +202,8 @@ class _Replay:
         offset = any(_fact(result.storage_offset()) != _fact(0) for result in results)
         if next(self._calls, None) or aliased or written or offset or not results:
             raise Diverged(f"{self._path} ends otherwise than {template.path}, or its results are views")
-        traced = repeat(template.end, given, results, list(self._given.values()), template.path, self._path)
+        instead = _unwrapped(self._given.values())
+        traced = repeat(template.end, template.inputs, results, instead, template.path, self._path)
         for placeholder, tensor in zip(alive.values(), traced):
             placeholder.traced = tensor
 
@@ -226,6 +230,15 @@ class _Replay:
 def _leaves(value: Any) -> list[Any]:
     leaves: list[Any] = []
     fx.node.map_aggregate(value, leaves.append)
+    return leaves
+
+
+def _unwrapped(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The graph takes a quantized weight as the tensors inside it."""
+    leaves = []
+    for tensor in tensors:
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        leaves += _unwrapped(getattr(tensor, name) for name in names) if names else [tensor]
     return leaves
 
 

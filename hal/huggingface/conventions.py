@@ -20,6 +20,11 @@ def keyword_defaults(model: nn.Module) -> dict[str, list[Any]]:
     return {**{name: [value] for name, value in settings.items() if isinstance(value, bool)}, **off}
 
 
+def holds_weight_transposed(module: nn.Module) -> bool:
+    """GPT-2's linear layers have theirs as [in, out]."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
 def config_as_json(config: Any) -> Any:
     """None unless it is one of the library's."""
     if not any(cls.__module__ == "transformers.configuration_utils" for cls in type(config).__mro__):

@@ -28,6 +28,7 @@ from hal.model.training import training_of
 from hal.torch_internals import HOOK_TABLES, buffers_of, children_of, parameters_of, unsaved_buffers_of
 
 if TYPE_CHECKING:
+    from hal.config.schema import Config
     from hal.graph import Graph
     from hal.sizes.symbolic import SymbolicGraph
     from hal.store.artifact import Artifact, SavedVariant
@@ -145,14 +146,13 @@ class SavedSource(Source):
         return run
 
 
-def read_source(
-    model: nn.Module, training: bool, optimizer: Any, state: Collection[str] = (), mutating: bool = False
-) -> Source:
+def read_source(model: nn.Module, config: Config, state: Collection[str] = (), mutating: bool = False) -> Source:
     """The model as it is now. A saved model that was given a hook has Python code again, and is captured anew."""
+    training = training_of(model, config.optimizer) if config.training else None
     if isinstance(model, SavedModel) and not any(vars(model)[table] for table in HOOK_TABLES):
         record = model.artifact.manifest.model
-        return SavedSource(model, training_of(model, optimizer) if training else None, record.state, record.mutating)
-    source = Source(model, training_of(model, optimizer) if training else None, state, mutating)
+        return SavedSource(model, training, record.state, record.mutating, config.quantize)
+    source = Source(model, training, state, mutating, config.quantize)
     source.live = not isinstance(model, SavedModel)
     return source
 

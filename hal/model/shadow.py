@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hal import torch_internals
 from hal.model.closures import redirected
-from hal.model.tensors import storage_of
+from hal.model.tensors import leaves_of, storage_of
 from hal.torch_internals import buffers_of, parameters_of
 
 T = TypeVar("T")
@@ -71,7 +71,8 @@ def twin(model: nn.Module, convert: Callable[[str, Tensor], Tensor], memo: dict[
         if id(tensor) not in memo:
             data = convert(name, tensor).detach()
             if isinstance(tensor, nn.Parameter):
-                data = nn.Parameter(data, requires_grad=tensor.requires_grad and not data.is_inference())
+                is_frozen = data.is_inference() or any(t.dtype == torch.int8 for t in leaves_of(name, data).values())
+                data = nn.Parameter(data, requires_grad=tensor.requires_grad and not is_frozen)
             vars(data).update({**vars(tensor), **vars(data)})  # A wrapper subclass has its own inner tensors.
             memo[id(tensor)] = data
     with redirected(model, memo, lambda value: copied(value, memo)):

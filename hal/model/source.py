@@ -13,6 +13,7 @@ from hal.errors import OR_FALL_BACK, HalError, HalWarning, InputError, ModelLoad
 from hal.model.calls import Binder, Call
 from hal.model.eager import EagerRun, carried_pairs, eager_failure, observed, run_once
 from hal.model.flat import FlatModule, in_precision
+from hal.model.int8 import quantized
 from hal.model.isolation import reseed
 from hal.model.pools import made_for
 from hal.model.repeatability import check_python_state, check_randomness
@@ -33,9 +34,15 @@ class Source:
     """Whether it takes any signature, and not only those that were saved."""
 
     def __init__(
-        self, model: nn.Module, training: Training | None = None, state: Collection[str] = (), mutating: bool = False
+        self,
+        model: nn.Module,
+        training: Training | None = None,
+        state: Collection[str] = (),
+        mutating: bool = False,
+        quantize: str | None = None,
     ) -> None:
         self.model = model
+        self.quantize = quantize
         self.training = training
         self.state = {name: slot for name, slot in slots(model).items() if name in state}
         self.mutating = mutating
@@ -54,8 +61,18 @@ class Source:
 
     @cached_property
     def reference(self) -> nn.Module:
-        """A shadow in the mode that it is compiled in."""
-        return in_eval(self.model) if self.training is None else shadow(self.model)
+        """A shadow in the mode that it is compiled in, and quantized if it is to be."""
+        model = in_eval(self.model) if self.training is None else shadow(self.model)
+        if self.quantize is None:
+            return model
+        kept, every = self._converted.setdefault(self.quantize, {}), slots(model)
+
+        def convert(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            if name not in kept and name not in self.state:
+                kept[name] = quantized(name, every[name])
+            return kept.get(name, tensor)
+
+        return shadow(model, convert)
 
     def converted(self, precision: torch.dtype | None, keep: bool = True) -> nn.Module:
         """A new shadow, with its floating-point tensors in `precision`. Those that are kept serve every variant."""
@@ -94,12 +111,18 @@ class Source:
         if self.training is not None or not any(module.training for module in self.model.modules()):
             return []
         try:
-            run = self._run(self.model, call)
+            run = self._run(self.model if self.quantize is None else self._in_own_modes(), call)
             same = not run.written and run.random == evaluated.random
             same = same and (run.random or agree(run.results, evaluated.results))
         except Exception:
             same = False
         return [] if same else [eval_mode_warning()]
+
+    def _in_own_modes(self) -> nn.Module:
+        model = shadow(self.reference)
+        for module, own in zip(model.modules(), self.model.modules()):
+            module.training = own.training
+        return model
 
     def _run(self, model: nn.Module, call: Call) -> EagerRun:
         def run_on(scratch: nn.Module, watch: bool) -> EagerRun:

@@ -22,6 +22,7 @@ from hal.model.context import current_context
 from hal.model.isolation import alone
 from hal.model.source import eval_mode_warning, is_lazy, no_gradient_warning
 from hal.model.tensors import spec_of
+from hal.model.threads import on_threads
 from hal.partial.copies import Copies, eagerly, evaluating, lacks_gradients, run_copies
 from hal.partial.parts import Parts, Trace
 from hal.partial.reporting import PYTHON, measure, unmeasured
@@ -99,12 +100,12 @@ class PartialProgram:
             if cut_off and any(isinstance(v, Tensor) and v.requires_grad for v in (*args, *kwargs.values())):
                 self._notify(no_gradient_warning())
             try:
-                return self._run(args, kwargs, plan)
+                return on_threads(self.config.threads, self._run, args, kwargs, plan)
             except RuntimeError as error:
                 if plan.needs_gradients or not lacks_gradients(error):
                     raise
                 plan = self._with_gradients(args, kwargs, plan, error)
-            return self._run(args, kwargs, plan)
+            return on_threads(self.config.threads, self._run, args, kwargs, plan)
 
     def call_in_pytorch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """For a thread that is compiling, where Dynamo would trace hal's own patches without end."""

@@ -88,6 +88,7 @@ def _helper(
         plain: dict[str, Any] = {
             "route": step.report.route,
             "precision": None,
+            "quantize": None,
             "inputs": None,
             "dynamic": False,
             "buckets": [],

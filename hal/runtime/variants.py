@@ -43,7 +43,7 @@ class Variants:
 
     def __init__(self, selection: Selection, source: Source) -> None:
         self.selection = selection
-        self.table = Table(source, Guards(source.survey, Reads()))
+        self.table = Table(source, Guards(source.survey, Reads(), selection.follows_threads))
         self.lock = threading.RLock()
         self.clock = itertools.count(1)
         self.closed = False
@@ -68,9 +68,8 @@ class Variants:
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
         """Read the model again. Variants keep their code if only the weights' values have changed."""
         old, training = self.table, self.table.source.training
-        source = read_source(
-            old.source.model, bool(training), training and training.optimizer, old.source.state, old.source.mutating
-        )
+        config = self.selection.config.model_copy(update={"optimizer": training and training.optimizer})
+        source = read_source(old.source.model, config, old.source.state, old.source.mutating)
         new = old.on(source)
         if recapture and training:
             message = "a training step keeps its program at refresh(), since the optimizer's state may lie in it"
@@ -81,6 +80,8 @@ class Variants:
             if old.variants and not recapture:
                 self._count_change()
         elif recapture or new_weights or not source.inherit(old.source):
+            self._take_new_weights(new)
+        elif new.guards.threads != old.guards.threads:
             self._refresh(new)
         else:
             self.publish(new)
@@ -220,11 +221,18 @@ class Variants:
         for variant in table.variants.values():
             variant.retire()
 
-    def _refresh(self, table: Table) -> None:
-        """Publish it once its variants have its source's weights."""
+    def _take_new_weights(self, table: Table) -> None:
         self._has_new_weights = True
         if self.selection.plugin.backend.needs_model:  # Its saved code may hold the old ones.
             self.native = None
+        self._refresh(table)
+        masked = table.ladders and all(ladder.mode != "static" for ladder in table.ladders)
+        if self.selection.config.buckets and not (table.source.live or masked):
+            message = "padding was checked with the saved weights, and cannot be checked with these"
+            self.notify([HalWarning(message, code="padding", help="compile the model from its source")])
+
+    def _refresh(self, table: Table) -> None:
+        """Publish it once its variants have its source's weights, and today's threads."""
         # If this is interrupted, nothing with the old weights is left to call.
         self.table = fresh = replace(table.emptied(), ladders=table.ladders)
         with isolated():
@@ -232,10 +240,6 @@ class Variants:
                 if successor := variant.refreshed(table.source):
                     fresh = fresh.with_variant(successor, self.limit)
         self.publish(fresh)
-        masked = table.ladders and all(ladder.mode != "static" for ladder in table.ladders)
-        if self.selection.config.buckets and not (table.source.live or masked):
-            message = "padding was checked with the saved weights, and cannot be checked with these"
-            self.notify([HalWarning(message, code="padding", help="compile the model from its source")])
 
     def _count_change(self) -> None:
         self._changes += 1

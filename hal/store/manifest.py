@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "hal-artifact"
-VERSION = 5
+VERSION = 6
 
 _REQUIRED, _OTHER = "required", "other"
 

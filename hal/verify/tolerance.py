@@ -15,6 +15,13 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, tor
 NOISE_ALLOWANCE = 4
 """A result may be this many times as far from a more precise run as eager PyTorch itself is."""
 _FILL, _GAP = 5e3, 100
+_ACTIVATIONS = {
+    torch.ops.aten.linear.default: (0, -1),
+    torch.ops.aten.mm.default: (0, -1),
+    torch.ops.aten.addmm.default: (1, -1),
+    torch.ops.aten.convolution.default: (0, 1),
+}
+"""Their place among the arguments, and the dimension that is summed over."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,17 @@ class Widening(OperatorMode):
             raise TypeError("the model reads the bits of its values")
         args, kwargs = tree_map(lambda v: self._wider.get(v, v) if isinstance(v, torch.dtype) else v, (args, kwargs))
         return op(*args, **kwargs)
+
+
+class RoundedActivations(OperatorMode):
+    """For a less precise run: what multiplies weights is rounded to 16-bit integers, as it may be beside int8."""
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        place, dim = _ACTIVATIONS.get(op, (None, 0))
+        if place is None or args[place].dtype != torch.float32 or not args[place].numel():
+            return op(*args, **kwargs)
+        unit = args[place].abs().amax(dim, keepdim=True).clamp(min=1e-30) / (2**15 - 1)
+        return op(*args[:place], (args[place] / unit).round() * unit, *args[place + 1 :], **kwargs)
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:

@@ -13,7 +13,16 @@ from hal.errors import FAILED_ASSERTION, OR_FALL_BACK, CompileError, HalError, P
 from hal.model.tensors import agree, name_of_dtype, spec_of
 from hal.verify.samples import DRAWS, Draw, Flushing, Sampler
 from hal.verify.ties import settle
-from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_ordinary, is_rounding, numbers
+from hal.verify.tolerance import (
+    TOLERANCES,
+    Difference,
+    RoundedActivations,
+    coarsest,
+    compare,
+    is_ordinary,
+    is_rounding,
+    numbers,
+)
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -61,6 +70,7 @@ class Verifier:
     rtol: float | None
     atol: float | None
     random: bool
+    quantized: bool = False
     refusal: str = ""
     """Why eager last rejected a further input."""
     reshaping: tuple[Sequence[Tensor], HalError] | None = None
@@ -190,13 +200,12 @@ class Verifier:
                 # A coarser type somewhere in the model loosens only the results that its rounding reaches.
                 if coarse is precise or _differ(coarse, precise, TOLERANCES[working] / 100):
                     working = coarsest([working, self.coarsest])
-                difference = compare(got, want, TOLERANCES[working], None)
+                difference = compare(got, want, self._rtol(working), None)
                 excusable = not (self._lowered and _is_ruined(coarse, precise))
                 if excusable and is_rounding(got, coarse, precise, working, inputs):
                     continue
             if difference.wrong:
-                rtol = TOLERANCES[working] if self.rtol is None else self.rtol
-                raise self._mismatch(self.output_names[index], where, got, want, difference, rtol)
+                raise self._mismatch(self.output_names[index], where, got, want, difference, self._rtol(working))
         return differences
 
     def _judge_with_ties(
@@ -214,7 +223,10 @@ class Verifier:
         return differences
 
     def _compare(self, got: Tensor, want: Tensor) -> Difference:
-        return compare(got, want, TOLERANCES[self._working(want)] if self.rtol is None else self.rtol, self.atol)
+        return compare(got, want, self._rtol(self._working(want)), self.atol)
+
+    def _rtol(self, working: torch.dtype) -> float:
+        return TOLERANCES[working] if self.rtol is None else self.rtol
 
     def _working(self, want: Tensor) -> torch.dtype:
         return coarsest([want.dtype, *([self.coarsest] if self._overridden or self._lowered else [])])
@@ -339,6 +351,8 @@ class Verifier:
         with contextlib.suppress(Exception):
             if self._lowered:
                 return self.eager(inputs, self.coarsest), expected
+            if self.quantized and self.computed == torch.float32:
+                return self._under(RoundedActivations).eager(inputs, None), expected
             coarse = TOLERANCES[self.computed] > TOLERANCES[torch.float32]
             return expected, self.eager(inputs, torch.float32 if coarse else torch.float64)
         return expected, expected

@@ -49,6 +49,7 @@ class TorchExecutable(Executable):
             if name not in request.shared:
                 request.shared[name] = tensor.detach().to(self._device)
             mine[name].data = request.shared[name]
+            vars(mine[name]).update(vars(request.shared[name]))  # A quantized weight keeps its tensors there.
         self._weight_memory = {_memory(tensor) for tensor in mine.values()}
 
 

@@ -10,7 +10,7 @@ __all__ = ["OrtOptions"]
 
 
 class OrtOptions(Options):
-    threads: Optional[int] = Field(None, ge=1, description="threads for one operator; by default, one for each core")
+    threads: Optional[int] = Field(None, ge=1, description="threads for one operator, instead of the config's")
     provider_options: Dict[str, Any] = Field(default_factory=dict, description="the execution provider's settings")
 
 
@@ -25,6 +25,7 @@ def hal_backend() -> Backend:
         fallback=True,
         thread_safe=True,
         symbolic_sizes=True,
+        own_threads=True,
     )
 
 

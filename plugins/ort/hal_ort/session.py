@@ -64,7 +64,7 @@ class Session(Executable):
                 tensor.external_data.add(key="location", value="memory")
         large = {name: large[name] for name in _names_read(model.graph) & large.keys()}  # It drops the others first.
         options.add_external_initializers([*large], [*large.values()])
-        options.intra_op_num_threads = request.options.threads or 0
+        options.intra_op_num_threads = request.options.threads or request.threads
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         providers = [(self._provider, self._settings)]
         session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)

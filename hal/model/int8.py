@@ -1,0 +1,100 @@
+"""`quantize="int8"`: weights as 8-bit integers, with a scale for each channel.
+
+Each stands in the model as a tensor that acts as the floats which it rounds to. So the quantized model runs in eager,
+and any backend's graph has the integers and their scales as weights, and an ordinary multiplication of the two.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hal import torch_internals
+from hal.errors import ModelLoadError
+from hal.huggingface.conventions import holds_weight_transposed
+from hal.model.shadow import Slot
+
+aten = torch.ops.aten
+
+_LARGEST = 127
+_SHORTEST_CHANNEL = 8
+_ROUNDED_AT_ONCE = 2**22
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Int8Weight(Tensor):
+    """`integers * scale`, in the dtype of the weight that it stands for."""
+
+    integers: Tensor
+    scale: Tensor
+
+    __torch_function__ = torch_internals.no_torch_function
+
+    @staticmethod
+    def __new__(cls, integers: Tensor, scale: Tensor, dtype: torch.dtype) -> Int8Weight:
+        weight: Int8Weight = torch_internals.wrapper_tensor(cls, integers, dtype)
+        weight.integers, weight.scale = integers, scale
+        return weight
+
+    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
+        return ["integers", "scale"], self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], dtype: torch.dtype, *_: Any) -> Int8Weight:
+        return Int8Weight(inner["integers"], inner["scale"], dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if op in (aten.detach.default, aten.clone.default):
+            return Int8Weight(op(first.integers), op(first.scale), first.dtype)
+        if op is aten._to_copy.default and (dtype := kwargs.get("dtype") or first.dtype).is_floating_point:
+            device = kwargs.get("device") or first.device
+            return Int8Weight(first.integers.to(device), first.scale.to(device), dtype)
+        if op is aten.embedding.default and len(first.scale) == len(first):
+            return (op(first.integers, args[1]).float() * op(first.scale, args[1])).to(first.dtype)
+        for _, value, written in torch_internals.arguments_of(op, args, kwargs):
+            if written and isinstance(value, Int8Weight):
+                raise ModelLoadError("the model writes to a weight that is quantized", help="remove quantize")
+        args, kwargs = torch_internals.tree_map(_as_floats, (args, kwargs))
+        return op(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Int8Weight({list(self.shape)}, {self.dtype})"
+
+
+def _as_floats(value: Any) -> Any:
+    return (value.integers.float() * value.scale).to(value.dtype) if isinstance(value, Int8Weight) else value
+
+
+def quantized(name: str, slot: Slot) -> Tensor:
+    """Its tensor in int8, if that is a parameter of floats with two dimensions or more; or else as it is."""
+    weight: Tensor = slot.tensor
+    dims = _within_channel(slot)
+    is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.layout == torch.strided
+    if not is_plain or weight.is_meta or not dims or isinstance(slot.module, nn.LayerNorm):
+        return weight
+    weight = weight.detach()
+    if not weight.numel() or torch.Size(weight.shape[dim] for dim in dims).numel() < _SHORTEST_CHANNEL:
+        return weight
+    scale = torch.maximum(weight.amax(dims, True), -weight.amin(dims, True)).float() / _LARGEST
+    if not scale.isfinite().all():
+        message = f"{name} holds a NaN, an infinity or a number past float32's range, which int8 cannot"
+        raise ModelLoadError(message, help="remove quantize, or mend the weight", stage="load")
+    scale.clamp_(min=torch.finfo(scale.dtype).tiny)
+    integers, step = torch.empty_like(weight, dtype=torch.int8), max(_ROUNDED_AT_ONCE // weight[0].numel(), 1)
+    for result, part, own in zip(integers.split(step), weight.split(step), scale.expand_as(weight).split(step)):
+        result.copy_((part / own).round_())
+    return Int8Weight(integers, scale, weight.dtype)
+
+
+def _within_channel(slot: Slot) -> list[int]:
+    """The dimensions along which one scale serves. A tensor that is broadcast over a batch has none."""
+    rank = slot.tensor.dim()
+    if rank < 2 or (rank == 3 and len(slot.tensor) == 1):
+        return []
+    if isinstance(slot.module, _TRANSPOSED) or holds_weight_transposed(slot.module):
+        return [0, *range(2, rank)]
+    return [2] if rank == 3 and not isinstance(slot.module, nn.Conv1d) else [*range(1, rank)]
