@@ -103,10 +103,14 @@ if sys.version_info >= (3, 11):
         needed = tomllib.loads(read("pyproject.toml"))["project"]["dependencies"]
         listed = re.search(r"pip install (.*) && pip install --no-deps", read("docs/devices.md"))[1].split()
         left_out = {re.match(r"[\w-]+", each)[0] for each in needed} ^ set(listed)
-        assert left_out == {"torch-mlir", "jax", "iree-base-compiler", "tomli"}
+        assert left_out == {"torch-mlir", "jax", "llvmlite", "iree-base-compiler", "tomli"}
 
     @pytest.mark.parametrize(
-        "page", ["README.md", *(f"docs/{name}.md" for name in ("getting-started", "artifacts", "sizes", "devices"))]
+        "page",
+        [
+            "README.md",
+            *(f"docs/{name}.md" for name in ("getting-started", "artifacts", "sizes", "devices", "quantization")),
+        ],
     )
     def test_example_runs(page, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)

@@ -38,7 +38,7 @@ def test_tensors_pass_by_dlpack(monkeypatch, route, carries):
     monkeypatch.setattr(Machine, "torch_device", torch.device("cpu"))
     monkeypatch.setattr(iree, "HostMemory", lambda device: iree.DeviceMemory(device, torch.device("cpu")))
     monkeypatch.setattr(xla, "_SMALL_INPUTS", -1)
-    monkeypatch.setattr(xla, "_open_device", lambda name: xla.jax.devices("cpu")[0])
+    monkeypatch.setattr(xla, "_open_device", lambda name, threads: xla.jax.devices("cpu")[0])
     monkeypatch.setattr(xla, "_tensor", pytest.fail)
     model = Counter() if carries else Function(lambda x, keep: (x * keep, ~keep, x.bfloat16(), x[:1].long()))
     fast = hal.compile(model, inputs=(X, X > 0), route=route, cache=False)

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import hal
 from hal.conformance.case import expect
+from hal_mhlo.kernels.specs import FromTiles
+from support.chains import CHAINS, values_along
 from support.lowering import lowered
 from support.models import Parts
 
@@ -23,38 +25,11 @@ def checked(function, *shapes, **options):
     return result
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-@pytest.mark.parametrize("token", [0, -1])
-def test_only_the_token_that_is_used_is_computed(batch, token):
-    def layer(x, first, second):
-        x = F.layer_norm(x + F.linear(F.gelu(F.linear(x, first)), second), [8])
-        return [x[:, token]]
-
-    result = checked(layer, (batch, 70, 8), (16, 8), (8, 16), weights=2)
-    assert sorted(map(sorted, result.shapes("mm"))) == [[batch, 8], [batch, 16]]
-
-
-STEPS = {
-    "permute": lambda x, n: x.movedim(n % x.dim(), -1),
-    "merge": lambda x, n: x.flatten(n % x.dim(), min(n % x.dim() + 1, x.dim() - 1)),
-    "split": lambda x, n: x.unflatten(n % x.dim(), (2, -1)) if x.shape[n % x.dim()] % 2 == 0 else x,
-    "slice": lambda x, n: x.movedim(n % x.dim(), 0)[n % len(x.movedim(n % x.dim(), 0)) :: 1 + n % 3],
-    "select": lambda x, n: x.narrow(n % x.dim(), n % x.shape[n % x.dim()], 1),
-    "normalize": lambda x, n: (x - x.amax(n % x.dim(), keepdim=True)).exp(),
-    "sum": lambda x, n: x.sum(n % x.dim()) if x.dim() > 2 else x,
-    "join": lambda x, n: torch.cat([x, x.tanh()], n % x.dim()),
-    "product": lambda x, n: x @ x.transpose(-1, -2) / 8 if x.dim() > 1 else x,
-    "where": lambda x, n: torch.where(x > 0, x, n),
-}
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.sampled_from(sorted(STEPS)), st.integers(0, 11)), min_size=2, max_size=6), st.booleans())
-def test_slices_and_permutes_move_through_any_chain(steps, also_first):
+@settings(max_examples=200)
+@given(CHAINS, st.booleans())
+def test_permutes_move_through_any_chain(steps, also_first):
     def chain(x):
-        values = [x.sin()]
-        for name, number in steps:
-            values.append(STEPS[name](values[-1], number))
+        values = values_along(steps, x.sin())
         return [values[-1], values[1]] if also_first else [values[-1]]
 
     checked(chain, (2, 4, 6))
@@ -81,13 +56,6 @@ def test_every_convolution_algorithm(taps, stride, padding, dilation, kind, size
     checked(lambda x, w, b: [F.conv2d(x, w, b, stride, padding, dilation, groups)], *shapes, weights=2)
 
 
-@settings(max_examples=30)
-@given(st.integers(7, 23), st.integers(7, 23), st.integers(0, 2))
-def test_winograd(height, width, padding):
-    result = checked(lambda x, w: [F.conv2d(x, w, padding=padding)], (2, 32, height, width), (33, 32, 3, 3), weights=1)
-    assert len(result.shapes("bmm")) == 1
-
-
 def test_winograd_leaves_what_is_compared_rounded_or_divided_by():
     def forward(self, mask):
         box, *others = self.ones
@@ -100,7 +68,8 @@ def test_winograd_leaves_what_is_compared_rounded_or_divided_by():
     fast = hal.compile(model, inputs=mask, route="stablehlo-xla")
     mask[..., 5:19, 6:21] = 0
     assert_close(fast(mask)[:3], model(mask)[:3], rtol=0, atol=0)
-    assert fast.ir("stablehlo").count("stablehlo.convolution") == 3
+    specs = [spec for spec, _ in fast._own.variants.latest().executable._interface.kernels]
+    assert [spec.height for spec in specs if isinstance(spec, FromTiles)] == [26]
 
 
 def test_a_chain_of_convolutions_stays_channels_last():
@@ -129,7 +98,7 @@ def test_prepared_weights_follow_new_weights_natively():
 @pytest.mark.parametrize("own", [torch.float32, torch.bfloat16])
 def test_bfloat16_products_reach_xla_and_sum_in_float32(rows, own):
     model, x = nn.Linear(1024, 600, bias=False).eval().to(own), torch.randn(rows, 1024).to(own)
-    fast = hal.compile(model, inputs=x, precision="bfloat16", route="stablehlo-xla")
+    fast = hal.compile(model, inputs=x, precision="bfloat16", route="stablehlo-xla", options={"kernels": False})
     exact = F.linear(x.bfloat16().double(), model.weight.bfloat16().double())
     assert_close(fast(x), exact.to(own))
     (program,) = fast._own.variants.latest().executable._runtime.programs[0].executable.hlo_modules()

@@ -25,7 +25,7 @@ def light_layers_too(monkeypatch):
 
 
 def code_of(fast):
-    return fast._own.variants.latest().executable._runtime.code
+    return fast._own.variants.latest().executable._code
 
 
 class Layer(nn.Module):
@@ -93,7 +93,7 @@ def test_a_deep_decoder_updates_its_cache_in_place_in_each_segment(light_layers_
     runtime = fast._own.variants.latest().executable._runtime
     texts = [program.executable.hlo_modules()[0].to_string() for program in runtime.programs]
     assert len(texts) <= 4
-    assert sum(texts[code].count("-alias)") for code, _ in runtime.code.schedule.calls) == 2 * DEPTH
+    assert sum(texts[code].count("-alias)") for code, _ in code_of(fast).schedule.calls) == 2 * DEPTH
 
 
 @pytest.mark.slow

@@ -9,12 +9,14 @@ from hal.conformance.case import expect
 from hal_mhlo import rules  # noqa: F401
 from hal_mhlo.lowering import control
 from hal_mhlo.lowering.dispatch import Dispatcher
+from hal_mhlo.lowering.primitives import kernel
 from hal_mhlo.lowering.tracing import Target, Tracer
 from hal_mhlo.mlir.outlining import outline
 from hal_mhlo.options import ROUTES
-from hal_mhlo.passes import optimize
+from hal_mhlo.passes.pipeline import optimize
 from hal_mhlo.passes.rewriting import live_nodes, shape_of
 from hal_mhlo.targets.expansions import expansions_for
+from support.kernels import run_kernel
 
 
 class Lowered(NamedTuple):
@@ -25,10 +27,18 @@ class Lowered(NamedTuple):
         """Of the results of one operator, apart from work on the weights alone."""
         return [shape_of(n) for n in self.nodes if f".{name}." in str(n.target) and not n.meta.get("fixed")]
 
+    @property
+    def specs(self):
+        return [node.args[0].meta["spec"] for node in self.nodes if node.target is kernel]
 
-def lowered(function, *inputs, route="stablehlo-xla", weights=0, **machine):
+    @property
+    def kernels(self):
+        return [type(spec).__name__ for spec in self.specs]
+
+
+def lowered(function, *inputs, route="stablehlo-xla", weights=0, bfloat16=False, **machine):
     """The last `weights` inputs count as weights."""
-    target = Target(*ROUTES[route], on_cpu=True, bfloat16=False, winograd=True, **machine)
+    target = Target(*ROUTES[route], on_cpu=True, bfloat16=bfloat16, winograd=True, **machine)
     tracer = Tracer(Dispatcher(), target, expansions_for(target))
     arguments = [tracer.argument("x", tensor.shape, tensor.dtype) for tensor in inputs]
     for argument in arguments[len(arguments) - weights :]:
@@ -51,6 +61,9 @@ def lowered(function, *inputs, route="stablehlo-xla", weights=0, **machine):
                 while kind == "loop" and run(bodies[0], state + outer)[0]:
                     state = run(bodies[1], state + outer)
                 known[node] = state
+            elif node.target is kernel:
+                operands, result = [known[each] for each in node.args[1:]], node.meta["tensor_meta"]
+                known[node] = run_kernel(node.args[0].meta["spec"], target.kernels, operands, result)
             else:
                 apply = operator.getitem if node.target is control.result else node.target
                 known[node] = apply(*torch.fx.node.map_arg(node.args, known.get), **node.kwargs)

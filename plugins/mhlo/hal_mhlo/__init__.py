@@ -28,6 +28,7 @@ def hal_backend() -> Backend:
         ir_stages=("torch", "stablehlo", "mhlo", "linalg"),
         fallback=True,
         thread_safe=True,
+        own_threads=True,
     )
 
 

@@ -12,9 +12,12 @@ from hal.plugin import summarize
 _PARTS = {
     "torch-mlir": ("torch_mlir.ir", "Context", "torch-mlir"),
     "xla": ("jax", "enable_x64", "jax"),
+    "kernels": ("llvmlite.binding", "JITLibraryBuilder", "llvmlite"),
     "iree": ("iree.runtime", "VmContext", "iree-base-runtime"),
     "iree-compiler": ("iree.compiler.version", "VERSION", "iree-base-compiler"),
 }
+_COMPILERS = {"xla": "kernels", "iree": "iree-compiler"}
+"""What each runtime needs beside itself, to compile."""
 
 
 def assert_any_runtime(runtimes: Sequence[str], compiling: bool = False) -> None:
@@ -23,7 +26,7 @@ def assert_any_runtime(runtimes: Sequence[str], compiling: bool = False) -> None
         require("torch-mlir")
     failures = []
     for runtime in runtimes:
-        failure = trouble(runtime) or (trouble("iree-compiler") if compiling and runtime == "iree" else None)
+        failure = trouble(runtime) or (trouble(_COMPILERS[runtime]) if compiling else None)
         if failure is None:
             return
         failures.append(failure)

@@ -10,6 +10,7 @@ from hal_mhlo import availability
 from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.executable import MhloExecutable
 from hal_mhlo.interface import Interface
+from hal_mhlo.kernels.specs import Kernels
 from hal_mhlo.lowering.control import control
 from hal_mhlo.lowering.interpreter import lower_request
 from hal_mhlo.lowering.limits import demands
@@ -71,13 +72,15 @@ def load_request(request: Request, files: Mapping[str, bytes]) -> Executable:
         return Shipment(files)
     availability.require(runtime)
     interface, code = Interface.from_files(dict(files)), Code.from_files(files)
+    if code.kernels:
+        availability.require("kernels")
     if NEEDS in files:
         check_needs(files, machine, runtime, request.timeout)
     if NEEDS in files and runtime == "xla" and any(code.parts):
         from hal_mhlo.runtimes.xla import compile_texts
 
         with stage("xla"), Workspace(request.timeout) as workspace:
-            code = code._replace(parts=compile_texts(workspace, code.parts, machine.name))
+            code = code._replace(parts=compile_texts(workspace, code.parts, machine.name).parts)
     if interface.draws is None:
         interface.draws = lower_request(request)[1].draws
     return _start(request, interface, code)
@@ -106,22 +109,27 @@ def _lowered(request: Request) -> _Lowered:
     beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
     # torch-mlir would make a branch of each concatenation, which Mesa's shader compiler gets wrong.
     dialect = route.lowering if route.runtime == "xla" or beyond_linalg or machine.runs_shaders else "linalg"
-    return _Lowered(interface, functools.partial(_native_code, request, texts, schedule, dialect), needs)
+    return _Lowered(
+        interface, functools.partial(_native_code, request, texts, schedule, interface.kernels, dialect), needs
+    )
 
 
-def _native_code(request: Request, texts: list[str], schedule: Schedule, dialect: str, workspace: Workspace) -> Code:
+def _native_code(
+    request: Request, texts: list[str], schedule: Schedule, kernels: Kernels, dialect: str, workspace: Workspace
+) -> Code:
     from hal_mhlo.mlir import tools
 
     route = route_of(request)
     with stage("torch-mlir"):
         modules = [tools.lower(workspace, text, route.lowering, dialect) for text in texts]
     with stage(route.runtime):
-        return Code(runtime_class(route.runtime).build(workspace, modules, machine_of(request)), schedule)
+        return (
+            runtime_class(route.runtime)
+            .build(workspace, modules, machine_of(request), kernels)
+            ._replace(schedule=schedule)
+        )
 
 
 def _start(request: Request, interface: Interface, code: Code) -> MhloExecutable:
     with stage("weights"):
-        runtime = runtime_class(route_of(request).runtime)
-        return MhloExecutable(
-            request, interface, runtime(code, machine_of(request), interface.returned()) if any(code.parts) else None
-        )
+        return MhloExecutable(request, interface, code)

@@ -16,8 +16,9 @@ from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.preparing import Recipe, follow
 from hal_mhlo.lowering.tracing import from_machine_type, machine_typed
-from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime
-from hal_mhlo.runtimes.schedule import NO_CODE
+from hal_mhlo.options import route_of
+from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime, runtime_class
+from hal_mhlo.runtimes.schedule import Code
 
 
 class _Handle(NamedTuple):
@@ -26,15 +27,17 @@ class _Handle(NamedTuple):
     """A meta tensor with the shape and dtype that the model sees."""
     stays: bool
     """Whether its tensor was on the runtime's GPU, and so comes back there."""
+    place: Any
 
 
 class MhloExecutable(Executable):
     """It keeps no graph: only what a call needs."""
 
-    def __init__(self, request: Request, interface: Interface, runtime: Runtime | None) -> None:
-        """`runtime` is None if every result is empty."""
-        self._interface = interface
-        self._runtime, self._place = runtime, (type(runtime), request.device)
+    def __init__(self, request: Request, interface: Interface, code: Code) -> None:
+        self._interface, self._code = interface, code
+        self._runtime: Runtime | None = None
+        """None if every result is empty."""
+        self._place: Any = None
         self._on_cpu = machine_of(request).kind == "cpu"
         self._inputs, self._draws = interface.inputs, interface.draws or ()
         direct = all(result.numel() and machine_typed(result) is result for result in interface.results)
@@ -60,7 +63,9 @@ class MhloExecutable(Executable):
         elif not self._handles:
             results = runtime.execute(self._resident, [*map(machine_typed, fresh)])
         else:
-            buffers = [each.buffer if type(each) is _Handle else runtime.upload(machine_typed(each)) for each in fresh]
+            buffers = [
+                self._own(each) if type(each) is _Handle else runtime.upload(machine_typed(each)) for each in fresh
+            ]
             results = runtime.execute_buffers(self._resident + buffers)
             for place, like in self._downloads:
                 results[place] = runtime.download(results[place], like, last_use=True, stays=stays)
@@ -68,14 +73,16 @@ class MhloExecutable(Executable):
             self._enforce(results.pop().tolist())
         computed, handles = iter(results), self._handles
         return [
-            _Handle(next(computed), like, stays) if place in handles else _result(computed, like)
+            _Handle(next(computed), like, stays, self._place) if place in handles else _result(computed, like)
             for place, like in enumerate(self._interface.results)
         ]
 
     def put(self, tensor: Tensor) -> _Handle:
         assert self._runtime is not None
         buffer = self._runtime.upload_copy(machine_typed(tensor).contiguous())
-        return _Handle(buffer, torch.empty_like(tensor, device="meta"), tensor.device == self._runtime.torch_device)
+        return _Handle(
+            buffer, torch.empty_like(tensor, device="meta"), tensor.device == self._runtime.torch_device, self._place
+        )
 
     def get(self, handle: _Handle) -> Tensor:
         assert self._runtime is not None
@@ -86,6 +93,10 @@ class MhloExecutable(Executable):
         return isinstance(other, MhloExecutable) and other._place == self._place
 
     def refresh(self, request: Request) -> bool:
+        kind, machine = runtime_class(route_of(request).runtime), machine_of(request)
+        if self._place != (place := (kind, request.device, machine.threads)):
+            self._runtime = kind(self._code, machine, self._interface.returned()) if any(self._code.parts) else None
+            self._place, self._resident = place, []
         runtime, recipes = self._runtime, self._interface.resident
         self._resident = [self._buffer(runtime, recipe, request) for recipe in recipes] if runtime else []
         return True
@@ -93,14 +104,27 @@ class MhloExecutable(Executable):
     def ir(self, request: Request, stage: str) -> str:
         return emit(request, stage)
 
+    def profile(self, request: Request) -> Mapping[str, float] | None:
+        if route_of(request).runtime != "xla" or not self._on_cpu or self._runtime is None:
+            return None
+        from hal_mhlo.profiling import profile
+
+        return profile(request, MhloExecutable)
+
     def save(self) -> Mapping[str, bytes]:
-        return {**self._interface.to_files(), **(self._runtime.code if self._runtime else NO_CODE).to_files()}
+        return {**self._interface.to_files(), **self._code.to_files()}
 
     def close(self) -> None:
         self._runtime, self._resident = None, []
 
+    def _own(self, handle: _Handle) -> Any:
+        """Its buffer; or a copy, if the threads have changed since it was made."""
+        return (handle if handle.place == self._place else self.put(self.get(handle))).buffer
+
     def _buffer(self, runtime: Runtime, recipe: Recipe, request: Request) -> Any:
         """Variants share what they make alike. Unless weights are lent, it is a copy, so that all change at once."""
+        if "kernel" in recipe:
+            return runtime.launch(recipe["kernel"])
 
         def tensor(kind: str, position: int) -> Tensor:
             found = self._interface.constants[position] if kind == "constant" else self._weights[position]

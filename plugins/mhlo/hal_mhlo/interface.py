@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hal_mhlo.kernels.specs import Kernels
 from hal_mhlo.lowering.preparing import Recipe
 from hal_mhlo.lowering.tracing import machine_typed
 
@@ -39,6 +40,8 @@ class Interface:
     results: list[Tensor]
     """A meta tensor for each result of the captured graph."""
     checks: list[Check]
+    kernels: Kernels = ()
+    """Those that are yet to be compiled."""
 
     def returned(self) -> list[Tensor]:
         """A meta tensor for each result of the program itself."""

@@ -16,6 +16,7 @@ class MhloOptions(Options):
     runtime: Optional[Literal["xla", "iree"]] = Field(None, description="what compiles and runs the program")
     lowering: Optional[Literal["stablehlo", "linalg"]] = Field(None, description="torch-mlir's output dialect")
     winograd: bool = Field(True, description="false to compute every 3x3 convolution tap by tap")
+    kernels: bool = Field(True, description="false to leave products, norms and attention on the CPU to XLA's own code")
 
 
 class Route(NamedTuple):
@@ -51,3 +52,14 @@ def routes_for(request: Request) -> list[str]:
 def route_of(request: Request) -> Route:
     """The request's route, or else the first."""
     return ROUTES[request.route or routes_for(request)[0]]
+
+
+def has_kernels(request: Request) -> bool:
+    """Whether hal's own are used. They are made for the CPU that compiles them."""
+    machine = machine_of(request)
+    return (
+        request.options.kernels
+        and route_of(request).runtime == "xla"
+        and machine.kind == "cpu"
+        and not machine.is_target
+    )

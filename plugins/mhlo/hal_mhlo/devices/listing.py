@@ -58,7 +58,7 @@ def machine_of(request: Request) -> Machine:
     """That of its target or device. One that is absent stands in name alone."""
     name = request.config.target or (request.device.name if request.device else request.config.device) or "cpu"
     if name == "cpu" or request.config.target:
-        return target_machine(name) if request.config.target else HOST
+        return target_machine(name) if request.config.target else HOST._replace(threads=request.threads)
     found, kind = found_as(name) if request.device else [], name.partition(":")[0]
     if not found:
         return Machine(name, kind, ("xla",) * (kind not in ("vulkan", "metal")) + ("iree",) * (kind in iree.DRIVERS))

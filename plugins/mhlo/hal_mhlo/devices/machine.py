@@ -36,6 +36,8 @@ class Machine(NamedTuple):
     uri: str = ""
     """By which IREE opens it."""
     is_target: bool = False
+    threads: int = 0
+    """Those that a call may use on the CPU."""
 
     @property
     def runs_shaders(self) -> bool:

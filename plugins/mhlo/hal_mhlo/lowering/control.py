@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, NoReturn, Sequence
+from typing import Any, Callable, Iterable, Iterator, NoReturn, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -150,3 +150,15 @@ class _Region:
             self.tracer.record(op, (owner, next(positions)), {}, like.shape, like.dtype) if like.numel() else like
             for like in likes
         ]
+
+
+def regions_around(nodes: Iterable[fx.Node]) -> dict[fx.Node, frozenset[Any]]:
+    """The numbers of those that each node lies in."""
+    inside: dict[fx.Node, frozenset[Any]] = {}
+    for node in nodes:
+        inside[node] = frozenset().union(*(inside[operand] for operand in node.all_input_nodes))
+        if node.target is parameter:
+            inside[node] = frozenset(node.args[:1])
+        elif node.target is control:
+            inside[node] -= {node.args[1]}
+    return inside

@@ -16,11 +16,12 @@ from hal.graph import Graph, unsupported
 from hal.plugin import Request, stage, summarize
 from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.interface import Check, Interface
+from hal_mhlo.kernels.specs import host_cpu
 from hal_mhlo.lowering import limits, preparing, primitives, scalars
 from hal_mhlo.lowering.dispatch import RULES, Dispatcher, on_cpu
 from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_constant, leaves
-from hal_mhlo.options import route_of
-from hal_mhlo.passes import optimize
+from hal_mhlo.options import has_kernels, route_of
+from hal_mhlo.passes.pipeline import optimize
 from hal_mhlo.rules import bounded, higher_order, randomness, strides
 from hal_mhlo.rules.bounded.tensors import Bounded, among, open_dims
 from hal_mhlo.targets.exactness import SMOOTH, sensitive_nodes
@@ -56,6 +57,8 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
         lent=request.lends_weights,
         shaders=machine.runs_shaders,
         has_float64="float64" not in machine.lacks,
+        kernels=host_cpu() if prepare and has_kernels(request) else None,
+        quantized=request.config.quantize is not None,
     )
     tracer = Tracer(Dispatcher(), target, expansions_for(target))
     tracer.sensitive = sensitive_nodes(graph.module.graph)
@@ -97,6 +100,8 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
     if prepare:
         resident.update(preparing.hoist(tracer.graph, resident, constants))
         _prune(tracer.graph)
+    kernels = {node: spec for spec, node in tracer.kernels.items() if node.users}
+    resident.update({node: {"kernel": number} for number, node in enumerate(kernels)})
     resident = {node: recipe for node, recipe in resident.items() if node.users}
     inputs = {value.node: index for index, value in enumerate(arguments[count:]) if isinstance(value, Value)}
     _order_arguments(tracer.graph, [*resident, *inputs, *tracer.draws])
@@ -110,6 +115,7 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
             Check(each.message, each.is_index, each.place.name if each.place else None)
             for each in tracer.guards.values()
         ],
+        [*kernels.values()],
     )
 
 

@@ -7,7 +7,7 @@ tensors differs by route, and is at times silently wrong. So each primitive is g
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, NoReturn, Sequence
 
 import torch
 from torch import Tensor
@@ -190,6 +190,19 @@ def convolve(
     sizes = convolved_sizes(x, weight, stride, padding, dilation)
     args = (x, weight, None, list(stride), list(padding), list(dilation), False, [0, 0], groups)
     return emit(aten.convolution.default, args, [x.shape[0], weight.shape[0], *sizes], x.dtype)
+
+
+def windows(image: Tensor, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
+    """From [batch, height, width, channels] to [batch, down, across, *taps, channels]. Kernels read it in place."""
+    settings = zip(image.shape[1:3], taps, stride, dilation)
+    sizes = [(size - gap * (count - 1) - 1) // step + 1 for size, count, step, gap in settings]
+    shape = [len(image), *sizes, *taps, image.shape[3]]
+    return emit(windows, (image, list(taps), list(stride), list(dilation)), shape, image.dtype)
+
+
+def kernel(launch: Tensor, *operands: Tensor) -> NoReturn:
+    """A node's target: a call of one of hal's own kernels. See `Tracer.launch`."""
+    raise NotImplementedError
 
 
 def convolved_sizes(

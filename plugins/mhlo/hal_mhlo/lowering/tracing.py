@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
+from hal_mhlo.kernels.specs import Cpu, Spec
+
 
 class _Operators:
     """`torch.ops.aten`, except that a name which this torch lacks gives a stand-in that no graph holds."""
@@ -62,6 +64,10 @@ class Target(NamedTuple):
     shaders: bool = False
     """Whether the code goes through SPIR-V."""
     has_float64: bool = True
+    kernels: Cpu | None = None
+    """The CPU, if hal's own kernels are to be used."""
+    quantized: bool = False
+    """Whether what multiplies int8 weights may be rounded to 16 bits."""
 
     @property
     def is_xla_cpu(self) -> bool:
@@ -138,6 +144,7 @@ class Tracer:
         self.graph = fx.Graph()
         self.constants: dict[fx.Node, Tensor] = {}
         self.draws: dict[fx.Node, Callable[[], Tensor]] = {}
+        self.kernels: dict[tuple[Spec, int], fx.Node] = {}
         self.guards: ChainMap[fx.Node, Guard] = ChainMap()
         """With a map for each loop or branch that is open, innermost first."""
         self.place: fx.Node | None = None
@@ -173,6 +180,13 @@ class Tracer:
         value = self.argument(f"random_{len(self.draws)}", shape, dtype)
         self.draws[value.node] = make
         return value
+
+    def launch(self, spec: Spec, operands: int) -> fx.Node:
+        """An argument that tells a call where this kernel's code is, and how many threads it has."""
+        if (spec, operands) not in self.kernels:
+            self.kernels[spec, operands] = self.argument("kernel", [2], torch.int64).node
+            self.kernels[spec, operands].meta["spec"] = spec
+        return self.kernels[spec, operands]
 
     def emit(
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], shape: Sequence[int], dtype: torch.dtype

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+from hal_mhlo.kernels.specs import HANDLER
+
 
 class Site(NamedTuple):
     """The MLIR types of a call's operands and results."""
@@ -79,6 +81,16 @@ class _Stablehlo:
     @staticmethod
     def bitcast(site: Site, dtype: Any) -> str:
         return f"%result = stablehlo.bitcast_convert %arg0 : {site.type}"
+
+    @staticmethod
+    def kernel(site: Site) -> str:
+        def row_major(types: Sequence[Any]) -> str:
+            return listed(f"dense<{[*range(t.rank)][::-1] or ''}> : tensor<{t.rank}xindex>" for t in types)
+
+        return f"""%result = stablehlo.custom_call @{HANDLER}({listed(_names("arg", len(site.operands)))}) {{
+            api_version = 4 : i32, backend_config = {{}},
+            operand_layouts = [{row_major(site.operands)}], result_layouts = [{row_major(site.results)}]
+        }} : {site.type}"""
 
     @staticmethod
     def sort(site: Site) -> str:

@@ -14,17 +14,17 @@ from hal_mhlo.lowering.control import control, result
 from hal_mhlo.mlir.definitions import Site, define
 from hal_mhlo.mlir.outlining import Control, Function, outline
 from hal_mhlo.mlir.segmenting import segmented
-from hal_mhlo.mlir.tools import new_context
+from hal_mhlo.mlir.tools import PLACE, new_context
 from hal_mhlo.runtimes.schedule import Schedule
 
 _LARGEST_SHARE = 0.5
 """Segments are not worth their calls unless they leave less than this share of the program to compile."""
 
 
-def import_graph(graph: fx.Graph, lowering: str) -> str:
+def import_graph(graph: fx.Graph, lowering: str, with_places: bool = False) -> str:
     """The graph as the function `main`."""
     with new_context() as context, ir.Location.unknown():
-        return _text(*outline(graph), lowering, {}, context)
+        return _text(*outline(graph), lowering, {}, context, with_places)
 
 
 def import_segments(
@@ -42,15 +42,29 @@ def import_segments(
 
 
 def _text(
-    function: Function, controls: Mapping[fx.Node, Control], lowering: str, aliases: Mapping[int, int], context: Any
+    function: Function,
+    controls: Mapping[fx.Node, Control],
+    lowering: str,
+    aliases: Mapping[int, int],
+    context: Any,
+    with_places: bool = False,
 ) -> str:
     importer = _Importer(controls, lowering, context)
     main = importer.function("main", function)
     if aliases:
         marks = {i: {"tf.aliasing_output": ir.Attribute.parse(f"{result} : i32")} for i, result in aliases.items()}
         main.arg_attrs = [ir.DictAttr.get(marks.get(index, {})) for index in range(len(main.arguments))]
-    functions = [each.get_asm(assume_verified=True, use_local_scope=True) for each in importer.module.body]
+    functions = [
+        each.get_asm(assume_verified=True, use_local_scope=True, enable_debug_info=with_places)
+        for each in importer.module.body
+    ]
     return "\n".join([*functions, *importer.definitions, ""])
+
+
+class _Types(ContextCache):  # type: ignore[misc]
+    def get_node_location(self, node: fx.Node) -> Any:
+        place = node.meta.get("place")
+        return ir.Location.name(PLACE + place.name) if place else ir.Location.unknown()
 
 
 class _Importer:
@@ -58,7 +72,7 @@ class _Importer:
 
     def __init__(self, controls: Mapping[fx.Node, Control], lowering: str, context: Any) -> None:
         self._controls, self._lowering = controls, lowering
-        self._torch, self._types, self._context = FxImporter(context=context), ContextCache(context), context
+        self._torch, self._types, self._context = FxImporter(context=context), _Types(context), context
         self.module = self._torch.module
         self.definitions: list[str] = []
         self._numbers = itertools.count()
@@ -76,7 +90,8 @@ class _Importer:
             for node, argument in zip(function.arguments, block.arguments):
                 values.bind_node_value(node, argument if is_main else self._from_builtin(node, argument))
             for node in function.nodes:
-                self._import(node, values)
+                with self._types.get_node_location(node):
+                    self._import(node, values)
             func.ReturnOp(
                 [*map(values.resolve_node_value, function.results)]
                 if is_main

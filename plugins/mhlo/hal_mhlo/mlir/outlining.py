@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Sequence
 
 from torch import fx
 
-from hal_mhlo.lowering.control import control, parameter
+from hal_mhlo.lowering.control import control, parameter, regions_around
 from hal_mhlo.lowering.tracing import aten
 
 # Each body repeats these, since a compiler folds them into their users but would store them to pass them in.
@@ -33,7 +33,7 @@ class Control(NamedTuple):
 def outline(graph: fx.Graph) -> tuple[Function, dict[fx.Node, Control]]:
     """`main`, and what each `control` node runs."""
     order = {node: index for index, node in enumerate(graph.nodes)}
-    inside: dict[fx.Node, frozenset[Any]] = {}
+    inside = regions_around(graph.nodes)
     controls: dict[fx.Node, Control] = {}
 
     def gather(results: Sequence[fx.Node], region: int | None) -> tuple[list[fx.Node], set[fx.Node]]:
@@ -51,12 +51,8 @@ def outline(graph: fx.Graph) -> tuple[Function, dict[fx.Node, Control]]:
         return sorted(own, key=order.__getitem__), needed
 
     for node in graph.nodes:
-        inside[node] = frozenset().union(*(inside[operand] for operand in node.all_input_nodes))
-        if node.target is parameter:
-            inside[node] = frozenset(node.args[:1])
-        elif node.target is control:
+        if node.target is control:
             kind, region, operands, parameters, bodies = node.args
-            inside[node] -= {region}
             parts = [gather(results, region) for results in bodies]
             captured = sorted(set().union(*(needed for _, needed in parts)) - set(parameters), key=order.__getitem__)
             functions = [Function([*parameters, *captured], own, list(body)) for (own, _), body in zip(parts, bodies)]

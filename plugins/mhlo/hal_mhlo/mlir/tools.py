@@ -13,6 +13,9 @@ from hal.plugin import Workspace
 from hal_mhlo.mlir.crashes import run_mlir_tool
 from hal_mhlo.mlir.patches import adopt_constants
 
+PLACE = "node="
+"""An operation's location may be named by this and its captured node."""
+
 _TO_BACKEND_CONTRACT = "torchdynamo-export-to-torch-backend-pipeline{{backend-legal-ops={}}}"
 _PIPELINES = {
     "stablehlo": _TO_BACKEND_CONTRACT.format("aten.amax,aten.amin")
@@ -39,6 +42,7 @@ def lower(workspace: Workspace, text: str, lowering: str, dialect: str) -> Any:
     (workspace.path / "input.mlir").write_text(text)
     tool = Path(_mlir_libs.__file__).with_name("torch-mlir-opt")
     command = [str(tool), "input.mlir", f"--pass-pipeline=builtin.module({pipeline})", "--mlir-print-op-generic"]
+    command += ["--mlir-print-debuginfo"] * (PLACE in text)
     module = ir.Module.parse(run_mlir_tool(workspace, "torch-mlir-opt", command), new_context())
     if dialect == "stablehlo":
         adopt_constants(module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any, Callable, Sequence
 
 import torch
@@ -24,6 +25,15 @@ def live_nodes(results: Sequence[Value]) -> list[fx.Node]:
     return [node for node in nodes if node in live]
 
 
+def live_users(results: Sequence[Value]) -> dict[fx.Node, set[Any]]:
+    """Those of each live node. None stands for the program's caller."""
+    users: dict[fx.Node, set[Any]] = defaultdict(set, {result.node: {None} for result in results})
+    for node in live_nodes(results):
+        for operand in node.all_input_nodes:
+            users[operand].add(node)
+    return users
+
+
 def rewrite(results: Sequence[Value], change: Callable[[fx.Node, Any], Tensor | None]) -> list[Value]:
     """`change` gets each node that depends on an input, with its new arguments, and may return a replacement."""
     made: dict[fx.Node, Value] = {}
@@ -32,6 +42,7 @@ def rewrite(results: Sequence[Value], change: Callable[[fx.Node, Any], Tensor | 
         if not node.all_input_nodes or is_fixed_node(node):
             made[node] = tracer.value_of(node)
             continue
+        tracer.place = node.meta.get("place")
         args = fx.node.map_arg(node.args, made.__getitem__)
         changed = change(node, args)
         if changed is not None:

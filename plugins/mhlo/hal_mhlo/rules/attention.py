@@ -8,6 +8,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from hal_mhlo.fusing.attention import attend, suits_kernel
 from hal_mhlo.lowering.control import repeat
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import broadcast_shape, convert, overwrite, source_of, window
@@ -43,10 +44,16 @@ def attention(
     decodes = not is_causal and key.shape[-2] >= _DECODING_RATIO * max(query.shape[-2], _DECODING_BLOCK)
     if decodes:
         query, key, value, mask = _by_group(query, key, value, mask)
-    scaled = widen(query) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
     batch = broadcast_shape(*(tensor.shape[:-2] for tensor in (query, key, value)))
     rows, columns = query.shape[-2], key.shape[-2]
     skips = decodes and isinstance(mask, Value) and mask.shape[-1:] == (columns,)
+    if suits_kernel(widen(query), key, value, batch):
+        shown = torch.stack(_span_shown(mask, torch.arange(columns))) if mask is not None and skips else None
+        mask = mask if mask is None or mask.dtype == torch.bool else widen(mask)
+        result = attend([*map(widen, (query, key, value))], mask, shown, batch, scale, is_causal)
+        return convert(result.reshape(shape), query.dtype)
+    scaled = widen(query) * scale
     if math.prod(batch) * rows * columns <= _MOST_AT_ONCE and not skips:
         visible = torch.ones(rows, columns, dtype=torch.bool).tril() if is_causal else None
         # The other way round, a cache would be transposed in every step.
@@ -119,8 +126,7 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool,
         zeros = torch.zeros((), dtype=query.dtype).expand(group, tall, 1)
         state = [zeros - math.inf, zeros, zeros.expand(-1, -1, value.shape[3])]
         if mask is not None and skips:
-            shown, blocks = _columns_shown(mask.flatten(0, 2)), torch.arange(columns) // wide
-            inner, end = torch.where(shown, blocks, columns).amin(), torch.where(shown, blocks + 1, 0).amax()
+            inner, end = _span_shown(mask, torch.arange(columns) // wide)
         else:
             state, end = repeat(inner, lambda index, state: step(index, state, False), state), -(-seen // wide)
         _, total, weighted = repeat(end - inner, lambda index, state: step(inner + index, state, True), state)
@@ -133,12 +139,15 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool,
     return joined if rows % tall == 0 else torch.cat([joined[:, :, :whole], joined[:, :, whole - rows :]], 2)
 
 
-def _columns_shown(mask: Tensor) -> Tensor:
-    """The lowest float hides a column too; but a row that has nothing else is an average of all."""
-    if mask.dtype == torch.bool:
-        return mask.any(0)
-    shown = ~(mask <= torch.finfo(mask.dtype).min / 2)
-    return shown.any(0) | ~shown.any(1).all()
+def _span_shown(mask: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """The place of the first column that any row shows, and one more than that of the last."""
+    rows = mask.reshape(-1, len(places))
+    if rows.dtype == torch.bool:
+        shown = rows.any(0)
+    else:  # The lowest float hides a column too; but a row that has nothing else is an average of all.
+        rows = ~(rows <= torch.finfo(mask.dtype).min / 2)
+        shown = rows.any(0) | ~rows.any(1).all()
+    return torch.where(shown, places, len(places)).amin(), torch.where(shown, places + 1, 0).amax()
 
 
 def _even_block(size: int) -> int:

@@ -9,6 +9,8 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from hal_mhlo.fusing.images import slide, suits_stencil
+from hal_mhlo.kernels import specs
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.primitives import convert, pad, take
 from hal_mhlo.lowering.tracing import aten
@@ -44,9 +46,23 @@ def _adaptive(x: Tensor, counts: Sequence[int]) -> list[Windows]:
     return windows
 
 
+def _evenly_spaced(taps: Windows) -> specs.Windows | None:
+    first, stride, dilation = int(taps[0, 0]), int(taps[:2, 0].diff().sum()), int(taps[0, :2].diff().sum())
+    found = specs.Windows(len(taps), taps.shape[1], stride, dilation, -first)
+    return found if taps.equal(found.place(torch.arange(found.count)[:, None], torch.arange(found.taps))) else None
+
+
 def _fold(
-    x: Tensor, windows: list[Windows], filler: float, pair: Callable[..., Tensor], many: Callable[..., Tensor]
+    x: Tensor,
+    windows: list[Windows],
+    name: str,
+    filler: float,
+    pair: Callable[..., Tensor],
+    many: Callable[..., Tensor],
 ) -> Tensor:
+    even = [*filter(None, map(_evenly_spaced, windows))]
+    if len(even) == len(windows) and suits_stencil(x, even):
+        return slide(x, even, name)
     for dim, taps in reversed(list(enumerate(windows, x.dim() - len(windows)))):
         before, after = max(-int(taps.min()), 0), max(int(taps.max()) + 1 - x.shape[dim], 0)
         padded = pad(x, dim, before, after, filler)
@@ -58,13 +74,13 @@ def _fold(
 
 
 def _sum(x: Tensor, windows: list[Windows]) -> Tensor:
-    return _fold(x, windows, 0, torch.add, functools.partial(torch.sum, dtype=x.dtype))
+    return _fold(x, windows, "sum", 0, torch.add, functools.partial(torch.sum, dtype=x.dtype))
 
 
 def max_and_index(x: Tensor, windows: list[Windows]) -> tuple[Tensor, Tensor]:
     """Each window's largest value, and its place in the flattened plane."""
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    largest = _fold(x, windows, lowest, torch.maximum, torch.amax)
+    largest = _fold(x, windows, "amax", lowest, torch.maximum, torch.amax)
     plane = x.shape[-len(windows) :]
     index = torch.arange(math.prod(plane)).view(plane).expand(x.shape)
     for dim, taps in reversed(list(enumerate(windows, x.dim() - len(windows)))):

@@ -8,34 +8,35 @@ from contextlib import nullcontext
 from typing import Any, Callable, ContextManager, Sequence
 
 import iree.runtime as rt
-from iree.runtime._binding import disable_leak_checker, parse_flags
+from iree.runtime._binding import create_hal_driver, disable_leak_checker, parse_flags
 from torch import Tensor
 
 from hal.plugin import Workspace
 from hal_mhlo.devices.machine import Machine
+from hal_mhlo.kernels.specs import Kernels
 from hal_mhlo.runtimes.cuda_context import primary_context
 from hal_mhlo.runtimes.iree_compiler import compile_module
 from hal_mhlo.runtimes.iree_memory import Buffer, DeviceMemory, HostMemory
+from hal_mhlo.runtimes.runtime import Runtime
 from hal_mhlo.runtimes.schedule import Code, Run
 
 
-class IreeRuntime:
+class IreeRuntime(Runtime):
     """Calls take turns, because a context is not safe for threads; each call uses the whole device."""
 
     def __init__(self, code: Code, machine: Machine, results: Sequence[Tensor]) -> None:
-        self.code = code
         self.torch_device, self._on_device = machine.torch_device, _context_of(machine)
         with self._on_device():
-            device = _open_device(machine.uri)
+            device = _open_device(machine.uri, machine.threads)
             self._execute = code.schedule.joined([_loaded(device, part) for part in code.parts])
         self._memory = HostMemory(device) if machine.kind == "cpu" else DeviceMemory(device, self.torch_device)
         self._results = results
         self._turn = threading.Lock()
 
     @staticmethod
-    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine) -> list[bytes]:
+    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine, kernels: Kernels) -> Code:
         """Compile linalg, or StableHLO."""
-        return [compile_module(workspace, module, machine) for module in modules]
+        return Code([compile_module(workspace, module, machine) for module in modules])
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor."""
@@ -81,6 +82,15 @@ def _context_of(machine: Machine) -> Callable[[], ContextManager[None]]:
     return functools.partial(primary_context, int(machine.name.partition(":")[2]))
 
 
+@functools.lru_cache(maxsize=None)
+def _open_device(uri: str, threads: int) -> Any:
+    """The CPU's driver reads its number of workers from a flag, as it is made."""
+    if not threads:
+        return rt.get_device(uri)
+    parse_flags(f"--task_topology_group_count={threads}")
+    return create_hal_driver(uri if threads > 1 else "local-sync").create_default_device()
+
+
 def _loaded(device: Any, code: bytes) -> Run:
     module = rt.VmModule.copy_buffer(_instance(), code)
     context = rt.VmContext(_instance(), [rt.create_hal_module(_instance(), device), module])
@@ -98,4 +108,3 @@ def _loaded(device: Any, code: bytes) -> Run:
 
 disable_leak_checker()  # It would list every buffer of a model that is still open at exit.
 _instance = functools.lru_cache(maxsize=None)(rt.VmInstance)
-_open_device = functools.lru_cache(maxsize=None)(rt.get_device)

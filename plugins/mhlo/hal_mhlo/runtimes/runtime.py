@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hal.plugin import Workspace
 from hal_mhlo.devices.machine import Machine
+from hal_mhlo.kernels.specs import Kernels
 from hal_mhlo.runtimes.schedule import Code
 
 ALIGNMENT = 64
@@ -18,15 +19,18 @@ ALIGNMENT = 64
 class Runtime(Protocol):
     """One compiled program on one device."""
 
-    code: Code
     torch_device: torch.device | None
     """That of the tensors which it takes and gives without passing through the host, if it is a GPU."""
 
     def __init__(self, code: Code, machine: Machine, results: Sequence[Tensor]) -> None: ...
 
     @staticmethod
-    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine) -> list[bytes]:
-        """Compile parsed MLIR modules, which it may edit, to native code."""
+    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine, kernels: Kernels) -> Code:
+        """Compile parsed MLIR modules, which it may edit, and the kernels that they call, to native code."""
+
+    def launch(self, number: int) -> Any:
+        """The buffer that a call of this kernel takes first."""
+        raise NotImplementedError
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor. It may use the tensor's memory, and keeps it alive."""

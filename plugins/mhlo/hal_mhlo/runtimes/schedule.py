@@ -42,10 +42,13 @@ class Code(NamedTuple):
 
     parts: Sequence[bytes]
     schedule: Schedule = Schedule()
+    kernels: bytes = b""
+    """An object file with those of hal's own that the parts call."""
 
     def to_files(self) -> dict[str, bytes]:
         """The inverse of `from_files`."""
         files = {_file(number): part for number, part in enumerate(self.parts)}
+        files.update({"kernels.o": self.kernels} if self.kernels else {})
         return {**files, "schedule.json": json.dumps(self.schedule).encode()} if self.schedule.calls else files
 
     @classmethod
@@ -53,7 +56,7 @@ class Code(NamedTuple):
         """The inverse of `to_files`."""
         schedule = Schedule(*json.loads(files.get("schedule.json", b"[]")))
         count = 1 + max((code for code, _ in schedule.calls), default=0)
-        return cls([files[_file(number)] for number in range(count)], schedule)
+        return cls([files[_file(number)] for number in range(count)], schedule, files.get("kernels.o", b""))
 
 
 def _file(number: int) -> str:

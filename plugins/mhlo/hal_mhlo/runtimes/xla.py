@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import re
 from typing import Any, Sequence
 
@@ -17,6 +18,7 @@ from torch.utils.dlpack import from_dlpack
 from hal import CompilerCrashError, HalError
 from hal.plugin import Workspace
 from hal_mhlo.devices.machine import Machine
+from hal_mhlo.kernels.specs import Kernels
 from hal_mhlo.mlir.crashes import name_pass
 from hal_mhlo.runtimes import xla_child
 from hal_mhlo.runtimes.runtime import ALIGNMENT
@@ -31,24 +33,23 @@ class XlaRuntime:
     """Calls jaxlib's DLPack functions directly: jax's public ones cost four times as much per call."""
 
     def __init__(self, code: Code, machine: Machine, results: Sequence[Tensor]) -> None:
-        self.code = code
         self.torch_device, self._on_cpu = machine.torch_device, machine.kind == "cpu"
         self._idle: list[tuple[list[Tensor], list[Any]]] = []
-        self._host, self._device = _open_device("cpu"), _open_device(machine.name)
+        self._host, self._device = _open_device("cpu", machine.threads), _open_device(machine.name, machine.threads)
+        self._threads, self._kernels = machine.threads, _linked(code.kernels) if code.kernels else None
         self.programs = [_Program(self._device, part) for part in code.parts]
         self._execute = code.schedule.joined([program.run for program in self.programs])
 
     @staticmethod
-    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine) -> list[bytes]:
+    def build(workspace: Workspace, modules: Sequence[Any], machine: Machine, kernels: Kernels) -> Code:
         """Compile StableHLO. XLA compiles only where the device is, so for a target it stays text."""
-        from hal_mhlo.mlir import patches
+        texts = [text_of(module, machine) for module in modules]
+        return Code(texts) if machine.is_target else compile_texts(workspace, texts, machine.name, kernels)
 
-        for module in modules:
-            patches.absorb_widening(module)
-            if machine.kind != "cpu":
-                patches.keep_full_precision(module)
-        texts = [str(module).encode() for module in modules]
-        return texts if machine.is_target else compile_texts(workspace, texts, machine.name)
+    def launch(self, number: int) -> Any:
+        """See `hal_mhlo.kernels.team`."""
+        assert self._kernels is not None
+        return self.upload(torch.tensor([self._kernels.address(number), self._threads], device="cpu"))
 
     def upload(self, tensor: Tensor) -> Any:
         """A buffer for a contiguous tensor."""
@@ -131,16 +132,41 @@ class _Program:
         return results
 
 
+def _linked(kernels: bytes) -> Any:
+    from hal_mhlo.kernels.llvm import Library
+
+    xla_child.register_kernels()
+    return Library(kernels)
+
+
 def _tensor(buffer: Any) -> Tensor:
     """It waits until the buffer is ready."""
     return _from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
-def compile_texts(workspace: Workspace, texts: Sequence[bytes], device: str) -> list[bytes]:
+def text_of(module: Any, machine: Machine, with_places: bool = False) -> bytes:
+    """What XLA is to compile. It edits the module."""
+    from hal_mhlo.mlir import patches
+
+    patches.absorb_widening(module)
+    if machine.kind != "cpu":
+        patches.keep_full_precision(module)
+    return bytes(module.operation.get_asm(enable_debug_info=with_places, binary=True))
+
+
+def optimized_text(code: Code, machine: Machine) -> str:
+    """The HLO of a program that is whole, after XLA's passes."""
+    executable = _Program(_open_device(machine.name, machine.threads), code.parts[0]).executable
+    return str(executable.hlo_modules()[0].to_string())
+
+
+def compile_texts(workspace: Workspace, texts: Sequence[bytes], device: str, kernels: Kernels = ()) -> Code:
     """In a child process; or in this one, if it holds a device that is open to one process at a time."""
     sources = [workspace.path / f"program-{number}.mlir" for number in range(len(texts))]
     for source, text in zip(sources, texts):
         source.write_bytes(text)
+    if kernels:
+        (workspace.path / xla_child.KERNELS).write_bytes(pickle.dumps(kernels))
     command, environment = xla_child.command("compile", device, *(source.name for source in sources))
     try:
         printed = workspace.run("XLA", command, environment)
@@ -152,5 +178,6 @@ def compile_texts(workspace: Workspace, texts: Sequence[bytes], device: str) -> 
                 name_pass(crash, compiler_pass)
         raise
     if xla_child.HELD in printed:
-        return [xla_child.compile_text(_open_device(device), text.decode()) for text in texts]
-    return [source.with_suffix(".xla").read_bytes() for source in sources]
+        return Code([xla_child.compile_text(_open_device(device, 0), text.decode()) for text in texts])
+    code = Code([source.with_suffix(".xla").read_bytes() for source in sources])
+    return code._replace(kernels=(workspace.path / xla_child.KERNELS).read_bytes()) if kernels else code

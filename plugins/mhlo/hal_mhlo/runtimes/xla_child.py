@@ -5,15 +5,22 @@ The parent imports the rest from here, so that both make the same client.
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import json
 import logging
 import os
+import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 HELD = "another process holds the device"
+KERNELS = "kernels"
+"""A file with a pickle of their specs, if there are any. Their machine code takes its place."""
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -29,13 +36,17 @@ def clients() -> dict[str, Any]:
     """By platform. Unless the user says otherwise, a GPU's memory is taken as needed, and not 75% of it at once."""
     from jax.extend.backend import backends
 
-    is_given = _PREALLOCATE in os.environ
-    os.environ.setdefault(_PREALLOCATE, "false")
-    try:
+    with _with_variable(_PREALLOCATE, os.environ.get(_PREALLOCATE, "false")):
         return {platform: client for platform, client in backends().items() if platform != "cpu"}
+
+
+@contextmanager
+def _with_variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
     finally:
-        if not is_given:
-            del os.environ[_PREALLOCATE]
+        os.environ.pop(name) if before is None else os.environ.update({name: before})
 
 
 def list_devices() -> dict[str, Any]:
@@ -57,15 +68,26 @@ def list_devices() -> dict[str, Any]:
     return {"devices": devices, "fault": next(iter(faults), None)}
 
 
-def open_device(name: str) -> Any:
-    """XLA's device for a name such as "cpu" or "cuda:0"."""
+def open_device(name: str, threads: int = 0) -> Any:
+    """XLA's device for a name such as "cpu" or "cuda:0". With no `threads`, the CPU has one for each core."""
     if name == "cpu":
         from jaxlib import xla_client
 
         # A client of hal's own leaves the user's jax as it was. Synchronous, so that inputs are free on return.
-        return xla_client.make_cpu_client(asynchronous=False).local_devices()[0]
+        with _with_variable("PJRT_NPROC", str(threads)) if threads else nullcontext():
+            return xla_client.make_cpu_client(asynchronous=False).local_devices()[0]
     platform, _, index = name.partition(":")
     return clients()[platform].local_devices()[int(index)]
+
+
+@functools.lru_cache(maxsize=None)
+def register_kernels() -> None:
+    """Give XLA the handler that calls them."""
+    from jax import ffi
+
+    from hal_mhlo.kernels import llvm, specs
+
+    ffi.register_ffi_target(specs.HANDLER, ffi.pycapsule(ctypes.CFUNCTYPE(None)(llvm.handler())), platform="cpu")
 
 
 def compile_options(device: Any) -> Any:
@@ -97,13 +119,25 @@ def _memory(device: Any) -> int | None:
 
 def _compile(name: str, *sources: str) -> str:
     """Each file into one with the suffix .xla."""
-    try:
-        device = open_device(name)
-    except (RuntimeError, LookupError):
-        return HELD
-    for source in map(Path, sources):
-        source.with_suffix(".xla").write_bytes(compile_text(device, source.read_text()))
+    with ThreadPoolExecutor() as beside:
+        kernels = beside.submit(_compile_kernels) if os.path.exists(KERNELS) else None
+        try:
+            device = open_device(name)
+        except (RuntimeError, LookupError):
+            return HELD
+        if kernels:
+            register_kernels()
+        for source in map(Path, sources):
+            source.with_suffix(".xla").write_bytes(compile_text(device, source.read_text()))
+        if kernels:
+            Path(KERNELS).write_bytes(kernels.result())
     return ""
+
+
+def _compile_kernels() -> bytes:
+    from hal_mhlo.kernels import llvm, specs
+
+    return llvm.machine_code(llvm.kernel_module(pickle.loads(Path(KERNELS).read_bytes()), specs.host_cpu()))
 
 
 if __name__ == "__main__":

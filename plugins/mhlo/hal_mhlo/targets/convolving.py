@@ -1,42 +1,51 @@
-"""A plain 2-D convolution, by whichever algorithm XLA's CPU code runs fastest for its shape."""
+"""A plain 2-D convolution on the CPU, by whichever algorithm is fastest for its shape."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
+from hal_mhlo.fusing.images import by_winograd, slide, suits_stencil
+from hal_mhlo.fusing.products import LEAST_WORK
+from hal_mhlo.kernels.specs import TILE, Windows
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.preparing import is_fixed, prepared
-from hal_mhlo.lowering.primitives import concatenate, matmul, narrow, pad, permute, reshape
+from hal_mhlo.lowering.primitives import matmul, narrow, pad, permute, reshape, windows
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
-from hal_mhlo.targets import winograd
+from hal_mhlo.passes.scales import is_narrow
 from hal_mhlo.targets.expansions import expands
 
 _SMALL_IMAGE = 256
 """Up to this many output pixels, copying patches costs less than XLA's convolution loses."""
 _MANY_CHANNELS = 32
 _MANY_TAPS = 25
+_LEAST_TILES = 16
+"""In one picture. With fewer, reading weights of four times the size costs more than Winograd's algorithm saves."""
 
 
 @expands(aten.convolution.default, lambda target: target.is_xla_cpu)
 def convolve(x: Tensor, kernel: Tensor, *settings: Any) -> Tensor:
     _, stride, padding, dilation, _, _, groups = settings
-    tracer = Tracer.current()
     if not isinstance(x, Value) or not kernel.numel():
         return primitives.convolve(x, kernel, stride, padding, dilation, groups)
     outputs, channels, *taps = kernel.shape
-    sizes = primitives.convolved_sizes(x, kernel, stride, padding, dilation)
-    image, count = permute(x, [0, 2, 3, 1]), taps[0] * taps[1]
-    wide = groups == 1 and channels >= _MANY_CHANNELS and count <= _MANY_TAPS
-    dense = wide and [*taps, *stride, *dilation] == [3, 3, 1, 1, 1, 1] and outputs >= _MANY_CHANNELS
-    algorithm = winograd.algorithm_for(len(x), sizes, tracer.target.bfloat16)
-    if dense and algorithm and tracer.target.winograd and is_fixed(kernel) and tracer.place not in tracer.sensitive:
-        return permute(algorithm(image, kernel, padding, sizes), [0, 3, 1, 2])
+    sizes, count = primitives.convolved_sizes(x, kernel, stride, padding, dilation), math.prod(taps)
+    sliding = [*map(Windows, sizes, taps, stride, dilation, padding)]
+    if groups == outputs and channels == 1 and suits_stencil(x, sliding):
+        return slide(x, sliding, "sum", kernel)
+    work = len(x) * math.prod(sizes) * kernel.numel()
+    is_read_in_place = x.tracer.target.kernels and x.dtype == torch.float32 and is_fixed(kernel) and work >= LEAST_WORK
+    if is_read_in_place and groups == 1 and _suits_winograd(kernel, sliding):
+        return by_winograd(x, kernel, padding, sizes)
+    image, is_wide = permute(x, [0, 2, 3, 1]), channels >= _MANY_CHANNELS and count <= _MANY_TAPS
     if groups == 1 and [*taps, *padding] == [*stride, 0, 0] and [*dilation] == [1, 1]:
         patches = _tiles(image, taps, sizes)
-    elif (groups == 1 and count == 1) or (wide and sizes[0] * sizes[1] <= _SMALL_IMAGE):
-        patches = _patches(image, taps, stride, padding, dilation, sizes)
+    elif is_read_in_place or (groups == 1 and (count == 1 or (is_wide and math.prod(sizes) <= _SMALL_IMAGE))):
+        padded = pad(pad(image, 1, padding[0], padding[0], 0), 2, padding[1], padding[1], 0)
+        patches = windows(padded, taps, stride, dilation)
     else:
         # XLA wants the kernel as [height, width, in, out], and cancels the permute back.
         laid_out = permute(prepared(permute(kernel, [2, 3, 1, 0])), [3, 2, 0, 1])
@@ -44,9 +53,31 @@ def convolve(x: Tensor, kernel: Tensor, *settings: Any) -> Tensor:
         # The two permutes are kept apart, so that the second can sink to the next convolution.
         last = permute(result, [0, 2, 3, 1])
         return primitives.emit(aten.permute.default, (last, [0, 3, 1, 2]), result.shape, result.dtype)
-    matrix = reshape(permute(kernel, [0, 2, 3, 1]), [outputs, count * channels])
-    result = matmul(reshape(patches, [len(x) * sizes[0] * sizes[1], count * channels]), permute(matrix, [1, 0]))
+    result = _multiplied(reshape(patches, [len(x) * math.prod(sizes), count, groups, channels]), kernel)
     return permute(reshape(result, [len(x), *sizes, outputs]), [0, 3, 1, 2])
+
+
+def _suits_winograd(kernel: Tensor, sliding: Sequence[Windows]) -> bool:
+    """The batch plays no part, so that all batch sizes share one form of the weights."""
+    tracer = Tracer.current()
+    return (
+        tracer.target.winograd
+        and tracer.place not in tracer.sensitive
+        and not is_narrow(kernel)
+        and min(kernel.shape[:2]) >= _MANY_CHANNELS
+        and all((each.taps, each.stride, each.dilation) == (3, 1, 1) and each.count > TILE for each in sliding)
+        and math.prod(-(-each.count // TILE) for each in sliding) >= _LEAST_TILES
+    )
+
+
+def _multiplied(patches: Tensor, kernel: Tensor) -> Tensor:
+    """From [pixels, taps, groups, channels] to the pixels' outputs."""
+    pixels, count, groups, channels = patches.shape
+    stack, depth = [groups] * (groups > 1), count * channels
+    rows = reshape(permute(patches, [2, 0, 1, 3]), [*stack, pixels, depth])
+    columns = reshape(permute(kernel, [0, 2, 3, 1]), [*stack, len(kernel) // groups, depth])
+    result = matmul(rows, permute(columns, [0, 2, 1] if stack else [1, 0]))
+    return permute(result, [1, 0, 2]) if stack else result
 
 
 def _tiles(image: Tensor, taps: Sequence[int], sizes: Sequence[int]) -> Tensor:
@@ -54,18 +85,3 @@ def _tiles(image: Tensor, taps: Sequence[int], sizes: Sequence[int]) -> Tensor:
     covered = narrow(narrow(image, 1, 0, sizes[0] * taps[0]), 2, 0, sizes[1] * taps[1])
     split = reshape(covered, [len(image), sizes[0], taps[0], sizes[1], taps[1], image.shape[3]])
     return permute(split, [0, 1, 3, 2, 4, 5])
-
-
-def _patches(
-    image: Tensor,
-    taps: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    sizes: Sequence[int],
-) -> Tensor:
-    """For each output pixel, the channels of every tap."""
-    padded = pad(pad(image, 1, padding[0], padding[0], 0), 2, padding[1], padding[1], 0)
-    rows = [narrow(padded, 1, tap * dilation[0], sizes[0], stride[0]) for tap in range(taps[0])]
-    shifted = [narrow(row, 2, tap * dilation[1], sizes[1], stride[1]) for row in rows for tap in range(taps[1])]
-    return concatenate(shifted, 3)

@@ -1,0 +1,61 @@
+"""Attention as one kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from hal_mhlo.fusing.calls import KernelCall, has_plain_rows
+from hal_mhlo.fusing.layouts import Layout
+from hal_mhlo.kernels.specs import Attention, View
+from hal_mhlo.lowering.tracing import Tracer, Value
+
+LEAST_WORK = 2**18
+"""Less is not worth starting the kernels' compiler for."""
+_WIDEST_HEAD = 256
+"""A block of results must fit on a thread's stack."""
+
+
+def suits_kernel(query: Tensor, key: Tensor, value: Tensor, batch: Sequence[int]) -> bool:
+    """For operands in their working dtype."""
+    work = math.prod(batch) * query.shape[-2] * key.shape[-2] * key.shape[-1]
+    is_narrow = min(key.shape[-1], value.shape[-1]) > 0 and max(key.shape[-1], value.shape[-1]) <= _WIDEST_HEAD
+    is_computed = any(isinstance(x, Value) for x in (query, key, value))
+    return (
+        bool(Tracer.current().target.kernels)
+        and query.dtype == torch.float32
+        and is_narrow
+        and is_computed
+        and work >= LEAST_WORK
+    )
+
+
+def attend(
+    operands: Sequence[Tensor],
+    mask: Tensor | None,
+    shown: Tensor | None,
+    batch: Sequence[int],
+    scale: float,
+    is_causal: bool,
+) -> Tensor:
+    """Its result lies with a token's heads side by side, as the next product wants them."""
+    call, (rows, keys, columns) = KernelCall(), (operands[0].shape[-2], *operands[2].shape[-2:])
+
+    def stacked(x: Tensor, *shape: int) -> Tensor:
+        return x.expand(*batch, *shape).reshape(-1, *shape)
+
+    query, key, value = (call.view(stacked(x, *x.shape[-2:]), _is_row_major) for x in operands)
+    masking = None if mask is None else call.view(stacked(mask, rows, keys), has_plain_rows)
+    span = None if shown is None else call.view(shown.reshape(1, 1, 2), _is_row_major)
+    shape = [math.prod(batch[:-1]), rows, math.prod(batch[-1:]), columns]
+    outer, own_rows, heads, own_columns = Layout.dense(shape).dims
+    result = call.result_view(Layout((outer + heads, own_rows, own_columns)))
+    spec = Attention(query, key, value, result, masking, span, scale, is_causal)
+    return call.emit(spec, shape).transpose(1, 2).reshape(*batch, rows, columns)
+
+
+def _is_row_major(view: View) -> bool:
+    return view.stride(1) is not None and view.stride(2) == 1

@@ -1,0 +1,114 @@
+"""Attention, a block of queries by a block of keys at a time, with the online softmax of FlashAttention."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Sequence
+
+from hal_mhlo.kernels.arithmetic import Floats
+from hal_mhlo.kernels.blocks import Multiplier
+from hal_mhlo.kernels.formulas import read
+from hal_mhlo.kernels.functions import exp_of_negative
+from hal_mhlo.kernels.language import (
+    FLOAT,
+    Index,
+    Pointer,
+    Term,
+    Variable,
+    chunks,
+    greatest,
+    lanes_below,
+    least,
+    loop,
+    scratch,
+    term,
+    when,
+    where,
+)
+from hal_mhlo.kernels.matrices import Block, Matrix, evenly
+from hal_mhlo.kernels.panels import Panels
+from hal_mhlo.kernels.specs import Attention, Cpu
+
+_QUERIES, _KEYS = 128, 256
+
+
+def attention_kernel(spec: Attention, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
+    """Write it, and give the number of its tasks."""
+    (layers, rows, depth), (_, keys, columns), lanes = spec.query.shape, spec.value.shape, cpu.lanes
+    height, width = evenly(rows, _QUERIES), evenly(keys, _KEYS, cpu.panel_width(keys))
+    down, room = -(-rows // height), evenly(columns, columns, cpu.panel_width(columns))
+    layer, own = task // down, task % down * height
+    top = least(own, rows - height)  # The last block overlaps the one before, so that all are alike.
+    query, key, value, result = (Matrix.of(buffers, view, layer) for view in spec[:4])
+    scores = Matrix.dense(scratch(FLOAT, height * width), height, width)
+    sums = Matrix.dense(scratch(FLOAT, height * room), height, room)
+    peaks, totals = scratch(FLOAT, height), scratch(FLOAT, height)
+    for row in loop(0, height):
+        peaks[row], totals[row] = -math.inf, 0.0
+        for column in loop(0, room, lanes):
+            sums.at(row, column).store(term(0.0).spread(lanes))
+
+    shown = spec.shown and Matrix.of(buffers, spec.shown, 0).first
+    start, end = (shown[0], shown[1]) if shown else (0, keys)
+    end = least(end, top + height) if spec.is_causal else end
+    for first in loop(start, end, width):
+        count = least(end - first, width)
+        by_keys = Multiplier(query, Panels(cpu, Floats(), key.transposed(), depth), scores)
+        by_keys.multiply(Block(top, height, first, count, depth))
+        for row in loop(0, height):
+            peak = greatest(
+                _scale_and_mask(spec, buffers, scores.at(row), layer, top + row, first, count, lanes), peaks[row]
+            )
+            shift = where(peak.equals(-math.inf), 0.0, peak)
+            decay = exp_of_negative(peaks[row] - shift)
+            peaks[row], totals[row] = peak, totals[row] * decay + _exponentiate(scores.at(row), count, shift, lanes)
+            with when(term(first) > start):
+                _multiply(sums.at(row), sums.at(row), decay, room, lanes)
+        by_values = Multiplier(scores, Panels(cpu, Floats(), value._replace(first=value.at(first)), width), sums)
+        by_values.multiply(Block(0, height, 0, columns, count), adds=True)
+    for row in loop(own - top, height):  # One that is wholly masked gives zeros, as in eager.
+        factor = where(totals[row].equals(0.0), 0.0, 1.0 / totals[row])
+        _multiply(result.at(top + row), sums.at(row), factor, columns, lanes)
+    return layers * down
+
+
+def _scale_and_mask(
+    spec: Attention,
+    buffers: Sequence[Pointer],
+    scores: Pointer,
+    layer: Index,
+    row: Index,
+    first: Index,
+    count: Index,
+    lanes: int,
+) -> Term:
+    """It gives the highest score, and fills the last vector with -inf."""
+    peak = Variable(term(-math.inf).spread(lanes))
+    for column, rest in chunks(count, lanes):
+        score = (scores + column).load(lanes) * spec.scale
+        if spec.mask:
+            mask = read(buffers, spec.mask, layer, row, first + column, lanes, rest)
+            score = where(mask, score, -math.inf) if spec.mask.dtype == "bool" else score + mask
+        if spec.is_causal:
+            score = where(lanes_below(row + 1 - first - column, lanes), score, -math.inf)
+        if rest is not None:
+            score = where(lanes_below(rest, lanes), score, -math.inf)
+        (scores + column).store(score)
+        peak.set(greatest(score, peak.get()))
+    return peak.get().folded(greatest)
+
+
+def _exponentiate(scores: Pointer, count: Index, shift: Term, lanes: int) -> Term:
+    """It gives their sum."""
+    total = Variable(term(0.0).spread(lanes))
+    for column in loop(0, count, lanes):
+        power = exp_of_negative((scores + column).load(lanes) - shift)
+        (scores + column).store(power)
+        total.set(total.get() + power)
+    return total.get().folded(operator.add)
+
+
+def _multiply(result: Pointer, source: Pointer, factor: Term, count: int, lanes: int) -> None:
+    for column, rest in chunks(count, lanes):
+        (result + column).store((source + column).load(lanes) * factor, rest)

@@ -1,0 +1,133 @@
+"""Summing one block of a product, which is small enough to stay in a core's cache.
+
+Each panel of the right operand meets every row of the block. So it is read from memory once, while the next is on its
+way.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from hal_mhlo.kernels.language import CACHE_LINE, Index, Term, Variable, chunks, least, loop, term, when, where
+from hal_mhlo.kernels.matrices import Block, Matrix
+from hal_mhlo.kernels.panels import Panels
+
+FEW_ROWS = 4
+"""Up to so many, memory sets the pace, and the right operand is read as it lies."""
+_STREAMS = 4
+"""Reading from several places at once gets a quarter more from memory than one stream does."""
+
+
+class Multiplier(NamedTuple):
+    """Sums go to a matrix that has room for whole panels."""
+
+    left: Matrix
+    right: Panels
+    sums: Matrix
+    needed_later: Sequence[Matrix] = ()
+    """Matrices of the product's shape, whose part of the block is fetched while it is summed."""
+
+    def multiply(self, block: Block, adds: bool = False) -> None:
+        """If it `adds`, it starts from the sums that are there."""
+        right, step, per_word = self.right, self.right.step, self.right.arithmetic.per_word
+        streams = block.height <= FEW_ROWS and right.is_transposed and len(self.left.columns) == 1
+        if streams and isinstance(block.depth, int):
+            self._by_columns(block, block.depth, adds)
+            return
+        words = (block.depth + per_word - 1) // per_word
+        for start, count in _parts(words, step):
+            for column in loop(0, block.width, right.width):
+                panel = right.panel(block, start, count, block.first + column)
+                # After the block's last panel comes its first one again, further down; and then the next block.
+                ends, is_deep = term(column) + right.width >= block.width, term(start) + step < words
+                below = where(ends, where(is_deep, start + step, 0), start)
+                beside = block.first + where(ends & is_deep, 0, column + right.width)
+                for tile, tiles, row, height in _tiles(block.height, right.cpu.height):
+                    right.prefetch(below, beside, tile, tiles)
+                    with when(~is_deep):
+                        for matrix in self.needed_later:
+                            _prefetch(matrix, block.top + row, height, block.first + column, right.width)
+                    totals = self._tile(block.top + row, height, panel, start, count)
+                    self._keep(totals, row, column, (term(start) > 0) | adds)
+
+    def _tile(self, top: Index, height: int, panel: Matrix, start: Index, count: Index) -> list[list[Term]]:
+        lanes, arithmetic, run = self.right.cpu.lanes, self.right.arithmetic, self.left.columns[-1]
+        zeros, columns = term(0, arithmetic.word).spread(lanes), range(0, self.right.width, lanes)
+        sums = [[Variable(zeros) for _ in columns] for _ in range(height)]
+        # A convolution's depth is several runs, one for each row of its taps.
+        runs, length = (loop(0, count, run.size), run.size) if len(self.left.columns) > 1 else ([0], count)
+        for done in runs:
+            rows = [self.left.at(top + row, start + done) for row in range(height)]
+            for k in loop(0, length):
+                weights = [panel.at(done + k, column).load(lanes) for column in columns]
+                for row, own in zip(rows, sums):
+                    value = row[k * run.stride].spread(lanes)
+                    for total, weight in zip(own, weights):
+                        total.set(arithmetic.add_product(total.get(), value, weight))
+        return [[arithmetic.total(v.get(), self.left, top + row, start) for v in own] for row, own in enumerate(sums)]
+
+    def _keep(self, totals: list[list[Term]], top: Index, first: Index, adds: Term) -> None:
+        lanes = self.right.cpu.lanes
+        places = [
+            (self.sums.at(top + row, first + number * lanes), total)
+            for row, own in enumerate(totals)
+            for number, total in enumerate(own)
+        ]
+        with when(adds):
+            for place, total in places:
+                place.store(total + place.load(lanes))
+        with when(~adds):
+            for place, total in places:
+                place.store(total)
+
+    def _by_columns(self, block: Block, depth: int, adds: bool) -> None:
+        """Each column is contiguous, so it is multiplied by each row as it streams past."""
+        cpu, arithmetic, right, *_ = self.right
+        per_word, rows, count = arithmetic.per_word, range(block.height), _STREAMS if block.height < 3 else 2
+        span, apart = cpu.lanes * per_word, (block.width + count - 1) // count
+        for first in loop(0, apart):
+            columns = [first + stream * apart for stream in range(count)]
+            sources = [right.at(0, block.first + least(column, block.width - 1)) for column in columns]
+            totals = [[Variable(term(0.0).spread(cpu.lanes)) for _ in rows] for _ in columns]
+            for start, length in _parts(depth, self.right.step * per_word if per_word > 1 else depth):
+                sums = [[Variable(term(0, arithmetic.word).spread(cpu.lanes)) for _ in rows] for _ in columns]
+                for k, rest in chunks(length, span, is_even=depth % span == 0):
+                    places = (self.left.at(block.top + row, (start + k) // per_word) for row in rows)
+                    values = [place.load(cpu.lanes, rest if per_word == 1 else None) for place in places]
+                    for source, own in zip(sources, sums):
+                        weights = arithmetic.words(source + start + k, cpu.lanes, rest)
+                        for total, value in zip(own, values):
+                            total.set(arithmetic.add_product(total.get(), value, weights))
+                for whole, own in zip(totals, sums):
+                    for row, total, part in zip(rows, whole, own):
+                        total.set(
+                            total.get() + arithmetic.total(part.get(), self.left, block.top + row, start // per_word)
+                        )
+            for column, whole in zip(columns, totals):
+                with when(column < block.width):
+                    for row, total in enumerate(whole):
+                        place, folded = self.sums.at(row, column), total.get().folded(operator.add)
+                        place.store(folded + place.load() if adds else folded)
+
+
+def _prefetch(matrix: Matrix, top: Index, height: int, first: Index, width: int) -> None:
+    for row in range(height):
+        for column in range(0, width, CACHE_LINE // matrix.first.size):
+            matrix.at(top + row, first + column).prefetch()
+
+
+def _tiles(rows: int, most: int) -> Iterator[tuple[Index, int, Index, int]]:
+    """The number of each, how many there are, its first row and its height. Heights differ by one at most."""
+    tiles = -(-rows // most)
+    height, tall = divmod(rows, tiles)
+    for tile in loop(0, tall):
+        yield tile, tiles, tile * (height + 1), height + 1
+    for tile in loop(tall, tiles):
+        yield tile, tiles, tile * height + tall, height
+
+
+def _parts(size: Index, step: int) -> Iterator[tuple[Any, Any]]:
+    """The start and the length of each."""
+    for start in loop(0, size, step):
+        yield start, step if isinstance(size, int) and size % step == 0 else least(size - start, step)

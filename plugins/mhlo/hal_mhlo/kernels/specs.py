@@ -1,0 +1,170 @@
+"""What a kernel is to compute, as plain data. Its buffers are its operands, and then its one result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple, Sequence, Union
+
+HANDLER = "hal_kernel"
+"""What a program calls to run any kernel."""
+SCALED_TOGETHER = 512
+"""So many rounded numbers share a scale. The sum of their products with int8 cannot overflow 32 bits."""
+TILE, SPAN = 4, 6
+"""Winograd's F(4x4, 3x3) makes a square of pixels from a larger one, with a quarter of the multiplications."""
+
+
+class Cpu(NamedTuple):
+    """A tile is the part of a product that is summed in registers: `height` rows of `vectors` vectors."""
+
+    lanes: int
+    height: int
+    vectors: int
+    multiplies_pairs: bool = False
+    """Whether one instruction multiplies 16-bit integers and adds them in pairs: twice the work of one on floats."""
+    multiplies_bfloat16: bool = False
+    """Whether it has instructions for that, which XLA uses and hal's kernels do not."""
+
+    def panel_width(self, columns: int) -> int:
+        """The columns of a tile, in a product that has so many."""
+        return self.lanes * min(self.vectors, -(-columns // self.lanes))
+
+
+AVX512, AVX2, NEON, PLAIN = Cpu(16, 6, 4, True), Cpu(8, 6, 2, True), Cpu(4, 6, 4), Cpu(4, 4, 2)
+
+
+@functools.lru_cache(maxsize=None)
+def host_cpu() -> Cpu:
+    """The tiles that suit this machine."""
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features()
+    if features.get("avx512bw"):
+        return AVX512._replace(multiplies_bfloat16=bool(features.get("avx512bf16")))
+    if features.get("avx2") and features.get("fma"):
+        return AVX2
+    return NEON if binding.get_process_triple().startswith(("aarch64", "arm64")) else PLAIN
+
+
+class Axis(NamedTuple):
+    """The stride counts elements."""
+
+    size: int
+    stride: int
+
+
+class View(NamedTuple):
+    """A tensor within a buffer. A dimension may be several axes, outermost first, as after a permute and a reshape."""
+
+    buffer: int
+    dtype: str
+    dims: tuple[tuple[Axis, ...], ...]
+    start: int = 0
+
+    @property
+    def shape(self) -> list[int]:
+        return [math.prod(axis.size for axis in axes) for axes in self.dims]
+
+    def stride(self, dim: int) -> int | None:
+        """None for a dimension of several axes. One of a single element has none, and passes for contiguous."""
+        axes = self.dims[dim]
+        return None if len(axes) > 1 else axes[0].stride if axes else 1
+
+
+class Step(NamedTuple):
+    """An operator of a formula, on earlier steps by their numbers. "load" takes a view, and "number" a float's hex."""
+
+    op: str
+    operands: tuple[Any, ...] = ()
+
+
+Formula = tuple[Step, ...]
+"""Its last step gives each element of a stack of matrices. "own" is the element that the kernel has summed."""
+UNCHANGED: Formula = (Step("own"),)
+
+
+class Product(NamedTuple):
+    """Of two stacks of matrices. Only the left one's rows and columns may have several axes."""
+
+    left: View
+    right: View
+    packed: bool = False
+    """Whether the right one lies as [stack, panels, depth, panel width], whatever its view says."""
+    formula: Formula = UNCHANGED
+
+
+class Rounding(NamedTuple):
+    """Rows as 16-bit integers, for a product with int8. Each becomes 32-bit words: pairs, and then scales."""
+
+    source: View
+
+
+def rounded_words(cpu: Cpu, depth: int) -> tuple[int, int]:
+    """How many hold a row's pairs, and its scales."""
+    return -(-depth // (2 * cpu.lanes)) * cpu.lanes, -(-depth // SCALED_TOGETHER)
+
+
+class Rows(NamedTuple):
+    """A formula that may reduce along rows, as a norm or a softmax does."""
+
+    shape: tuple[int, int, int]
+    formula: Formula
+
+
+class Attention(NamedTuple):
+    """All are stacks of matrices. A mask is added to the scores, or if boolean chooses among them."""
+
+    query: View
+    key: View
+    value: View
+    result: View
+    mask: View | None
+    shown: View | None
+    """The first key that the mask shows, and the one after the last."""
+    scale: float
+    is_causal: bool
+
+
+class Windows(NamedTuple):
+    """Those along one dimension of an image."""
+
+    count: int  # type: ignore[assignment]
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+
+    def place(self, window: Any, tap: Any) -> Any:
+        """It may be outside the image."""
+        return window * self.stride + tap * self.dilation - self.padding
+
+
+class Stencil(NamedTuple):
+    """For each channel, the "sum" or "amax" of each window. Weights are [taps down, taps across, channels]."""
+
+    image: View
+    windows: tuple[Windows, Windows]
+    reduction: str
+    weights: View | None = None
+    formula: Formula = UNCHANGED
+
+
+class ToTiles(NamedTuple):
+    """From an image to Winograd's [tiles, SPAN**2, channels]."""
+
+    image: View
+    windows: tuple[Windows, Windows]
+
+
+class FromTiles(NamedTuple):
+    """From [SPAN**2, tiles, channels] to an image's pixels."""
+
+    products: View
+    height: int
+    width: int
+    formula: Formula = UNCHANGED
+
+
+Spec = Union[Product, Rounding, Rows, Attention, Stencil, ToTiles, FromTiles]
+Kernels = Sequence[tuple[Spec, int]]
+"""A program's, each with its count of operands."""

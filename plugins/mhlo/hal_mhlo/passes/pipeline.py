@@ -1,0 +1,30 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from hal_mhlo.fusing.epilogues import fuse_epilogues
+from hal_mhlo.fusing.products import fuse_products
+from hal_mhlo.fusing.rows import fuse_rows
+from hal_mhlo.lowering.tracing import Target, Value
+from hal_mhlo.passes.bfloat16 import multiply_in_bfloat16
+from hal_mhlo.passes.copies import copy_before_updates
+from hal_mhlo.passes.permutes import sink_permutes
+from hal_mhlo.passes.products import orient_products
+from hal_mhlo.passes.scales import scale_after_products
+from hal_mhlo.passes.siblings import join_siblings
+from hal_mhlo.passes.windows import copy_windows
+
+
+def optimize(results: list[Value], target: Target) -> list[Value]:
+    """Run those that suit the target."""
+    results = scale_after_products(results)
+    if target.runtime == "xla" and not target.kernels:
+        results = join_siblings(results, target.lent)
+    results = multiply_in_bfloat16(results, target.bfloat16)
+    if target.kernels:
+        results = fuse_rows(fuse_epilogues(fuse_products(sink_permutes(results), target.kernels)))
+    if target.is_xla_cpu:
+        results = sink_permutes(orient_products(copy_windows(results)))
+    if target.runtime == "iree":
+        results = copy_before_updates(results)
+    return results
