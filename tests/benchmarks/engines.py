@@ -1,5 +1,6 @@
-"""The benchmarks' models, and each engine as a function with no arguments that returns the model's main result."""
+"""The benchmarks' models, and each engine as a function with no arguments that returns the model's results."""
 
+import functools
 import json
 import os
 import runpy
@@ -21,15 +22,15 @@ MODELS, MLP = _HUB["TEXT_MODELS"] + _HUB["IMAGE_MODELS"], "mlp"
 _TOKENS = {"distilbert/distilgpt2": 64}
 
 
-class MainResult(nn.Module):
-    """Every engine computes the same thing: the logits, or else the last hidden state."""
+class EveryResult(nn.Module):
+    """Every engine computes the same thing: all that the model returns, as a tuple."""
 
     def __init__(self, model, names):
         super().__init__()
         self.model, self.names = model, names
 
     def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs)))[0]
+        return self.model(**dict(zip(self.names, inputs))).to_tuple()
 
 
 def load(name, batch):
@@ -42,7 +43,7 @@ def load(name, batch):
     model.config.use_cache = False
     specs = {key: spec.replace(",128]", f",{_TOKENS.get(name, 128)}]") for key, spec in specs.items()}
     inputs = example_arguments({key: spec.replace("[1,", f"[{batch},") for key, spec in specs.items()}, model, 1)[1]
-    return MainResult(model, list(inputs)).eval(), tuple(inputs.values())
+    return EveryResult(model, list(inputs)).eval(), tuple(inputs.values())
 
 
 def eager(model, inputs):
@@ -58,23 +59,31 @@ def inductor(model, inputs):
     return eager(torch.compile(model, dynamic=False, options={"freezing": True}), inputs)
 
 
-def onnx_engines(model, inputs):
-    """ONNX Runtime and OpenVINO, from one export."""
+def onnx_engines(model, inputs, with_int8=False):
+    """ONNX Runtime and OpenVINO, from one export. ONNX Runtime's int8 is its dynamic quantization."""
+    import onnx
     import onnxruntime
     import openvino
+    from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as folder:
-        file = str(Path(folder, "model.onnx"))
-        torch.onnx.export(model, inputs, file, dynamo=True, verbose=False)
-        session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+        files = {"ONNX Runtime": str(Path(folder, "model.onnx"))}
+        torch.onnx.export(model, inputs, files["ONNX Runtime"], dynamo=True, verbose=False)
+        if with_int8:
+            files["ONNX Runtime int8"], exported = str(Path(folder, "int8.onnx")), onnx.load(files["ONNX Runtime"])
+            exported.graph.ClearField("value_info")  # Its shapes go stale as the quantizer transposes weights.
+            quantize_dynamic(exported, files["ONNX Runtime int8"], per_channel=True)
+        sessions = {
+            name: onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]) for name, file in files.items()
+        }
         settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
         settings.update(INFERENCE_NUM_THREADS=torch.get_num_threads())
-        request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
+        request = openvino.Core().compile_model(files["ONNX Runtime"], "CPU", settings).create_infer_request()
     arrays = [tensor.numpy() for tensor in inputs]
-    feed = {argument.name: array for argument, array in zip(session.get_inputs(), arrays)}
+    feed = {argument.name: array for argument, array in zip(sessions["ONNX Runtime"].get_inputs(), arrays)}
     return {
-        "ONNX Runtime": lambda: session.run(None, feed)[0],
-        "OpenVINO": lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0],
+        **{name: functools.partial(session.run, None, feed) for name, session in sessions.items()},
+        "OpenVINO": lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple(),
     }
 
 

@@ -12,42 +12,39 @@ import sys
 
 import engines
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 import hal
 from hal.bench.timing import interleaved
 
 PEERS = ["eager", "Inductor", "ONNX Runtime", "OpenVINO"]
+INT8 = ["mhlo int8", "ONNX Runtime int8"]
 ROUNDS = {1: 20, 8: 7}
-SQUARE = 1024
+
+
+def flat(results):
+    return [torch.as_tensor(each) for each in (results if isinstance(results, (tuple, list)) else [results])]
 
 
 def measure(name, batch):
     model, inputs = engines.load(name, int(batch))
+    with_int8 = batch == "1" and name != engines.MLP
     runs = {
         "eager": engines.eager(model, inputs),
         "Inductor": engines.inductor(model, inputs),
-        **engines.onnx_engines(model, inputs),
+        **engines.onnx_engines(model, inputs, with_int8),
         "mhlo": engines.through_hal(model, inputs),
-        "mhlo bfloat16": engines.through_hal(model, inputs, precision="bfloat16"),
     }
-    if any(device.backend == "ort" for device in hal.devices()):
+    if with_int8:
+        runs["mhlo int8"] = engines.through_hal(model, inputs, quantize="int8")
+    if batch == "1" and any(device.backend == "ort" for device in hal.devices()):
         runs["ort"] = engines.through_hal(model, inputs, backend="ort")
-    expected = model(*inputs)
+    expected, errors = flat(model(*inputs)), {}
     for engine, run in runs.items():
-        error = (torch.as_tensor(run()) - expected).abs().max() / expected.abs().max()
-        assert error < (0.1 if "bfloat16" in engine else 1e-4), f"{engine} is off by {error:.2g}"
-    square = torch.nn.Linear(SQUARE, SQUARE, bias=False).eval(), (torch.randn(SQUARE, SQUARE),)
-    products = {"product/torch": engines.eager(*square), "product/xla": engines.through_hal(*square)}
-    products.update({f"product/{engine}": run for engine, run in engines.onnx_engines(*square).items()})
-    samples = interleaved({**runs, **products}, ROUNDS.get(int(batch), 7))
-    seconds = {engine: statistics.median(times) for engine, times in samples.items()}
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model.requires_grad_(False)(*inputs)
-    ceiling = 2 * SQUARE**3 / min(map(seconds.pop, products))
-    share = counter.get_total_flops() / seconds["mhlo"] / ceiling
-    return {"seconds": seconds, "ceiling": ceiling, "share": share}
+        pairs = list(zip(flat(run()), expected, strict=True))
+        errors[engine] = max(((got - want).norm() / want.norm()).item() for got, want in pairs)
+        assert engine in INT8 or errors[engine] < 1e-4, f"{engine} is off by {errors[engine]:.2g}"
+    samples = interleaved(runs, ROUNDS.get(int(batch), 7))
+    return {"seconds": {engine: statistics.median(times) for engine, times in samples.items()}, "errors": errors}
 
 
 def against_best(seconds):
@@ -60,14 +57,28 @@ def summarize(rows):
         ratios = {
             "mhlo / fastest peer": map(against_best, own),
             "mhlo / eager": (each["mhlo"] / each["eager"] for each in own),
-            "float32 / bfloat16": (each["mhlo"] / each["mhlo bfloat16"] for each in own),
+            "int8 / float32": (each["mhlo int8"] / each["mhlo"] for each in own if "mhlo int8" in each),
             "ort / ONNX Runtime": (each["ort"] / each["ONNX Runtime"] for each in own if "ort" in each),
         }
         for label, values in ((label, list(values)) for label, values in ratios.items()):
             if values:
                 mean = statistics.geometric_mean(values)
                 print(f"batch {batch}, {label}: geometric mean {mean:.2f}, {min(values):.2f} to {max(values):.2f}")
-    print(f"ceiling: {statistics.median(row['ceiling'] for row in rows.values()) / 1e9:.0f} GFLOP/s")
+
+
+def print_int8(rows):
+    engines.print_header("Model", "mhlo", "mhlo int8", "Ratio", "Error", "ONNX Runtime int8", "Its error")
+    for (name, _), row in rows.items():
+        if "mhlo int8" in row["seconds"]:
+            whole, own, other = (row["seconds"][engine] for engine in ("mhlo", *INT8))
+            errors = [f"{row['errors'][engine]:.1%}" for engine in INT8]
+            engines.print_row(
+                engines.short(name), ms(whole), ms(own), f"{own / whole:.2f}", errors[0], ms(other), errors[1]
+            )
+
+
+def ms(seconds):
+    return "" if seconds is None else f"{seconds * 1e3:.{3 if seconds < 1 else 4}g}"
 
 
 def draw(rows, file):
@@ -94,15 +105,15 @@ def main():
     parser.add_argument("--batch", type=int, action="append")
     parser.add_argument("--chart")
     flags, rows = parser.parse_args(), {}
+    columns = [*PEERS, "mhlo", "ort"]
+    engines.print_header("Model", "Batch", *columns, "mhlo / fastest peer")
     for batch in flags.batch or [1, 8]:
         for name in (name for name in flags.models if name != engines.MLP or batch == 1):
             row = rows[name, batch] = engines.in_fresh_process(__file__, name, batch)
-            if len(rows) == 1:
-                engines.print_header("Model", "Batch", *row["seconds"], "mhlo / fastest peer", "Share of ceiling")
-            times = (f"{seconds * 1e3:.{3 if seconds < 1 else 4}g}" for seconds in row["seconds"].values())
-            ratio = f"{against_best(row['seconds']):.2f}"
-            engines.print_row(engines.short(name), batch, *times, ratio, f"{row['share']:.0%}")
+            times = map(ms, map(row["seconds"].get, columns))
+            engines.print_row(engines.short(name), batch, *times, f"{against_best(row['seconds']):.2f}")
     summarize(rows)
+    print_int8(rows)
     if flags.chart:
         draw(rows, flags.chart)
 

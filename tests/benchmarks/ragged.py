@@ -43,20 +43,28 @@ def texts(method):
     def count(engine, ids):
         work[engine] += arithmetic(config, *ids.shape)
 
-    def timed(engine):
+    def timed(engine, call):
         started = time.perf_counter()
-        return [getattr(engine, method)(call) for call in calls], time.perf_counter() - started
+        return getattr(engine, method)(call), time.perf_counter() - started
 
     counted = mock.patch.object(MhloExecutable, "run", lambda self, x: (count("hal", x[0]), run(self, x))[1])
-    with counted, mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
-        results, cold = timed(fast)
-        work["hal"] = 0  # Verification ran the programs too.
-        _, warm = timed(fast)
-    with model.register_forward_pre_hook(lambda module, args: count("eager", args[0]["input_ids"])):
-        expected, eager = timed(model)
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
+        cold = sum(timed(fast, call)[1] for call in calls)
+    results, expected, warm, eager = [], [], 0, 0
+    for call in calls:  # In turns, as the machine's speed drifts.
+        with counted:
+            result, seconds = timed(fast, call)
+        results, warm = [*results, result], warm + seconds
+        with model.register_forward_pre_hook(lambda module, args: count("eager", args[0]["input_ids"])):
+            result, seconds = timed(model, call)
+        expected, eager = [*expected, result], eager + seconds
     error = max(numpy.abs(got - want).max() for got, want in zip(results, expected))
     print(f"{len(calls)} calls, {export.call_count} export, {fast.report.compilations} compilations, error {error:.1e}")
     print(f"arithmetic {work['hal'] / work['eager']:.3f}x; cold {cold:.0f} s, warm {warm:.0f} s, eager {eager:.0f} s")
+    if method == "encode":
+        int8 = hal.compile(model, dynamic=True, quantize="int8")
+        cosines = numpy.concatenate([(int8.encode(call) * want).sum(1) for call, want in zip(calls[:10], expected)])
+        print(f"int8: the least cosine of {len(cosines)} embeddings is {cosines.min():.4f}")
 
 
 def tokens(batch, length):
