@@ -23,6 +23,10 @@ log = logging.getLogger("hal")
 
 aten = torch.ops.aten
 
+_PRODUCTS = {aten.linear.default: 1, aten.mm.default: 1, aten.addmm.default: 2}
+"""Each with the place of its weights."""
+_LARGE_WEIGHTS = 2**16
+
 
 class Shows(CompileError):
     """The padding of these symbols would show, at this node."""
@@ -197,11 +201,24 @@ class Padder:
             self.mixed |= symbols_in(*map(self.counts.get, operands))
         if node not in self.layouts:
             self._inherit_layouts(operands)
+        new = self._without_padded_rows() if node.target in _PRODUCTS else new
         if isinstance(new, fx.Node):
             self._replace(node, new)
         elif new is not None:
             self._replace_each(new)
         return None
+
+    def _without_padded_rows(self) -> fx.Node | None:
+        """A large product, with zeros in the rows that are padding. That tells a backend not to compute them."""
+        node: Any = self.node
+        weights = node.args[_PRODUCTS[node.target]].meta["val"]
+        if (
+            weights.dim() != 2
+            or weights.numel() < _LARGE_WEIGHTS
+            or not (real := self.real(node, range(len(shape_of(node)) - 1)))
+        ):
+            return None
+        return self.masked(self.emit(node.target, *node.args, **node.kwargs), real, 0)
 
     def _inherit_layouts(self, operands: Sequence[fx.Node]) -> None:
         """Dimensions of one size may meet in the operator, so they must be laid out alike."""

@@ -48,19 +48,19 @@ def texts(method):
         return getattr(engine, method)(call), time.perf_counter() - started
 
     counted = mock.patch.object(MhloExecutable, "run", lambda self, x: (count("hal", x[0]), run(self, x))[1])
-    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
+    with counted, mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
         cold = sum(timed(fast, call)[1] for call in calls)
     results, expected, warm, eager = [], [], 0, 0
+    work["hal"] = 0  # The programs go on counting.
     for call in calls:  # In turns, as the machine's speed drifts.
-        with counted:
-            result, seconds = timed(fast, call)
+        result, seconds = timed(fast, call)
         results, warm = [*results, result], warm + seconds
         with model.register_forward_pre_hook(lambda module, args: count("eager", args[0]["input_ids"])):
             result, seconds = timed(model, call)
         expected, eager = [*expected, result], eager + seconds
     error = max(numpy.abs(got - want).max() for got, want in zip(results, expected))
     print(f"{len(calls)} calls, {export.call_count} export, {fast.report.compilations} compilations, error {error:.1e}")
-    print(f"arithmetic {work['hal'] / work['eager']:.3f}x; cold {cold:.0f} s, warm {warm:.0f} s, eager {eager:.0f} s")
+    print(f"arithmetic {work['hal'] / work['eager']:.3f}x; cold {cold:.0f} s, warm {warm:.1f} s, eager {eager:.1f} s")
     if method == "encode":
         int8 = hal.compile(model, dynamic=True, quantize="int8")
         cosines = numpy.concatenate([(int8.encode(call) * want).sum(1) for call, want in zip(calls[:10], expected)])

@@ -12,6 +12,8 @@ from torch.testing import assert_close
 
 import hal
 from hal.conformance.case import expect
+from hal_mhlo.kernels.formulas import row_mask
+from hal_mhlo.kernels.specs import Product
 from support.commands import run_hal
 from support.generation import llama, prompt
 from support.models import Parts
@@ -49,6 +51,14 @@ def test_kernels_share_one_packed_copy_survive_saving_and_serve_many_threads(tmp
     assert all(torch.equal(result, results[n // 2 % 3 * 2]) for n, result in enumerate(results))
     expect(results[4], model(X * 2))
     assert loaded.report.compilations == 0
+
+
+def test_large_products_skip_the_rows_that_are_padding():
+    model, x = network(), X.view(2, 20, 256)
+    fast = hal.compile(model, dynamic={"input": [1]}, cache=False)
+    expect(fast(x), model(x))
+    specs = [spec for spec, _ in executables(fast)[0]._interface.kernels if isinstance(spec, Product)]
+    assert len(specs) == 2 and all(row_mask(spec.formula) for spec in specs)
 
 
 def test_int8_takes_a_quarter_of_the_memory_and_of_the_artifact(tmp_path):

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from hal.conformance.case import expect
 from hal_mhlo.fusing import attention, images, products, rows
 from hal_mhlo.kernels import llvm, team
+from hal_mhlo.kernels.formulas import row_mask
 from hal_mhlo.kernels.specs import AVX2, AVX512, NEON, PLAIN, UNCHANGED, Axis, Rows, Step, View
 from hal_mhlo.targets import convolving
 from support.chains import CHAINS, values_along
@@ -84,6 +85,17 @@ def test_kernels_read_through_any_rearrangement_and_keep_what_others_need(before
     assert "Product" in checked(chain, randn(2, 4, 18)).kernels
 
 
+@pytest.mark.parametrize("leaks", [False, True])
+def test_rows_that_a_mask_discards_are_skipped_unless_something_else_reads_them(leaks):
+    def layer(x, mask, weights):
+        product = x @ weights + 1
+        return [torch.where(mask, product, 0).tanh() + (product if leaks else 1)]
+
+    mask = (torch.arange(60) % 30 < 11)[:, None]
+    (spec,) = checked(layer, randn(60, 400), mask, randn(400, 40) / 20, weights=1).specs
+    assert (row_mask(spec.formula) is None) == leaks
+
+
 @pytest.mark.parametrize("height", [1, 9])
 def test_sums_of_int8_do_not_overflow_and_nothing_that_is_not_finite_is_lost(height):
     def layer(x, weights, scale):
@@ -149,7 +161,7 @@ def test_pooling(cpu, taps, stride, ceil_mode, channels, pool):
 @given(
     CPUS,
     st.tuples(sizes(131), sizes(257, 600), st.sampled_from([1, 20, 64]), st.sampled_from([1, 20, 64])),
-    st.sampled_from(["none", "causal", "boolean", "additive", "a cache"]),
+    st.sampled_from(["none", "causal", "boolean", "additive", "a cache", "the lowest float"]),
     st.sampled_from([1, 2, 4]),
 )
 def test_attention(cpu, shape, masking, shared):
@@ -167,7 +179,9 @@ def test_attention(cpu, shape, masking, shared):
     queries, keys, depth, width = shape
     mask = randn(2, 1, queries, keys)
     mask = mask if masking == "additive" else (mask > -0.5) & (torch.arange(queries)[:, None] != 3)
-    mask = mask & (torch.arange(keys) < keys // 2) & (torch.arange(keys) > 2) if masking == "a cache" else mask
+    if masking in ("a cache", "the lowest float"):
+        mask = mask & (torch.arange(keys) < keys // 2) & (torch.arange(keys) > keys // 8)
+        mask = mask if masking == "a cache" else torch.where(mask, 0, torch.finfo(torch.float32).min)
     tensors = randn(2, queries, 4, depth), randn(2, keys, shared, depth), randn(2, keys, shared, width) + 1, mask
     assert checked(attend, *tensors, cpu=cpu).kernels == ["Attention"]
 

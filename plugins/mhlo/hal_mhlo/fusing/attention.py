@@ -11,7 +11,9 @@ from torch import Tensor
 from hal_mhlo.fusing.calls import KernelCall, has_plain_rows
 from hal_mhlo.fusing.layouts import Layout
 from hal_mhlo.kernels.specs import Attention, View
+from hal_mhlo.lowering.primitives import emit
 from hal_mhlo.lowering.tracing import Tracer, Value
+from hal_mhlo.passes.rewriting import rewrite
 
 LEAST_WORK = 2**18
 """Less is not worth starting the kernels' compiler for."""
@@ -34,12 +36,20 @@ def suits_kernel(query: Tensor, key: Tensor, value: Tensor, batch: Sequence[int]
 
 
 def attend(
-    operands: Sequence[Tensor],
-    mask: Tensor | None,
-    shown: Tensor | None,
-    batch: Sequence[int],
-    scale: float,
-    is_causal: bool,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, batch: Sequence[int], scale: float, is_causal: bool
+) -> Tensor:
+    """A node that `fuse_attention` replaces, once the passes before it have settled how its operands lie."""
+    shape = [*batch, query.shape[-2], value.shape[-1]]
+    return emit(attend, (query, key, value, mask, list(batch), scale, is_causal), shape, query.dtype)
+
+
+def fuse_attention(results: Sequence[Value]) -> list[Value]:
+    """Each `attend` becomes a kernel."""
+    return rewrite(results, lambda node, args: _fused(args[:3], *args[3:]) if node.target is attend else None)
+
+
+def _fused(
+    operands: Sequence[Tensor], mask: Tensor | None, batch: Sequence[int], scale: float, is_causal: bool
 ) -> Tensor:
     """Its result lies with a token's heads side by side, as the next product wants them."""
     call, (rows, keys, columns) = KernelCall(), (operands[0].shape[-2], *operands[2].shape[-2:])
@@ -49,11 +59,10 @@ def attend(
 
     query, key, value = (call.view(stacked(x, *x.shape[-2:]), _is_row_major) for x in operands)
     masking = None if mask is None else call.view(stacked(mask, rows, keys), has_plain_rows)
-    span = None if shown is None else call.view(shown.reshape(1, 1, 2), _is_row_major)
     shape = [math.prod(batch[:-1]), rows, math.prod(batch[-1:]), columns]
     outer, own_rows, heads, own_columns = Layout.dense(shape).dims
     result = call.result_view(Layout((outer + heads, own_rows, own_columns)))
-    spec = Attention(query, key, value, result, masking, span, scale, is_causal)
+    spec = Attention(query, key, value, result, masking, scale, is_causal)
     return call.emit(spec, shape).transpose(1, 2).reshape(*batch, rows, columns)
 
 

@@ -21,6 +21,7 @@ from hal_mhlo.kernels.language import (
     lanes_below,
     least,
     loop,
+    repeating,
     scratch,
     term,
     when,
@@ -28,9 +29,10 @@ from hal_mhlo.kernels.language import (
 )
 from hal_mhlo.kernels.matrices import Block, Matrix, evenly
 from hal_mhlo.kernels.panels import Panels
-from hal_mhlo.kernels.specs import Attention, Cpu
+from hal_mhlo.kernels.specs import Attention, Cpu, View
 
 _QUERIES, _KEYS = 128, 256
+_HIDDEN = -(2.0**126)
 
 
 def attention_kernel(spec: Attention, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
@@ -49,8 +51,7 @@ def attention_kernel(spec: Attention, cpu: Cpu, buffers: Sequence[Pointer], task
         for column in loop(0, room, lanes):
             sums.at(row, column).store(term(0.0).spread(lanes))
 
-    shown = spec.shown and Matrix.of(buffers, spec.shown, 0).first
-    start, end = (shown[0], shown[1]) if shown else (0, keys)
+    start, end = _span_shown(spec.mask, buffers, layer, top, height, lanes) if spec.mask else (0, keys)
     end = least(end, top + height) if spec.is_causal else end
     for first in loop(start, end, width):
         count = least(end - first, width)
@@ -71,6 +72,35 @@ def attention_kernel(spec: Attention, cpu: Cpu, buffers: Sequence[Pointer], task
         factor = where(totals[row].equals(0.0), 0.0, 1.0 / totals[row])
         _multiply(result.at(top + row), sums.at(row), factor, columns, lanes)
     return layers * down
+
+
+def _span_shown(
+    mask: View, buffers: Sequence[Pointer], layer: Index, top: Index, height: int, lanes: int
+) -> tuple[Term, Term]:
+    """From the first key that the mask shows to any of these rows, to the last. It is in whole vectors.
+
+    The lowest float hides a key too; but a row that has nothing else is an average of all, and so needs all.
+    """
+    keys = mask.shape[2]
+    start, end = Variable(keys), Variable(0)
+
+    def shows(row: Index, column: Index) -> Term:
+        count = least(keys - column, lanes)
+        found = read(buffers, mask, layer, row, column, lanes, None if keys % lanes == 0 else count)
+        shown = (found if mask.dtype == "bool" else ~(found <= _HIDDEN)) & lanes_below(count, lanes)
+        return shown.any()
+
+    for row in loop(top, top + (1 if mask.stride(1) == 0 else height)):
+        first, last = Variable(0), Variable((keys - 1) // lanes * lanes)
+        with repeating(lambda: (first.get() < last.get()) & ~shows(row, first.get())):  # noqa: B023
+            first.set(first.get() + lanes)
+        with repeating(lambda: (last.get() > greatest(first.get(), end.get() - lanes)) & ~shows(row, last.get())):  # noqa: B023
+            last.set(last.get() - lanes)
+        is_shown, is_additive = shows(row, first.get()), mask.dtype != "bool"
+        with when(is_shown | is_additive):
+            start.set(least(start.get(), where(is_shown, first.get(), 0)))
+            end.set(greatest(end.get(), last.get() + lanes))
+    return start.get(), least(end.get(), keys)
 
 
 def _scale_and_mask(

@@ -6,6 +6,7 @@ way.
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -27,6 +28,8 @@ class Multiplier(NamedTuple):
     sums: Matrix
     needed_later: Sequence[Matrix] = ()
     """Matrices of the product's shape, whose part of the block is fetched while it is summed."""
+    row_mask: Matrix | None = None
+    """Rows in which it is false may be left unsummed."""
 
     def multiply(self, block: Block, adds: bool = False) -> None:
         """If it `adds`, it starts from the sums that are there."""
@@ -48,8 +51,15 @@ class Multiplier(NamedTuple):
                     with when(~is_deep):
                         for matrix in self.needed_later:
                             _prefetch(matrix, block.top + row, height, block.first + column, right.width)
-                    totals = self._tile(block.top + row, height, panel, start, count)
-                    self._keep(totals, row, column, (term(start) > 0) | adds)
+                    with when(self._is_wanted(block.top + row, height)):
+                        totals = self._tile(block.top + row, height, panel, start, count)
+                        self._keep(totals, row, column, (term(start) > 0) | adds)
+
+    def _is_wanted(self, top: Index, height: int) -> Term | bool:
+        mask = self.row_mask
+        return mask is None or functools.reduce(
+            operator.or_, (mask.at(top + row).load() for row in range(height))
+        ).differs(0)
 
     def _tile(self, top: Index, height: int, panel: Matrix, start: Index, count: Index) -> list[list[Term]]:
         lanes, arithmetic, run = self.right.cpu.lanes, self.right.arithmetic, self.left.columns[-1]

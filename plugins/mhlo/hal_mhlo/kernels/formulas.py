@@ -104,6 +104,20 @@ class Row:
         return values[last]
 
 
+def row_mask(formula: Formula) -> View | None:
+    """The booleans, one for each row, without which the formula takes nothing from the kernel's own sums."""
+    from_own: set[int] = set()
+    for number, (op, operands) in enumerate(formula):
+        if op == "where" and operands[2] not in from_own and formula[operands[0]].op == "load":
+            later = (step.operands for step in formula[number + 1 :] if step.op in OPERATORS)
+            mask: View = formula[operands[0]].operands[0]
+            if mask.stride(2) == 0 and all(map(from_own.isdisjoint, later)):
+                return mask
+        if op == "own" or (op in OPERATORS and from_own.intersection(operands)):
+            from_own.add(number)
+    return None
+
+
 def read(
     buffers: Sequence[Pointer], view: View, layer: Index, row: Index, column: Index, lanes: int, rest: Index | None
 ) -> Term:

@@ -78,6 +78,10 @@ class Term:
         """The same bits in another type."""
         return Term(builder().bitcast(self.value, vector_of(element, lanes or self.lanes)))
 
+    def any(self) -> Term:
+        """Whether a mask has a lane that is set."""
+        return Term(builder().bitcast(self.value, ir.IntType(self.lanes))).differs(0)
+
     def spread(self, lanes: int | None) -> Term:
         """A scalar in every lane."""
         if lanes is None or self.lanes:

@@ -6,7 +6,7 @@ from typing import Sequence
 
 from hal_mhlo.kernels.arithmetic import Floats, Pairs
 from hal_mhlo.kernels.blocks import FEW_ROWS, Multiplier
-from hal_mhlo.kernels.formulas import Row
+from hal_mhlo.kernels.formulas import Row, row_mask
 from hal_mhlo.kernels.language import FLOAT, Pointer, Term, least, loop, scratch
 from hal_mhlo.kernels.matrices import Block, Matrix, evenly
 from hal_mhlo.kernels.panels import Panels
@@ -49,7 +49,10 @@ def product_kernel(spec: Product, cpu: Cpu, buffers: Sequence[Pointer], task: Te
     result = Matrix.dense(buffers[-1].of(FLOAT) + layer * rows * columns, rows, columns)
     loaded = [step.operands[0] for step in spec.formula if step.op == "load"]
     later = [result, *(Matrix.of(buffers, view, layer) for view in loaded if view.stride(1) != 0 != view.stride(2))]
-    Multiplier(left, Panels(cpu, arithmetic, right, step, spec.packed), sums, later).multiply(block)
+    mask = row_mask(spec.formula)
+    Multiplier(
+        left, Panels(cpu, arithmetic, right, step, spec.packed), sums, later, mask and Matrix.of(buffers, mask, layer)
+    ).multiply(block)
     for row in loop(top, block.top + height):
         Row(spec.formula, buffers, layer, row, sums.at(row - block.top)).write(
             result.at(row), first, block.width, cpu.lanes

@@ -119,8 +119,6 @@ class Attention(NamedTuple):
     value: View
     result: View
     mask: View | None
-    shown: View | None
-    """The first key that the mask shows, and the one after the last."""
     scale: float
     is_causal: bool
 

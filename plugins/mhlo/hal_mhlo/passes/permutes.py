@@ -19,6 +19,8 @@ def sink_permutes(results: Sequence[Value]) -> list[Value]:
 def _sink(node: fx.Node, args: Any) -> Tensor | None:
     if node.target is aten.permute.default:
         return None if args[0].node.target is aten.permute.default and _follows_convolution(args[0]) else permute(*args)
+    if node.target not in (*REDUCTIONS, aten.slice.Tensor, aten.cat.default) and not is_pointwise(node):
+        return None
     if node.target is CONVERT and any(user.target is aten.mm.default for user in node.users):
         return None  # A widening must stay next to its product, which absorbs it.
     operands = args[0] if node.target is aten.cat.default else [arg for arg in args if isinstance(arg, Value)]
@@ -40,10 +42,8 @@ def _sink(node: fx.Node, args: Any) -> Tensor | None:
         moved = [_unpermuted(arg, back) if isinstance(arg, Value) else arg for arg in args]
     elif node.target is aten.slice.Tensor:
         moved = [source_of(args[0]), order[args[1]], *args[2:]]
-    elif node.target is aten.cat.default:
-        return permute(concatenate([_unpermuted(x, back) for x in operands], order[args[1]]), order)
     else:
-        return None
+        return permute(concatenate([_unpermuted(x, back) for x in operands], order[args[1]]), order)
     return permute(again(node, moved, [shape_of(node)[dim] for dim in back]), order)
 
 

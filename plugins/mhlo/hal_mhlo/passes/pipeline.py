@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hal_mhlo.fusing.attention import fuse_attention
 from hal_mhlo.fusing.epilogues import fuse_epilogues
 from hal_mhlo.fusing.products import fuse_products
 from hal_mhlo.fusing.rows import fuse_rows
@@ -22,7 +23,8 @@ def optimize(results: list[Value], target: Target) -> list[Value]:
         results = join_siblings(results, target.lent)
     results = multiply_in_bfloat16(results, target.bfloat16)
     if target.kernels:
-        results = fuse_rows(fuse_epilogues(fuse_products(sink_permutes(results), target.kernels)))
+        results = fuse_products(fuse_attention(sink_permutes(results)), target.kernels)
+        results = fuse_rows(fuse_epilogues(results))
     if target.is_xla_cpu:
         results = sink_permutes(orient_products(copy_windows(results)))
     if target.runtime == "iree":

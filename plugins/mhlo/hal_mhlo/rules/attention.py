@@ -47,13 +47,11 @@ def attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     batch = broadcast_shape(*(tensor.shape[:-2] for tensor in (query, key, value)))
     rows, columns = query.shape[-2], key.shape[-2]
-    skips = decodes and isinstance(mask, Value) and mask.shape[-1:] == (columns,)
     if suits_kernel(widen(query), key, value, batch):
-        shown = torch.stack(_span_shown(mask, torch.arange(columns))) if mask is not None and skips else None
         mask = mask if mask is None or mask.dtype == torch.bool else widen(mask)
-        result = attend([*map(widen, (query, key, value))], mask, shown, batch, scale, is_causal)
+        result = attend(widen(query), widen(key), widen(value), mask, batch, scale, is_causal)
         return convert(result.reshape(shape), query.dtype)
-    scaled = widen(query) * scale
+    scaled, skips = widen(query) * scale, decodes and isinstance(mask, Value) and mask.shape[-1:] == (columns,)
     if math.prod(batch) * rows * columns <= _MOST_AT_ONCE and not skips:
         visible = torch.ones(rows, columns, dtype=torch.bool).tril() if is_causal else None
         # The other way round, a cache would be transposed in every step.
