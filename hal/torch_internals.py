@@ -5,7 +5,6 @@ It imports on torch 2.0.1. What only graphs need is imported inside its function
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import logging
 import sys
@@ -92,19 +91,8 @@ def without_function_mode(mode: Any) -> Iterator[None]:
         replace(stack)
 
 
-def on_one_thread(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call it without OpenMP's workers. Unlike `torch.set_num_threads`, this leaves other threads alone."""
-    count, set_count = torch.get_num_threads(), _openmp_setter()
-    try:
-        set_count(1)
-        return function(*args, **kwargs)
-    finally:
-        set_count(count)
-
-
-@functools.lru_cache(maxsize=None)
-def _openmp_setter() -> Callable[[int], Any]:
-    return getattr(ctypes.PyDLL(torch._C.__file__), "omp_set_num_threads", lambda count: None)
+NATIVE_LIBRARY = torch._C.__file__
+"""Through it, the symbols of OpenMP and MKL can be reached."""
 
 
 def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
@@ -273,6 +261,19 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 def wrapper_tensor(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
     """An instance of a subclass, with no memory of its own."""
     return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+
+
+def unwrap_in_control_flow(cls: type, unwrap: Callable[[Any], Any]) -> None:
+    """Have torch.cond and the loops take a wrapper subclass in eager, as `unwrap` of it."""
+    for op in CONTROL_FLOW:
+        op.py_impl(cls)(lambda *args, op=op, **kwargs: op(*tree_map(unwrap, args), **kwargs))
+
+
+CONTROL_FLOW: list[Any] = [
+    op
+    for name in ("cond", "while_loop", "scan", "map_impl")
+    if hasattr(op := getattr(torch.ops.higher_order, name, None), "py_impl")
+]
 
 
 def stop_caching_results(traced: Any) -> None:

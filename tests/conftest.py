@@ -28,6 +28,11 @@ collect_ignore = ["benchmarks"] + (
 )
 
 
+def pytest_collection_modifyitems(items):
+    """Once llvmpipe has run a program, two threads spin until the process ends. So its tests come last."""
+    items.sort(key=lambda item: "llvmpipe" in item.fixturenames)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

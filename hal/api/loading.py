@@ -11,7 +11,7 @@ from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.model.isolation import isolated
-from hal.model.saved import read_source
+from hal.model.saved import SavedModel, read_source, requantizing_error
 from hal.runtime.program import Program
 from hal.runtime.variants import Variants
 from hal.stages import stage, timed
@@ -52,6 +52,8 @@ def program_from(
     moved = stranger and "backend" not in overrides and made_for != Config().backend
     saved = resolve_config(fields, {"source": name, "optimizer": optimizer, **({"fallback": True} if moved else {})})
     selection = select(resolve_config(saved, overrides)).checked()
+    if selection.config.quantize != saved.quantize and isinstance(model, SavedModel):
+        raise requantizing_error()
     with reading(name):
         program = Program(
             selection, read_source(model, selection.config, manifest.model.state, manifest.model.mutating)

@@ -19,7 +19,8 @@ from hal.model.calls import has_own_call
 from hal.model.shadow import slots
 from hal.model.tensors import storage_of
 from hal.model.tree import slot_names
-from hal.torch_internals import HOOK_TABLES, on_one_thread, without_function_mode
+from hal.threads import on_threads
+from hal.torch_internals import HOOK_TABLES, without_function_mode
 
 _DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
 _ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__")
@@ -119,7 +120,7 @@ class _Watch(TorchFunctionMode):
         tensors = _tensors((*args, *kwargs.values()))
         # OpenMP's workers would go on spinning, on the cores that the next step needs.
         if self.generation and self.generation.active and all(tensor.numel() <= _SMALL for tensor in tensors):
-            result = on_one_thread(function, args, kwargs)
+            result = on_threads(1, function, *args, **kwargs)
         else:
             result = function(*args, **kwargs)
         if isinstance(result, (Tensor, tuple)) and not self._weights.isdisjoint(map(storage_of, tensors)):

@@ -33,9 +33,9 @@ from hal.errors import ConfigError, HalError, InputError, ModelLoadError
 from hal.huggingface.generating import generates
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
-from hal.model.threads import on_threads
 from hal.registry.discovery import choose_target
 from hal.store.folder import check_destination, is_artifact
+from hal.threads import on_threads
 
 log = logging.getLogger("hal")
 

@@ -25,7 +25,11 @@ def measure_quantization(reference: Reference, report: Report) -> Iterator[HalWa
     if not any(isinstance(tensor, Int8Weight) for tensor in tensors.values()):
         if not any(leaf.dtype == torch.int8 for pair in tensors.items() for leaf in leaves_of(*pair).values()):
             message = "the model has no weight to quantize"
-            yield HalWarning(message, code="quantization", help="only parameters of two dimensions or more are")
+            yield HalWarning(
+                message,
+                code="quantization",
+                help="only parameters of two dimensions or more are, unless forward writes to them",
+            )
         return
     if not reference.selection.config.verify:
         return

@@ -32,11 +32,11 @@ from hal.model.guards import Reads
 from hal.model.isolation import OwnRandomNumbers
 from hal.model.results import ResultSpec
 from hal.model.source import Source
-from hal.model.threads import on_threads
 from hal.registry.calls import Plugin
 from hal.sizes.describing import describe_sizes
 from hal.sizes.ladder import Ladder
 from hal.sizes.rungs import Fitted, Rung
+from hal.threads import on_threads
 
 if TYPE_CHECKING:
     from hal.graph import Graph

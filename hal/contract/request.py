@@ -63,9 +63,9 @@ class Request:
     @property
     def threads(self) -> int:
         """CPU threads for a call: the config's, or else PyTorch's. If those change, the executable is refreshed."""
-        import torch
+        from hal.threads import followed_threads
 
-        return self.config.threads or torch.get_num_threads()
+        return self.config.threads or followed_threads()
 
     @property
     def module(self) -> nn.Module:

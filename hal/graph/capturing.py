@@ -29,6 +29,7 @@ from hal.graph.symbols import Symbols
 from hal.graph.unrolling import unroll
 from hal.model.eager import observed
 from hal.model.frames import model_frames, source_of
+from hal.model.int8 import as_floats
 from hal.model.isolation import patched
 from hal.model.shadow import shadow, slots
 from hal.model.tensors import inner_names, leaves_of, view_of
@@ -128,6 +129,8 @@ class _Tracing(TorchFunctionMode):
         if getattr(function, "__self__", None) is Tensor.data and args[0].shape == args[1].shape:
             args[0].copy_(args[1])
             return None
+        if any(function is op for op in torch_internals.CONTROL_FLOW):
+            args = torch_internals.tree_map(as_floats, args)
         with patched(self, "in_torch", True):
             return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from typing import Any, Collection, Mapping
 
@@ -67,10 +68,10 @@ def _planned(nodes: list[fx.Node], cuts: Mapping[fx.Node, Window]) -> Plan:
 
 
 def _needs(node: fx.Node, window: Window) -> Any:
-    """A window in a merged dimension is not cut out: it must go on back to where that dimension stands alone."""
+    """A window in a merged dimension, or in a tuple, cannot be cut out: it must go on further back."""
     needs = operand_windows(node, window) if node.op == "call_function" and is_measured(node) else None
     for operand, own in zip(node.args, needs or ()):
-        if own and isinstance(operand, fx.Node) and not own.is_whole_dim(operand):
+        if own and isinstance(operand, fx.Node) and (node.target is operator.getitem or not own.is_whole_dim(operand)):
             is_alone = len(operand.users) == 1 and node.args.count(operand) == 1
             if not (is_alone and _needs(operand, own)):
                 return None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hal.errors import OR_FALL_BACK, CompileError
 from hal.model.calls import CallSpec
 from hal.model.entries import entered
+from hal.model.int8 import Int8Weight, as_floats
 from hal.model.isolation import is_isolated
 from hal.model.results import ResultSpec
 from hal.model.shadow import Slot, slots
@@ -48,7 +49,7 @@ class FlatModule(nn.Module):
                 code="data-dependent",
                 help=f"return tensors, and call .item() or .tolist() on them afterwards; {OR_FALL_BACK}",
             )
-        return (*(leaves[index] for index in spec.picked), *(tensors[index] for index in spec.mutated))
+        return (*(as_floats(leaves[index]) for index in spec.picked), *(tensors[index] for index in spec.mutated))
 
 
 def _alike(first: Any, second: Any) -> bool:
@@ -63,6 +64,8 @@ def _alike(first: Any, second: Any) -> bool:
 def in_precision(tensor: Tensor, precision: torch.dtype | None) -> Tensor:
     """A floating-point tensor converted to `precision`; any other as it is."""
     convert = precision is not None and tensor.is_floating_point() and tensor.dtype != precision
+    if convert and precision and isinstance(tensor, Int8Weight):
+        return Int8Weight(tensor.integers, tensor.scale, precision)
     return tensor.to(precision) if convert else tensor
 
 

@@ -6,9 +6,8 @@ from collections import defaultdict
 from operator import is_
 from typing import Any, NamedTuple
 
-import torch
-
 from hal.model.survey import STRUCTURE, Entry, Field, Path, Root, Survey, classes_of, structure_of
+from hal.threads import followed_threads
 from hal.torch_internals import GLOBAL_HOOKS, MODULE_TABLES
 
 EVERY, WATCHED = "__dict__", ""
@@ -41,7 +40,7 @@ class Guards:
     """The part of a survey that captures have read. Compiled code holds for models with equal `facts`."""
 
     def __init__(self, survey: Survey, reads: Reads, follows_threads: bool = False) -> None:
-        self.threads = torch.get_num_threads() if follows_threads else None
+        self.threads = followed_threads() if follows_threads else None
         entries = _guarded(survey, reads)
         self._global_hooks = tuple(map(dict, GLOBAL_HOOKS))
         self.facts = {path: entry.fact for path, entry in entries.items()}, survey.classes, self._global_hooks
@@ -81,7 +80,7 @@ class Guards:
                 and [*map(len, self._sized)] == self._sizes
                 and [*map(tuple, self._keyed)] == self._keys
                 and self._global_hooks == GLOBAL_HOOKS
-                and (self.threads is None or self.threads == torch.get_num_threads())
+                and (self.threads is None or self.threads == followed_threads())
             )
         except Exception:  # Something is gone, or a tensor was compared with the one that it replaced.
             return False

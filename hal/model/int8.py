@@ -6,6 +6,7 @@ and any backend's graph has the integers and their scales as weights, and an ord
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -48,25 +49,41 @@ class Int8Weight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
-        if op in (aten.detach.default, aten.clone.default):
+        # Any other copy is of floats, since a write through a view of the wrapper would be lost.
+        if op is aten.detach.default:
             return Int8Weight(op(first.integers), op(first.scale), first.dtype)
-        if op is aten._to_copy.default and (dtype := kwargs.get("dtype") or first.dtype).is_floating_point:
-            device = kwargs.get("device") or first.device
-            return Int8Weight(first.integers.to(device), first.scale.to(device), dtype)
+        if op is aten._to_copy.default and _only_moves(first, **kwargs):
+            return Int8Weight(first.integers.to(kwargs["device"]), first.scale.to(kwargs["device"]), first.dtype)
         if op is aten.embedding.default and len(first.scale) == len(first):
             return (op(first.integers, args[1]).float() * op(first.scale, args[1])).to(first.dtype)
         for _, value, written in torch_internals.arguments_of(op, args, kwargs):
             if written and isinstance(value, Int8Weight):
                 raise ModelLoadError("the model writes to a weight that is quantized", help="remove quantize")
-        args, kwargs = torch_internals.tree_map(_as_floats, (args, kwargs))
+        args, kwargs = torch_internals.tree_map(as_floats, (args, kwargs))
         return op(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Int8Weight:
+        twin = Int8Weight(self.integers, self.scale, self.dtype)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self, self.integers.stride(), self.scale.shape, self.device))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight({list(self.shape)}, {self.dtype})"
 
 
-def _as_floats(value: Any) -> Any:
+def _only_moves(weight: Tensor, dtype: Any = None, device: Any = None, **rest: Any) -> bool:
+    return dtype in (None, weight.dtype) and device not in (None, weight.device)
+
+
+def as_floats(value: Any) -> Any:
+    """Anything but an `Int8Weight` as it is."""
     return (value.integers.float() * value.scale).to(value.dtype) if isinstance(value, Int8Weight) else value
+
+
+torch_internals.unwrap_in_control_flow(Int8Weight, as_floats)
 
 
 def quantized(name: str, slot: Slot) -> Tensor:
@@ -74,7 +91,7 @@ def quantized(name: str, slot: Slot) -> Tensor:
     weight: Tensor = slot.tensor
     dims = _within_channel(slot)
     is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.layout == torch.strided
-    if not is_plain or weight.is_meta or not dims or isinstance(slot.module, nn.LayerNorm):
+    if not is_plain or weight.is_meta or not dims:
         return weight
     weight = weight.detach()
     if not weight.numel() or torch.Size(weight.shape[dim] for dim in dims).numel() < _SHORTEST_CHANNEL:
@@ -91,10 +108,10 @@ def quantized(name: str, slot: Slot) -> Tensor:
 
 
 def _within_channel(slot: Slot) -> list[int]:
-    """The dimensions along which one scale serves. A tensor that is broadcast over a batch has none."""
-    rank = slot.tensor.dim()
-    if rank < 2 or (rank == 3 and len(slot.tensor) == 1):
+    """The dimensions along which one scale serves. What is added, or broadcast over a batch, has none."""
+    rank, module = slot.tensor.dim(), slot.module
+    if rank < 2 or (rank > 2 and len(slot.tensor) == 1) or "bias" in slot.key or hasattr(module, "normalized_shape"):
         return []
-    if isinstance(slot.module, _TRANSPOSED) or holds_weight_transposed(slot.module):
-        return [0, *range(2, rank)]
-    return [2] if rank == 3 and not isinstance(slot.module, nn.Conv1d) else [*range(1, rank)]
+    if isinstance(module, _TRANSPOSED) or holds_weight_transposed(module):
+        return [0] * (getattr(module, "groups", 1) == 1) + [*range(2, rank)]
+    return [2] if rank == 3 and not isinstance(module, nn.Conv1d) else [*range(1, rank)]

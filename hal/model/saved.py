@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Mapping, 
 import torch
 from torch import Tensor, nn
 
-from hal.errors import ModelLoadError, UncompiledMethodError
+from hal.errors import ConfigError, ModelLoadError, UncompiledMethodError
 from hal.huggingface.processors import tokenizer_of
 from hal.model.calls import Binder, Call
 from hal.model.constants import decode
@@ -151,6 +151,8 @@ def read_source(model: nn.Module, config: Config, state: Collection[str] = (), m
     training = training_of(model, config.optimizer) if config.training else None
     if isinstance(model, SavedModel) and not any(vars(model)[table] for table in HOOK_TABLES):
         record = model.artifact.manifest.model
+        if config.quantize not in (None, model.artifact.manifest.config.get("quantize")):
+            raise requantizing_error()
         return SavedSource(model, training, record.state, record.mutating, config.quantize)
     source = Source(model, training, state, mutating, config.quantize)
     source.live = not isinstance(model, SavedModel)
@@ -196,3 +198,9 @@ class _Runner:
         device = self.prepare(model, inputs)
         arguments = [tensor.to(device) for tensor in (*(get(model).detach() for get in self._getters), *inputs)]
         return [result.clone() for result in self._modules[device](*arguments)]
+
+
+def requantizing_error() -> ConfigError:
+    """An artifact's graphs are for its weights as they were saved."""
+    message = "quantize cannot be changed for a saved model"
+    return ConfigError(message, code="not-supported", help="compile the original model with that setting")

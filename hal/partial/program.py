@@ -22,12 +22,12 @@ from hal.model.context import current_context
 from hal.model.isolation import alone
 from hal.model.source import eval_mode_warning, is_lazy, no_gradient_warning
 from hal.model.tensors import spec_of
-from hal.model.threads import on_threads
 from hal.partial.copies import Copies, eagerly, evaluating, lacks_gradients, run_copies
 from hal.partial.parts import Parts, Trace
 from hal.partial.reporting import PYTHON, measure, unmeasured
 from hal.partial.runner import Compiler
 from hal.partial.verifying import leaves, same
+from hal.threads import on_threads
 from hal.torch_internals import OLDEST_FOR_GRAPHS
 
 _MAX_REMEMBERED = 1024

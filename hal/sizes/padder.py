@@ -201,7 +201,8 @@ class Padder:
             self.mixed |= symbols_in(*map(self.counts.get, operands))
         if node not in self.layouts:
             self._inherit_layouts(operands)
-        new = self._without_padded_rows() if node.target in _PRODUCTS else new
+        if new is None and node.target in _PRODUCTS:
+            new = self._without_padded_rows()
         if isinstance(new, fx.Node):
             self._replace(node, new)
         elif new is not None:

@@ -13,7 +13,7 @@ from hal.contract.request import LazyGraph, Request
 from hal.model.sizes import Values, evaluate, shapes_at, symbols_in
 from hal.model.tensors import padded, resized
 from hal.sizes.symbolic import SymbolicGraph
-from hal.torch_internals import on_one_thread
+from hal.threads import on_threads
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -116,7 +116,7 @@ class Fitted:
         results = parts[0]
         for index, dim in enumerate(self._result_rows):
             if dim is not None and len(parts) > 1:
-                results[index] = on_one_thread(torch.cat, ([part[index] for part in parts], dim), {})
+                results[index] = on_threads(1, torch.cat, [part[index] for part in parts], dim)
         return results
 
     def _run_chunk(self, chunk: _Chunk, inputs: Sequence[Any]) -> list[Any]:
@@ -125,12 +125,12 @@ class Fitted:
             real, dim = inputs[index], self._input_rows[index]
             if dim is not None:
                 real = real.narrow(dim, chunk.first_row, chunk.inputs[index][dim])
-            arguments[index] = on_one_thread(padded, (real, self._shapes[index]), {})
+            arguments[index] = on_threads(1, padded, real, self._shapes[index])
         results = list(self._run([*arguments, *chunk.lengths]))
         for index in self._varying_results:
             cut = _corner(results[index], chunk.results[index])
             # A copy, since a view would keep the padding's memory.
-            results[index] = on_one_thread(cut.clone, (), {}) if cut.shape != results[index].shape else results[index]
+            results[index] = on_threads(1, cut.clone) if cut.shape != results[index].shape else results[index]
         return results
 
 

@@ -16,6 +16,7 @@ LAYERS = [
     "deadline",
     "stages",
     "torch_internals",
+    "threads",
     "toolchain",
     "huggingface",
     "contract",

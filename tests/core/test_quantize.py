@@ -81,6 +81,22 @@ def test_what_cannot_be_quantized_is_refused():
         hal.compile(network(), quantize="int4")
     with pytest.raises(hal.HalError, match="cannot have it quantized"):
         hal.compile(network(), backend="ipu", device="emulator", quantize="int8")
-    writing = Parts(lambda self, x: x @ self.layer.weight.mul_(2), layer=nn.Linear(16, 16).requires_grad_(False))
-    with pytest.raises(hal.HalError, match="writes to a weight that is quantized"):
-        hal.compile(writing, backend="torch", inputs=X, quantize="int8")
+
+
+def test_a_copy_of_a_weight_can_be_written_to_and_a_weight_can_be_returned():
+    def forward(self, x):
+        copies = self.layer.weight.clone(), self.layer.weight.double()
+        for each in copies:
+            each[0] = 0
+        return x @ copies[0].T, x.double() @ copies[1].T, self.layer.weight
+
+    model = Parts(forward, layer=nn.Linear(16, 16).requires_grad_(False))
+    results = hal.compile(model, backend="torch", quantize="int8")(X)
+    assert not results[0][:, 0].any() and not results[1][:, 0].any() and type(results[2]) is torch.Tensor
+    assert_close(results, model(X), rtol=0, atol=0.02)
+
+
+def test_each_group_of_a_transposed_convolution_has_its_own_scale():
+    layer = nn.ConvTranspose2d(4, 4, 4, groups=4)
+    layer.weight.data[0] *= 1000
+    assert_close(quantized("weight", slots(layer)["weight"])[1:], layer.weight[1:], rtol=0, atol=2e-3)

@@ -1,5 +1,7 @@
 """`threads`, for backends that run on PyTorch's threads and for those that have their own."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -18,15 +20,16 @@ def four_threads():
     torch.set_num_threads(before)
 
 
-def test_a_backend_that_knows_nothing_of_it_obeys(backend):
+def test_a_backend_that_knows_nothing_of_it_obeys_and_other_threads_keep_theirs(backend):
     class Counting(Traced):
         def run(self, inputs):
-            counts.append(torch.get_num_threads())
+            with ThreadPoolExecutor() as pool:
+                counts.append((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
             return super().run(inputs)
 
     counts = []
     hal.compile(mlp(), backend=backend(Counting), inputs=X, threads=3)(X)
-    assert counts[-1] == 3 and torch.get_num_threads() == 4
+    assert counts[-1] == (3, 4) and torch.get_num_threads() == 4
 
 
 @pytest.mark.parametrize(("asked", "told"), [(None, [4, 1]), (3, [3])])
@@ -37,8 +40,11 @@ def test_one_with_its_own_threads_is_told_of_each_change(asked, told, backend):
 
     counts = []
     fast = hal.compile(mlp(), backend=backend(build, own_threads=True), inputs=X, threads=asked)
-    torch.set_num_threads(1)
-    fast(X), fast(X)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fast, X).result()  # That thread goes on with four.
+        torch.set_num_threads(1)
+        for _ in range(2):
+            fast(X), pool.submit(fast, X).result()
     assert counts == told
 
 

@@ -74,6 +74,21 @@ def test_int8_takes_a_quarter_of_the_memory_and_of_the_artifact(tmp_path):
     expect(hal.load(tmp_path / "model.hal", backend="torch")(X), fast(X))
 
 
+def test_int8_in_a_branch_and_as_a_result():
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, self.layer, lambda x: -self.layer(x), (x,)), self.layer.weight
+
+    model = Parts(forward, layer=nn.Linear(256, 64))
+    with torch.no_grad():
+        assert_close(hal.compile(model, quantize="int8")(X), model(X), rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize(("version", "quantize"), [(5, "int8"), (6, None)])
+def test_a_saved_model_keeps_its_quantization(version, quantize):
+    with pytest.raises(hal.ConfigError, match="cannot be changed"):
+        hal.load(Path(__file__).parents[1] / "deployment" / f"version_{version}.hal", quantize=quantize)
+
+
 def test_version_6_opens():
     """Its weights are in int8."""
     loaded = hal.load(Path(__file__).parents[1] / "deployment" / "version_6.hal")

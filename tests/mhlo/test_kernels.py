@@ -186,6 +186,13 @@ def test_attention(cpu, shape, masking, shared):
     assert checked(attend, *tensors, cpu=cpu).kernels == ["Attention"]
 
 
+def test_causal_attention_averages_in_rows_that_see_only_padding():
+    op, x = torch.ops.aten.scaled_dot_product_attention.default, randn(2, 2, 70, 8)
+    mask = torch.where(torch.arange(70) < 40, torch.finfo(torch.float32).min, 0).expand(2, 1, 1, 70)
+    result = lowered(lambda x, mask: [x.tracer.apply(op, [x, x, x, mask], {"is_causal": True})], x, mask, kernels=AVX2)
+    expect(result.results, [op(x, x, x, mask + torch.full((70, 70), -math.inf).triu(1))])
+
+
 NORMS = {
     "layer": lambda x, w: F.layer_norm(x + 100, w.shape, w, w),
     "rms": lambda x, w: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w,

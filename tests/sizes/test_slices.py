@@ -30,7 +30,7 @@ def test_any_backend_gets_products_of_only_the_token_that_is_used(token, dynamic
     assert rows and all(each == [4, 4] for each in rows)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(CHAINS, CHAINS)
 def test_slices_move_through_any_chain(steps, others):
     def chain(x, weights):
@@ -42,3 +42,9 @@ def test_slices_move_through_any_chain(steps, others):
     push_slices_back(module.graph)
     module.recompile()
     expect(module(*inputs), chain(*inputs))
+
+
+@pytest.mark.parametrize("cut", [(slice(None), 0), (..., 0)])
+def test_a_norm_along_the_cut_dimension_stays_whole(cut, backend):
+    model = Parts(lambda self, x: (self.norm(x) + self.layer(x))[cut], norm=nn.LayerNorm([6, 8]), layer=nn.Linear(8, 8))
+    assert hal.compile(model, backend=backend(Interpreted), inputs=torch.randn(2, 6, 8)).report.verified

@@ -22,7 +22,11 @@ def is_supported(node: torch.fx.Node) -> bool:
     name = getattr(node.target, "__name__", "").partition(".")[0]
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     known = name in _NAMES.split() and getattr(node.target, "namespace", "aten") == "aten"
-    typed = all(value.dtype in _DTYPES for value in values if isinstance(value, torch.Tensor))
+    reads_int8 = name in ("_assert_tensor_metadata", "index", "index_select") or (
+        name == "_to_copy" and node.meta["val"].dtype == torch.float32
+    )
+    dtypes = _DTYPES | {torch.int8} if reads_int8 else _DTYPES
+    typed = all(value.dtype in dtypes for value in values if isinstance(value, torch.Tensor))
     return (known or name in _ON_SIZES.split()) and typed and "rounding_mode" not in node.kwargs
 
 

@@ -62,6 +62,12 @@ def test_weights_past_two_gigabytes():
     assert_close(hal.compile(model.eval(), backend="ort", inputs=ids, verify=False, cache=False)(ids), model(ids))
 
 
+def test_int8_weights():
+    model = torch.nn.Sequential(torch.nn.Embedding(20, 16), torch.nn.Linear(16, 8)).eval()
+    fast = hal.compile(model, backend="ort", inputs=torch.tensor([[1, 19]]), quantize="int8", cache=False)
+    assert fast.report.verified and 0 < fast.report.quantization_error < 0.02
+
+
 def test_auto_considers_it():
     fast = hal.compile(torch.nn.ReLU().eval(), backend="auto", inputs="float32[2]", cache=False)
     assert next(candidate for candidate in fast.report.candidates if candidate.backend == "ort").seconds

@@ -52,7 +52,8 @@ def attention_kernel(spec: Attention, cpu: Cpu, buffers: Sequence[Pointer], task
             sums.at(row, column).store(term(0.0).spread(lanes))
 
     start, end = _span_shown(spec.mask, buffers, layer, top, height, lanes) if spec.mask else (0, keys)
-    end = least(end, top + height) if spec.is_causal else end
+    if spec.is_causal:  # A row may then see only keys that hold the lowest float.
+        start, end = 0, least(end, top + height)
     for first in loop(start, end, width):
         count = least(end - first, width)
         by_keys = Multiplier(query, Panels(cpu, Floats(), key.transposed(), depth), scores)

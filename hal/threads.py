@@ -1,0 +1,48 @@
+"""How many CPU threads a call has. PyTorch keeps that number for each of the program's threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from typing import Any, Callable, TypeVar
+
+import torch
+
+from hal.torch_internals import NATIVE_LIBRARY
+
+T = TypeVar("T")
+
+_seen = threading.local()
+_latest = 0
+
+
+def followed_threads() -> int:
+    """PyTorch's number, as it was last set. Callers whose own differ must not each rebuild a model that they share."""
+    global _latest
+    count = torch.get_num_threads()
+    if count != getattr(_seen, "count", None):
+        _latest = _seen.count = count
+    return _latest
+
+
+def on_threads(count: int | None, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call it with so many of PyTorch's. Unlike `torch.set_num_threads`, this leaves other threads alone."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        return function(*args, **kwargs)
+    set_openmp, set_mkl = _setters()
+    set_openmp(count)
+    in_mkl = set_mkl(count)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        set_openmp(before)
+        set_mkl(in_mkl)
+
+
+@functools.lru_cache(maxsize=None)
+def _setters() -> list[Any]:
+    """Not every build of torch has both libraries."""
+    library = ctypes.PyDLL(NATIVE_LIBRARY)
+    return [getattr(library, name, lambda count: 0) for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")]
