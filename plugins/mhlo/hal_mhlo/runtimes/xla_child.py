@@ -82,12 +82,14 @@ def open_device(name: str, threads: int = 0) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def register_kernels() -> None:
-    """Give XLA the handler that calls them."""
-    from jax import ffi
+    """Give XLA the handler that calls them. `jax.ffi` does the same, but takes a second and more to import."""
+    from jaxlib import xla_client
 
     from hal_mhlo.kernels import llvm, specs
 
-    ffi.register_ffi_target(specs.HANDLER, ffi.pycapsule(ctypes.CFUNCTYPE(None)(llvm.handler())), platform="cpu")
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    capsule = signature(("PyCapsule_New", ctypes.pythonapi))(llvm.handler(), None, None)
+    xla_client.register_custom_call_target(specs.HANDLER, capsule, "cpu", api_version=1)
 
 
 def compile_options(device: Any) -> Any:
