@@ -80,10 +80,12 @@ class _Flow:
         order = self._order()
         kinds = [(node.target, node.meta["tensor_meta"].shape) for node in order]
         counts = Counter(kinds)
-        common = Counter(count for count in counts.values() if count >= _FEWEST_REPEATS).most_common(1)
+        common = Counter(count for count in counts.values() if count >= _FEWEST_REPEATS).most_common()
         if not common:
             return []
-        anchor = next(kind for kind in kinds if counts[kind] == common[0][0])
+        # More kinds may come twice in a layer than once.
+        layers = min(count for count, often in common if common[0][0] % count == 0 and 2 * often >= common[0][1])
+        anchor = next(kind for kind in kinds if counts[kind] == layers)
         starts = [index for index, kind in enumerate(kinds) if kind == anchor]
         first, last = starts[len(starts) // 2 : len(starts) // 2 + 2]
         period, later = order[first:last], len(starts) - 2
