@@ -12,12 +12,14 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from hal_mhlo.kernels.language import CACHE_LINE, Index, Term, Variable, chunks, least, loop, term, when, where
 from hal_mhlo.kernels.matrices import Block, Matrix
-from hal_mhlo.kernels.panels import Panels
+from hal_mhlo.kernels.panels import Fetch, Panels
 
 FEW_ROWS = 4
 """Up to so many, memory sets the pace, and the right operand is read as it lies."""
 _STREAMS = 4
 """Reading from several places at once gets a quarter more from memory than one stream does."""
+_UNROLLED = 48
+"""The multiplications of vectors in one turn of a tile's loop."""
 
 
 class Multiplier(NamedTuple):
@@ -47,12 +49,12 @@ class Multiplier(NamedTuple):
                 below = where(ends, where(is_deep, start + step, 0), start)
                 beside = block.first + where(ends & is_deep, 0, column + right.width)
                 for tile, tiles, row, height in _tiles(block.height, right.cpu.height):
-                    right.prefetch(below, beside, tile, tiles)
+                    fetch = right.fetch(below, beside, tile, tiles)
                     with when(~is_deep):
                         for matrix in self.needed_later:
                             _prefetch(matrix, block.top + row, height, block.first + column, right.width)
                     with when(self._is_wanted(block.top + row, height)):
-                        totals = self._tile(block.top + row, height, panel, start, count)
+                        totals = self._tile(block.top + row, height, panel, start, count, fetch)
                         self._keep(totals, row, column, (term(start) > 0) | adds)
 
     def _is_wanted(self, top: Index, height: int) -> Term | bool:
@@ -61,20 +63,25 @@ class Multiplier(NamedTuple):
             operator.or_, (mask.at(top + row).load() for row in range(height))
         ).differs(0)
 
-    def _tile(self, top: Index, height: int, panel: Matrix, start: Index, count: Index) -> list[list[Term]]:
-        lanes, arithmetic, run = self.right.cpu.lanes, self.right.arithmetic, self.left.columns[-1]
+    def _tile(
+        self, top: Index, height: int, panel: Matrix, start: Index, count: Index, fetch: Fetch
+    ) -> list[list[Term]]:
+        cpu, arithmetic, *_ = self.right
+        lanes, run = cpu.lanes, self.left.columns[-1]
         zeros, columns = term(0, arithmetic.word).spread(lanes), range(0, self.right.width, lanes)
         sums = [[Variable(zeros) for _ in columns] for _ in range(height)]
         # A convolution's depth is several runs, one for each row of its taps.
         runs, length = (loop(0, count, run.size), run.size) if len(self.left.columns) > 1 else ([0], count)
         for done in runs:
             rows = [self.left.at(top + row, start + done) for row in range(height)]
-            for k in loop(0, length):
-                weights = [panel.at(done + k, column).load(lanes) for column in columns]
-                for row, own in zip(rows, sums):
-                    value = row[k * run.stride].spread(lanes)
-                    for total, weight in zip(own, weights):
-                        total.set(arithmetic.add_product(total.get(), value, weight))
+            for first, steps in _turns(length, _UNROLLED // (cpu.height * cpu.vectors)):
+                fetch.advance(done + first, steps)
+                for k in (first + step for step in range(steps)):
+                    weights = [panel.at(done + k, column).load(lanes) for column in columns]
+                    for row, own in zip(rows, sums):
+                        value = row[k * run.stride].spread(lanes)
+                        for total, weight in zip(own, weights):
+                            total.set(arithmetic.add_product(total.get(), value, weight))
         return [[arithmetic.total(v.get(), self.left, top + row, start) for v in own] for row, own in enumerate(sums)]
 
     def _keep(self, totals: list[list[Term]], top: Index, first: Index, adds: Term) -> None:
@@ -135,6 +142,15 @@ def _tiles(rows: int, most: int) -> Iterator[tuple[Index, int, Index, int]]:
         yield tile, tiles, tile * (height + 1), height + 1
     for tile in loop(tall, tiles):
         yield tile, tiles, tile * height + tall, height
+
+
+def _turns(size: Index, steps: int) -> Iterator[tuple[Index, int]]:
+    """An unrolled loop: the start of each turn, and how many steps it takes."""
+    whole = size // steps * steps
+    for start in loop(0, whole, steps):
+        yield start, steps
+    for start in loop(whole, size):
+        yield start, 1
 
 
 def _parts(size: Index, step: int) -> Iterator[tuple[Any, Any]]:

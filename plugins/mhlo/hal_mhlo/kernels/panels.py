@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 from hal_mhlo.kernels.arithmetic import Floats
-from hal_mhlo.kernels.language import CACHE_LINE, FLOAT, Index, Pointer, Term, chunks, least, loop, scratch, term
-from hal_mhlo.kernels.matrices import Block, Matrix
-from hal_mhlo.kernels.specs import Cpu
+from hal_mhlo.kernels.language import CACHE_LINE, FLOAT, Index, Pointer, Term, chunks, least, loop, scratch
+from hal_mhlo.kernels.matrices import Block, Matrix, offset
+from hal_mhlo.kernels.specs import Axis, Cpu
+
+
+class Fetch(NamedTuple):
+    """Brings a panel into the cache, `pace` elements with each step of a tile. In one burst, the core would stall."""
+
+    corner: Pointer
+    axes: Sequence[Axis]
+    first: Index
+    pace: int
+
+    def advance(self, step: Index, count: int) -> None:
+        """For `count` steps, from this one."""
+        for element in range(0, count * self.pace, CACHE_LINE // self.corner.size):
+            (self.corner + offset(self.axes, self.first + step * self.pace + element)).prefetch()
 
 
 class Panels(NamedTuple):
@@ -49,23 +63,19 @@ class Panels(NamedTuple):
                 panel.at(k, column).store(self.arithmetic.words(matrix.at(start + k, first + column), lanes, rest))
         return panel
 
-    def prefetch(self, start: Index, first: Index, tile: Index, tiles: int) -> None:
+    def fetch(self, start: Index, first: Index, tile: Index, tiles: int) -> Fetch:
         """One tile's share of a panel. With only one there is no work to hide the wait behind."""
-        if tiles == 1:
-            return
         matrix, per_word = self.matrix, self.arithmetic.per_word
-        depth, line = self.step * per_word, CACHE_LINE // matrix.first.size
+        depth = self.step * per_word
         if self.packed:
-            corner, strips, length, pitch = self._packed_at(start, first), 1, depth * self.width, 0
+            corner, axes = self._packed_at(start, first), [Axis(depth * self.width, 1)]
         elif self.is_transposed:
-            corner, strips, length = matrix.at(start * per_word, first), self.width, depth
-            pitch = matrix.columns[0].stride
+            corner = matrix.at(start * per_word, first)
+            axes = [Axis(self.width, matrix.columns[0].stride), Axis(depth, 1)]
         else:
-            corner, strips, length, pitch = matrix.at(start, first), depth, self.width, matrix.rows[0].stride
-        lines = -(-length // line)
-        share = -(-strips * lines // tiles)
-        for number in map(term, loop(tile * share, tile * share + share)):
-            (corner + (number * line if strips == 1 else number // lines * pitch + number % lines * line)).prefetch()
+            corner, axes = matrix.at(start, first), [Axis(depth, matrix.rows[0].stride), Axis(self.width, 1)]
+        pace = -(-self.width * per_word // tiles) if tiles > 1 else 0
+        return Fetch(corner, axes, tile * self.step * pace, pace)
 
     def _packed_at(self, start: Index, first: Index) -> Pointer:
         return self.matrix.first + first * self.matrix.rows[0].size + start * self.width
