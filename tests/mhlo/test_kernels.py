@@ -20,7 +20,7 @@ from support.chains import CHAINS, values_along
 from support.kernels import run_kernel
 from support.lowering import lowered, randn
 
-CPUS = st.sampled_from([AVX2, AVX512, NEON, PLAIN])
+CPUS = st.sampled_from([AVX2, AVX512, AVX512._replace(streams=1), NEON, PLAIN])
 few = settings(max_examples=25)
 
 

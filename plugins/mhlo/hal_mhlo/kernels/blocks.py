@@ -16,8 +16,8 @@ from hal_mhlo.kernels.panels import Fetch, Panels
 
 FEW_ROWS = 4
 """Up to so many, memory sets the pace, and the right operand is read as it lies."""
-_STREAMS = 4
-"""Reading from several places at once gets a quarter more from memory than one stream does."""
+_AHEAD = 4096
+"""Bytes by which a lone stream is fetched early. The CPU's own prefetcher stops at the end of a page."""
 _UNROLLED = 48
 """The multiplications of vectors in one turn of a tile's loop."""
 
@@ -101,7 +101,7 @@ class Multiplier(NamedTuple):
     def _by_columns(self, block: Block, depth: int, adds: bool) -> None:
         """Each column is contiguous, so it is multiplied by each row as it streams past."""
         cpu, arithmetic, right, *_ = self.right
-        per_word, rows, count = arithmetic.per_word, range(block.height), _STREAMS if block.height < 3 else 2
+        per_word, rows, count = arithmetic.per_word, range(block.height), min(cpu.streams, 4 if block.height < 3 else 2)
         span, apart = cpu.lanes * per_word, (block.width + count - 1) // count
         for first in loop(0, apart):
             columns = [first + stream * apart for stream in range(count)]
@@ -112,6 +112,8 @@ class Multiplier(NamedTuple):
                 for k, rest in chunks(length, span, is_even=depth % span == 0):
                     places = (self.left.at(block.top + row, (start + k) // per_word) for row in rows)
                     values = [place.load(cpu.lanes, rest if per_word == 1 else None) for place in places]
+                    if cpu.streams == 1:
+                        (sources[0] + start + k + _AHEAD // right.first.size).prefetch(keep=False)
                     for source, own in zip(sources, sums):
                         weights = arithmetic.words(source + start + k, cpu.lanes, rest)
                         for total, value in zip(own, values):

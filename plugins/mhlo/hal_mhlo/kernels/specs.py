@@ -24,6 +24,8 @@ class Cpu(NamedTuple):
     """Whether one instruction multiplies 16-bit integers and adds them in pairs: twice the work of one on floats."""
     multiplies_bfloat16: bool = False
     """Whether it has instructions for that, which XLA uses and hal's kernels do not."""
+    streams: int = 4
+    """From how many places at once a core gets the most from memory. A Zen 3 gains a quarter by four; a Zen 5 loses."""
 
     def panel_width(self, columns: int) -> int:
         """The columns of a tile, in a product that has so many."""
@@ -40,7 +42,8 @@ def host_cpu() -> Cpu:
 
     features = binding.get_host_cpu_features()
     if features.get("avx512bw"):
-        return AVX512._replace(multiplies_bfloat16=bool(features.get("avx512bf16")))
+        is_amd = features.get("sse4a")
+        return AVX512._replace(multiplies_bfloat16=bool(features.get("avx512bf16")), streams=1 if is_amd else 4)
     if features.get("avx2") and features.get("fma"):
         return AVX2
     return NEON if binding.get_process_triple().startswith(("aarch64", "arm64")) else PLAIN
