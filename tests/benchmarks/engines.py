@@ -13,9 +13,6 @@ import torch
 from torch import nn
 
 import hal
-from hal.huggingface.inputs import specs_from_config
-from hal.huggingface.loading import load_pretrained
-from hal.model.examples import example_arguments
 
 _HUB = runpy.run_path(str(Path(__file__).parents[1] / "support" / "hub.py"))
 MODELS, MLP = _HUB["TEXT_MODELS"] + _HUB["IMAGE_MODELS"], "mlp"
@@ -38,6 +35,11 @@ def load(name, batch):
     if name == MLP:
         layers = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)]
         return nn.Sequential(*layers).eval(), (torch.randn(batch, 64),)
+    # Not above: call_path.py runs the MLP on releases that lack these.
+    from hal.huggingface.inputs import specs_from_config
+    from hal.huggingface.loading import load_pretrained
+    from hal.model.examples import example_arguments
+
     model = load_pretrained(name, trust=False)
     specs = specs_from_config(model)
     model.config.use_cache = False
