@@ -113,7 +113,7 @@ class Multiplier(NamedTuple):
                     places = (self.left.at(block.top + row, (start + k) // per_word) for row in rows)
                     values = [place.load(cpu.lanes, rest if per_word == 1 else None) for place in places]
                     if cpu.streams == 1:
-                        (sources[0] + start + k + _AHEAD // right.first.size).prefetch(keep=False)
+                        (sources[0] + start + k + _AHEAD // right.first.size).prefetch()
                     for source, own in zip(sources, sums):
                         weights = arithmetic.words(source + start + k, cpu.lanes, rest)
                         for total, value in zip(own, values):

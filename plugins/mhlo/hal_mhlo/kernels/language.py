@@ -213,9 +213,9 @@ class Pointer:
         else:
             call("llvm.masked.store", NOTHING, value, self.untyped, term(1, INT32), lanes_below(count, value.lanes))
 
-    def prefetch(self, keep: bool = True) -> None:
-        """Begin to fetch its line: to `keep` in the second level of the cache, or for one use. Any address will do."""
-        call("llvm.prefetch", NOTHING, self.untyped, *(term(setting, INT32) for setting in (0, 2 * keep, 1)))
+    def prefetch(self) -> None:
+        """Begin to bring its line into the second level of the cache. Any address will do."""
+        call("llvm.prefetch", NOTHING, self.untyped, *(term(setting, INT32) for setting in (0, 2, 1)))
 
     def _to(self, kind: Any) -> Any:
         return builder().bitcast(self.address.value, kind.as_pointer())

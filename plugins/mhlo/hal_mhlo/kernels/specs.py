@@ -25,7 +25,7 @@ class Cpu(NamedTuple):
     multiplies_bfloat16: bool = False
     """Whether it has instructions for that, which XLA uses and hal's kernels do not."""
     streams: int = 4
-    """From how many places at once a core gets the most from memory. A Zen 3 gains a quarter by four; a Zen 5 loses."""
+    """From how many places at once a core gets the most from memory. A Zen 3 gains a quarter by four; Zen 4 loses."""
 
     def panel_width(self, columns: int) -> int:
         """The columns of a tile, in a product that has so many."""
