@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 
-import iree.runtime as rt
 import numpy
 import pytest
 import torch
@@ -27,9 +26,10 @@ def arm(monkeypatch, tmp_path):
     tool, runs = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", os.environ["HAL_ARM_RUNNER"]], []
     cpuinfo = [*tool[:-1], os.path.join(os.path.dirname(tool[-1]), "iree-cpuinfo")]
 
-    def run(self, buffers):
-        (code,) = self.code.parts
+    def load(device, code):
         (tmp_path / "code.vmfb").write_bytes(code)
+
+    def run(self, buffers):
         command = [*tool, "--module=code.vmfb", "--function=main", "--device=local-task"]
         for number, buffer in enumerate(buffers):
             numpy.save(tmp_path / f"in{number}.npy", buffer.owner.detach().numpy())
@@ -42,7 +42,7 @@ def arm(monkeypatch, tmp_path):
     def arrive(path):
         monkeypatch.setattr(platform, "machine", lambda: "aarch64")
         monkeypatch.setattr(shipping, "_cpuinfo", lambda timeout: subprocess.check_output(cpuinfo, text=True))
-        monkeypatch.setattr(iree, "_loaded", lambda device, code: rt.VmModule.copy_buffer(iree._instance(), code))
+        monkeypatch.setattr(iree, "_loaded", load)
         monkeypatch.setattr(iree.IreeRuntime, "_invoke", run)
         return hal.load(path), runs
 

@@ -12,11 +12,12 @@ from torch.testing import assert_close
 
 from hal.conformance.case import expect
 from hal_mhlo.fusing import attention, images, products, rows
-from hal_mhlo.kernels import llvm, team
+from hal_mhlo.kernels import formulas, llvm, specs, team
 from hal_mhlo.kernels.formulas import row_mask
 from hal_mhlo.kernels.specs import AVX2, AVX512, NEON, PLAIN, UNCHANGED, Axis, Rows, Step, View
 from hal_mhlo.targets import convolving
 from support.chains import CHAINS, values_along
+from support.commands import run_python
 from support.kernels import run_kernel
 from support.lowering import lowered, randn
 
@@ -251,3 +252,11 @@ def test_each_kind_of_cpu_gets_its_own_instructions(cpu, triple, name, instructi
     module = llvm.kernel_module([(spec, 3) for spec in result.specs], cpu)
     assert all(each.encode() in llvm.machine_code(module, Listing()) for each in instructions)
     assert b"sched_yield" in llvm.machine_code(team.team_module(), machine)
+
+
+def test_kernels_have_the_operators_that_lowering_puts_in_formulas():
+    assert (formulas.OPERATORS.keys(), formulas.REDUCTIONS.keys()) == (specs.POINTWISE, specs.REDUCING)
+
+
+def test_lowering_and_loading_import_no_llvmlite():
+    assert run_python("import sys, hal_mhlo.compiling; print('llvmlite' in sys.modules)").out == "False\n"

@@ -82,7 +82,7 @@ def load_request(request: Request, files: Mapping[str, bytes]) -> Executable:
         with stage("xla"), Workspace(request.timeout) as workspace:
             code = code._replace(parts=compile_texts(workspace, code.parts, machine.name).parts)
     if interface.draws is None:
-        interface.draws = lower_request(request)[1].draws
+        interface.draws = lower_request(request, prepare=False)[1].draws
     return _start(request, interface, code)
 
 

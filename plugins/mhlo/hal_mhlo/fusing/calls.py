@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from hal_mhlo.fusing.layouts import Layout, beneath
-from hal_mhlo.kernels.formulas import OPERATORS
-from hal_mhlo.kernels.specs import Spec, Step, View
-from hal_mhlo.kernels.team import MOST_BUFFERS
+from hal_mhlo.kernels.specs import MOST_BUFFERS, POINTWISE, Spec, Step, View
 from hal_mhlo.lowering.primitives import kernel
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
 from hal_mhlo.passes.rewriting import is_pointwise
@@ -69,7 +67,7 @@ def has_plain_rows(view: View) -> bool:
 def operator_of(node: Any) -> str | None:
     """Its name in a formula, if it can be in one."""
     name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
-    if name not in OPERATORS or node.kwargs or not all(isinstance(each, fx.Node) for each in node.args):
+    if name not in POINTWISE or node.kwargs or not all(isinstance(each, fx.Node) for each in node.args):
         return None
     numbers = node.args[name == "where" :]
     return name if is_pointwise(node) and all(map(is_float32, numbers)) else None

@@ -10,8 +10,7 @@ from torch import Tensor, fx
 
 from hal_mhlo.fusing.calls import KernelCall, is_float32
 from hal_mhlo.fusing.layouts import Layout
-from hal_mhlo.kernels.blocks import FEW_ROWS
-from hal_mhlo.kernels.specs import Axis, Cpu, Product, Rounding, View, rounded_words
+from hal_mhlo.kernels.specs import FEW_ROWS, Axis, Cpu, Product, Rounding, View, rounded_words
 from hal_mhlo.lowering.preparing import is_fixed, prepared
 from hal_mhlo.lowering.primitives import pad, permute, reshape
 from hal_mhlo.lowering.tracing import Target, Tracer, Value, aten, is_fixed_node

@@ -8,8 +8,7 @@ from typing import Any, Mapping, Sequence
 from torch import Tensor, fx
 
 from hal_mhlo.fusing.calls import MOST_NODES, KernelCall, is_float32, operator_of
-from hal_mhlo.kernels.formulas import REDUCTIONS
-from hal_mhlo.kernels.specs import Rows
+from hal_mhlo.kernels.specs import REDUCING, Rows
 from hal_mhlo.lowering.control import regions_around
 from hal_mhlo.lowering.primitives import expand, reshape
 from hal_mhlo.lowering.tracing import Tracer, Value, aten, is_fixed_node
@@ -40,7 +39,7 @@ def fuse_rows(results: Sequence[Value]) -> list[Value]:
             if users[node].issubset(group) and regions[node] == regions[last] and _keeps_rows(node, shape):
                 group.append(node)
                 waiting.update(node.all_input_nodes)
-        if any(_name(node) in REDUCTIONS for node in group):
+        if any(_name(node) in REDUCING for node in group):
             groups[last] = group[::-1]
             taken.update(group)
     arguments = {}
@@ -61,7 +60,7 @@ def _keeps_rows(node: Any, shape: Sequence[int]) -> bool:
         return math.prod(own) == rows or own[-1] == source[-1] == shape[-1]
     if node.target is aten.broadcast_to.default:
         return source == [*own[:-1], 1] and math.prod(source) == rows and own[-1] == shape[-1]
-    if _name(node) in REDUCTIONS:
+    if _name(node) in REDUCING:
         is_of_rows = math.prod(own) == rows and source[-1] == shape[-1]
         return is_of_rows and is_float32(node) and node.args[1] == [len(source) - 1]
     return operator_of(node) is not None

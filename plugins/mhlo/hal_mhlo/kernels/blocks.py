@@ -13,9 +13,8 @@ from typing import Any, Iterator, NamedTuple, Sequence
 from hal_mhlo.kernels.language import CACHE_LINE, Index, Term, Variable, chunks, least, loop, term, when, where
 from hal_mhlo.kernels.matrices import Block, Matrix
 from hal_mhlo.kernels.panels import Fetch, Panels
+from hal_mhlo.kernels.specs import FEW_ROWS
 
-FEW_ROWS = 4
-"""Up to so many, memory sets the pace, and the right operand is read as it lies."""
 _AHEAD = 4096
 """Bytes by which a lone stream is fetched early. The CPU's own prefetcher stops at the end of a page."""
 _UNROLLED = 48

@@ -46,7 +46,6 @@ OPERATORS: dict[str, Callable[..., Term]] = {
     "sqrt": lambda x: intrinsic("sqrt", x),
     "rsqrt": lambda x: 1.0 / intrinsic("sqrt", x),
 }
-"""By ATen's names."""
 REDUCTIONS: dict[str, tuple[Callable[[Term, Term], Term], float]] = {
     "sum": (operator.add, 0.0),
     "amax": (_maximum, -math.inf),

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Sequence
 
 from hal_mhlo.kernels.arithmetic import Floats, Pairs
-from hal_mhlo.kernels.blocks import FEW_ROWS, Multiplier
+from hal_mhlo.kernels.blocks import Multiplier
 from hal_mhlo.kernels.formulas import Row, row_mask
 from hal_mhlo.kernels.language import FLOAT, Pointer, Term, least, loop, scratch
 from hal_mhlo.kernels.matrices import Block, Matrix, evenly
 from hal_mhlo.kernels.panels import Panels
-from hal_mhlo.kernels.specs import SCALED_TOGETHER, Cpu, Product
+from hal_mhlo.kernels.specs import FEW_ROWS, SCALED_TOGETHER, Cpu, Product
 
 _ROWS, _DEPTH, _COLUMNS = 200, 384, 64
 """About the most in a block."""

@@ -1,4 +1,7 @@
-"""What a kernel is to compute, as plain data. Its buffers are its operands, and then its one result."""
+"""What a kernel is to compute, as plain data. Its buffers are its operands, and then its one result.
+
+Lowering imports only this of the package, so that programs without kernels need no llvmlite.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,13 @@ from typing import Any, NamedTuple, Sequence, Union
 
 HANDLER = "hal_kernel"
 """What a program calls to run any kernel."""
+MOST_BUFFERS = 128
+FEW_ROWS = 4
+"""Up to so many in a product, memory sets the pace, and the right operand is read as it lies."""
+POINTWISE = {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "rsqrt", "exp", "sigmoid", "tanh", "erf"}
+POINTWISE |= {"lt", "le", "gt", "ge", "eq", "ne", "maximum", "minimum", "where"}
+REDUCING = {"sum", "amax"}
+"""The operators of formulas, by ATen's names."""
 SCALED_TOGETHER = 512
 """So many rounded numbers share a scale. The sum of their products with int8 cannot overflow 32 bits."""
 TILE, SPAN = 4, 6

@@ -32,11 +32,10 @@ from hal_mhlo.kernels.language import (
     term,
     when,
 )
-from hal_mhlo.kernels.specs import HANDLER
+from hal_mhlo.kernels.specs import HANDLER, MOST_BUFFERS
 
 KERNEL = ir.FunctionType(NOTHING, [ADDRESS, INDEX])
 """It takes the addresses of its buffers, and the number of a task."""
-MOST_BUFFERS = 128
 
 # Places in the structures of xla/ffi/api/c_api.h at version 0.3, in words of 64 bits.
 _VERSION = 0 | 3 << 32
