@@ -101,5 +101,22 @@ def interruptible() -> Iterator[None]:
             raise raised[0] from None
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for the end of the block."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    waiting: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: waiting.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in waiting[:1]:
+            handler(*arguments)
+
+
 def _imports_running() -> int:
     return sum(frame.f_code.co_name == "_find_and_load" for frame, _ in traceback.walk_stack(None))

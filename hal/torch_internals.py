@@ -19,8 +19,11 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled, _set_grad_enabled
 from torch._ops import OpOverload
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from hal.errors import UnavailableError
 
 __all__ = ["OpOverload", "tree_flatten", "tree_map", "tree_unflatten"]
 
@@ -102,6 +105,17 @@ def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterat
         yield parameter.name, value, parameter.alias_info is not None and parameter.alias_info.is_write
 
 
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Each parameter's value in this call of an operator, which may be its default."""
+    parameters = op._schema.arguments
+    return {**{p.name: p.default_value for p in parameters}, **dict(zip((p.name for p in parameters), args)), **kwargs}
+
+
+def operator_named(name: str) -> Any:
+    """One of ATen's, whose name may be private."""
+    return getattr(torch.ops.aten, name).default
+
+
 def schema_of(op: Any) -> str:
     """An operator's parameters and results, as `torch.library` writes them after its name."""
     return "(" + str(op._schema).partition("(")[2]
@@ -143,10 +157,24 @@ def is_from_dynamo(error: Exception) -> bool:
     return type(error).__module__.startswith("torch._dynamo")
 
 
-def has_training_hooks(optimizer: Any, parameters: Sequence[Tensor]) -> bool:
-    """Whether the optimizer has a step hook, or a parameter a gradient hook."""
-    hooks = [getattr(p, name, None) for p in parameters for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
-    return any([*hooks, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks])
+def require_graphs(instead: str) -> None:
+    """Raise if this torch is too old to trace with."""
+    if torch.__version__ < OLDEST_FOR_GRAPHS:
+        raise UnavailableError(
+            f"graph capture needs torch {OLDEST_FOR_GRAPHS} or later, not {torch.__version__}",
+            code="sdk-version",
+            help=f"upgrade torch, or {instead}",
+        )
+
+
+def move_with(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What `to`, `cuda` and the like do."""
+    module._apply(convert)  # type: ignore[no-untyped-call]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether autograd calls anything around this module's part of the backward."""
+    return bool(module._backward_pre_hooks or module._backward_hooks)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -297,6 +325,82 @@ def operator_database() -> Any:
     from torch.testing._internal.common_methods_invocations import op_db
 
     return op_db
+
+
+def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: Any) -> tuple[Any, int]:
+    """AOT autograd's graph, from primals and cotangents to results and gradients; and how many writes come first."""
+    from torch._export.utils import _compiling_state_context
+    from torch._functorch.aot_autograd import _aot_export_function
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = fake_tensors()[1](shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    fakes = tuple(mode.from_tensor(tensor, static_shapes=True) for tensor in primals)
+    with _compiling_state_context(), torch.fx.traceback.preserve_node_meta(), torch.enable_grad():
+        module, facts, *_ = _aot_export_function(function, fakes, decompositions=table, trace_joint=True)
+    return module, len(facts.mutated_inp_runtime_indices)
+
+
+def is_backward(node: Any) -> bool:
+    """Whether autograd made this node of a joint graph."""
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
+def backward_decompositions() -> dict[Any, Any]:
+    """All of PyTorch's own for backward operators."""
+    from torch._decomp import decomposition_table
+
+    return {op: rule for op, rule in decomposition_table.items() if "backward" in str(op) and not is_mutable(op)}
+
+
+def is_mutable(op: Any) -> bool:
+    """Whether the operator writes to an argument."""
+    return bool(op._schema.is_mutable)
+
+
+def without_libraries() -> ContextManager[None]:
+    """Has layers decompose into ATen, and not into calls of cuDNN or oneDNN."""
+    from torch.export._trace import _ignore_backend_decomps
+
+    return _ignore_backend_decomps()  # type: ignore[no-untyped-call]
+
+
+def checkpoint_stand_ins() -> Iterator[tuple[Any, str, Any]]:
+    """Patches under which activation checkpointing is a plain call."""
+    from torch.utils import checkpoint
+
+    yield checkpoint.CheckpointFunction, "apply", lambda function, keeps_seed, *args: function(*args)
+    yield checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: iter([None])
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Whether autograd calls anything with its gradient."""
+    return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """The optimizer's own hooks around a step."""
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+
+
+def global_step_hooks() -> list[Any]:
+    """Those around every optimizer's."""
+    return [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+
+
+def has_own_step(optimizer: Any) -> bool:
+    """Whether something other than a scheduler has replaced `step` on the instance."""
+    step = vars(optimizer).get("step")
+    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Tell its schedulers, which warn if they step first."""
+    optimizer._opt_called = True
+
+
+def is_inside_ddp() -> bool:
+    """Whether `DistributedDataParallel` is calling its module."""
+    return getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None) is not None
 
 
 class PrivateDynamo:

@@ -162,7 +162,7 @@ class Chooser:
 
 def check_auto(config: Config) -> None:
     """Raise for a config that cannot go with "auto", whose `options` are tables by backend."""
-    if config.training or config.optimizer is not None:
+    if config.training or config.gradients or config.optimizer is not None:
         raise ConfigError('backend="auto" cannot train', code="not-supported", help="name a backend", stage="config")
     if config.target is not None:
         message = 'backend="auto" times what runs here, so it cannot compile for a target'

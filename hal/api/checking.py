@@ -19,7 +19,6 @@ from hal.contract.records import Finding, Table
 from hal.errors import ConfigError, HalError, HalWarning, UnsupportedOperatorError
 from hal.model.examples import example_arguments
 from hal.model.isolation import isolated
-from hal.model.saved import read_source
 from hal.model.source import unreadable
 from hal.partial.copies import run_copies
 from hal.runtime import forks
@@ -95,7 +94,7 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
 def _check_selection(model: nn.Module, selection: Selection, report: CheckReport) -> None:
     forks.claim(selection.plugin.backend)
     config, refusal = selection.config, unreadable(model)
-    source = read_source(nn.Identity() if refusal else model, config)
+    source = selection.read(nn.Identity() if refusal else model)
     try:
         if not selection.problems:
             with isolated():

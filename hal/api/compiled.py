@@ -8,14 +8,14 @@ import os
 import pickle
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Union
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from hal.api.auto import AUTO, Chooser
+from hal.api.auto import AUTO, Chooser, check_auto
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
 from hal.api.generating import compile_generation, prepare_generation
@@ -23,6 +23,7 @@ from hal.api.loading import program_from
 from hal.api.methods import attribute_of
 from hal.api.precompiling import Largest, precompile
 from hal.api.saving import bundle_of, pickled_source, unsaveable
+from hal.api.training import Trainable
 from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
@@ -38,7 +39,10 @@ from hal.runtime.program import Program
 from hal.runtime.variants import Variants
 from hal.store import folder
 from hal.store.manifest import Bundle, Manifest
-from hal.torch_internals import GLOBAL_HOOKS, HOOK_TABLES, MODULE_TABLES, call_with_hooks
+from hal.torch_internals import GLOBAL_HOOKS, HOOK_TABLES, MODULE_TABLES, call_with_hooks, has_backward_hooks, move_with
+
+Router = Union[Whole, Fallback, Trainable]
+"""What takes a compiled model's calls."""
 
 
 def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CompiledModel:
@@ -48,9 +52,13 @@ def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Co
     Raises a `HalError` that says why, if the model cannot be compiled or gives other answers.
     """
     resolved = resolve_config(config, overrides)
-    if resolved.backend != AUTO:
-        select(resolved).checked()  # A mistake in the config is told before one in the model.
+    if resolved.backend == AUTO:  # A mistake in the config is told before one in the model.
+        check_auto(resolved)
+    else:
+        select(resolved).checked()
     model = source_model(model, resolved)
+    if resolved.training or resolved.gradients:
+        return _wrapped(Trainable(model, resolved))
     if may_run_in_parts(model, resolved):
         return _wrapped(Fallback(model, resolved, _wrapped))
     return _wrapped(compile_whole(model, resolved))
@@ -83,16 +91,16 @@ def source_model(model: nn.Module, config: Config) -> nn.Module:
 class CompiledModel(nn.Module):
     """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
 
-    def __init__(self, program: Whole | Fallback) -> None:
+    def __init__(self, program: Router) -> None:
         super().__init__()
-        self.training = isinstance(program, Program) and program.selection.config.training
+        self.training = False
         vars(self).update({name: vars(program.model)[name] for name in MODULE_TABLES})
         vars(self).update(_program=program, forward=_forward_of(program))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not inherited: while another thread traces a model, nn.Module.__call__ is the tracer's.
         own = vars(self)
-        if own[HOOK_TABLES[0]] or own[HOOK_TABLES[1]] or any(GLOBAL_HOOKS):
+        if own[HOOK_TABLES[0]] or own[HOOK_TABLES[1]] or any(GLOBAL_HOOKS) or has_backward_hooks(self):
             return call_with_hooks(self, *args, **kwargs)
         return own["forward"](*args, **kwargs)
 
@@ -105,6 +113,20 @@ class CompiledModel(nn.Module):
     def original(self) -> nn.Module:
         """The uncompiled model."""
         return self._own.model
+
+    @property
+    def training(self) -> bool:
+        """False, unless it was compiled with `gradients` or `training`."""
+        return bool(self._trainable and self._trainable.training)
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        vars(self)["training"] = mode
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """With `gradients` it passes for the model, whose class tells a trainer what the labels are and how to save."""
+        return type(self.original if self._trainable and self._trainable.config.gradients else self)
 
     def ir(self, stage: str) -> str:
         """The text, at `stage`, of the variant that was used last."""
@@ -155,7 +177,8 @@ class CompiledModel(nn.Module):
                 prepare_generation(self, processor)
             if isinstance(self._own, PartialProgram):
                 raise unsaveable(self.report)
-            bundle = self._decided().change(functools.partial(bundle_of, with_model=False, processor=processor))
+            program = self._trainable.for_saving() if self._trainable else self._decided()
+            bundle = program.change(functools.partial(bundle_of, with_model=False, processor=processor))
             folder.write(bundle, Path(path).expanduser())
         except HalError as error:
             error.backend, error.stage = error.backend or self.report.backend, error.stage or "save"
@@ -164,7 +187,12 @@ class CompiledModel(nn.Module):
     def close(self) -> None:
         """Release the device. Later calls raise."""
         program = vars(self)["_program"]
-        (program if isinstance(program, Fallback) else self._own).close()
+        (program if isinstance(program, (Fallback, Trainable)) else self._own).close()
+
+    def sync(self) -> None:
+        """With `sync_weights=False`: give the model's parameters the steps that were taken since the last time."""
+        if self._trainable:
+            self._trainable.sync_weights()
 
     def __enter__(self) -> CompiledModel:
         return self
@@ -183,15 +211,19 @@ class CompiledModel(nn.Module):
         return result
 
     def train(self, mode: bool = True) -> CompiledModel:
-        """The mode is fixed by the config, so this changes nothing, and warns if asked to."""
-        if mode != self.training:
-            purpose = "training" if self.training else "inference"
-            message = f"the model was compiled for {purpose}, and stays so"
-            help = f"compile it again with training={mode}"
+        """After `eval()`, a step evaluates. A model that was compiled for inference stays so, and warns."""
+        if self._trainable:
+            self._trainable.train(mode)
+        elif mode:
+            message = "the model was compiled for inference, and stays so"
+            help = "compile it again with gradients=True or training=True"
             warnings.warn(HalWarning(message, code="fixed-mode", help=help), stacklevel=2)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> CompiledModel:
+        if self._trainable and self._trainable.config.gradients:  # Its weights are arguments, wherever they lie.
+            move_with(self.original, fn)
+            return self
         kinds = {(tensor.dtype, tensor.device) for tensor in (*self.parameters(), *self.buffers())}
         for dtype, device in kinds or {(torch.get_default_dtype(), torch.device("cpu"))}:
             try:
@@ -213,12 +245,17 @@ class CompiledModel(nn.Module):
 
     @property
     def _own(self) -> Whole | PartialProgram:
-        given: Whole | Fallback = vars(self)["_program"]
-        program = given.current if isinstance(given, Fallback) else given
+        given: Router = vars(self)["_program"]
+        program = given.current if isinstance(given, (Fallback, Trainable)) else given
         return program.chosen or program if isinstance(program, Chooser) else program
 
+    @property
+    def _trainable(self) -> Trainable | None:
+        given = vars(self).get("_program")
+        return given if isinstance(given, Trainable) else None
+
     def _update(self, **how: bool) -> None:
-        if isinstance(program := vars(self)["_program"], Fallback):
+        if isinstance(program := vars(self)["_program"], (Fallback, Trainable)):
             program.update(**how)
         elif isinstance(self._own, Program):
             self._own.change(lambda variants: variants.update(**how))
@@ -246,6 +283,8 @@ class CompiledModel(nn.Module):
     def __deepcopy__(self, memo: Any) -> Any:
         if is_isolated():  # hal is copying a model that can reach this one, as through its hook's owner.
             return self
+        if self._trainable and not self._trainable.by_backend:
+            return compile(*copy.deepcopy(self._trainable.portable(), memo))
         if isinstance(self._own, PartialProgram):
             return compile(copy.deepcopy(self.original, memo), self._own.config)
         rebuild, arguments = self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -257,7 +296,10 @@ class CompiledModel(nn.Module):
             return compile, (self.original, self._own.config)
         if isinstance(self._own, PartialProgram):
             return _compiled_again, (pickled_source(self.original), self._own.config)
-        manifest, files, tensors = self._own.change(functools.partial(bundle_of, with_model=True))
+        if self._trainable and not self._trainable.by_backend:
+            return _trainable_again, (pickled_source(self._trainable.portable()),)
+        program = self._trainable.for_saving() if self._trainable else self._own
+        manifest, files, tensors = program.change(functools.partial(bundle_of, with_model=True))
         plain = isinstance(self.original, SavedModel) and self.original.artifact.plain
         # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
         return _unpickled, (manifest, files, safetensors.torch.save(tensors), self._own.selection.config.cache, plain)
@@ -278,13 +320,15 @@ def unknown_stage(stage: str, backend: str, stages: tuple[str, ...]) -> ConfigEr
     )
 
 
-def _wrapped(program: Whole | Fallback) -> CompiledModel:
+def _wrapped(program: Router) -> CompiledModel:
     return _named(type(program.model).__name__)(program)
 
 
 def _restored(program: Program) -> CompiledModel:
     """One that came with its Python code can still fall back."""
     model, config = program.model, program.selection.config
+    if config.training or config.gradients:
+        return _wrapped(Trainable(model, config, program if program.variants.table.source.training else None))
     return _wrapped(Fallback(model, config, _wrapped, program) if may_run_in_parts(model, config) else program)
 
 
@@ -309,7 +353,11 @@ def _compiled_again(model: bytes, config: Config) -> CompiledModel:
     return compile(pickle.loads(model), config)
 
 
-def _forward_of(program: Whole | Fallback) -> Callable[..., Any]:
+def _trainable_again(model_and_config: bytes) -> CompiledModel:
+    return compile(*pickle.loads(model_and_config))
+
+
+def _forward_of(program: Router) -> Callable[..., Any]:
     """A forward with the model's own signature, which libraries inspect to decide what to pass."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:

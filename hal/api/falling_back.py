@@ -17,7 +17,7 @@ from hal.config.schema import Config
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.model.examples import example_arguments
 from hal.model.isolation import alone, is_isolated
-from hal.model.saved import SavedModel, read_source
+from hal.model.saved import SavedModel
 from hal.model.source import unreadable
 from hal.partial.program import PartialProgram
 from hal.runtime.program import Program
@@ -30,14 +30,19 @@ def compile_whole(model: nn.Module, config: Config) -> Whole:
     """The model as one graph for each signature."""
     if config.backend == AUTO:
         return Chooser(model, config)
-    program = Program(select(config).checked(), read_source(model, config))
+    selection = select(config).checked()
+    program = Program(selection, selection.read(model))
     program.change(Variants.start)
     return program
 
 
 def may_run_in_parts(model: nn.Module, config: Config) -> bool:
     """Parts need the model's Python code, which no artifact for a target holds; and they are for inference."""
-    return config.fallback and not (config.training or config.target) and not isinstance(model, SavedModel)
+    return (
+        config.fallback
+        and not (config.training or config.gradients or config.target)
+        and not isinstance(model, SavedModel)
+    )
 
 
 def check_parts(config: Config, refusal: HalError) -> None:

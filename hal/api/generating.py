@@ -9,6 +9,7 @@ from torch import nn
 
 from hal.api.auto import Chooser
 from hal.api.falling_back import Fallback, Whole
+from hal.api.training import Trainable
 from hal.compiler.cross_compiling import graphs_in_pytorch
 from hal.compiler.refusals import as_refusal
 from hal.config.schema import Config
@@ -31,7 +32,10 @@ class GenerationEngine:
     """See `huggingface.generating.Engine`."""
 
     def __init__(
-        self, program: Whole | Fallback, forward: Callable[..., Any], unwatched: Callable[[], ContextManager[None]]
+        self,
+        program: Whole | Fallback | Trainable,
+        forward: Callable[..., Any],
+        unwatched: Callable[[], ContextManager[None]],
     ) -> None:
         self._given, self._forward, self._unwatched = program, forward, unwatched
 
@@ -73,6 +77,8 @@ class GenerationEngine:
 
     def _program(self, first_call: Callable[[], Mapping[str, Any]]) -> Program:
         """With "auto", the backends race on the first call."""
+        if isinstance(self._given, Trainable):
+            return self._given.inference()
         whole = self._given.whole() if isinstance(self._given, Fallback) else self._given
         return (whole.chosen or whole.choose((), first_call())) if isinstance(whole, Chooser) else whole
 

@@ -11,7 +11,7 @@ from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.model.isolation import isolated
-from hal.model.saved import SavedModel, read_source, requantizing_error
+from hal.model.saved import SavedModel, requantizing_error
 from hal.runtime.program import Program
 from hal.runtime.variants import Variants
 from hal.stages import stage, timed
@@ -55,9 +55,7 @@ def program_from(
     if selection.config.quantize != saved.quantize and isinstance(model, SavedModel):
         raise requantizing_error()
     with reading(name):
-        program = Program(
-            selection, read_source(model, selection.config, manifest.model.state, manifest.model.mutating)
-        )
+        program = Program(selection, selection.read(model, manifest.model.state, manifest.model.mutating))
 
     def start(variants: Variants) -> None:
         if moved:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any, Iterable, Iterator
 
 import cloudpickle
-from torch import nn
 
 from hal.compiler.arrival import NO_INPUT, make_check
 from hal.compiler.report import Report
@@ -43,7 +42,7 @@ from hal.verify.verifier import HIDDEN_STATE
 
 log = logging.getLogger("hal")
 
-_NOT_SAVED = {"inputs", "optimizer", "source", "debug", "cache", "threads"}
+_NOT_SAVED = {"inputs", "optimizer", "source", "debug", "cache", "threads", "sync_weights"}
 _REPORTED = (
     *("route", "inputs", "verified", "reason", "max_abs_error", "max_scaled_error", "second_input", "eager_error"),
     *("fallback_ops", "compiled_share", "arithmetic_share", "ties", "dynamic", "other_sizes", "quantization_error"),
@@ -111,13 +110,13 @@ def unsaveable(report: Report) -> ArtifactError:
     )
 
 
-def pickled_source(model: nn.Module) -> bytes:
-    """For a model that runs in parts, which its copy compiles again."""
+def pickled_source(model: object) -> bytes:
+    """For a model that trains or runs in parts, which its copy compiles again."""
     try:
         return bytes(cloudpickle.dumps(model))
     except Exception as error:
         raise ArtifactError(
-            f"a model that runs in parts needs its Python code, and this one does not pickle: {summarize(error)}",
+            f"a copy of this model needs its Python code, which does not pickle: {summarize(error)}",
             help="remove from the model what cannot be pickled, or compile it in each process",
         ) from error
 

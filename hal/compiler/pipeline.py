@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Callable, Iterable, Iterator, Literal
+from typing import Callable, Iterable, Iterator, Literal, Sequence
 
 from hal.compiler.climbing import Upcoming, anticipate_rungs, each_size_warning, ladder_findings, on_ladder, one_run_of
 from hal.compiler.padding import check_padding
@@ -72,11 +72,11 @@ def run_pipeline(
             routes = selection.routes(request)
             if until == "dry run":
                 notify(ladder_findings(selection, ladder, as_table=True))
-                on_ladder(reference, ladder, lambda own: selection.plugin.dry_run(replace(own, route=routes[0])))
+                _dry_run(reference, ladder, routes[0])
                 return reference.source, None
             if upcoming is not None:
                 anticipate_rungs(reference, ladder, upcoming, routes[0])
-            ladder, variant = on_ladder(reference, ladder, lambda own: compile_and_verify(reference, own, routes))
+            ladder, variant = _compile(reference, ladder, routes)
         notify(measure_quantization(reference, variant.report) if selection.config.quantize else [])
     variant.set_ladder(ladder)
     notify(ladder_findings(selection, ladder))
@@ -100,6 +100,25 @@ def _reference(
         with stage("inputs"):
             call = Padding(selection.config.buckets, source.binder).padded(call)
     return kind(selection, source, one_run_of(call, ladder)), ladder
+
+
+def _compile(
+    reference: Reference, ladder: Ladder | None, routes: Sequence[str | None]
+) -> tuple[Ladder | None, Variant]:
+    if reference.source.differentiated:
+        from hal.compiler.training.choosing import compile_training
+
+        return None, compile_training(reference, routes)
+    return on_ladder(reference, ladder, lambda request: compile_and_verify(reference, request, routes))
+
+
+def _dry_run(reference: Reference, ladder: Ladder | None, route: str | None) -> None:
+    if reference.source.differentiated:
+        from hal.compiler.training.choosing import dry_run_training
+
+        dry_run_training(reference, route)
+    else:
+        on_ladder(reference, ladder, lambda request: reference.selection.plugin.dry_run(replace(request, route=route)))
 
 
 def _config_findings(selection: Selection, source: Source, request: Request) -> Iterator[Finding]:

@@ -47,9 +47,9 @@ class Reference:
                     break
                 if written and source.state.keys() >= set(written):
                     raise python_state_error([f"{name} (through a global that names the model)" for name in written])
-                source = Source(source.model, source.training, {*source.state, *written}, True, source.quantize)
+                source = source.with_state(written)
                 call = source.binder.rebind(call, *self.call.arguments())
-            loss = 0 if source.training is None else find_loss(self.run.spec.names, self.run.results)
+            loss = 0 if source.optimizer is None else find_loss(self.run.spec.names, self.run.results)
             self.results = self.run.spec._replace(loss=loss)
         self.outlines = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in self.run.results]
         """The results without their values, which a variant can afford to keep."""

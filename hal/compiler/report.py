@@ -77,6 +77,24 @@ class Report:
     quantize: str | None = None
     quantization_error: float | None = None
     """How far the quantized model's results are from the float model's: the error's norm, as a share of theirs."""
+    gradient_error: float | None = None
+    """How far the worst gradient is from eager's, likewise."""
+    update_error: float | None = None
+    """How far the worst of a step's changes is from what PyTorch's optimizer makes of the same gradients."""
+    optimizer: str | None = None
+    """Its class, and whether its update is compiled or else why it runs in PyTorch."""
+
+    def include(self, backward: Report) -> None:
+        """For a forward: what the compilation of one of its backwards found."""
+        errors = [each for each in (self.gradient_error, backward.gradient_error) if each is not None]
+        self.gradient_error = max(errors, default=None)
+        self.cache_hit &= backward.cache_hit
+        self.fallback_ops = list(dict.fromkeys([*self.fallback_ops, *backward.fallback_ops]))
+        self.compiled_share = min(self.compiled_share, backward.compiled_share)
+        self.arithmetic_share = min(self.arithmetic_share, backward.arithmetic_share)
+        self.rejected_routes.update(
+            {f"{name}, for the backward": why for name, why in backward.rejected_routes.items()}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier release lacks the later fields."""
@@ -100,6 +118,9 @@ class Report:
             ("inputs", ", ".join(f"{name}={spec}" for name, spec in self.inputs.items())),
             *(("dynamic", f"{name}: {text}") for name, text in self.dynamic.items()),
             ("verified", self._verdict()),
+            ("gradients", self.gradient_error is not None and f"within {self.gradient_error:.2g} of eager's norm"),
+            ("optimizer", self.optimizer),
+            ("update", self.update_error is not None and f"within {self.update_error:.2g} of PyTorch's norm"),
             ("second input", self.second_input),
             *(("also at", inputs) for inputs in self.other_sizes),
             ("fallback", self.fallback_ops and self._fallback()),

@@ -12,7 +12,8 @@ from hal.compiler.climbing import verify_rung
 from hal.compiler.cross_compiling import CrossCompiled, graphs_in_pytorch
 from hal.compiler.reference import Reference
 from hal.compiler.step_verification import verify_decoding
-from hal.compiler.training import verify_step
+from hal.compiler.training.by_backend import verify_step
+from hal.compiler.training.derived import Derived
 from hal.compiler.variant import Variant
 from hal.contract.request import Request
 from hal.deadline import delegated, renew
@@ -37,14 +38,19 @@ log = logging.getLogger("hal")
 _OF_THE_MODEL = ("data-dependent", "python-state", "unsupported-cache")
 
 
-def compile_and_verify(reference: Reference, request: Request, routes: Sequence[str | None]) -> Variant:
-    """Try each route whole; then, if allowed, with fallback. If all fail, raise the first one's error."""
+def compile_and_verify(
+    reference: Reference, request: Request, routes: Sequence[str | None], derived: Derived | None = None
+) -> Variant:
+    """Try each route whole; then, if allowed, with fallback. If all fail, raise the first one's error.
+
+    The request is for the reference's model, or for a program that is `derived` from it.
+    """
     selection = reference.selection
     failures: dict[str | None, HalError] = {}
     queue: list[tuple[str | None, HalError | None]] = [(route, None) for route in routes]
     for route, refusal in queue:
         try:
-            variant = _on_route(reference, replace(request, route=route), refusal)
+            variant = _on_route(reference, replace(request, route=route), refusal, derived)
         except (CompileError, VerificationError, ExecutionError, UnavailableError) as error:
             failures[route] = error
             if error.stage == "export" or error.code in _OF_THE_MODEL:  # Every route would meet it.
@@ -78,7 +84,7 @@ def compile_and_verify(reference: Reference, request: Request, routes: Sequence[
     raise first
 
 
-def _on_route(reference: Reference, request: Request, refusal: HalError | None) -> Variant:
+def _on_route(reference: Reference, request: Request, refusal: HalError | None, derived: Derived | None) -> Variant:
     verdict, target = None, request.config.target
     if not request.config.verify:
         verdict = Verdict.switched_off()
@@ -89,13 +95,16 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None) 
             verdict = verify_step(reference, request.training, request.route)
     executable, cache_hit = build(reference.selection.plugin, request, refusal)
     runner = CrossCompiled(executable, request) if target else executable
-    variant = Variant(reference.selection, reference.call, reference.results, runner, request, reference.rung)
+    if derived is None:
+        variant = Variant(reference.selection, reference.call, reference.results, runner, request, reference.rung)
+    else:
+        variant = derived.variant(runner, request)
     variant.reads, variant.draws = reference.run.reads, reference.run.drew
     variant.expected = reference.outlines
     try:
         with stage("verify"), graphs_in_pytorch() if target else nullcontext():
             verify = verify_decoding if reference.call.spec.entry == DECODE else verify_rung
-            verdict = verdict or verify(reference, variant)
+            verdict = verdict or (derived.verify(variant) if derived else verify(reference, variant))
     except BaseException:
         variant.retire()
         raise
@@ -119,8 +128,8 @@ def _investigate(error: HalError, reference: Reference, request: Request) -> Non
 
     try:
         with delegated(counts=False), reference.selection.deadline(), stage("bisect"):
-            verifier = reference.verifier()
-            samples = [reference.call.tensors, *(found[0] for draw in DRAWS if (found := verifier.sample(draw, 0)))]
+            verifier, draws = reference.verifier(), () if reference.source.differentiated else DRAWS
+            samples = [request.inputs or (), *(found[0] for draw in draws if (found := verifier.sample(draw, 0)))]
             fault = find_fault(request, samples, reference.selection.plugin.compile)
         if fault is None:
             error.notes.append("bisection found no operator at fault: the backend agrees with the captured graph")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Collection, Sequence
 
 import torch
 from pydantic import ValidationError
-from torch import Tensor
+from torch import Tensor, nn
 
 from hal.compiler.exporting import check_export
 from hal.config.schema import Config, first_of, from_source
@@ -19,7 +19,10 @@ from hal.errors import ConfigError, HalError, HalWarning, PluginError, Unavailab
 from hal.model.calls import Call
 from hal.model.entries import reads_prompts
 from hal.model.results import ResultSpec
+from hal.model.saved import SavedModel, read_source
 from hal.model.source import Source
+from hal.model.trainable import TrainableSource
+from hal.model.training import optimizer_for
 from hal.registry.calls import Plugin
 from hal.registry.discovery import assert_usable, choose_device, choose_target
 from hal.registry.loading import registry
@@ -77,6 +80,19 @@ class Selection:
     def deadline(self) -> Deadline:
         """A limit for one compilation."""
         return Deadline(self.timeout, self.plugin.backend.name)
+
+    def read(
+        self, model: nn.Module, state: Collection[str] = (), mutating: bool = False, optimizer: Any = None
+    ) -> Source:
+        """The model as it is now. `optimizer` stands for the config's, which may be None for a default one."""
+        config = self.config if optimizer is None else self.config.model_copy(update={"optimizer": optimizer})
+        if config.gradients or (config.training and not self.plugin.backend.training):
+            if isinstance(model, SavedModel):
+                message = "an artifact holds a graph for inference, which cannot be trained"
+                raise ConfigError(message, code="not-supported", help="compile the original model instead")
+            optimizer = optimizer_for(model, config.optimizer) if config.training else None
+            return TrainableSource(model, optimizer, state, mutating)
+        return read_source(model, config, state, mutating)
 
     def request(
         self,
@@ -188,26 +204,26 @@ def _beyond_abilities(config: Config, backend: Backend) -> list[HalError]:
     def refuse(what: str, help: str) -> None:
         problems.append(ConfigError(f"the {backend.name} backend {what}", code="not-supported", help=help))
 
+    def contradict(problem: str, help: str) -> None:
+        problems.append(ConfigError(problem, code="invalid-value", help=help))
+
     if config.precision is not None and config.precision not in backend.precisions:
         refuse(f"cannot compute in {config.precision}", f"use a precision from: {', '.join(backend.precisions)}")
-    if config.target is not None and (config.device is not None or config.training):
-        other = "training" if config.training else "device"
-        message = f"target compiles for another machine, and {other} is for this one"
-        problems.append(ConfigError(message, code="invalid-value", help=f"remove target or {other}"))
+    trains = "training" if config.training else "gradients" if config.gradients else None
+    if config.target is not None and (other := trains or (config.device and "device")):
+        contradict(f"target compiles for another machine, and {other} is for this one", f"remove target or {other}")
     if config.quantize is not None and backend.needs_model:
         refuse("takes the model itself, and so cannot have it quantized", "remove quantize")
-    elif config.quantize is not None and config.training:
-        problems.append(
-            ConfigError("quantized weights cannot be trained", code="invalid-value", help="remove quantize")
-        )
+    elif config.quantize is not None and trains:
+        contradict("quantized weights cannot be trained", "remove quantize")
     if config.fallback and not backend.fallback:
         refuse("cannot run part of a model in PyTorch", "remove fallback=True")
-    if (config.training or config.optimizer is not None) and not backend.training:
-        able = [name for name, plugin in registry().backends.items() if plugin.backend.training]
-        others = f", or use a backend that trains: {', '.join(able)}" if able else ""
-        refuse("does not support training", f"remove training and optimizer{others}")
+    if config.training and config.gradients:
+        contradict("training takes whole steps, and gradients leaves them to you", "remove one of the two")
+    elif config.gradients and backend.needs_model:
+        refuse("takes the model itself, and so gives no gradients", "use training=True, or another backend")
+    elif (config.training or config.optimizer is not None) and backend.needs_model and not backend.training:
+        refuse("does not support training", "remove training and optimizer, or use another backend")
     elif config.optimizer is not None and not config.training:
-        problems.append(
-            ConfigError("an optimizer is given, but training is off", code="invalid-value", help="add training=True")
-        )
+        contradict("an optimizer is given, but training is off", "add training=True, or step it yourself")
     return problems

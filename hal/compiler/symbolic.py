@@ -42,6 +42,8 @@ def obstacle(selection: Selection, source: Source) -> str | None:
     backend = selection.plugin.backend
     if backend.needs_model or source.training is not None:
         return f"the {backend.name} backend compiles the model itself, not its graph"
+    if source.differentiated:
+        return "training has no symbolic sizes"
     if selection.plugin.implements("hal_batching"):
         return f"the {backend.name} backend splits batches itself"
     if torch.__version__ < torch_internals.OLDEST_FOR_GRAPHS:

@@ -178,6 +178,19 @@ class Variant:
             raise self._breach(PluginError, f"Executable.get returned {tensor!r:.100}, not a tensor")
         return tensor
 
+    def peek(self, handle: Any) -> Tensor | None:
+        """See `Executable.peek`."""
+        try:
+            return self.executable.peek(handle)
+        except Exception as error:
+            raise self.failure(error)  # noqa: B904 - it has its cause
+
+    def recover(self, handles: Sequence[Any]) -> Sequence[Any] | None:
+        """See `Executable.recover`."""
+        with contextlib.suppress(Exception):  # The run's own error matters more.
+            return self.executable.recover(handles)
+        return None
+
     def takes_handles_of(self, other: Variant) -> bool:
         """See `Executable.takes_handles_of`."""
         with self._selection.plugin.translating("run", ExecutionError):

@@ -58,8 +58,12 @@ class Config(Options):
     cache: bool = Field(True, description="true to keep compiled programs on disk")
     timeout: Optional[float] = Field(None, gt=0, description="seconds for a compilation, above 0")
     debug: bool = Field(False, description="true to look for the operator at fault after a wrong result or a crash")
+    gradients: bool = Field(False, description="true to compile a backward too, so that results have gradients")
     training: bool = Field(False, description="true to make each call a training step")
     optimizer: Any = Field(None, description="a torch optimizer over the model's parameters", repr=False)
+    sync_weights: bool = Field(
+        True, description="false to leave a step's weights on the device until they are asked for"
+    )
     source: Optional[str] = Field(None, description="where the config came from, for errors to name")
 
     def __init__(self, /, **fields: Any) -> None:

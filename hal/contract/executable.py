@@ -32,6 +32,14 @@ class Executable(ABC):
         tensor: Tensor = handle
         return tensor
 
+    def peek(self, handle: Any) -> Tensor | None:
+        """A tensor over the handle's own memory, if PyTorch can reach that. The core drops it before the next run."""
+        return None
+
+    def recover(self, handles: Sequence[Any]) -> Sequence[Any] | None:
+        """After `run` has raised: handles to the state as it was before, in the place of these. None if it is lost."""
+        return handles if type(self).put is Executable.put else None
+
     def takes_handles_of(self, other: Executable) -> bool:
         """Whether handles from another of the backend's executables are as good as its own.
 

@@ -34,6 +34,7 @@ class Backend:
     ir_stages: tuple[str, ...] = ()
     """The stages that `Executable.ir` can print."""
     training: bool = False
+    """Whether it trains by itself, from `Request.training`. For any other, the core makes graphs that train."""
     fallback: bool = False
     """Whether it accepts `fallback=True`."""
     needs_model: bool = False

@@ -57,6 +57,8 @@ class Request:
     """Whether the executable may read the weights where they lie, instead of keeping a copy."""
     runs_seldom: bool = False
     """Whether its calls are few beside those of another program, so that a quick compilation is worth slower code."""
+    atomic: bool = False
+    """Whether the carried state is to outlive a run that fails. See `Executable.recover`."""
     _module: nn.Module | None = field(default=None, repr=False)
     _graph: LazyGraph | None = field(default=None, repr=False)
 

@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
-import io
 import keyword
 import logging
-import operator
 import re
-import warnings
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from hal import torch_internals
-from hal.errors import OR_FALL_BACK, CompileError, CompileTimeoutError, HalError, UnavailableError, summarize
-from hal.graph.assertions import asserting_on_numbers, assertion_at
-from hal.graph.caches import leaving_no_caches
+from hal.errors import OR_FALL_BACK, CompileTimeoutError, HalError, summarize
+from hal.graph.assertions import asserting_on_numbers
 from hal.graph.graph import Graph, Weight
 from hal.graph.layers import repeated_layers
+from hal.graph.operators import is_statistic
+from hal.graph.refusals import export_error, export_refusal, unfollowable_write
 from hal.graph.repeats import Repeats
 from hal.graph.slices import push_slices_back
 from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
 from hal.graph.symbols import Symbols
+from hal.graph.tracing import Tracing, decomposition_table, undisturbed
 from hal.graph.unrolling import unroll
 from hal.model.eager import observed
-from hal.model.frames import model_frames, source_of
-from hal.model.int8 import as_floats
+from hal.model.frames import model_frames
 from hal.model.isolation import patched
 from hal.model.shadow import shadow, slots
 from hal.model.tensors import inner_names, leaves_of, view_of
@@ -40,15 +36,6 @@ log = logging.getLogger("hal")
 _MANY_INPUTS = 16
 _ABOUT_SIZES = {torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int}
 """Export leaves these in, though it has decompositions for them."""
-_NO_BRANCHES = "use torch.where or torch.cond instead of branching, and keep values in tensors"
-# By a function that the model called: the cause, and the change that lets it export.
-_CAUSES = {
-    "_pack_padded_sequence": ("it packs sequences, whose sizes depend on values", "pad and mask instead"),
-    "grad": ("it takes gradients inside forward", "write the derivative out"),
-    "backward": ("it takes gradients inside forward", "write the derivative out"),
-    "numpy": ("it passes a tensor to NumPy", "use torch's operators instead"),
-    "__array__": ("it passes a tensor to NumPy", "use torch's operators instead"),
-}
 
 
 def capture(
@@ -64,30 +51,20 @@ def capture(
     With `symbols`, the export has symbolic sizes.
     """
     with stage("export"), ExitStack() as patches:
-        if torch.__version__ < torch_internals.OLDEST_FOR_GRAPHS:
-            raise UnavailableError(
-                f"graph capture needs torch {torch_internals.OLDEST_FOR_GRAPHS} or later, not {torch.__version__}",
-                code="sdk-version",
-                help='upgrade torch, or use backend="torch"',
-            )
+        torch_internals.require_graphs('use backend="torch"')
         for patch in torch_internals.export_savings(symbols is not None, all(tensor.is_cpu for tensor in inputs)):
             patches.enter_context(patched(*patch))
-        table = torch.export.default_decompositions()
-        for op, decomposition in decompositions.items():
-            if decomposition is None:
-                table.pop(op, None)
-            else:
-                table[op] = decomposition
+        table = decomposition_table(decompositions)
         if saved is not None and _fits(saved, module, table):
             return saved
-        mode = _Tracing(stand_ins(table))
+        mode = Tracing(stand_ins(table))
         try:
-            with _quiet(), leaving_no_caches(), torch_internals.without_operator_modes():
+            with undisturbed():
                 program = _decomposed(module, inputs, mode, symbols, table)
         except HalError:
             raise
         except Exception as error:
-            raise _export_error(error, module, mode.called) from error
+            raise export_error(error, module, mode.called) from error
         return _as_graph(program, module, tuple(input_names))
 
 
@@ -110,37 +87,10 @@ class _Nameless(nn.Module):
         return self._forward(*inputs)
 
 
-class _Tracing(TorchFunctionMode):
-    """Mends what the tracer would get wrong, and notes the functions that the model calls, to explain a failure by."""
-
-    def __init__(self, stand_ins: Mapping[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self._stand_ins = stand_ins
-        self.called: set[str] = set()
-        self.in_torch = False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.called.add(getattr(function, "__name__", ""))
-        if function is Tensor.__bool__ and args[0].numel() == 1 and (assertion := assertion_at(inspect.currentframe())):
-            return assertion.check(args[0])
-        # The tracer loses track of a tensor at `.data`; without gradients, `.detach()` means the same.
-        if getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__":
-            return args[0].detach()
-        if getattr(function, "__self__", None) is Tensor.data and args[0].shape == args[1].shape:
-            args[0].copy_(args[1])
-            return None
-        if any(function is op for op in torch_internals.CONTROL_FLOW):
-            args = torch_internals.tree_map(as_floats, args)
-        with patched(self, "in_torch", True):
-            return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
-
-
-def _decomposed(
-    module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing, symbols: Symbols | None, table: Any
-) -> Any:
+def _decomposed(module: nn.Module, inputs: Sequence[Tensor], mode: Tracing, symbols: Symbols | None, table: Any) -> Any:
     """With each repeated layer traced once. If that fails, an export of every layer works, or says why not."""
 
-    def export(mode: _Tracing | None, once: bool = False) -> Any:
+    def export(mode: Tracing | None, once: bool = False) -> Any:
         with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
             return _export(module, inputs, mode, symbols, once)
 
@@ -157,7 +107,7 @@ def _decomposed(
 
 
 def _export(
-    module: nn.Module, inputs: Sequence[Tensor], mode: _Tracing | None, symbols: Symbols | None, once: bool
+    module: nn.Module, inputs: Sequence[Tensor], mode: Tracing | None, symbols: Symbols | None, once: bool
 ) -> Any:
     throwaway = shadow(module)  # Tracing leaves fake tensors in whatever the model caches.
     forward = Repeats(throwaway).forward if once else throwaway.forward
@@ -188,7 +138,9 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
     if objects:
         own_generator = any("Generator" in repr(each) for each in objects)
         cause = "draws from a torch.Generator of its own" if own_generator else "uses a TorchScript object"
-        raise _refusal(module, f"it {cause}", "draw without generator=..." if own_generator else "remove that object")
+        raise export_refusal(
+            module, f"it {cause}", "draw without generator=..." if own_generator else "remove that object"
+        )
     tensors = _by_exported_name(module)
     names = {view_of(tensor): name for name, tensor in reversed(tensors.values())}
     weights = []
@@ -238,57 +190,10 @@ def _inline_effects(graph: fx.Graph) -> None:
                 user.update_arg(1, user.args[1] - 1)
 
 
-def _is_statistic(node: Any) -> bool:
-    while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
-        node = node.args[0]
-    return "batch_norm" in str(node.target) or "moving_avg_obs" in str(node.target)
-
-
 def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
     output = graph.output_node()
     results: Any = output.args[0]
     for result, spec in zip(results, specs):
-        # Batch norm and observers declare writes to their statistics even where the probe saw none.
-        harmless = spec.kind.name in ("USER_OUTPUT", "TOKEN") or _is_statistic(result)
-        if not harmless:
-            raise CompileError(
-                f"forward writes to a tensor in a way that hal cannot follow: {spec.target}",
-                code="python-state",
-                help=f"make it a buffer, with register_buffer; {OR_FALL_BACK}",
-            )
+        if spec.kind.name not in ("USER_OUTPUT", "TOKEN") and not is_statistic(result):
+            raise unfollowable_write(spec.target, OR_FALL_BACK)
     output.args = (tuple(result for result, spec in zip(results, specs) if spec.kind.name == "USER_OUTPUT"),)
-
-
-def _export_error(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
-    place = source_of(error)
-    notes = [f"at {place}"] if place else []
-    for name in sorted(called.intersection(_CAUSES)):
-        return _refusal(module, *_CAUSES[name], [*notes, f"torch.export says: {summarize(error)}"])
-    if re.search("DataDependent|data.dependent", f"{type(error).__name__} {error}"):
-        refusal = _refusal(module, "its Python code depends on the values in a tensor", _NO_BRANCHES, notes)
-        refusal.code = "data-dependent"
-        return refusal
-    return _refusal(module, summarize(error), "keep forward to torch operators on tensors", notes)
-
-
-def _refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = ()) -> CompileError:
-    if any(".quantized" in type(each).__module__ for each in module.modules()):
-        cause, remedy = "it has quantized modules, whose packed weights are not tensors", "compile the float model"
-    help = f'{remedy}; or use backend="torch", which needs no export; {OR_FALL_BACK}'
-    return CompileError(f"the model cannot be exported: {cause}", code="export", notes=notes, help=help)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """A failed export prints its partial graph and logs tracebacks; these go to hal's debug log instead."""
-    chatter = io.StringIO()
-    with ExitStack() as stack:
-        stack.callback(lambda: log.debug("torch.export printed: %s", chatter.getvalue() or "nothing"))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(redirect_stderr(chatter))
-        for name in torch_internals.TRACER_LOGGERS:
-            logger = logging.getLogger(name)
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        yield

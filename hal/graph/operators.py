@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+import operator
+from typing import Any, Mapping
 
 import torch
 from torch import Tensor, fx
@@ -55,6 +56,13 @@ def takes_default_dtype(node: fx.Node) -> bool:
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     made, *taken = (isinstance(value, Tensor) and value.is_floating_point() for value in values)
     return node.op == "call_function" and made and not any(taken)
+
+
+def is_statistic(node: Any) -> bool:
+    """Batch norm and observers declare writes to their statistics even where the eager run saw none."""
+    while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
+        node = node.args[0]
+    return "batch_norm" in str(node.target) or "moving_avg_obs" in str(node.target)
 
 
 def _depends_on_values(node: fx.Node) -> bool:

@@ -42,8 +42,12 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
     }
     if torch.ops.aten.scaled_dot_product_attention.default in decomposed:
         layers[nn.functional.scaled_dot_product_attention] = _attention
-    # These give a symbolic truth, which an assertion can take.
-    return {**layers, torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
+    return {**layers, **comparisons()}
+
+
+def comparisons() -> dict[Any, Callable[..., Any]]:
+    """These give a symbolic truth, which an assertion can take."""
+    return {torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
 
 
 def _attention(*args: Any, **kwargs: Any) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from operator import attrgetter
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
@@ -14,19 +13,16 @@ from hal.huggingface.conventions import keyword_defaults
 from hal.model.context import Context, current_context
 from hal.model.entries import DECODE, ENTRY, summary_of_step
 from hal.model.shadow import Slot
-from hal.model.tensors import Strides, blank, laid_out, plain, spec_of, strides_of, view_of
+from hal.model.tensors import Strides, blank, laid_out, plain, spec_of, strides_of, type_of, view_of
 from hal.model.tree import Builder, Flattener, Node, constant, paths
 from hal.torch_internals import HOOK_TABLES
-
-type_of = attrgetter("shape", "dtype", "device", "layout")
-"""A tensor's part of a signature."""
 
 _CPU = torch.device("cpu")
 _SIMPLE = (type(None), bool, int, float, str)
 
 
 class Signature(NamedTuple):
-    """All about a call that a variant is compiled for. `CallSpec` explains the last three."""
+    """All about a call that a variant is compiled for. `CallSpec` explains the last four."""
 
     arguments: tuple[tuple[str, Node], ...]
     """By name, leaving out those that spell out a default."""
@@ -34,6 +30,7 @@ class Signature(NamedTuple):
     positions: tuple[int, ...]
     strides: tuple[tuple[int, Strides], ...] = ()
     context: Context = Context()
+    tracked: frozenset[int] = frozenset()
 
     def sizeless(self) -> Signature:
         """With a rank in the place of each shape."""
@@ -53,6 +50,8 @@ class CallSpec(NamedTuple):
     strides: tuple[tuple[int, Strides], ...] = ()
     """By place, those that the model must get with other strides than contiguous ones."""
     context: Context = Context()
+    tracked: frozenset[int] = frozenset()
+    """For a model that gives gradients: the tensors that require one, by their index in `positions`."""
 
     @property
     def entry(self) -> str | None:
@@ -155,7 +154,10 @@ class Binding(NamedTuple):
 class Binder:
     """Takes calls apart, so that position or keyword, and the keywords' order, make no difference."""
 
-    def __init__(self, model: nn.Module, state: Mapping[str, Slot] | None = None, mutating: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, state: Mapping[str, Slot] | None = None, mutating: bool = False, tracks: bool = False
+    ) -> None:
+        self._tracks = tracks
         self._model_name = type(model).__name__
         self._state = state or {}
         # Python can tell a repeated object; a write also shows through another object over the same memory.
@@ -209,14 +211,16 @@ class Binder:
         identities = range(len(every)) if is_entry else map(self._identity, every)
         positions = tuple([places.setdefault(key, (len(places), t))[0] for key, t in zip(identities, every)])
         strides = tuple([(place, found) for place, t in places.values() if not is_entry and (found := strides_of(t))])
-        shared = positions, strides, current_context()
+        tracked = frozenset([index for index, t in enumerate(every) if t.requires_grad] if self._tracks else ())
+        shared = positions, strides, current_context(), tracked
         spec = CallSpec(binding.names, tuple(nodes), binding.keywords, tuple(self._state), *shared)
         tensors = [tensor for _, tensor in places.values()]
         return Call(Signature(tuple(significant), types, *shared), spec, tensors, flattener.containers)
 
     def rebind(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        """Like `bind`, for arguments that were made from `call`, whose context and lengths they keep."""
-        return self.bind(args, kwargs).with_fields(context=call.spec.context)._replace(lengths=call.lengths)
+        """Like `bind`, for arguments that were made from `call`, whose context, gradients and lengths they keep."""
+        new = self.bind(args, kwargs)._replace(lengths=call.lengths)
+        return new.with_fields(context=call.spec.context, tracked=call.spec.tracked | new.spec.tracked)
 
     def binding(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         """How these arguments meet forward's parameters, or an `InputError`."""

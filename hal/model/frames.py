@@ -10,9 +10,11 @@ import re
 import sys
 import traceback
 from types import FrameType
-from typing import Iterable, Sequence
+from typing import Iterable, Mapping, Sequence
 
 import torch
+
+from hal.torch_internals import call_with_hooks
 
 _HAL = os.path.dirname(os.path.dirname(__file__))
 _FLAT_MODULE = os.path.join(_HAL, "model", "flat.py")
@@ -35,6 +37,12 @@ def source_of(error: BaseException) -> str:
 def source_at(frame: FrameType | None) -> str:
     """The same, for a frame that is running."""
     return _innermost((each.f_code.co_filename, each.f_lineno) for each in model_callers(frame)[:1]) if frame else ""
+
+
+def module_at(frame: FrameType | None, names: Mapping[int, str]) -> str:
+    """The name of the innermost module that is being called. `names` has them by identity."""
+    calls = (each for each, _ in traceback.walk_stack(frame) if each.f_code is call_with_hooks.__code__)
+    return next((names.get(id(each.f_locals["self"]), "") for each in calls), "")
 
 
 def source_in(stack_trace: str) -> str:

@@ -21,6 +21,7 @@ _lock = threading.RLock()
 _own = threading.local()
 _RETRY_SECONDS = 0.05
 _ALLOCATIONS = 50_000
+_FILLS = ("bernoulli_", "normal_", "uniform_", "exponential_")
 
 
 def alone() -> ContextManager[Any]:
@@ -93,12 +94,21 @@ class OwnRandomNumbers(torch_internals.OperatorMode):
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or torch_internals.is_tracing():
             return op(*args, **kwargs)
         given = {name: value for name, value, _ in torch_internals.arguments_of(op, args, kwargs)}
+        if op is torch.ops.aten.native_dropout.default and given["train"] is not False and 0 < given["p"] < 1:
+            # A GPU's own kernel takes no generator.
+            kept = self.call(
+                torch.ops.aten.bernoulli_.float, (torch.empty_like(args[0], dtype=torch.bool), 1 - given["p"]), {}
+            )
+            return args[0] * kept / (1 - given["p"]), kept
         if "generator" not in given:
             return torch_internals.run_kernel(op, args, kwargs, self)
         if given["generator"] is None:
             self.drew = True
             device = next((v.device for v in args if isinstance(v, torch.Tensor)), given.get("device") or "cpu")
             kwargs = {**kwargs, "generator": own_generator(str(device))}
+            if op.overloadpacket.__name__ in _FILLS and not args[0].is_complex():
+                # So that a run in another precision meets the same numbers.
+                return args[0].copy_(op(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs))
         return op(*args, **kwargs)
 
 

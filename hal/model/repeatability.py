@@ -28,7 +28,7 @@ def check_randomness(run: EagerRun, inputs: Sequence[Tensor]) -> None:
         run.warnings.append(HalWarning(message, code="python-state", help="draw them with torch.rand"))
 
 
-def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey) -> None:
+def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, also_if_random: bool) -> None:
     """What forward sets is harmless as a cache, but not if the next call then differs."""
     after = Survey(whole(run.module.model))
     changed = {path for path in after.changed_since(before) if path[0][1] not in MODULE_TABLES or len(path) > 1}
@@ -37,8 +37,8 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey) 
     hooks = {path for path in changed if len(path) == 1 and path[0][1] in HOOK_TABLES}  # These stay guarded.
     run.reads = run.reads._replace(written=frozenset(changed - extended), extended=frozenset(extended - hooks))
     if any(isinstance(value, torch.Generator) for value in values.values()):
-        run.random = True
-    if not changed or run.random:
+        run.random, also_if_random = True, False
+    if not changed or (run.random and (run.drew_on_host or not also_if_random)):
         return
     if _differs(run, inputs):
         raise python_state_error(_names(changed))

@@ -69,8 +69,9 @@ class ResultSpec(NamedTuple):
     def unflatten(self, call: Call, results: Sequence[Tensor], state: Mapping[str, Slot]) -> Any:
         """Apply a call's side effects, and return what the model would."""
         for index, result in zip(self.mutated, results[len(self.picked) :]):
-            with torch.no_grad():
-                tensor = call.tensors[index]
+            tensor = call.tensors[index]
+            is_parameter = tensor.is_leaf and tensor.requires_grad
+            with torch.set_grad_enabled(result.requires_grad and not is_parameter):
                 (tensor if tensor.shape == result.shape else tensor.resize_(result.shape)).copy_(result)
         places = [*call.tensors, *results]
         for place, dim, table, extra in self.trims if call.lengths else ():

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
-from itertools import chain
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Collection, Mapping, Sequence
 
 import torch
@@ -20,6 +18,7 @@ from hal.model.flat import FlatModule
 from hal.model.guards import Reads
 from hal.model.isolation import OwnRandomNumbers, reseed
 from hal.model.repeatability import check_randomness
+from hal.model.replay import Replay
 from hal.model.results import ResultSpec
 from hal.model.shadow import shadow, slots
 from hal.model.source import Source
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
     from hal.sizes.symbolic import SymbolicGraph
     from hal.store.artifact import Artifact, SavedVariant
 
-_CPU = torch.device("cpu")
 _OF_GENERATION = ("generation_config", "can_generate", "main_input_name", "input_modalities", "output_modalities")
 
 
@@ -80,7 +78,7 @@ def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel
         state = {name: slot for name, slot in slots(self).items() if name in record.state}
         call = artifact.as_saved(Binder(self, state, record.mutating).bind(args, kwargs))
         saved = artifact.find(call)
-        results = _Runner(self, saved.graph, None).run(self, [*map(plain, call.tensors)])
+        results = Replay(self, saved.graph, None).run(self, [*map(plain, call.tensors)])
         devices = call.result_devices(saved.results.devices)
         return saved.results.unflatten(call, [result.to(device) for result, device in zip(results, devices)], state)
 
@@ -117,7 +115,7 @@ class SavedSource(Source):
 
     def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
         runner, module = (
-            _Runner(model, self._saved(call).graph, precision),
+            Replay(model, self._saved(call).graph, precision),
             _FlatGraph(model, call.spec, results, precision),
         )
         vars(model)["forward"] = lambda *inputs: runner.run(model, inputs)
@@ -167,37 +165,6 @@ class _FlatGraph(FlatModule):
     def compute(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         self.prepare(inputs)  # Outside the model's forward, which a backend may trace.
         return tuple(self.model(*inputs))
-
-
-class _Runner:
-    """Runs a graph with a model's weights. Where those now have another dtype or device, it follows them."""
-
-    def __init__(self, model: nn.Module, graph: Graph, precision: torch.dtype | None) -> None:
-        self._graph, self._precision = graph, precision
-        self._modules: dict[torch.device, nn.Module] = {}
-        self._getters = [
-            attrgetter(weight.name.partition(".")[2]) if weight.constant is None else lambda _, own=weight.constant: own
-            for weight in graph.weights
-        ]
-        self._dtypes = {i: self._getters[i](model).dtype for i, w in enumerate(graph.weights) if w.constant is None}
-
-    def prepare(self, model: nn.Module, inputs: Sequence[Tensor]) -> torch.device:
-        """Make the module for the weights' device. That takes seconds, which loading native code can do without."""
-        weights = (self._getters[index](model) for index in self._dtypes)
-        device = next((tensor.device for tensor in chain(weights, inputs)), _CPU)
-        if device not in self._modules:
-            recorded = [node.meta["val"].dtype for node in self._graph.arguments]
-            dtypes = {recorded[i]: new for i, new in self._dtypes.items() if new != recorded[i]}
-            if self._precision is not None and not self._dtypes:
-                dtypes = {old: self._precision for old in recorded if old.is_floating_point}
-            self._modules[device] = self._graph.in_dtypes(dtypes, device)
-        return device
-
-    def run(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Results that share no memory with weights or inputs."""
-        device = self.prepare(model, inputs)
-        arguments = [tensor.to(device) for tensor in (*(get(model).detach() for get in self._getters), *inputs)]
-        return [result.clone() for result in self._modules[device](*arguments)]
 
 
 def requantizing_error() -> ConfigError:

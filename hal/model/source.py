@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Collection
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from hal.contract.records import Training
 from hal.errors import OR_FALL_BACK, HalError, HalWarning, InputError, ModelLoadError
@@ -21,6 +22,7 @@ from hal.model.results import ResultSpec
 from hal.model.shadow import in_eval, on_scratch, shadow, slots
 from hal.model.survey import Survey
 from hal.model.tensors import agree
+from hal.model.writes import TypeMarks, WriteMarks
 from hal.torch_internals import WRAPPED_MODULE
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ class Source:
 
     live = True
     """Whether it takes any signature, and not only those that were saved."""
+    differentiated = False
+    """Whether the core takes its gradients. With `training`, the backend does."""
 
     def __init__(
         self,
@@ -46,10 +50,24 @@ class Source:
         self.training = training
         self.state = {name: slot for name, slot in slots(model).items() if name in state}
         self.mutating = mutating
-        self.binder = Binder(model, self.state, mutating)
-        self.survey = Survey(model, self.state, training is not None)
+        self.binder = Binder(model, self.state, mutating, self.differentiated)
+        self.survey = Survey(model, self.state, self.trains, TypeMarks if self.differentiated else WriteMarks)
         self.shared, self._converted = made_for(model)
         """`Request.shared`, and the weights in each precision."""
+
+    @property
+    def trains(self) -> bool:
+        """Whether it is compiled in the modes that it is in, and not as in `eval()`."""
+        return self.differentiated or self.training is not None
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """If each call is a training step."""
+        return self.training.optimizer if self.training else None
+
+    def with_state(self, names: Collection[str]) -> Source:
+        """The same model, once forward has turned out to write to its inputs or to these tensors."""
+        return Source(self.model, self.training, {*self.state, *names}, True, self.quantize)
 
     def inherit(self, earlier: Source) -> bool:
         """If no weight has changed since an earlier reading, go on using what was made from the weights."""
@@ -62,7 +80,7 @@ class Source:
     @cached_property
     def reference(self) -> nn.Module:
         """A shadow in the mode that it is compiled in, and quantized if it is to be."""
-        model = in_eval(self.model) if self.training is None else shadow(self.model)
+        model = shadow(self.model) if self.trains else in_eval(self.model)
         if self.quantize is None:
             return model
         kept, every = self._converted.setdefault(self.quantize, {}), slots(model)
@@ -108,7 +126,7 @@ class Source:
 
     def mode_warnings(self, call: Call, evaluated: EagerRun) -> list[HalWarning]:
         """A warning if the model, in the mode that the caller left it in, does something other than in eval mode."""
-        if self.training is not None or not any(module.training for module in self.model.modules()):
+        if self.trains or not any(module.training for module in self.model.modules()):
             return []
         try:
             run = self._run(self.model if self.quantize is None else self._in_own_modes(), call)
@@ -131,7 +149,7 @@ class Source:
             run = run_once(model, scratch, call, [before, self.survey] * watch)
             check_randomness(run, call.tensors)
             if not run.written:
-                check_python_state(run, call.tensors, before)
+                check_python_state(run, call.tensors, before, self.differentiated)
             return run
 
         return observed(lambda watch: on_scratch(model, lambda scratch: run_on(scratch, watch)))
@@ -181,11 +199,11 @@ def is_lazy(model: nn.Module) -> bool:
 def eval_mode_warning() -> HalWarning:
     """For a model whose mode shows."""
     message = "the model is in training mode, and behaves differently there; it is compiled as in eval()"
-    return HalWarning(message, code="eval-mode", help="call model.eval() first")
+    return HalWarning(message, code="eval-mode", help="call model.eval() first; to train it, set gradients=True")
 
 
 def no_gradient_warning() -> HalWarning:
     """For an input that requires a gradient."""
     message = "no gradient flows through a compiled model, so what its inputs come from will not train"
-    help = "train with .original; or, if that is meant, detach the input or call under torch.no_grad()"
+    help = "set gradients=True; or, if that is meant, detach the input or call under torch.no_grad()"
     return HalWarning(message, code="no-gradient", help=help)

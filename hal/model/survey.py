@@ -89,13 +89,19 @@ class Entry(NamedTuple):
 class Survey:
     """Weights count by name, shape and dtype, and `weights` tells whether they were written. `state` may change."""
 
-    def __init__(self, model: nn.Module, state: Collection[str] = (), training: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        state: Collection[str] = (),
+        training: bool = False,
+        marks: type[WriteMarks] = WriteMarks,
+    ) -> None:
         self.modules = dict(model.named_modules())
         self.classes = list(map(type, self.modules.values()))
         self.namespaces = [*map(vars, self.modules.values()), *map(vars, dict.fromkeys(self.classes))]
         self.sizes = list(map(len, self.namespaces))
         every = slots(model)
-        self.weights = WriteMarks([slot.tensor for name, slot in every.items() if name not in state])
+        self.weights = marks([slot.tensor for name, slot in every.items() if name not in state])
         # Comparing tables would miss a one-element tensor that an equal one has replaced, and trip over state.
         apart = {id(slot.module) for name, slot in every.items() if name in state or slot.tensor.numel() == 1}
         self.structure = {

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 import mmap
+from operator import attrgetter
 from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
+
+type_of = attrgetter("shape", "dtype", "device", "layout")
+"""A tensor's part of a signature."""
 
 
 class Strides(NamedTuple):

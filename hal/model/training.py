@@ -11,13 +11,24 @@ from torch import Tensor, nn
 from hal.contract.records import Training
 from hal.errors import ConfigError, IncompatibleConfigError
 from hal.model.shadow import slots
-from hal.torch_internals import has_training_hooks
+from hal.torch_internals import has_gradient_hooks, step_hooks
 
 DEFAULT_LEARNING_RATE = 0.01
 
 
 def training_of(model: nn.Module, optimizer: Any) -> Training:
-    """The model's tensors by name, with its optimizer: plain SGD if there is none."""
+    """For a backend that trains by itself: the model's tensors by name, with its optimizer."""
+    optimizer = optimizer_for(model, optimizer)
+    if step_hooks(optimizer) or any(has_gradient_hooks(each) for each in model.parameters() if each.requires_grad):
+        raise IncompatibleConfigError(
+            "a parameter has a gradient hook, or the optimizer a step hook, and a compiled step cannot call them",
+            help="remove the hooks; act on the weights between calls instead",
+        )
+    return Training(optimizer, {name: slot.tensor for name, slot in slots(model).items()})
+
+
+def optimizer_for(model: nn.Module, optimizer: Any) -> torch.optim.Optimizer:
+    """The config's, if it fits the model; or plain SGD if there is none."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise IncompatibleConfigError("the model has no parameter to train", help="unfreeze some, or remove training")
@@ -34,22 +45,29 @@ def training_of(model: nn.Module, optimizer: Any) -> Training:
         raise IncompatibleConfigError(
             "the optimizer holds parameters that are not this model's", help="build it from model.parameters()"
         )
-    if has_training_hooks(optimizer, parameters):
-        raise IncompatibleConfigError(
-            "a parameter has a gradient hook, or the optimizer a step hook, and a compiled step cannot call them",
-            help="remove the hooks; act on the weights between calls instead",
-        )
-    return Training(optimizer, {name: slot.tensor for name, slot in slots(model).items()})
+    return optimizer
 
 
 def find_loss(names: Sequence[str], results: Sequence[Tensor]) -> int:
-    """The result that is named "loss", or else the only floating-point scalar."""
-    scalars = [index for index, result in enumerate(results) if result.dim() == 0 and result.is_floating_point()]
-    named = [index for index in scalars if re.search(r"(\.loss|\['loss'\])$", names[index])]
-    if len(named or scalars) != 1:
+    """The one result that can be the loss."""
+    found = losses(names, results)
+    if len(found) != 1:
         raise IncompatibleConfigError(
-            f"training needs forward to return one loss, but it returns {len(scalars)} floating-point scalars",
+            f"training needs forward to return one loss, but it returns {len(found)} floating-point scalars",
             code="loss",
             help='compute the loss inside forward (pass labels), and return it as the only scalar or as "loss"',
         )
-    return (named or scalars)[0]
+    return found[0]
+
+
+def losses(names: Sequence[str], results: Sequence[Tensor]) -> list[int]:
+    """The results that are named "loss", or else all floating-point scalars. The model's state is no result."""
+    returned = [index for index, name in enumerate(names) if name.startswith("output")]
+    scalars = [index for index in returned if results[index].dim() == 0 and results[index].is_floating_point()]
+    return [index for index in scalars if re.search(r"(\.loss|\['loss'\])$", names[index])] or scalars
+
+
+def detached_loss_error() -> IncompatibleConfigError:
+    """For a step that would change nothing."""
+    message = "the loss does not depend on any trained parameter"
+    return IncompatibleConfigError(message, code="loss", help="do not detach it")

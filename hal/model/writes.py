@@ -8,20 +8,20 @@ from typing import Any, Sequence
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from hal.model.tensors import storage_of, tensors_in
+from hal.model.tensors import storage_of, tensors_in, type_of
 from hal.torch_internals import version_and_shape_of
 
 _steps = itertools.count()
 _last_step: dict[int, int] = {}
 
 
-def _note_step(optimizer: Any, *arguments: Any) -> None:
+def note_step(optimizer: Any, *arguments: Any) -> None:
     """Fused optimizers, and those that write through `.data`, leave the version counters alone."""
     stepped = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
     _last_step.update(dict.fromkeys(stepped, next(_steps)))
 
 
-register_optimizer_step_post_hook(_note_step)
+register_optimizer_step_post_hook(note_step)
 
 
 class WriteMarks:
@@ -42,3 +42,10 @@ class WriteMarks:
             *map(Tensor.stride, self._stored),
             *map(_last_step.get, self.identities),
         ]
+
+
+class TypeMarks(WriteMarks):
+    """For tensors that every call reads anew, whose values do not matter."""
+
+    def read(self) -> list[Any]:
+        return list(map(type_of, self._counted))

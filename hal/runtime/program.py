@@ -152,7 +152,7 @@ class Program:
             self.variants.close()
 
     def _takes_turns(self, table: Table) -> bool:
-        return not self._backend.thread_safe or bool(table.source.state) or table.source.training is not None
+        return not self._backend.thread_safe or bool(table.source.state) or table.source.optimizer is not None
 
     def _bind(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         try:
@@ -164,18 +164,26 @@ class Program:
             error.backend, error.stage = self._backend.name, "inputs"
             raise
 
-    def _run(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
-        """With a `key`, a call that turns out to be direct is remembered under it."""
-        source, given = table.source, self._bind(table, args, kwargs)
+    def _find(self, table: Table, given: Call) -> tuple[Call, Variant]:
         call, variant = table.find(given)
         if variant is None:
             raise _NotReady
-        spec = variant.results
-        spec.check(call)
-        arguments = call.tensors[: len(call.tensors) - len(source.state)]
-        if source.training is None and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments):
-            self.variants.notify([no_gradient_warning()])
+        variant.results.check(call)
         variant.last_used = next(self.variants.clock)
+        return call, variant
+
+    def _warn_of_lost_gradients(self, table: Table, call: Call) -> None:
+        arguments = call.tensors[: len(call.tensors) - len(table.source.state)]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments):
+            self.variants.notify([no_gradient_warning()])
+
+    def _run(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
+        """With a `key`, a call that turns out to be direct is remembered under it."""
+        source, given = table.source, self._bind(table, args, kwargs)
+        call, variant = self._find(table, given)
+        spec = variant.results
+        if source.training is None:
+            self._warn_of_lost_gradients(table, call)
         inputs = list(map(plain, call.tensors))
         devices = spec.devices if source.live else call.result_devices(spec.devices)
         is_moved = devices is not spec.devices and variant.report.device == "cpu"

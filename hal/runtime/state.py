@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hal.compiler.variant import Variant
+from hal.model.tensors import type_of
 
 
 class CarriedState:
@@ -29,7 +30,7 @@ class CarriedState:
         arguments: list[Any] = list(inputs)
         for index, _ in spec.carried:
             handle, value = held.get(index, (None, None))
-            unchanged = value is not None and torch.equal(_bits(value), _bits(inputs[index]))
+            unchanged = value is not None and same_bits(value, inputs[index])
             arguments[index] = handle if unchanged else variant.put(inputs[index])
         results, held = variant.run(arguments), {}
         for index, place in spec.carried:
@@ -45,5 +46,11 @@ class CarriedState:
         self._held = {}
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Of two contiguous tensors on one device."""
+    if type_of(first) != type_of(second):
+        return False
+    memories = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in (first, second)]
+    if not any(len(memory) % 8 or memory.storage_offset() % 8 for memory in memories):  # It is several times quicker.
+        memories = [memory.view(torch.int64) for memory in memories]
+    return torch.equal(*memories)

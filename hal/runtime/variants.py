@@ -26,7 +26,7 @@ from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.guards import Guards, Reads
 from hal.model.isolation import isolated
-from hal.model.saved import SavedModel, SavedSource, read_source
+from hal.model.saved import SavedModel, SavedSource
 from hal.model.source import Source
 from hal.runtime.table import Table
 from hal.sizes.ladder import Ladder
@@ -68,8 +68,7 @@ class Variants:
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
         """Read the model again. Variants keep their code if only the weights' values have changed."""
         old, training = self.table, self.table.source.training
-        config = self.selection.config.model_copy(update={"optimizer": training and training.optimizer})
-        source = read_source(old.source.model, config, old.source.state, old.source.mutating)
+        source = self.selection.read(old.source.model, old.source.state, old.source.mutating, old.source.optimizer)
         new = old.on(source)
         if recapture and training:
             message = "a training step keeps its program at refresh(), since the optimizer's state may lie in it"
@@ -85,6 +84,10 @@ class Variants:
             self._refresh(new)
         else:
             self.publish(new)
+
+    def drop(self) -> None:
+        """Have every variant compiled again, when it is next needed."""
+        self._drop(self.table)
 
     def provide(self, call: Call, upcoming: Call | None = None) -> Variant:
         """The variant for a call that was bound to the current source: found, restored or compiled.

@@ -48,6 +48,8 @@ class Verdict:
     second_input: str | None = None
     eager_error: float | None = None
     ties: bool = False
+    gradient_error: float | None = None
+    update_error: float | None = None
 
     @classmethod
     def switched_off(cls) -> Verdict:

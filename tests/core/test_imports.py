@@ -35,6 +35,7 @@ LAYERS = [
     "bench",
     "api",
     "dynamo",
+    "lightning",
     "conformance",
     "demo",
     "cli",

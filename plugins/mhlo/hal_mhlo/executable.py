@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, NoReturn, Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -46,6 +46,8 @@ class MhloExecutable(Executable):
         self._as_they_are = direct and taken and not (self._draws or interface.checks or request.carried)
         self._handles, kept = {result for _, result in request.carried}, interface.positions(request.carried).values()
         self._downloads = [(place, like) for place, like in enumerate(interface.returned()) if place not in kept]
+        self._atomic = [result for _, result in request.carried if request.atomic]
+        self._spared: list[_Handle] = []
         graph = request.graph()
         self._weights = graph.weights
         self._places = graph.places({check.node for check in interface.checks if check.node})
@@ -69,13 +71,16 @@ class MhloExecutable(Executable):
             results = runtime.execute_buffers(self._resident + buffers)
             for place, like in self._downloads:
                 results[place] = runtime.download(results[place], like, last_use=True, stays=stays)
-        if self._interface.checks:
-            self._enforce(results.pop().tolist())
+        flags = results.pop().tolist() if self._interface.checks else []
         computed, handles = iter(results), self._handles
-        return [
+        results = [
             _Handle(next(computed), like, stays, self._place) if place in handles else _result(computed, like)
             for place, like in enumerate(self._interface.results)
         ]
+        if not all(flags):
+            self._spared = [results[place] for place in self._atomic]
+            self._fail(flags)
+        return results
 
     def put(self, tensor: Tensor) -> _Handle:
         assert self._runtime is not None
@@ -88,6 +93,15 @@ class MhloExecutable(Executable):
         assert self._runtime is not None
         tensor = self._runtime.download(handle.buffer, machine_typed(handle.like), stays=handle.stays)
         return from_machine_type(tensor, handle.like.dtype)
+
+    def peek(self, handle: _Handle) -> Tensor | None:
+        tensor = self._runtime.peek(handle.buffer) if self._runtime else None
+        return None if tensor is None else from_machine_type(tensor, handle.like.dtype)
+
+    def recover(self, handles: Sequence[_Handle]) -> Sequence[_Handle] | None:
+        """Where a check fails, an atomic program gives back the state that it took."""
+        spared, self._spared = self._spared, []
+        return spared or None
 
     def takes_handles_of(self, other: Executable) -> bool:
         return isinstance(other, MhloExecutable) and other._place == self._place
@@ -154,14 +168,13 @@ class MhloExecutable(Executable):
             buffer = pool[key, request.lends_weights] = runtime.upload(made)
         return buffer
 
-    def _enforce(self, flags: list[int]) -> None:
-        if not all(flags):
-            check = self._interface.checks[flags.index(0)]
-            raise (IndexRangeError if check.is_index else InputError)(
-                check.message,
-                notes=[self._places[check.node]] if check.node in self._places else [],
-                help="check the inputs' values: eager PyTorch refuses them too",
-            )
+    def _fail(self, flags: list[int]) -> NoReturn:
+        check = self._interface.checks[flags.index(0)]
+        raise (IndexRangeError if check.is_index else InputError)(
+            check.message,
+            notes=[self._places[check.node]] if check.node in self._places else [],
+            help="check the inputs' values: eager PyTorch refuses them too",
+        )
 
 
 def _result(computed: Iterator[Tensor], like: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hal import CompileError
-from hal.graph import Graph, unsupported
+from hal.graph import Graph, draws_numbers, unsupported
 from hal.plugin import Request, stage, summarize
 from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.interface import Check, Interface
@@ -63,7 +63,7 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
     tracer = Tracer(Dispatcher(), target, expansions_for(target))
     tracer.sensitive = sensitive_nodes(graph.module.graph)
     with stage("lower"), tracer.active():
-        lowered, interface = _lower_graph(graph, tracer, prepare)
+        lowered, interface = _lower_graph(graph, tracer, prepare, request.carried if request.atomic else ())
     if refused := limits.refusals(lowered, machine) if prepare else {}:
         if None in refused:
             raise CompileError(f"a result cannot be passed through: {refused[None]}", help="use another device")
@@ -71,7 +71,9 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
     return lowered, interface
 
 
-def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph, Interface]:
+def _lower_graph(
+    graph: Graph, tracer: Tracer, prepare: bool, atomic: Sequence[tuple[int, int]]
+) -> tuple[fx.Graph, Interface]:
     placeholders = graph.module.graph.find_nodes(op="placeholder")
     arguments = [_stand_in(tracer, node.meta["val"]) for node in placeholders]
     count = len(graph.weights)
@@ -88,10 +90,15 @@ def _lower_graph(graph: Graph, tracer: Tracer, prepare: bool) -> tuple[fx.Graph,
         raise CompileError("a result has a type that the mhlo backend lacks", help="return tensors of ordinary dtypes")
 
     tracer.place = None
-    outputs = [tracer.node_of(result) for result in results if result.numel()]
+    results, flags = list(results), []
     if tracer.guards:
-        flags = primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0)
-        outputs.append(tracer.lift(flags).node)
+        flags = [
+            tracer.lift(primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0))
+        ]
+        passed = flags[0].amin() > 0 if atomic else None
+        for index, place in atomic:
+            results[place] = torch.where(passed, results[place], arguments[count + index])
+    outputs = [tracer.node_of(result) for result in (*results, *flags) if result.numel()]
     tracer.graph.output(tuple(value.node for value in optimize([*map(tracer.value_of, outputs)], tracer.target)))
     _prune(tracer.graph)
     used = {node: tensor for node, tensor in tracer.constants.items() if node.users}
@@ -180,7 +187,7 @@ class _Walker:
             return scalars.apply(op, args)
         if op in strides.OPERATORS:
             return strides.lower(node, self._values)
-        if randomness.draws_numbers(op, args, kwargs):
+        if draws_numbers(op, args, kwargs):
             return randomness.lower(self._tracer, op, args, kwargs, node.meta["val"])
         if is_constant((args, kwargs)) and op.namespace in ("aten", "prims"):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._as_in_eager)

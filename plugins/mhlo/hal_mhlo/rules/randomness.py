@@ -8,24 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from hal_mhlo.lowering.dispatch import complete, on_cpu
+from hal.graph import draws_like
+from hal_mhlo.lowering.dispatch import on_cpu
 from hal_mhlo.lowering.primitives import guard
 from hal_mhlo.lowering.tracing import Tracer, Unsupported, Value, aten, is_constant
-
-# Of their first operand, these read only the shape and the dtype.
-_SHAPED = frozenset(
-    {"rand_like", "randn_like", "randint_like", "uniform", "normal_functional", "random"}
-    | {"exponential", "cauchy", "geometric", "log_normal"}
-)
-
-
-def draws_numbers(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether this call uses the generator."""
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    positional, keywords = complete(op, args, kwargs)
-    named = {**dict(zip((argument.name for argument in op._schema.arguments), positional)), **keywords}
-    return all(named.get(switch, True) not in (False, 0.0) for switch in ("dropout_p", "dropout", "train", "training"))
 
 
 def lower(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: dict[str, Any], expected: Any) -> Any:
@@ -38,8 +24,7 @@ def lower(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     if op is aten.bernoulli.default and isinstance(args[0], Value):
         guard((args[0] >= 0) & (args[0] <= 1), "a probability is outside [0, 1]")
         return lower(tracer, aten.rand_like.default, args, {}, expected) < args[0]
-    shaped = op.overloadpacket.__name__ in _SHAPED or op is aten.bernoulli.p
-    if not is_constant((args[1:] if shaped else args, kwargs)) or not isinstance(expected, Tensor):
+    if not is_constant((args[1:] if draws_like(op) else args, kwargs)) or not isinstance(expected, Tensor):
         raise Unsupported("its distribution is known only at run time")
     if expected.numel() == 0:
         return torch.empty(expected.shape, dtype=expected.dtype)

@@ -47,6 +47,10 @@ class Runtime(Protocol):
     def download(self, buffer: Any, like: Tensor, last_use: bool = False, stays: bool = False) -> Tensor:
         """A copy, unless this is the buffer's `last_use`; on the host, unless it `stays` on `torch_device`."""
 
+    def peek(self, buffer: Any) -> Tensor | None:
+        """A tensor over the buffer's own memory, if PyTorch can read that."""
+        return None
+
 
 def runtime_class(name: str) -> type[Runtime]:
     """Import one runtime, and not the other."""

@@ -93,6 +93,10 @@ class XlaRuntime:
             tensor = _tensor(buffer if self._on_cpu else self._to_host(buffer))
         return tensor.clone() if self._on_cpu and not last_use else tensor
 
+    def peek(self, buffer: Any) -> Tensor | None:
+        """While the tensor lives, XLA does not write to the buffer in place."""
+        return _tensor(buffer) if self._on_cpu else None
+
     def _execute_large(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         with jax.enable_x64(True):
             results = self._execute(resident + [self._buffer(tensor) for tensor in inputs])

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from hal.compiler.reference import Reference
 from hal.compiler.variant import Variant
 from hal.contract.records import Batching, Training
-from hal.errors import IncompatibleConfigError, VerificationError
+from hal.errors import VerificationError
 from hal.model.flat import FlatModule
 from hal.model.isolation import OwnRandomNumbers
 from hal.model.shadow import shadow, slots
 from hal.model.source import Source
+from hal.model.training import detached_loss_error
 from hal.verify.tolerance import TOLERANCES
 from hal.verify.verifier import Verdict
 
@@ -75,9 +76,7 @@ def _eager_steps(
             with torch.enable_grad():
                 outputs = module.compute(batch)
                 if not outputs[training.loss].requires_grad:
-                    raise IncompatibleConfigError(
-                        "the loss does not depend on any trained parameter", code="loss", help="do not detach it"
-                    )
+                    raise detached_loss_error()
                 (outputs[training.loss] / size).backward()
             results.append([output.detach() for output in outputs])
         training.optimizer.step()

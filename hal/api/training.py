@@ -1,0 +1,177 @@
+"""`gradients=True` and `training=True`: sending each call to the program for the modes that the model is in."""
+
+from __future__ import annotations
+
+from typing import Any, Hashable, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from hal import torch_internals
+from hal.compiler.selection import Selection, select
+from hal.config.schema import Config
+from hal.errors import ExecutionError, HalWarning, IncompatibleConfigError
+from hal.model.isolation import alone
+from hal.model.optimizers import obstacle, rule_of
+from hal.model.trainable import TrainableSource
+from hal.model.training import optimizer_for
+from hal.runtime.program import Program
+from hal.runtime.training.program import TrainingProgram
+from hal.runtime.training.resident import Resident
+from hal.runtime.variants import Variants
+
+_MAX_PROGRAMS = 8
+
+
+class Trainable:
+    """`current` is the program that ran last. `own` is that of a backend which trains by itself, if it is at hand."""
+
+    def __init__(self, model: nn.Module, config: Config, own: Program | None = None) -> None:
+        self.model, self.config = model, config
+        selection = select(config).checked()
+        self.by_backend = config.training and selection.plugin.backend.training
+        self._resident = None
+        if config.training and not self.by_backend:
+            self._resident = Resident(model, optimizer_for(model, config.optimizer), config.sync_weights)
+        self._flipped: list[nn.Module] | None = None
+        """While a step evaluates, the modules that it has put in eval mode."""
+        self._inference: Program | None = None
+        self._has_trained = self._closed = False
+        self.current = own or self._start(selection)
+        self._programs = {self._arrangement(): self.current}
+
+    @property
+    def training(self) -> bool:
+        """The compiled model's mode."""
+        return self._flipped is None if self.config.training else self.model.training
+
+    def train(self, mode: bool) -> None:
+        """A step goes back to the very modes that it trained in, as with a batch norm that is frozen."""
+        if not self.config.training:
+            self.model.train(mode)
+        elif mode:
+            for module in self._flipped or ():
+                module.training = True
+            self._flipped = None
+        elif self._flipped is None:
+            self.sync_weights()
+            self._flipped = [module for module in self.model.modules() if module.training]
+            for module in self._flipped:
+                module.training = False
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Train, or evaluate."""
+        self.current = program = self.inference() if self._evaluates() else self._for_training()
+        if self.config.training and program is not self._inference:
+            _check_step(program, self.by_backend)
+        return program.call(args, kwargs)
+
+    def inference(self) -> Program:
+        """The model as in `eval()`, with the weights that it has now."""
+        if self._inference is None or self._has_trained:
+            with alone():
+                self.sync_weights()
+                self._has_trained = False
+                if self._inference is None:
+                    fields = {"training": False, "gradients": False, "optimizer": None, "inputs": None}
+                    self._inference = self._start(select(self.config.model_copy(update=fields)).checked())
+                else:  # An update by hand, through `.data`, leaves no mark.
+                    self._inference.change(lambda variants: variants.update(new_weights=True))
+        return self._inference
+
+    def for_saving(self) -> Program:
+        """An artifact is for inference, unless the backend trains by itself. It takes the inputs that trained last."""
+        if self.by_backend:
+            return self._for_training()
+        program = self.inference()
+        trained = [each.variants.table.variants for each in self._programs.values()]
+        examples = [variant.call for variants in trained for variant in variants.values()]
+        if examples and not (program.variants.table.variants or program.variants.table.outdated):
+            program.prepare(*examples[-1].arguments())
+        return program
+
+    def update(self, **how: bool) -> None:
+        """Tell the programs of a change to the model. Those for other modes will see it when they are next used."""
+        with alone():
+            if how.get("recapture") and not self.by_backend:
+                for program in self._programs.values():
+                    program.change(Variants.drop)
+            elif self.by_backend and self.training:
+                self._for_training().change(lambda variants: variants.update(**how))
+            if self._inference is not None:
+                self._inference.change(lambda variants: variants.update(**how))
+
+    def sync_weights(self) -> None:
+        """Give the model's parameters the latest steps."""
+        if self._resident is not None:
+            self._resident.sync_weights()
+
+    def portable(self) -> tuple[nn.Module, dict[str, Any]]:
+        """The model and the config's fields, from which a copy compiles again."""
+        if self._resident is not None:
+            self._resident.sync()
+        fields = {name: getattr(self.config, name) for name in self.config.model_fields_set}
+        return self.model, {**fields, "inputs": None, "optimizer": self._resident and self._resident.optimizer}
+
+    def close(self) -> None:
+        """The model and the optimizer get back what is on the device."""
+        self._closed = True
+        try:
+            if self._resident is not None:
+                self._resident.sync()
+        finally:
+            for program in filter(None, [*self._programs.values(), self._inference]):
+                program.close()
+
+    def _evaluates(self) -> bool:
+        if self.config.training:
+            return not self.training
+        return not torch.is_grad_enabled() and not any(module.training for module in self.model.modules())
+
+    def _for_training(self) -> Program:
+        self._has_trained = True
+        program = self._programs.get(key := self._arrangement())
+        if program is None:
+            with alone():
+                optimizer = self._resident and self._resident.optimizer
+                config = self.config.model_copy(update={"inputs": None, "optimizer": optimizer})
+                program = self._programs.get(key) or self._start(select(config).checked())
+                self._programs = dict([*self._programs.items(), (key, program)][-_MAX_PROGRAMS:])
+        return program
+
+    def _arrangement(self) -> Hashable:
+        """What a program is for, and training loops change back and forth. Guards would compile anew each time."""
+        if self.by_backend:
+            return None
+        key: list[Hashable] = []
+        for module in self.model.modules():
+            key += module.training, torch_internals.has_backward_hooks(module)
+            key += (each.requires_grad for each in torch_internals.parameters_of(module).values() if each is not None)
+        if self._resident is not None:
+            key.append(why := obstacle(optimizer := self._resident.optimizer))
+            for group in () if why else optimizer.param_groups:
+                key += rule_of(optimizer, group), *map(id, group["params"])
+        return tuple(key)
+
+    def _start(self, selection: Selection) -> Program:
+        if self._closed:
+            raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+        source = selection.read(self.model, optimizer=self._resident and self._resident.optimizer)
+        is_cores = isinstance(source, TrainableSource)
+        program = TrainingProgram(selection, source, self._resident) if is_cores else Program(selection, source)
+        program.change(Variants.start)
+        return program
+
+
+def _check_step(program: Program, by_backend: bool) -> None:
+    if torch_internals.is_inside_ddp():
+        raise IncompatibleConfigError(
+            "a step updates the weights itself, so DistributedDataParallel has no gradients to exchange",
+            help="compile with gradients=True instead, and step the optimizer yourself",
+            stage="run",
+        )
+    if not torch.is_grad_enabled():
+        message = "a step was called under no_grad(), and it trains all the same"
+        program.variants.notify(
+            [HalWarning(message, code="trains-anyway", help="to evaluate, call .eval() on it first")]
+        )

@@ -1,0 +1,100 @@
+"""A model's joint graph, and eager PyTorch's side of it, with dropout's masks held equal."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.compiler.reference import Reference
+from hal.errors import CompileError
+from hal.graph.gradients.joint import Joint, trace_joint
+from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.tensors import plain
+from hal.model.trainable import Function, TrainableSource, plain_kernels
+from hal.verify.gradients import Gradients, verify_gradients
+from hal.verify.tolerance import TOLERANCES, Widening
+from hal.verify.verifier import Verdict
+
+Run = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+"""From the primals and the draws to a program's results."""
+
+_UNCOMPARED = "its random numbers depend on values, so only shapes and dtypes were compared"
+
+
+class AgainstEager:
+    """For one signature of a model that trains. Without a `joint`, it traces one."""
+
+    def __init__(self, reference: Reference, joint: Joint | None = None) -> None:
+        self.reference, self.examples = reference, reference.call.tensors
+        self.function = self._function(reference.selection.precision)
+        self.names = self.function.names
+        primals = self.function.primals(self.examples, self.function.tracked)
+        self.joint = joint or trace_joint(self.function, primals, reference.selection.plugin.decompositions())
+        self._verifier = replace(reference.verifier(), random=self.joint.draws_by_itself)
+        with plain_kernels():
+            if reference.run.drew_on_host and self._verifier.drifts():
+                message = "forward depends on Python's or NumPy's random numbers, which every step would then repeat"
+                raise CompileError(message, code="python-state", help="draw them with torch.rand")
+
+    def arguments(self, inputs: Sequence[Tensor], seed: int = 0) -> tuple[list[Tensor], list[Tensor]]:
+        """The primals, and the numbers that eager draws after this seed."""
+        reseed(seed)
+        with OwnRandomNumbers():
+            return self.function.primals(inputs), [draw() for draw in self.joint.draws.values()]
+
+    def verify_results(self, run: Run) -> Verdict:
+        """The model's own come first among the program's."""
+        count = len(self.joint.results)
+        with plain_kernels(), self.own_numbers():
+            verdict = self._verifier.verify(lambda inputs: run(*self.arguments(inputs))[:count])
+        return replace(verdict, reason=_UNCOMPARED) if self._verifier.random else verdict
+
+    def verify_gradients(
+        self,
+        run: Callable[[Sequence[Tensor], Sequence[Tensor]], Mapping[int, Tensor]],
+        cotangents: Mapping[int, Tensor],
+        wanted: Sequence[int],
+    ) -> float | None:
+        """Of the `wanted` primals. `run` gives them by place. Returns the largest error, if they can be compared."""
+
+        def actual(inputs: Sequence[Tensor], seed: int) -> Gradients:
+            return {self.names[place]: gradient for place, gradient in run(*self.arguments(inputs, seed)).items()}
+
+        def eager(inputs: Sequence[Tensor], seed: int, precision: torch.dtype | None) -> Gradients:
+            return self._eager_gradients(inputs, seed, precision, cotangents, wanted)
+
+        return None if self._verifier.random else verify_gradients(self._verifier, actual, eager)
+
+    def own_numbers(self) -> Any:
+        """Around a program, which must not draw the caller's."""
+        return OwnRandomNumbers() if self.joint.draws_by_itself else nullcontext()
+
+    def _eager_gradients(
+        self,
+        inputs: Sequence[Tensor],
+        seed: int,
+        precision: torch.dtype | None,
+        cotangents: Mapping[int, Tensor],
+        wanted: Sequence[int],
+    ) -> Gradients:
+        function = self._function(precision)
+        primals = function.primals(inputs, function.tracked)
+        widening = (
+            Widening(precision) if precision and TOLERANCES[precision] < TOLERANCES[self._verifier.computed] else None
+        )
+        reseed(seed)
+        with torch.enable_grad(), plain_kernels():
+            with OwnRandomNumbers() if self.reference.run.drew else nullcontext(), widening or nullcontext():
+                results = function.bound(primals)()
+            outputs, sources = [results[place] for place in cotangents], [primals[place] for place in wanted]
+            found = torch.autograd.grad(outputs, sources, [*cotangents.values()], allow_unused=True)
+        return {self.names[place]: plain(each) for place, each in zip(wanted, found) if each is not None}
+
+    def _function(self, precision: torch.dtype | None) -> Function:
+        source = self.reference.source
+        assert isinstance(source, TrainableSource)
+        return Function(source, self.reference.call, self.reference.results, precision)

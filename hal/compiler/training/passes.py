@@ -1,0 +1,147 @@
+"""`gradients=True`: a forward that saves what its backward needs, and a backward for each set of results in use."""
+
+from __future__ import annotations
+
+from typing import Any, Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.compiler.reference import Reference
+from hal.compiler.routes import compile_and_verify
+from hal.compiler.training.against_eager import AgainstEager
+from hal.compiler.training.derived import DerivedVariant, derived_request
+from hal.compiler.variant import Variant
+from hal.contract.executable import Executable
+from hal.contract.request import Request
+from hal.graph.gradients.splitting import Backward, Split
+from hal.model.source import Source
+from hal.model.tensors import plain
+from hal.model.training import detached_loss_error, losses
+from hal.verify.verifier import Verdict
+
+Routes = Sequence["str | None"]
+
+
+class BackwardVariant(DerivedVariant):
+    """For the cotangents of some results."""
+
+    backward: Backward
+
+    def gradients(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> dict[int, Tensor]:
+        """By the primals' places."""
+        results = self.run([*(saved[place] for place in self.backward.saved), *cotangents])
+        return {primal: results[place] for primal, place in self.backward.gradients.items()}
+
+
+class ForwardVariant(DerivedVariant):
+    """`backwards` has None for results that reach no primal."""
+
+    split: Split
+    backwards: dict[tuple[int, ...], BackwardVariant | None]
+    origin: tuple[Source, Routes]
+    """What further backwards are compiled from: the caller's model may be in other modes by then."""
+
+    def forward(self, primals: Sequence[Tensor], draws: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The model's results, and what is saved."""
+        arguments = [*(plain(primals[place]) for place in self.split.primals), *draws]
+        results, count = self.run(arguments), len(self.split.joint.results)
+        return results[:count], [*(arguments[place] for place in self.split.kept), *results[count:]]
+
+    def add_backward(self, used: tuple[int, ...], against: AgainstEager | None = None) -> None:
+        """Compile and verify the one for these results."""
+        source, routes = self.origin
+        if used not in self.backwards:
+            against = against or AgainstEager(Reference(self._selection, source, self.call), self.split.joint)
+            self.backwards[used] = backward = _Backward(against, self, used).compile(routes)
+            if backward is not None:
+                self.report.include(backward.report)
+
+    def refreshed(self, source: Source) -> Variant | None:
+        for used, backward in list(self.backwards.items()):
+            successor: Any = backward and backward.refreshed(source)
+            self.backwards[used] = successor
+            if backward and not successor:
+                del self.backwards[used]
+        return super().refreshed(source)
+
+
+def compile_passes(against: AgainstEager, routes: Routes) -> ForwardVariant:
+    """With the backward that is likeliest to be needed: that of the loss, or else of all results."""
+    variant, reference = _Forward(against).compile(routes), against.reference
+    names, differentiable = reference.results.names, against.joint.cotangents
+    returned = [place for place in differentiable if names[place].startswith("output")]
+    used = tuple(place for place in losses(names, reference.run.results) if place in differentiable) or tuple(returned)
+    try:
+        if reference.source.optimizer is not None and reference.results.loss not in used:
+            raise detached_loss_error()
+        variant.add_backward(used, against)
+    except BaseException:
+        variant.retire()
+        raise
+    return variant
+
+
+class _Forward:
+    def __init__(self, against: AgainstEager) -> None:
+        self._against, self._split = against, Split(against.joint)
+
+    def compile(self, routes: Routes) -> Any:
+        reference, graph = self._against.reference, self._split.forward(self._against.names)
+        primals, draws = self._against.arguments(self._against.examples)
+        inputs = [*(primals[place] for place in self._split.primals), *draws]
+        self._routes = routes
+        request = derived_request(reference.selection.request(reference.source), graph, inputs)
+        return compile_and_verify(reference, request, routes, self)
+
+    def variant(self, executable: Executable, request: Request) -> Variant:
+        reference = self._against.reference
+        names = [*reference.results.names, *["a saved value"] * len(self._split.values)]
+        variant = ForwardVariant(reference, executable, request, names)
+        variant.split, variant.backwards, variant.origin = self._split, {}, (reference.source, self._routes)
+        return variant
+
+    def verify(self, variant: ForwardVariant) -> Verdict:
+        return self._against.verify_results(lambda primals, draws: variant.forward(primals, draws)[0])
+
+
+class _Backward:
+    def __init__(self, against: AgainstEager, forward: ForwardVariant, used: Collection[int]) -> None:
+        self._against, self._forward, self._backward = against, forward, forward.split.backward(used)
+        generator, results = torch.Generator().manual_seed(0), against.reference.run.results
+        self._cotangents = {
+            place: torch.randn(results[place].shape, generator=generator, dtype=results[place].dtype, device="cpu").to(
+                results[place].device
+            )
+            for place in used
+        }
+
+    def compile(self, routes: Routes) -> Any:
+        if not self._backward.gradients:
+            return None
+        reference = self._against.reference
+        request = derived_request(reference.selection.request(reference.source), self._backward.graph, self._examples())
+        return compile_and_verify(reference, request, routes, self)
+
+    def variant(self, executable: Executable, request: Request) -> Variant:
+        names = ["a gradient"] * len({*self._backward.gradients.values()})
+        variant = BackwardVariant(self._against.reference, executable, request, names)
+        variant.backward = self._backward
+        return variant
+
+    def verify(self, variant: BackwardVariant) -> Verdict:
+        def run(primals: Sequence[Tensor], draws: Sequence[Tensor]) -> Mapping[int, Tensor]:
+            return variant.gradients(self._forward.forward(primals, draws)[1], [*self._cotangents.values()])
+
+        return Verdict(
+            gradient_error=self._against.verify_gradients(run, self._cotangents, self._against.function.tracked)
+        )
+
+    def _examples(self) -> list[Tensor] | None:
+        """Only fallback and bisection need real values, as they run the graph on them."""
+        config = self._against.reference.selection.config
+        if not (config.fallback or config.debug):
+            return None
+        with self._against.own_numbers():
+            saved = self._forward.forward(*self._against.arguments(self._against.examples))[1]
+        return [*(saved[place] for place in self._backward.saved), *self._cotangents.values()]

@@ -1,0 +1,151 @@
+"""A model's forward and backward as one graph, by PyTorch's joint tracing."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import operator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+
+from hal import torch_internals
+from hal.errors import HalError
+from hal.graph.assertions import asserting_on_numbers
+from hal.graph.gradients.backward_rules import backward_rules
+from hal.graph.gradients.editing import add_argument, example_of
+from hal.graph.gradients.noise import Draw, hoist_draws, is_random
+from hal.graph.operators import is_statistic
+from hal.graph.refusals import export_error, export_refusal, unfollowable_write
+from hal.graph.stand_ins import comparisons, traceable_methods
+from hal.graph.tracing import Decompositions, Tracing, decomposition_table, undisturbed
+from hal.model.eager import observed
+from hal.model.frames import module_at, source_at
+from hal.model.isolation import patched
+from hal.model.trainable import Function, plain_kernels
+from hal.stages import stage
+
+_IN_PARTS = 'or use torch.compile(model, backend="hal"), which compiles the parts that it can'
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Its arguments are the keys of `constants`, the `primals`, the keys of `draws` and the `cotangents`."""
+
+    module: fx.GraphModule
+    constants: Mapping[fx.Node, Tensor]
+    primals: Sequence[fx.Node]
+    """The call's tensors, and then the model's."""
+    draws: Mapping[fx.Node, Draw]
+    cotangents: Mapping[int, fx.Node]
+    """For each result that has a gradient, by its place: the gradient of the caller's loss by that result."""
+    results: Sequence[fx.Node]
+    gradients: Mapping[int, fx.Node]
+    """By the primal's place."""
+
+    @property
+    def draws_by_itself(self) -> bool:
+        """Whether some random numbers are not among its arguments."""
+        return any(map(is_random, self.module.graph.nodes))
+
+
+def trace_joint(function: Function, primals: Sequence[Tensor], decompositions: Decompositions) -> Joint:
+    """In Core ATen, changed as `hal_decompositions` says. Those primals that require a gradient get one."""
+    with stage("export"), ExitStack() as patches:
+        for patch in torch_internals.export_savings(False, all(tensor.is_cpu for tensor in primals)):
+            patches.enter_context(patched(*patch))
+        table = dict(decomposition_table({**backward_rules(), **decompositions}).items())
+        mode = _Placing(function)
+        try:
+            with undisturbed(), plain_kernels():
+                joint = observed(lambda watch: _trace(function, primals, table, mode if watch else None))
+        except HalError:
+            raise
+        except Exception as error:
+            raise export_error(error, function.model, mode.called, _IN_PARTS) from error
+        _refuse_lost_gradients(joint, function.model)
+        return joint
+
+
+class _Placing(Tracing):
+    """Notes where in the model each node comes from."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(comparisons())
+        self._function = function
+        self._uniform: list[Tensor] = []
+        self.places: list[tuple[str, str]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("lt", "__lt__") and self._is_never_below(*args):
+            return False
+        frame = inspect.currentframe()
+        self.places.append((module_at(frame, self._function.module_names), source_at(frame)))
+        fx.traceback.set_stack_trace([str(len(self.places) - 1)])
+        result = super().__torch_function__(function, types, args, kwargs)
+        self._uniform += [result] if function is torch.rand and not result.dim() else []
+        return result
+
+    def _is_never_below(self, x: Tensor, bound: Any = None) -> bool:
+        """Layer drop branches on `torch.rand([]) < chance` even where the chance is 0."""
+        return isinstance(bound, (int, float)) and bound <= 0 and any(x is each for each in self._uniform)
+
+
+def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Tracing | None) -> Joint:
+    has_gradient: list[bool] = []
+
+    def forward(*tensors: Tensor) -> list[Tensor]:
+        run = function.bound(tensors)
+        with mode or nullcontext(), asserting_on_numbers(), traceable_methods():
+            results = run()
+        has_gradient[:] = [result.requires_grad for result in results]
+        # So that no result is a view, and each cotangent is contiguous.
+        return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+    module, written = torch_internals.trace_joint(forward, primals, table)
+    graph, count = module.graph, len(has_gradient)
+    arguments = graph.find_nodes(op="placeholder")
+    _place(graph, getattr(mode, "places", []))
+    constants, draws = _lift_constants(module), hoist_draws(graph)
+    outputs: Any = graph.output_node().args[0]
+    if not all(map(is_statistic, outputs[:written])):
+        raise unfollowable_write("one that it leaves alone when it has no gradients", _IN_PARTS)
+    cotangents = dict(zip(itertools.compress(range(count), has_gradient), arguments[len(primals) :]))
+    gradients = {place: node for place, node in enumerate(outputs[written + count :]) if node is not None}
+    results = outputs[written : written + count]
+    return Joint(module, constants, arguments[: len(primals)], draws, cotangents, results, gradients)
+
+
+def _refuse_lost_gradients(joint: Joint, model: nn.Module) -> None:
+    if any(tensor.requires_grad for tensor in joint.constants.values()):
+        cause = "it uses a tensor that requires a gradient, but is neither an argument nor one of its parameters"
+        raise export_refusal(model, cause, "register it, as in an nn.ParameterList", instead=_IN_PARTS)
+    if any(getattr(example_of(node), "is_sparse", False) for node in joint.module.graph.nodes):
+        raise export_refusal(model, "its gradients are sparse", "use sparse=False", instead="or train in PyTorch")
+
+
+def _place(graph: fx.Graph, places: Sequence[tuple[str, str]]) -> None:
+    """A node of the backward has the place of the one whose gradient it computes."""
+    by_step: dict[Any, tuple[str, str]] = {}
+    for node in graph.nodes:
+        number, step = str(node.meta.get("stack_trace")), node.meta.get("seq_nr")
+        place = by_step.get(step) if torch_internals.is_backward(node) else number.isdigit() and places[int(number)]
+        node.meta = {"val": example_of(node), "place": place or ("", "")}
+        if place:
+            by_step.setdefault(step, place)
+
+
+def _lift_constants(module: fx.GraphModule) -> dict[fx.Node, Tensor]:
+    constants = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        value = operator.attrgetter(node.target)(module)
+        if isinstance(value, Tensor):
+            with module.graph.inserting_before(node):
+                argument = add_argument(module.graph, "constant", node.meta["val"])
+            constants[argument] = value
+            node.replace_all_uses_with(argument)
+            module.graph.erase_node(node)
+    return constants

@@ -1,0 +1,102 @@
+"""A joint graph as two programs: a forward that also returns what is saved, and a backward that takes it."""
+
+from __future__ import annotations
+
+import operator
+from typing import Collection, NamedTuple, Sequence
+
+from torch import fx
+
+from hal.graph.gradients.editing import (
+    add_argument,
+    ancestors,
+    descendants,
+    example_of,
+    flattened,
+    memory_order,
+    permuted,
+)
+from hal.graph.gradients.joint import Joint
+from hal.graph.gradients.noise import is_random
+from hal.graph.gradients.programs import as_graph, assertions
+from hal.graph.gradients.pruning import pruned
+from hal.graph.graph import Graph
+from hal.graph.partitioning import is_static_tensor
+
+
+class Backward(NamedTuple):
+    """It takes some of the saved tensors, and then the cotangents that it was made for."""
+
+    graph: Graph
+    saved: Sequence[int]
+    gradients: dict[int, int]
+    """For a primal's place, that of its gradient among the results. Two may have the same."""
+
+
+class Split:
+    """The forward takes the `primals` and then the draws. It gives the results, and then the intermediate values.
+
+    What is saved are its arguments at the places `kept`, and then those values.
+    """
+
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+        graph = joint.module.graph
+        forward = ancestors([*joint.results, *assertions(joint, forward_only=True)])
+        needed = ancestors(joint.gradients.values(), stop=(saveable := _saveable(joint, forward)).__contains__)
+        self.primals = [place for place, node in enumerate(joint.primals) if node in forward or node in needed]
+        self._arguments = [*(joint.primals[place] for place in self.primals), *joint.draws]
+        self.kept = [place for place, node in enumerate(self._arguments) if node in needed]
+        self.values = [node for node in graph.nodes if node in needed and node in saveable]
+
+    def forward(self, names: Sequence[str]) -> Graph:
+        """`names` are those of all primals."""
+        joint, copies = _copy(self.joint, ())
+        graph = joint.module.graph
+        with graph.inserting_before(graph.output_node()):
+            values = [permuted(graph, copies[node], memory_order(example_of(node))) for node in self.values]
+        labels = [*(names[place] for place in self.primals), *["noise"] * len(joint.draws)]
+        arguments = [copies[node] for node in self._arguments]
+        return as_graph(joint, arguments, labels, [*joint.results, *values], assertions(joint))
+
+    def backward(self, used: Collection[int]) -> Backward:
+        """For the cotangents of these results, in their order."""
+        joint, copies = _copy(self.joint, used)
+        graph, saved = joint.module.graph, [copies[self._arguments[place]] for place in self.kept]
+        replaced = {}
+        for node in (copies[node] for node in self.values):
+            with graph.inserting_before(node):
+                saved.append(add_argument(graph, "saved", flattened(example_of(node))))
+                replaced[node] = permuted(graph, saved[-1], memory_order(example_of(node)), back=True)
+            node.replace_all_uses_with(replaced[node])
+        gradients = {place: replaced.get(node, node) for place, node in joint.gradients.items()}
+        results = list(dict.fromkeys(gradients.values()))
+        needed = ancestors(results)
+        taken = [place for place, node in enumerate(saved) if node in needed]
+        arguments = [*(saved[place] for place in taken), *joint.cotangents.values()]
+        labels = [*["saved"] * len(taken), *["cotangent"] * len(joint.cotangents)]
+        places = {node: place for place, node in enumerate(results)}
+        return Backward(
+            as_graph(joint, arguments, labels, results, ()),
+            taken,
+            {place: places[node] for place, node in gradients.items()},
+        )
+
+
+def _copy(joint: Joint, used: Collection[int]) -> tuple[Joint, dict[fx.Node, fx.Node]]:
+    copy = pruned(joint, used)
+    return copy, {node.meta.get("original", node): node for node in copy.module.graph.nodes}
+
+
+def _saveable(joint: Joint, forward: set[fx.Node]) -> set[fx.Node]:
+    """The backward computes the others again: views, what no argument reaches, and what has no fixed shape."""
+    graph = joint.module.graph
+    varying = descendants(graph, [*joint.primals, *joint.draws, *filter(is_random, graph.nodes)])
+    computed = [node for node in varying if node.op == "call_function" and _operator_of(node) in forward]
+    return {
+        node for node in computed if is_static_tensor(node) and not getattr(_operator_of(node).target, "is_view", False)
+    }
+
+
+def _operator_of(node: fx.Node) -> fx.Node:
+    return node.all_input_nodes[0] if node.target is operator.getitem else node

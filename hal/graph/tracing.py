@@ -1,0 +1,80 @@
+"""What surrounds a model while it is traced, with gradients or without."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import logging
+import warnings
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from typing import Any, Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hal import torch_internals
+from hal.graph.assertions import assertion_at
+from hal.graph.caches import leaving_no_caches
+from hal.model.int8 import as_floats
+from hal.model.isolation import patched
+
+log = logging.getLogger("hal")
+
+Decompositions = Mapping[Any, Any]
+"""By operator, a function; or None, to keep it whole."""
+
+
+def decomposition_table(decompositions: Decompositions) -> Any:
+    """The one that gives Core ATen, with these changes."""
+    table = torch.export.default_decompositions()
+    for op, decomposition in decompositions.items():
+        if decomposition is None:
+            table.pop(op, None)
+        else:
+            table[op] = decomposition
+    return table
+
+
+class Tracing(TorchFunctionMode):
+    """Mends what the tracer would get wrong, and notes the functions that the model calls, to explain a failure by."""
+
+    def __init__(self, stand_ins: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+        self.called: set[str] = set()
+        self.in_torch = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.called.add(getattr(function, "__name__", ""))
+        if function is Tensor.__bool__ and args[0].numel() == 1 and (assertion := assertion_at(inspect.currentframe())):
+            return assertion.check(args[0])
+        # The tracer loses track of a tensor at `.data`; `.detach()` means the same.
+        if getattr(function, "__self__", None) is Tensor.data and function.__name__ == "__get__":
+            return args[0].detach()
+        if getattr(function, "__self__", None) is Tensor.data and args[0].shape == args[1].shape:
+            with torch.no_grad():
+                args[0].copy_(args[1])
+            return None
+        if any(function is op for op in torch_internals.CONTROL_FLOW):
+            args = torch_internals.tree_map(as_floats, args)
+        with patched(self, "in_torch", True):
+            return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Around a trace. One that fails prints its partial graph and logs tracebacks; these go to hal's debug log."""
+    chatter = io.StringIO()
+    with ExitStack() as stack:
+        stack.callback(lambda: log.debug("torch.export printed: %s", chatter.getvalue() or "nothing"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(redirect_stderr(chatter))
+        for name in torch_internals.TRACER_LOGGERS:
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        stack.enter_context(leaving_no_caches())
+        stack.enter_context(torch_internals.without_operator_modes())
+        yield

@@ -1,0 +1,148 @@
+"""The updates of SGD, Adam and AdamW as functions of tensors, so that they can be part of a program.
+
+Whatever a scheduler may change is an argument, and so is the count of steps: a *setting*. Each parameter has a row.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Dict, Mapping, Sequence, Union
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hal import torch_internals
+from hal.model.writes import note_step
+
+Group = Dict[str, Any]
+
+SETTINGS = 10
+"""The length of a row."""
+
+
+@dataclass(frozen=True)
+class Sgd:
+    """See `torch.optim.SGD`."""
+
+    has_momentum: bool
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        """The tensors that the optimizer's state has for each parameter."""
+        return ("momentum_buffer",) * self.has_momentum
+
+    def settings(self, group: Group, steps: int) -> list[float]:
+        """After so many steps."""
+        momentum, is_nesterov = group["momentum"], group["nesterov"]
+        mixing = (momentum, 1 - group["dampening"]) if steps else (0, 1)
+        direction = (1, momentum) if is_nesterov else (0, 1)
+        return _row(1, group["lr"], -1 if group["maximize"] else 1, group["weight_decay"], *mixing, *direction)
+
+    def revealing(self) -> list[float]:
+        """Settings with which the new weight is the gradient."""
+        return _row(0, -1, 1, 0, 0, 1, 0, 1)
+
+    def direction(self, gradient: Tensor, settings: Sequence[Tensor], *moments: Tensor) -> tuple[Tensor, ...]:
+        """Where the weight moves, and the new moments."""
+        if not moments:
+            return (gradient,)
+        carried, admitted, of_gradient, of_buffer = settings[:4]
+        buffer = moments[0] * carried + gradient * admitted
+        return gradient * of_gradient + buffer * of_buffer, buffer
+
+    def steps_in(self, state: Mapping[str, Any]) -> int:
+        """As far as a parameter's state tells."""
+        return int(state.get("momentum_buffer") is not None)
+
+    def counter(self, steps: int, group: Group, parameter: Tensor) -> dict[str, Tensor]:
+        """The part of a parameter's state that `steps_in` reads, beside the moments."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Adam:
+    """See `torch.optim.Adam` and `AdamW`. Its methods are as those of `Sgd`."""
+
+    amsgrad: bool
+    decoupled: bool
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
+
+    def settings(self, group: Group, steps: int) -> list[float]:
+        rate, decay, first, second = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
+        kept, penalty = (1 - rate * decay, 0.0) if self.decoupled else (1, decay)
+        rate, unbiased = rate / (1 - first ** (steps + 1)), 1 / math.sqrt(1 - second ** (steps + 1))
+        sign = -1 if group["maximize"] else 1
+        return _row(kept, rate, sign, penalty, first, 1 - first, second, 1 - second, unbiased, group["eps"])
+
+    def revealing(self) -> list[float]:
+        return _row(0, -1, 1, 0, 0, 1, 1, 0, 0, 1)
+
+    def direction(self, gradient: Tensor, settings: Sequence[Tensor], *moments: Tensor) -> tuple[Tensor, ...]:
+        first, rest_of_first, second, rest_of_second, unbiased, eps = settings[:6]
+        mean = moments[0] * first + gradient * rest_of_first
+        squares = [moments[1] * second + gradient * rest_of_second * gradient]
+        squares += [torch.maximum(moments[2], squares[0])] if self.amsgrad else []
+        return (mean / (squares[-1].sqrt() * unbiased + eps), mean, *squares)
+
+    def steps_in(self, state: Mapping[str, Any]) -> int:
+        return int(state.get("step", 0))
+
+    def counter(self, steps: int, group: Group, parameter: Tensor) -> dict[str, Tensor]:
+        device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+        return {"step": torch.tensor(steps, dtype=torch.float32, device=device)}
+
+
+Rule = Union[Sgd, Adam]
+
+
+def updated(rule: Rule, weight: Tensor, gradient: Tensor, row: Tensor, *moments: Tensor) -> list[Tensor]:
+    """The new weight, and then the new moments. It computes in float32 at least."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    wide, gradient, row, *wide_moments = (tensor.to(dtype) for tensor in (weight, gradient, row, *moments))
+    kept, rate, sign, penalty, *own = (row[index] for index in range(len(row)))
+    direction, *new = rule.direction(gradient * sign + wide * penalty, own, *wide_moments)
+    return [tensor.to(weight.dtype) for tensor in (wide * kept - direction * rate, *new)]
+
+
+def settings_dtype(weights: Sequence[Tensor]) -> torch.dtype:
+    """float32, unless a weight needs more: not every device has float64."""
+    return torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
+
+
+def settings_table(rows: Sequence[Sequence[float]], weights: Sequence[Tensor]) -> Tensor:
+    """A row for each weight."""
+    return torch.tensor(rows, dtype=settings_dtype(weights), device=weights[0].device)
+
+
+def rule_of(optimizer: Optimizer, group: Group) -> Rule:
+    """For an optimizer that has no `obstacle`."""
+    if type(optimizer) is torch.optim.SGD:
+        return Sgd(group["momentum"] != 0)
+    return Adam(bool(group["amsgrad"]), group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW))
+
+
+def groups_of(optimizer: Optimizer) -> dict[int, Group]:
+    """By a parameter's identity. Loading a state dict replaces them."""
+    return {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def obstacle(optimizer: Optimizer) -> str | None:
+    """Why its update cannot be compiled."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if type(optimizer) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        return "only torch's own SGD, Adam and AdamW are compiled"
+    hooks = {*torch_internals.step_hooks(optimizer), *torch_internals.global_step_hooks()} - {note_step}
+    if hooks or torch_internals.has_own_step(optimizer) or any(map(torch_internals.has_gradient_hooks, parameters)):
+        return "it or one of its parameters has a hook"
+    if len({*map(id, parameters)}) < len(parameters) or any(parameter.is_complex() for parameter in parameters):
+        return "a parameter is complex, or is listed twice"
+    return None
+
+
+def _row(*values: Any) -> list[float]:
+    return [*map(float, values), *[0.0] * (SETTINGS - len(values))]

@@ -1,0 +1,118 @@
+"""The kind of source whose gradients the core takes. Its weights are arguments of every call, as they keep changing."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hal import torch_internals
+from hal.errors import IncompatibleConfigError
+from hal.model.calls import Call
+from hal.model.eager import EagerRun
+from hal.model.flat import FlatModule, in_precision
+from hal.model.isolation import for_this_thread
+from hal.model.results import ResultSpec
+from hal.model.shadow import slots, twin
+from hal.model.source import Source
+from hal.model.tensors import inner_names, laid_out, plain, strides_of
+
+
+class TrainableSource(Source):
+    """With an optimizer each call is a step. Without one, its results have gradients."""
+
+    differentiated = True
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None, state: Collection[str] = (), mutating: bool = False
+    ) -> None:
+        torch_internals.require_graphs("use a backend that trains by itself")
+        _refuse_untrainable(model)
+        super().__init__(model, None, state, mutating)
+        self._optimizer = optimizer
+        first: dict[int, tuple[str, Tensor]] = {}
+        for name, slot in slots(model).items():
+            if name not in self.state:
+                first.setdefault(id(slot.tensor), (name, slot.tensor))
+        self.weights = dict(first.values())
+        """The caller's own tensors, but for the state. One that is tied stands once."""
+        self.tracked = {name for name, tensor in self.weights.items() if tensor.requires_grad}
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._optimizer
+
+    def with_state(self, names: Collection[str]) -> Source:
+        return TrainableSource(self.model, self._optimizer, {*self.state, *names}, True)
+
+    def run_eager(self, call: Call) -> EagerRun:
+        with plain_kernels():
+            return super().run_eager(call)
+
+
+class Function:
+    """The model as a pure function of its *primals*: a call's flat tensors, and then its weights."""
+
+    def __init__(self, source: TrainableSource, call: Call, results: ResultSpec, precision: torch.dtype | None) -> None:
+        self.model, every = source.reference, slots(source.reference)
+        self.names = [*call.spec.tensor_names(), *source.weights]
+        self.tracked = sorted({call.spec.positions[index] for index in call.spec.tracked})
+        """The places of the primals that require a gradient."""
+        self.tracked += [
+            place for place, name in enumerate(source.weights, len(call.tensors)) if name in source.tracked
+        ]
+        self.module_names: dict[int, str] = {}
+        """For the copy that was bound last, by identity."""
+        self._weights = [every[name].tensor for name in source.weights]
+        self._state = [every[name].tensor for name in source.state]
+        self._flat = functools.partial(FlatModule, call=call.spec, results=results, precision=precision)
+        self._precision = precision
+
+    def primals(self, inputs: Sequence[Tensor], tracked: Collection[int] = ()) -> list[Tensor]:
+        """For a call with these tensors, as executables take them; but that those at some places require a gradient."""
+        every = enumerate((*inputs, *self._weights))
+        return [plain(tensor).detach().requires_grad_(place in tracked) for place, tensor in every]
+
+    def bound(self, primals: Sequence[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
+        """What computes the flat results from these."""
+        count = len(primals) - len(self._weights)
+        memo: dict[int, Any] = {id(tensor): tensor for tensor in self._state}  # The flat module replaces them.
+        for own, given in zip(self._weights, primals[count:]):
+            memo[id(own)] = laid_out(in_precision(given, self._precision), strides_of(own))
+        with torch_internals.without_operator_modes():
+            model = twin(self.model, lambda name, tensor: tensor, memo)
+        self.module_names = {id(module): name for name, module in model.named_modules()}
+        return functools.partial(self._flat(model).forward, *primals[:count])
+
+
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """A fused layer hides its dropout and has a backward of its own; and checkpointing would draw twice."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel(SDPBackend.MATH), torch_internals.without_libraries(), ExitStack() as stack:
+        for patch in torch_internals.checkpoint_stand_ins():
+            stack.enter_context(for_this_thread(*patch))
+        yield
+
+
+def _refuse_untrainable(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise IncompatibleConfigError(
+                f"{name or 'the model'} is a DistributedDataParallel, whose exchange of gradients cannot be compiled",
+                help="wrap the compiled model instead: DistributedDataParallel(hal.compile(model, gradients=True))",
+            )
+        if torch_internals.has_backward_hooks(module):
+            raise IncompatibleConfigError(
+                f"{name or 'the model'} has a backward hook, which a compiled backward cannot call",
+                help="hook the parameters or the compiled model instead",
+            )
+    for name, slot in slots(model).items():
+        if slot.tensor.layout != torch.strided or slot.tensor.is_quantized or inner_names(slot.tensor):
+            message = f"{name} is a sparse, quantized or wrapped tensor, which a model that trains cannot have"
+            raise IncompatibleConfigError(message, help="make it dense, or compile only the modules that have none")

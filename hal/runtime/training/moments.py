@@ -1,0 +1,122 @@
+"""An optimizer's state on the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, MutableMapping
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hal.errors import ExecutionError
+from hal.model.optimizers import Rule, groups_of
+from hal.model.tensors import blank, plain
+from hal.runtime.training.held import Held
+
+
+@dataclass
+class Moments:
+    """One parameter's part of it."""
+
+    parameter: Tensor
+    rule: Rule
+    steps: int
+    held: dict[str, Held]
+
+
+class DeviceMoments:
+    """While they are there, `optimizer.state` is a stand-in, whose first use calls `sync` to bring them back."""
+
+    def __init__(self, optimizer: Optimizer, sync: Callable[[], None]) -> None:
+        self._optimizer, self._sync = optimizer, sync
+        self._moments: dict[int, Moments] = {}
+        self._stand_in: Any = None
+        self._is_lost = False
+
+    def of(self, parameter: Tensor, rule: Rule, hold: Callable[[Tensor], Held]) -> Moments:
+        """If they are not on the device yet, `hold` takes them there."""
+        state, moments = self._host_state(), self._moments.get(id(parameter))
+        if moments is not None and moments.rule == rule:
+            return moments
+        if moments is not None:
+            self._bring_back(moments, state)
+        own, zeros = state.get(parameter, {}), lambda: blank(parameter.shape, parameter.dtype, parameter.device)
+        held = {name: hold(zeros() if own.get(name) is None else plain(own[name])) for name in rule.moments}
+        moments = self._moments[id(parameter)] = Moments(parameter, rule, rule.steps_in(own), held)
+        if parameter in state:  # A new dict, since a state dict that the caller has kept shares the old one.
+            state[parameter] = {name: value for name, value in own.items() if name not in held}
+        return moments
+
+    def restore(self) -> None:
+        """Give the optimizer its own state again."""
+        if self._optimizer.state is self._stand_in:
+            state = self._host_state()
+            for moments in list(self._moments.values()):
+                self._bring_back(moments, state)
+            self._optimizer.state = state
+        self._moments.clear()
+
+    def lose(self, also_weights: bool) -> None:
+        """After a step that failed, and used up its handles."""
+        self._is_lost = also_weights or any(each.steps and each.held for each in self._moments.values())
+        self._moments.clear()
+
+    def _host_state(self) -> Any:
+        optimizer = self._optimizer
+        if optimizer.state is not self._stand_in:  # It is new, or `load_state_dict` has replaced it.
+            state = optimizer.state.restored() if isinstance(optimizer.state, _StandIn) else optimizer.state
+            self._stand_in = optimizer.state = _StandIn(state, self._sync)  # type: ignore[assignment]
+            self._moments, self._is_lost = {}, False
+        if self._is_lost:
+            message = "a step failed on the device, and the state of the training was lost with it"
+            help = "load the state dicts of the model and the optimizer from a checkpoint"
+            raise ExecutionError(message, code="state-lost", help=help, stage="run")
+        return self._stand_in.state
+
+    def _bring_back(self, moments: Moments, state: Any) -> None:
+        parameter = moments.parameter
+        if moments.steps and moments.held:
+            counter = moments.rule.counter(moments.steps, self._group_of(parameter), parameter)
+            tensors = {name: torch.empty_like(parameter).copy_(held.get()) for name, held in moments.held.items()}
+            state[parameter] = {**state.get(parameter, {}), **counter, **tensors}
+        del self._moments[id(parameter)]
+
+    def _group_of(self, parameter: Tensor) -> dict[str, Any]:
+        return groups_of(self._optimizer).get(id(parameter), {})
+
+
+class _StandIn(MutableMapping[Any, Any]):
+    def __init__(self, state: Any, sync: Callable[[], None]) -> None:
+        self.state, self._sync = state, sync
+
+    def restored(self) -> Any:
+        self._sync()
+        return self.state
+
+    def __getitem__(self, parameter: Any) -> Any:
+        return self.restored()[parameter]
+
+    def __setitem__(self, parameter: Any, state: Any) -> None:
+        self.restored()[parameter] = state
+
+    def __delitem__(self, parameter: Any) -> None:
+        del self.restored()[parameter]
+
+    def __contains__(self, parameter: Any) -> bool:
+        return parameter in self.restored()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.restored())
+
+    def __len__(self) -> int:
+        return len(self.restored())
+
+    def __repr__(self) -> str:
+        return repr(self.restored())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.restored().__reduce_ex__(protocol)
+
+    def get(self, parameter: Any, default: Any = None) -> Any:
+        return self.restored().get(parameter, default)

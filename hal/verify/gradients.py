@@ -1,0 +1,92 @@
+"""Comparing gradients, each as a whole: one unit on the other side of a ReLU's kink changes a few values by much."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.errors import VerificationError
+from hal.verify.tolerance import NOISE_ALLOWANCE, TOLERANCES, numbers
+from hal.verify.verifier import Verifier
+
+Gradients = Mapping[str, Tensor]
+"""By the name of a parameter or an input. One that is missing counts as zero."""
+
+_LOOSER, _LOOSEST = 10, 0.1
+"""Than the tolerance for results."""
+_NOISE = 1 / 40
+"""Of the tolerance for results: the share of the largest gradient that is left where terms cancel."""
+_RETRIES = 2
+
+
+def verify_gradients(
+    verifier: Verifier,
+    actual: Callable[[Sequence[Tensor], int], Gradients],
+    eager: Callable[[Sequence[Tensor], int, torch.dtype | None], Gradients],
+) -> float:
+    """The largest relative error; or raise. Both functions take inputs and a seed.
+
+    The examples may lie on a kink by chance. A fault shows again on inputs close by.
+    """
+
+    def error_on(inputs: Sequence[Tensor], seed: int) -> float:
+        def precise() -> tuple[Gradients, Gradients] | None:
+            with contextlib.suppress(Exception):  # Not every model runs at both precisions.
+                if verifier.coarsest != verifier.computed:
+                    return eager(inputs, seed, verifier.coarsest), expected
+                return expected, eager(inputs, seed, torch.float64)
+            return None
+
+        got, expected = actual(inputs, seed), eager(inputs, seed, None)
+        return judge_gradients(got, expected, verifier.coarsest, precise, verifier.rtol, verifier.atol)
+
+    try:
+        return error_on(verifier.sampler.examples, 0)
+    except VerificationError as error:
+        with contextlib.suppress(Exception):
+            return max(error_on(verifier.sampler.nearby(seed), seed) for seed in range(1, 1 + _RETRIES))
+        raise error
+
+
+def judge_gradients(
+    actual: Gradients,
+    expected: Gradients,
+    working: torch.dtype,
+    rounding: Callable[[], tuple[Gradients, Gradients] | None],
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> float:
+    """The largest relative error; or raise. `rounding` gives eager's at the working precision, and at a finer one."""
+    tolerance = min(_LOOSER * TOLERANCES[working], _LOOSEST) if rtol is None else rtol
+    sizes = {name: _distance(None, tensor) for name, tensor in expected.items()}
+    noise = _NOISE * TOLERANCES[working] * max(sizes.values(), default=0.0) if atol is None else atol
+    worst, pair = 0.0, None
+    for name in {**expected, **actual}:
+        error, size = _distance(actual.get(name), expected.get(name)), sizes.get(name, 0.0)
+        if error <= tolerance * size + noise:
+            worst = max(worst, error / size if error > noise or tolerance * size > noise else 0.0)
+            continue
+        pair = pair or rounding()
+        coarse, fine = (each.get(name) for each in pair or ({}, {}))
+        if not pair or not _distance(actual.get(name), fine) <= NOISE_ALLOWANCE * _distance(coarse, fine):
+            raise VerificationError(
+                f"the gradient of {name} differs from eager PyTorch's by {error:.3g}, where a typical value is {size:.3g}",
+                notes=[f"both are root mean squares; the tolerance is rtol={tolerance:g}, atol={noise:.3g}"],
+                help="try another route, backend or precision; if such a difference is acceptable, set rtol and atol",
+            )
+    return worst
+
+
+def _distance(got: Tensor | None, want: Tensor | None) -> float:
+    """The root mean square of the difference, over the values that eager has finite. None is zero."""
+    tensors = [numbers(tensor) for tensor in (got, want) if tensor is not None]
+    if not tensors or not tensors[0].numel():
+        return 0.0
+    difference = tensors[0] - tensors[1] if len(tensors) == 2 else tensors[0]
+    norm = difference.norm()
+    if not norm.isfinite() or not norm:  # Squares may also overflow or vanish.
+        norm = (difference if want is None else difference.where(tensors[-1].isfinite(), 0)).double().norm()
+    return float(norm.nan_to_num(torch.inf)) / float(difference.numel() ** 0.5)
