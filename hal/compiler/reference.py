@@ -149,6 +149,8 @@ def _simple_if_alike(selection: Selection, source: Source, call: Call, simple: C
     given = Reference(selection, source, call)
     if given.results.reads_storage:  # Such a model refuses strided inputs at the call.
         return call.with_fields(strides=())
+    if source.differentiated and given.run.drew and call.spec.strides:  # Eager's masks follow the strides.
+        return call
     if given.source.mutating and simple.spec.positions != call.spec.positions:
         return call
     try:

@@ -42,12 +42,27 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
     }
     if torch.ops.aten.scaled_dot_product_attention.default in decomposed:
         layers[nn.functional.scaled_dot_product_attention] = _attention
-    return {**layers, **comparisons()}
+    return {**layers, **_COMPARISONS}
 
 
-def comparisons() -> dict[Any, Callable[..., Any]]:
-    """These give a symbolic truth, which an assertion can take."""
-    return {torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
+def stand_ins_with_gradients() -> dict[Any, Callable[..., Any]]:
+    """What to trace for each function in a joint graph."""
+    functions = [getattr(torch, name) for name in _RECURRENT]
+    return {**{function: functools.partial(_layer_by_layer, function) for function in functions}, **_COMPARISONS}
+
+
+def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's decomposition of a stack of recurrent layers leaves out the dropout between them."""
+    if kwargs or not isinstance(args[3], bool) or not (args[5] and args[6]):
+        return function(*args, **kwargs)
+    x, state, weights, has_biases, count, chance, _, is_bidirectional, is_batch_first = args
+    x, size, finals = x.transpose(0, 1) if is_batch_first else x, len(weights) // count, []
+    for layer in range(count):
+        own = state.chunk(count)[layer] if isinstance(state, Tensor) else [each.chunk(count)[layer] for each in state]
+        x = torch.dropout(x.contiguous(), chance, True) if layer else x
+        x, *final = function(x, own, weights[layer * size : (layer + 1) * size], has_biases, 1, 0.0, True, is_bidirectional, False)
+        finals.append(final)
+    return x.transpose(0, 1) if is_batch_first else x, *map(torch.cat, zip(*finals))
 
 
 def _attention(*args: Any, **kwargs: Any) -> Tensor:
@@ -64,6 +79,10 @@ def _equal(input: Tensor, other: Tensor) -> Any:
 
 def _close(*args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
+
+
+_COMPARISONS = {torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
+"""These give a symbolic truth, which an assertion can take."""
 
 
 @contextmanager

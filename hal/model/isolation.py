@@ -95,10 +95,8 @@ class OwnRandomNumbers(torch_internals.OperatorMode):
             return op(*args, **kwargs)
         given = {name: value for name, value, _ in torch_internals.arguments_of(op, args, kwargs)}
         if op is torch.ops.aten.native_dropout.default and given["train"] is not False and 0 < given["p"] < 1:
-            # A GPU's own kernel takes no generator.
-            kept = self.call(
-                torch.ops.aten.bernoulli_.float, (torch.empty_like(args[0], dtype=torch.bool), 1 - given["p"]), {}
-            )
+            blank = torch.empty_like(args[0], dtype=torch.bool)  # A GPU's own kernel takes no generator.
+            kept = self.call(torch.ops.aten.bernoulli_.float, (blank, 1 - given["p"]), {})
             return args[0] * kept / (1 - given["p"]), kept
         if "generator" not in given:
             return torch_internals.run_kernel(op, args, kwargs, self)
@@ -107,8 +105,9 @@ class OwnRandomNumbers(torch_internals.OperatorMode):
             device = next((v.device for v in args if isinstance(v, torch.Tensor)), given.get("device") or "cpu")
             kwargs = {**kwargs, "generator": own_generator(str(device))}
             if op.overloadpacket.__name__ in _FILLS and not args[0].is_complex():
-                # So that a run in another precision meets the same numbers.
-                return args[0].copy_(op(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs))
+                # So that runs in other precisions, or with other strides, meet the same numbers.
+                blank = torch.empty(args[0].shape, dtype=torch.float32, device=device)
+                return args[0].copy_(op(blank, *args[1:], **kwargs))
         return op(*args, **kwargs)
 
 

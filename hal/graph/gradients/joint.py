@@ -20,7 +20,7 @@ from hal.graph.gradients.editing import add_argument, example_of
 from hal.graph.gradients.noise import Draw, hoist_draws, is_random
 from hal.graph.operators import is_statistic
 from hal.graph.refusals import export_error, export_refusal, unfollowable_write
-from hal.graph.stand_ins import comparisons, traceable_methods
+from hal.graph.stand_ins import stand_ins_with_gradients, traceable_methods
 from hal.graph.tracing import Decompositions, Tracing, decomposition_table, undisturbed
 from hal.model.eager import observed
 from hal.model.frames import module_at, source_at
@@ -74,7 +74,7 @@ class _Placing(Tracing):
     """Notes where in the model each node comes from."""
 
     def __init__(self, function: Function) -> None:
-        super().__init__(comparisons())
+        super().__init__(stand_ins_with_gradients())
         self._function = function
         self._uniform: list[Tensor] = []
         self.places: list[tuple[str, str]] = []
