@@ -182,6 +182,12 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor has its storage."""
+    storage = tensor.untyped_storage()  # This counts as one user.
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)
+
+
 def storage_identity(tensor: Tensor) -> int:
     """Equal for tensors that share storage, even for fake ones, which have no address."""
     return int(tensor.untyped_storage()._cdata)

@@ -12,6 +12,7 @@ from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
 from hal.errors import ExecutionError, HalWarning, IncompatibleConfigError
 from hal.model.isolation import alone
+from hal.model.mapped import align_mapped_parameters
 from hal.model.optimizers import obstacle, rule_of
 from hal.model.trainable import TrainableSource
 from hal.model.training import optimizer_for
@@ -31,6 +32,8 @@ class Trainable:
         selection = select(config).checked()
         self.by_backend = config.training and selection.plugin.backend.training
         self._resident = None
+        if not self.by_backend:
+            align_mapped_parameters(model)
         if config.training and not self.by_backend:
             self._resident = Resident(model, optimizer_for(model, config.optimizer), config.sync_weights)
         self._flipped: list[nn.Module] | None = None

@@ -18,6 +18,7 @@ from hal.compiler.variant import Variant
 from hal.contract.records import Finding
 from hal.contract.request import Request
 from hal.errors import HalWarning
+from hal.heap import release_memory
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.context import current_context
@@ -108,7 +109,9 @@ def _compile(
     if reference.source.differentiated:
         from hal.compiler.training.choosing import compile_training
 
-        return None, compile_training(reference, routes)
+        variant = compile_training(reference, routes)
+        release_memory(generation=2)  # Verification has held gradients and moments twice over.
+        return None, variant
     return on_ladder(reference, ladder, lambda request: compile_and_verify(reference, request, routes))
 
 

@@ -60,7 +60,9 @@ def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
     for layer in range(count):
         own = state.chunk(count)[layer] if isinstance(state, Tensor) else [each.chunk(count)[layer] for each in state]
         x = torch.dropout(x.contiguous(), chance, True) if layer else x
-        x, *final = function(x, own, weights[layer * size : (layer + 1) * size], has_biases, 1, 0.0, True, is_bidirectional, False)
+        x, *final = function(
+            x, own, weights[layer * size : (layer + 1) * size], has_biases, 1, 0.0, True, is_bidirectional, False
+        )
         finals.append(final)
     return x.transpose(0, 1) if is_batch_first else x, *map(torch.cat, zip(*finals))
 

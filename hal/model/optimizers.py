@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Dict, Mapping, Sequence, Union
+from typing import Any, Dict, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,55 +18,84 @@ from hal.model.writes import note_step
 
 Group = Dict[str, Any]
 
-SETTINGS = 10
+SETTINGS = 9
 """The length of a row."""
 
 
 @dataclass(frozen=True)
-class Sgd:
-    """See `torch.optim.SGD`."""
+class Rule:
+    """What a program is compiled for. A row starts with the share of the weight that is kept, the rate and the decay."""
 
-    has_momentum: bool
+    maximizes: bool
+    penalizes: bool
+    """Whether the weight's decay is part of its gradient."""
 
     @property
     def moments(self) -> tuple[str, ...]:
         """The tensors that the optimizer's state has for each parameter."""
-        return ("momentum_buffer",) * self.has_momentum
+        return ()
 
     def settings(self, group: Group, steps: int) -> list[float]:
-        """After so many steps."""
-        momentum, is_nesterov = group["momentum"], group["nesterov"]
-        mixing = (momentum, 1 - group["dampening"]) if steps else (0, 1)
-        direction = (1, momentum) if is_nesterov else (0, 1)
-        return _row(1, group["lr"], -1 if group["maximize"] else 1, group["weight_decay"], *mixing, *direction)
+        """The row after so many steps."""
+        return _row(1, group["lr"], group["weight_decay"])
 
     def revealing(self) -> list[float]:
-        """Settings with which the new weight is the gradient."""
-        return _row(0, -1, 1, 0, 0, 1, 0, 1)
+        """A row with which the new weight is the gradient."""
+        return _row(0, 1 if self.maximizes else -1, 0, *self._without_memory())
 
-    def direction(self, gradient: Tensor, settings: Sequence[Tensor], *moments: Tensor) -> tuple[Tensor, ...]:
-        """Where the weight moves, and the new moments."""
-        if not moments:
-            return (gradient,)
-        carried, admitted, of_gradient, of_buffer = settings[:4]
-        buffer = moments[0] * carried + gradient * admitted
-        return gradient * of_gradient + buffer * of_buffer, buffer
+    def updated(self, weight: Tensor, gradient: Tensor, row: Tensor, *moments: Tensor) -> list[Tensor]:
+        """The new weight, and then the new moments. It computes in float32 at least."""
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        wide, gradient, row, *wide_moments = (tensor.to(dtype) for tensor in (weight, gradient, row, *moments))
+        kept, rate, decay, *own = (row[index] for index in range(SETTINGS))
+        gradient = -gradient if self.maximizes else gradient
+        direction, *new = self._direction(gradient + wide * decay if self.penalizes else gradient, own, wide_moments)
+        return [tensor.to(weight.dtype) for tensor in (wide * kept - direction * rate, *new)]
 
     def steps_in(self, state: Mapping[str, Any]) -> int:
         """As far as a parameter's state tells."""
-        return int(state.get("momentum_buffer") is not None)
+        return int(any(state.get(name) is not None for name in self.moments))
 
     def counter(self, steps: int, group: Group, parameter: Tensor) -> dict[str, Tensor]:
-        """The part of a parameter's state that `steps_in` reads, beside the moments."""
+        """What that state has beside the moments."""
         return {}
+
+    def _direction(self, gradient: Tensor, own: Sequence[Tensor], moments: Sequence[Tensor]) -> list[Tensor]:
+        """Where the weight moves, and the new moments. `own` is the rest of the row."""
+        return [gradient]
+
+    def _without_memory(self) -> Sequence[float]:
+        """The rest of a row with which the direction is the gradient."""
+        return ()
 
 
 @dataclass(frozen=True)
-class Adam:
-    """See `torch.optim.Adam` and `AdamW`. Its methods are as those of `Sgd`."""
+class Momentum(Rule):
+    """SGD with momentum. `Rule` itself is SGD without."""
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("momentum_buffer",)
+
+    def settings(self, group: Group, steps: int) -> list[float]:
+        mixing = (group["momentum"], 1 - group["dampening"]) if steps else (0, 1)
+        direction = (1, group["momentum"]) if group["nesterov"] else (0, 1)
+        return _row(1, group["lr"], group["weight_decay"], *mixing, *direction)
+
+    def _direction(self, gradient: Tensor, own: Sequence[Tensor], moments: Sequence[Tensor]) -> list[Tensor]:
+        carried, admitted, of_gradient, of_buffer = own[:4]
+        buffer = moments[0] * carried + gradient * admitted
+        return [gradient * of_gradient + buffer * of_buffer, buffer]
+
+    def _without_memory(self) -> Sequence[float]:
+        return 0, 1, 0, 1
+
+
+@dataclass(frozen=True)
+class Adam(Rule):
+    """It is AdamW unless it `penalizes`."""
 
     amsgrad: bool
-    decoupled: bool
 
     @property
     def moments(self) -> tuple[str, ...]:
@@ -74,20 +103,9 @@ class Adam:
 
     def settings(self, group: Group, steps: int) -> list[float]:
         rate, decay, first, second = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
-        kept, penalty = (1 - rate * decay, 0.0) if self.decoupled else (1, decay)
+        kept = 1 if self.penalizes else 1 - rate * decay
         rate, unbiased = rate / (1 - first ** (steps + 1)), 1 / math.sqrt(1 - second ** (steps + 1))
-        sign = -1 if group["maximize"] else 1
-        return _row(kept, rate, sign, penalty, first, 1 - first, second, 1 - second, unbiased, group["eps"])
-
-    def revealing(self) -> list[float]:
-        return _row(0, -1, 1, 0, 0, 1, 1, 0, 0, 1)
-
-    def direction(self, gradient: Tensor, settings: Sequence[Tensor], *moments: Tensor) -> tuple[Tensor, ...]:
-        first, rest_of_first, second, rest_of_second, unbiased, eps = settings[:6]
-        mean = moments[0] * first + gradient * rest_of_first
-        squares = [moments[1] * second + gradient * rest_of_second * gradient]
-        squares += [torch.maximum(moments[2], squares[0])] if self.amsgrad else []
-        return (mean / (squares[-1].sqrt() * unbiased + eps), mean, *squares)
+        return _row(kept, rate, decay, first, 1 - first, second, 1 - second, unbiased, group["eps"])
 
     def steps_in(self, state: Mapping[str, Any]) -> int:
         return int(state.get("step", 0))
@@ -96,17 +114,15 @@ class Adam:
         device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
         return {"step": torch.tensor(steps, dtype=torch.float32, device=device)}
 
+    def _direction(self, gradient: Tensor, own: Sequence[Tensor], moments: Sequence[Tensor]) -> list[Tensor]:
+        first, rest_of_first, second, rest_of_second, unbiased, eps = own
+        mean = moments[0] * first + gradient * rest_of_first
+        squares = [moments[1] * second + gradient * rest_of_second * gradient]
+        squares += [torch.maximum(moments[2], squares[0])] if self.amsgrad else []
+        return [mean / (squares[-1].sqrt() * unbiased + eps), mean, *squares]
 
-Rule = Union[Sgd, Adam]
-
-
-def updated(rule: Rule, weight: Tensor, gradient: Tensor, row: Tensor, *moments: Tensor) -> list[Tensor]:
-    """The new weight, and then the new moments. It computes in float32 at least."""
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    wide, gradient, row, *wide_moments = (tensor.to(dtype) for tensor in (weight, gradient, row, *moments))
-    kept, rate, sign, penalty, *own = (row[index] for index in range(len(row)))
-    direction, *new = rule.direction(gradient * sign + wide * penalty, own, *wide_moments)
-    return [tensor.to(weight.dtype) for tensor in (wide * kept - direction * rate, *new)]
+    def _without_memory(self) -> Sequence[float]:
+        return 0, 1, 1, 0, 0, 1
 
 
 def settings_dtype(weights: Sequence[Tensor]) -> torch.dtype:
@@ -121,9 +137,11 @@ def settings_table(rows: Sequence[Sequence[float]], weights: Sequence[Tensor]) -
 
 def rule_of(optimizer: Optimizer, group: Group) -> Rule:
     """For an optimizer that has no `obstacle`."""
+    maximizes, decays = bool(group["maximize"]), bool(group["weight_decay"])
     if type(optimizer) is torch.optim.SGD:
-        return Sgd(group["momentum"] != 0)
-    return Adam(bool(group["amsgrad"]), group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW))
+        return (Momentum if group["momentum"] else Rule)(maximizes, decays)
+    is_decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
+    return Adam(maximizes, decays and not is_decoupled, bool(group["amsgrad"]))
 
 
 def groups_of(optimizer: Optimizer) -> dict[int, Group]:

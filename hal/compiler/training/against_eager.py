@@ -12,6 +12,7 @@ from torch import Tensor
 from hal.compiler.reference import Reference
 from hal.errors import CompileError
 from hal.graph.gradients.joint import Joint, trace_joint
+from hal.heap import release_memory
 from hal.model.isolation import OwnRandomNumbers, reseed
 from hal.model.tensors import plain
 from hal.model.trainable import Function, TrainableSource, plain_kernels
@@ -81,6 +82,7 @@ class AgainstEager:
         cotangents: Mapping[int, Tensor],
         wanted: Sequence[int],
     ) -> Gradients:
+        release_memory()  # What the program's runs have left would come on top of eager's peak.
         function = self._function(precision)
         primals = function.primals(inputs, function.tracked)
         widening = (

@@ -16,6 +16,7 @@ from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import VerificationError
 from hal.graph.gradients.updating import Step, label, step_of
+from hal.heap import release_memory
 from hal.model.optimizers import Group, groups_of, rule_of, settings_table
 from hal.model.tensors import blank, plain
 from hal.model.trainable import TrainableSource
@@ -25,6 +26,7 @@ from hal.verify.verifier import Verdict
 
 _STEPS = 3
 """The update is verified as if after so many."""
+_SAMPLED = 2**16
 _LEAST_RATE = 0.01
 """A smaller one would hide the update in the weights' rounding. It is an argument, so any value tells."""
 
@@ -55,13 +57,16 @@ class WholeStep:
         reference, source = against.reference, against.reference.source
         assert isinstance(source, TrainableSource) and reference.selection.device is not None
         self._against, self._optimizer = against, optimizer
-        weights, groups = dict(enumerate(source.weights.values(), len(against.examples))), groups_of(optimizer)
-        self._groups = {
-            place: groups[id(each)] for place, each in weights.items() if id(each) in groups and each.numel()
+        weights = {
+            place: each for place, each in enumerate(source.weights.values(), len(against.examples)) if each.numel()
         }
+        groups, device = groups_of(optimizer), reference.selection.device.name
+        self._groups = {place: groups[id(each)] for place, each in weights.items() if id(each) in groups}
         rules = {place: rule_of(optimizer, group) for place, group in self._groups.items()}
-        elsewhere = [place for place, each in weights.items() if str(each.device) != reference.selection.device.name]
-        step = step_of(against.joint, reference.results.loss, rules, elsewhere, against.names)
+        # One that lies on the device, and is current after each step, is read where it is.
+        resident = {place for place, each in weights.items() if str(each.device) != device}
+        resident.update(() if reference.selection.config.sync_weights else rules)
+        step = step_of(against.joint, reference.results.loss, rules, resident, against.names)
         if step is None:
             raise detached_loss_error()
         self._step = step
@@ -92,19 +97,20 @@ class WholeStep:
 
     def verify(self, variant: StepVariant) -> Verdict:
         """The results; the gradients, which certain settings reveal; and the update that follows from those."""
-        against = self._against
+        against, loss = self._against, self._against.reference.results.loss
 
         def revealed(primals: Sequence[Tensor], draws: Sequence[Tensor]) -> dict[int, Tensor]:
             handles = self._run(variant, primals, draws, self._revealing())[1]
-            return {place: variant.get(handles[place, None]) for place in self._step.trained}
+            handles = {place: handles[place, None] for place in self._step.trained}
+            return {place: variant.get(handles.pop(place)) for place in self._step.trained}
 
         verdict = against.verify_results(lambda *arguments: self._run(variant, *arguments, self._revealing())[0])
-        loss = against.reference.results.loss
         seed = {loss: torch.ones_like(against.reference.run.results[loss])}
         verdict.gradient_error = against.verify_gradients(revealed, seed, [*self._step.trained])
         if verdict.gradient_error is not None:
             primals, draws = against.arguments(against.examples)
-            verdict.update_error = self._verify_update(variant, primals, draws, revealed(primals, draws))
+            gradients = {place: _sample(each) for place, each in revealed(primals, draws).items()}
+            verdict.update_error = self._verify_update(variant, primals, draws, gradients)
         return verdict
 
     def _revealing(self) -> list[list[float]]:
@@ -113,6 +119,7 @@ class WholeStep:
     def _run(
         self, variant: StepVariant, primals: Sequence[Tensor], draws: Sequence[Tensor], rows: Sequence[Sequence[float]]
     ) -> tuple[list[Tensor], dict[Any, Any]]:
+        release_memory()  # Each run has moments of its own.
         carried = self._step.carried
         handles = [variant.put(_moment(primals[place], name) if name else primals[place]) for place, name in carried]
         results, handles = variant.advance(primals, draws, rows, handles)
@@ -121,18 +128,25 @@ class WholeStep:
     def _verify_update(
         self, variant: StepVariant, primals: Sequence[Tensor], draws: Sequence[Tensor], gradients: dict[int, Tensor]
     ) -> float:
-        """Against PyTorch's own optimizer, one parameter at a time. Returns the largest error, as a share of a change."""
+        """Against PyTorch's own optimizer, on a sample of each parameter. Returns the largest share of a change."""
         groups = {place: {**group, "lr": max(float(group["lr"]), _LEAST_RATE)} for place, group in self._groups.items()}
         rows = [rule.settings(groups[place], _STEPS) for place, rule in self._step.trained.items()]
         handles, worst = self._run(variant, primals, draws, rows)[1], 0.0
         for place, rule in self._step.trained.items():
-            before = {None: primals[place], **{name: _moment(primals[place], name) for name in rule.moments}}
-            counter = rule.counter(_STEPS, groups[place], primals[place])
-            expected = _in_pytorch(type(self._optimizer), groups[place], before, counter, gradients.pop(place))
-            for name, want in expected.items():
-                got, what = variant.get(handles.pop((place, name))), label(self._against.names, (place, name))
-                worst = max(worst, _judge(got, want, before[name], what))
+            weight = _sample(primals[place])
+            before = {None: weight, **{name: _moment(weight, name) for name in rule.moments}}
+            counter = rule.counter(_STEPS, groups[place], weight)
+            for name, want in _in_pytorch(
+                type(self._optimizer), groups[place], before, counter, gradients[place]
+            ).items():
+                got = _sample(variant.get(handles.pop((place, name))))
+                worst = max(worst, _judge(got, want, before[name], label(self._against.names, (place, name))))
         return worst
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """An odd stride keeps it from falling into step with the columns."""
+    return tensor.flatten()[:: tensor.numel() // _SAMPLED | 1].clone()
 
 
 def _moment(weight: Tensor, name: str) -> Tensor:

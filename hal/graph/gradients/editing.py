@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable, Sequence
 
+import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -52,6 +53,16 @@ def permuted(graph: fx.Graph, node: fx.Node, order: Sequence[int], back: bool = 
     dims = sorted(range(len(order)), key=order.__getitem__) if back else list(order)
     result: fx.Node = node if dims == sorted(dims) else apply(graph, lambda x: x.permute(dims), node)
     return result
+
+
+def filled(graph: fx.Graph, like: Tensor, number: int) -> fx.Node:
+    """A constant that lies in memory as the example does."""
+    example = flattened(like)
+    node = graph.call_function(
+        torch.ops.aten.full.default, ([*example.shape], number), {"dtype": like.dtype, "device": like.device}
+    )
+    node.meta["val"] = example
+    return permuted(graph, node, memory_order(like), back=True)
 
 
 def ancestors(nodes: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda node: False) -> set[fx.Node]:

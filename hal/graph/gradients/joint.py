@@ -51,6 +51,11 @@ class Joint:
         """Whether some random numbers are not among its arguments."""
         return any(map(is_random, self.module.graph.nodes))
 
+    def in_order_of_gradients(self) -> list[int]:
+        """The primals that have one, as the backward reaches them. A compiler that follows it holds little at once."""
+        order = {node: index for index, node in enumerate(self.module.graph.nodes)}
+        return sorted(self.gradients, key=lambda place: order[self.gradients[place]])
+
 
 def trace_joint(function: Function, primals: Sequence[Tensor], decompositions: Decompositions) -> Joint:
     """In Core ATen, changed as `hal_decompositions` says. Those primals that require a gradient get one."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Collection
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from hal.graph.gradients.editing import descendants, example_of, memory_order, permuted
+from hal.graph.gradients.editing import descendants, example_of, filled
 from hal.graph.gradients.joint import Joint
 from hal.graph.partitioning import is_static_tensor
 
@@ -27,7 +27,7 @@ def pruned(joint: Joint, used: Collection[int]) -> Joint:
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:
-            copies[node] = _zeros(graph, example_of(node)) if is_static_tensor(node) else copied(node)
+            copies[node] = filled(graph, example_of(node), 0) if is_static_tensor(node) else copied(node)
         return copies[node]
 
     def copied(node: fx.Node) -> fx.Node:
@@ -62,11 +62,3 @@ def _only_term(node: fx.Node, absent: Collection[fx.Node]) -> fx.Node | None:
 def _layout(node: fx.Node) -> object:
     example = example_of(node)
     return str((example.shape, example.stride(), example.dtype))  # Comparing sizes that depend on values would raise.
-
-
-def _zeros(graph: fx.Graph, like: Tensor) -> fx.Node:
-    order = memory_order(like)
-    shape = [like.shape[dim] for dim in order]
-    zeros = graph.call_function(aten.full.default, (shape, 0), {"dtype": like.dtype, "device": like.device})
-    zeros.meta["val"] = like.new_empty(shape)
-    return permuted(graph, zeros, order, back=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Collection, NamedTuple, Sequence
 
+import torch
 from torch import fx
 
 from hal.graph.gradients.editing import (
@@ -43,11 +44,11 @@ class Split:
         self.joint = joint
         graph = joint.module.graph
         forward = ancestors([*joint.results, *assertions(joint, forward_only=True)])
-        needed = ancestors(joint.gradients.values(), stop=(saveable := _saveable(joint, forward)).__contains__)
+        needed, saved = _needed(joint, forward)
         self.primals = [place for place, node in enumerate(joint.primals) if node in forward or node in needed]
         self._arguments = [*(joint.primals[place] for place in self.primals), *joint.draws]
         self.kept = [place for place, node in enumerate(self._arguments) if node in needed]
-        self.values = [node for node in graph.nodes if node in needed and node in saveable]
+        self.values = [node for node in graph.nodes if node in saved]
 
     def forward(self, names: Sequence[str]) -> Graph:
         """`names` are those of all primals."""
@@ -69,7 +70,10 @@ class Split:
                 saved.append(add_argument(graph, "saved", flattened(example_of(node))))
                 replaced[node] = permuted(graph, saved[-1], memory_order(example_of(node)), back=True)
             node.replace_all_uses_with(replaced[node])
-        gradients = {place: replaced.get(node, node) for place, node in joint.gradients.items()}
+        gradients = {
+            place: replaced.get(joint.gradients[place], joint.gradients[place])
+            for place in joint.in_order_of_gradients()
+        }
         results = list(dict.fromkeys(gradients.values()))
         needed = ancestors(results)
         taken = [place for place, node in enumerate(saved) if node in needed]
@@ -88,14 +92,27 @@ def _copy(joint: Joint, used: Collection[int]) -> tuple[Joint, dict[fx.Node, fx.
     return copy, {node.meta.get("original", node): node for node in copy.module.graph.nodes}
 
 
-def _saveable(joint: Joint, forward: set[fx.Node]) -> set[fx.Node]:
-    """The backward computes the others again: views, what no argument reaches, and what has no fixed shape."""
+def _needed(joint: Joint, forward: set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
+    """All nodes that the backward needs, and those of them that are saved.
+
+    It computes again: views, what no argument reaches, what has no fixed shape, and a pointwise result whose operands
+    it has anyway.
+    """
     graph = joint.module.graph
     varying = descendants(graph, [*joint.primals, *joint.draws, *filter(is_random, graph.nodes)])
     computed = [node for node in varying if node.op == "call_function" and _operator_of(node) in forward]
-    return {
+    saveable = {
         node for node in computed if is_static_tensor(node) and not getattr(_operator_of(node).target, "is_view", False)
     }
+    needed = ancestors(joint.gradients.values(), stop=saveable.__contains__)
+    at_hand = set(needed)
+    for node in (node for node in graph.nodes if node in forward):
+        is_cheap = node not in saveable or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if is_cheap and node.op == "call_function" and not is_random(node) and at_hand.issuperset(node.all_input_nodes):
+            at_hand.add(node)
+            saveable.discard(node)
+    needed = ancestors(joint.gradients.values(), stop=saveable.__contains__)
+    return needed, needed & saveable
 
 
 def _operator_of(node: fx.Node) -> fx.Node:

@@ -36,6 +36,7 @@ class Resident:
         """The model's results. A step that fails changes nothing."""
         with self._whole():
             step, ownership, groups = variant.step, variant.hold(), groups_of(self.optimizer)
+            read = set(step.read)
 
             def upload(tensor: Tensor) -> Held:
                 return Held(variant.put(tensor), variant, ownership)
@@ -46,12 +47,14 @@ class Resident:
                     if name:
                         moments[place].held[name] = held
                     else:
-                        self._weights.keep(primals[place], held, are_new and place in moments, self._is_lazy)
+                        self._weights.keep(primals[place], held, place in read, are_new and place in moments)
 
             moments = {place: self._moments.of(primals[place], rule, upload) for place, rule in step.trained.items()}
             rows = [each.rule.settings(groups[id(each.parameter)], each.steps) for each in moments.values()]
             handles = [
-                moments[place].held[name].to(variant) if name else self._weights.handle(primals[place], variant)
+                moments[place].held[name].to(variant)
+                if name
+                else self._weights.handle(primals[place], variant, place in read)
                 for place, name in step.carried
             ]
             try:

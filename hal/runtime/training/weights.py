@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from hal.compiler.variant import Variant
-from hal.model.tensors import plain
+from hal.model.tensors import plain, type_of
 from hal.model.writes import WriteMarks
 from hal.runtime.state import same_bits
 from hal.runtime.training.held import Held
@@ -18,17 +18,31 @@ from hal.runtime.training.held import Held
 class _Weight:
     tensor: Tensor
     held: Held
+    type: Any
+    is_spare: bool
+    """Whether steps read the caller's tensor, so that the handle is only memory for its next value."""
     marks: WriteMarks | None = None
     """The caller's tensor as it was when it fell behind; None while it is current."""
     copy: Tensor | None = None
     """What the handle holds, if the host cannot look at that."""
 
-    def is_right(self) -> bool:
-        """Whether the caller has left the tensor alone. Writes through `.data` show only in the values."""
+    def is_valid(self) -> bool:
+        """False if the caller has written to the tensor. Writes through `.data` show only in the values."""
         if self.marks is not None:
             return self.marks.read() == self.marks.marks
+        if self.is_spare:
+            return bool(self.type == type_of(self.tensor))
         value = self.held.peek() if self.copy is None else self.copy
         return value is not None and same_bits(value.to(self.tensor.device), plain(self.tensor))
+
+    def write_back(self) -> bool:
+        """Returns whether the handle is worth keeping, which it is not if it is itself a tensor beside the caller's."""
+        visible = self.held.peek()
+        value = self.held.get() if visible is None else visible
+        self.tensor.copy_(value)
+        is_needless = value is self.held.handle and value.device == self.tensor.device
+        self.marks, self.copy = None, None if self.is_spare or visible is not None else value.to(self.tensor.device)
+        return not is_needless
 
 
 class DeviceWeights:
@@ -42,39 +56,29 @@ class DeviceWeights:
         """Whether the caller's tensors lack some steps."""
         return any(weight.marks for weight in self._weights.values())
 
-    def handle(self, tensor: Tensor, variant: Variant) -> Any:
+    def handle(self, tensor: Tensor, variant: Variant, is_spare: bool) -> Any:
         """For the next step."""
         weight = self._weights.get(id(tensor))
-        if weight is not None and weight.is_right():
+        if weight is not None and weight.is_spare == is_spare and weight.is_valid():
             return weight.held.to(variant)
         self._weights.pop(id(tensor), None)
         return variant.put(plain(tensor))
 
-    def keep(self, tensor: Tensor, held: Held, is_new: bool, lazily: bool) -> None:
-        """The handle from a step. Unless it `is_new`, it holds what went in."""
-        weight = self._weights.setdefault(id(tensor), _Weight(tensor, held))
+    def keep(self, tensor: Tensor, held: Held, is_spare: bool, is_new: bool) -> None:
+        """The handle from a step. Unless it `is_new`, it stands for the one that went in."""
+        weight = self._weights.setdefault(id(tensor), _Weight(tensor, held, type_of(tensor), is_spare))
         weight.held = held
-        if weight.marks is None and (is_new or lazily):
+        if weight.marks is None and is_new:
             weight.marks, weight.copy = WriteMarks([tensor]), None
-        elif weight.marks is None and weight.copy is None and held.peek() is None:
+        elif weight.marks is None and weight.copy is None and not is_spare and held.peek() is None:
             weight.copy = plain(tensor).clone()
 
     def write_back(self) -> None:
         """Give the caller's tensors the latest steps."""
         for key, weight in list(self._weights.items()):
-            if weight.marks is not None and not (weight.is_right() and self._written_back(weight)):
+            if weight.marks is not None and not (weight.is_valid() and weight.write_back()):
                 del self._weights[key]
 
     def clear(self) -> None:
         """Free the handles."""
         self._weights.clear()
-
-    def _written_back(self, weight: _Weight) -> bool:
-        """Returns whether its handle is worth keeping."""
-        visible = weight.held.peek()
-        value = weight.held.get() if visible is None else visible
-        weight.tensor.copy_(value)
-        if value is weight.held.handle and value.device == weight.tensor.device:  # The backend has no handles.
-            return False
-        weight.marks, weight.copy = None, value.to(weight.tensor.device) if visible is None else None
-        return True

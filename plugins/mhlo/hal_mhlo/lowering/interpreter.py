@@ -21,6 +21,7 @@ from hal_mhlo.lowering import limits, preparing, primitives, scalars
 from hal_mhlo.lowering.dispatch import RULES, Dispatcher, on_cpu
 from hal_mhlo.lowering.tracing import Target, Tracer, Unsupported, Value, is_constant, leaves
 from hal_mhlo.options import has_kernels, route_of
+from hal_mhlo.passes.atomic import update_atomically
 from hal_mhlo.passes.pipeline import optimize
 from hal_mhlo.rules import bounded, higher_order, randomness, strides
 from hal_mhlo.rules.bounded.tensors import Bounded, among, open_dims
@@ -90,16 +91,16 @@ def _lower_graph(
         raise CompileError("a result has a type that the mhlo backend lacks", help="return tensors of ordinary dtypes")
 
     tracer.place = None
-    results, flags = list(results), []
+    outputs, flags = [tracer.value_of(tracer.node_of(result)) for result in results if result.numel()], None
     if tracer.guards:
-        flags = [
-            tracer.lift(primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0))
-        ]
-        passed = flags[0].amin() > 0 if atomic else None
-        for index, place in atomic:
-            results[place] = torch.where(passed, results[place], arguments[count + index])
-    outputs = [tracer.node_of(result) for result in (*results, *flags) if result.numel()]
-    tracer.graph.output(tuple(value.node for value in optimize([*map(tracer.value_of, outputs)], tracer.target)))
+        flags = tracer.lift(
+            primitives.concatenate([Value(tracer, node, [1], torch.int32) for node in tracer.guards], 0)
+        )
+    if atomic:
+        before = {tracer.node_of(results[new]): tracer.value_of(arguments[count + old].node) for old, new in atomic}
+        outputs = update_atomically(outputs, before, flags)
+    outputs += [] if flags is None else [flags]
+    tracer.graph.output(tuple(value.node for value in optimize(outputs, tracer.target)))
     _prune(tracer.graph)
     used = {node: tensor for node, tensor in tracer.constants.items() if node.users}
     constants = [*used.values()]

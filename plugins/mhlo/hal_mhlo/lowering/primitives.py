@@ -254,6 +254,11 @@ def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return emit(bitcast, (x, dtype), x.shape, dtype) if isinstance(x, Value) else x.view(dtype)
 
 
+def stored(x: Tensor) -> Tensor:
+    """The same values, which XLA computes once, and not again inside each user."""
+    return emit(stored, (x,), x.shape, x.dtype)
+
+
 def sort(rows: Tensor) -> Tensor:
     """Each row of an int64 matrix, in ascending order."""
     if not isinstance(rows, Value):

@@ -83,6 +83,10 @@ class _Stablehlo:
         return f"%result = stablehlo.bitcast_convert %arg0 : {site.type}"
 
     @staticmethod
+    def stored(site: Site) -> str:
+        return f"%result = stablehlo.optimization_barrier %arg0 : {site.operands[0]}"
+
+    @staticmethod
     def kernel(site: Site) -> str:
         def row_major(types: Sequence[Any]) -> str:
             return listed(f"dense<{[*range(t.rank)][::-1] or ''}> : tensor<{t.rank}xindex>" for t in types)
