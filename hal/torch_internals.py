@@ -333,8 +333,11 @@ def operator_database() -> Any:
     return op_db
 
 
-def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: Any) -> tuple[Any, int]:
-    """AOT autograd's graph, from primals and cotangents to results and gradients; and how many writes come first."""
+def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: Any) -> tuple[Any, int, int]:
+    """AOT autograd's graph, from primals and cotangents to results and gradients; and the counts of what comes first.
+
+    Those are tokens for side effects, on both sides; and then, among the results, the primals that were written to.
+    """
     from torch._export.utils import _compiling_state_context
     from torch._functorch.aot_autograd import _aot_export_function
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -343,7 +346,7 @@ def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: 
     fakes = tuple(mode.from_tensor(tensor, static_shapes=True) for tensor in primals)
     with _compiling_state_context(), torch.fx.traceback.preserve_node_meta(), torch.enable_grad():
         module, facts, *_ = _aot_export_function(function, fakes, decompositions=table, trace_joint=True)
-    return module, len(facts.mutated_inp_runtime_indices)
+    return module, len(facts.tokens), len(facts.mutated_inp_runtime_indices)
 
 
 def is_backward(node: Any) -> bool:

@@ -279,6 +279,7 @@ def profile(
 
 FILTER = typer.Option(None, "--filter", "-k", metavar="TEXT", help="Run the cases whose names hold this. Repeatable.")
 WIDE = typer.Option(False, "--wide", help="Run PyTorch's operator database instead of the suite's own cases.")
+GRADIENTS = typer.Option(False, "--gradients", help="As --wide, for the operators' gradients.")
 DTYPE = typer.Option(None, "--dtype", help="A dtype for --wide. Repeatable. The default is float32.")
 JOBS = typer.Option(None, "--jobs", "-j", min=1, help="Worker processes. The default is one for each core, up to 8.")
 CASE_TIMEOUT = typer.Option(120.0, "--timeout", metavar="SECONDS", help="The time limit for each case.")
@@ -292,6 +293,7 @@ def conformance(
     settings: Optional[List[str]] = SET,
     patterns: Optional[List[str]] = FILTER,
     wide: bool = WIDE,
+    gradients: bool = GRADIENTS,
     dtypes: Optional[List[str]] = DTYPE,
     jobs: Optional[int] = JOBS,
     timeout: float = CASE_TIMEOUT,
@@ -306,7 +308,11 @@ def conformance(
         fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route}
         given = {name: value for name, value in fields.items() if value is not None}
         suite = Suite(
-            wide=dtypes or ["float32"] * wide, timeout=timeout, options=parse_settings(settings or []), **given
+            wide=dtypes or ["float32"] * (wide or gradients),
+            gradients=gradients,
+            timeout=timeout,
+            options=parse_settings(settings or []),
+            **given,
         )
         chosen = suite.select(patterns or [])
         with terminal.counting(len(chosen)) as advance:

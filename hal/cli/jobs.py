@@ -107,8 +107,10 @@ class Job:
     def bench(self, backends: Sequence[str], rounds: int) -> list[Measurement]:
         """Eager beside the backends that the flags or the config name, or else beside all that are usable."""
         config = self._config()
-        if config.training:
-            raise ConfigError("hal bench times inference only", code="not-supported", help="remove training")
+        if config.training or config.gradients:
+            raise ConfigError(
+                "hal bench times inference only", code="not-supported", help="remove training and gradients"
+            )
         named = backends or [config.backend] * ("backend" in config.model_fields_set)
         if config.options and len(named) != 1:
             raise ConfigError("options belong to one backend", code="usage", help="name exactly one with --backend")
@@ -121,9 +123,9 @@ class Job:
     def profile(self, rounds: int) -> Profile:
         """Time by module, beside eager's."""
         config = _checked(self._config())
-        if config.training or config.target:
+        if config.training or config.gradients or config.target:
             message = "hal profile times inference on this machine"
-            raise ConfigError(message, code="not-supported", help="remove training and target")
+            raise ConfigError(message, code="not-supported", help="remove training, gradients and target")
         model, inputs, *_ = self._load(config)
         self._require(inputs)
         return on_threads(config.threads, profile_model, model, config, inputs, rounds)

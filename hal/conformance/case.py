@@ -98,15 +98,15 @@ def expect(
         raise Wrong(f"{name} is {actual!r:.200}, but eager gives {expected!r:.200}")
     names = [path for path, node in paths(structure, name) if node.kind == "tensor"]
     try:
-        _expect_tensors(names, got.tensors, want.tensors, _tensors(precise))
+        _expect_tensors(names, got.tensors, want.tensors, tensors_of(precise))
     except Wrong:
-        settled = eager and settle(lambda: _tensors(eager()), got.tensors, _compare)
+        settled = eager and settle(lambda: tensors_of(eager()), got.tensors, _compare)
         if not settled:
             raise
         # The precise result made eager's own choices, so it speaks only for the tensors that are still the same.
         finer = [
             new if _compare(new, old).wrong else exact
-            for new, old, exact in zip(settled.expected, want.tensors, _tensors(precise))
+            for new, old, exact in zip(settled.expected, want.tensors, tensors_of(precise))
         ]
         _expect_tensors(names, settled.actual, settled.expected, finer)
 
@@ -133,7 +133,8 @@ def _compare(actual: Tensor, expected: Tensor) -> Difference:
     return compare(actual, expected, TOLERANCES[coarsest([expected.dtype])], None)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_of(tree: Any) -> list[Tensor]:
+    """Those in a result."""
     flattener = Flattener()
     flattener.visit(tree)
     return flattener.tensors

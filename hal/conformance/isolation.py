@@ -23,8 +23,8 @@ _STDERR_CHARACTERS = 4000
 class Worker:
     """Starts a process when it needs one, and a new one after anything that may have damaged the last."""
 
-    def __init__(self, config: Mapping[str, Any], wide: Sequence[str], timeout: float) -> None:
-        self._job = json.dumps({"config": dict(config), "wide": list(wide)})
+    def __init__(self, config: Mapping[str, Any], wide: Sequence[str], timeout: float, gradients: bool = False) -> None:
+        self._job = json.dumps({"config": dict(config), "cases": [list(wide), gradients]})
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 

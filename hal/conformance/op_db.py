@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from hal.conformance.case import Case, Excluded, Function, Subject, Wrong, expect
+from hal.conformance.case import Case, Excluded, Function, Subject, Wrong, expect, tensors_of
+from hal.conformance.training import gradients_of, require_graphs
 from hal.errors import (
     CompilerCrashError,
     CompileTimeoutError,
@@ -20,7 +22,7 @@ from hal.errors import (
     suggest,
     summarize,
 )
-from hal.torch_internals import operator_database, tree_flatten, tree_map, tree_unflatten
+from hal.torch_internals import operator_database, tree_flatten, tree_unflatten
 
 SAMPLES = 5
 DTYPES = ("float32", "int64", "bool", "bfloat16")
@@ -42,15 +44,15 @@ class _Sample:
 
     def fresh(self) -> list[Tensor]:
         """Copies that keep their strides."""
-        return [copy.deepcopy(tensor) for tensor in self.tensors]
+        return [copy.deepcopy(each.detach()).requires_grad_(each.requires_grad) for each in self.tensors]
 
     def eager(self) -> Any:
         """Eager's result."""
         return self(*self.fresh())
 
 
-def cases(dtypes: Sequence[str]) -> list[Case]:
-    """A case for each operator that the CPU has in each dtype."""
+def cases(dtypes: Sequence[str], gradients: bool = False) -> list[Case]:
+    """A case for each operator that the CPU has in each dtype; or for the gradients of each that has some."""
     for name in dtypes:
         if not isinstance(getattr(torch, name, None), torch.dtype):
             raise ConfigError(f"{name!r} is not a dtype", code="invalid-value", help=suggest(name, DTYPES))
@@ -64,12 +66,13 @@ def cases(dtypes: Sequence[str]) -> list[Case]:
         ) from error
     return [
         Case(
-            f"op_db/{name}/{info.name}{'.' * bool(info.variant_test_name)}{info.variant_test_name}",
-            functools.partial(_run, info, dtype),
+            f"op_db/{'gradients/' * gradients}{name}/{info.name}{'.' * bool(info.variant_test_name)}{info.variant_test_name}",
+            functools.partial(_run_with_gradients if gradients else _run, info, dtype),
         )
         for name, dtype in ((name, getattr(torch, name)) for name in dtypes)
         for info in op_db
         if dtype in info.supported_dtypes("cpu")
+        and not (gradients and not (info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")))
     ]
 
 
@@ -89,11 +92,55 @@ def _run(info: Any, dtype: torch.dtype, subject: Subject) -> None:
         _check(exportable, subject)
 
 
-def _deterministic_samples(info: Any, dtype: torch.dtype) -> list[_Sample]:
+def _run_with_gradients(info: Any, dtype: torch.dtype, subject: Subject) -> None:
+    require_graphs(subject)
+    samples = list(filter(_has_gradients, _deterministic_samples(info, dtype, requires_grad=True)))
+    if not samples:
+        raise Excluded("eager gives no sample a dense gradient")
+    try:
+        _check_gradients(samples, subject)
+    except (CompilerCrashError, CompileTimeoutError):
+        raise
+    except HalError as error:
+        try:
+            with torch.no_grad():
+                subject.compile(_all_of(samples), tuple(sample.fresh() for sample in samples), fallback=False)
+        except HalError:
+            raise Excluded("its forward does not compile whole") from None
+        raise error
+
+
+def _has_gradients(sample: _Sample) -> bool:
+    try:
+        result, gradients = _with_gradients([sample], _all_of([sample]))
+    except Exception:
+        return False
+    tensors = [*tensors_of(result), *sample.tensors, *gradients]
+    return any(each.requires_grad for each in tensors_of(result)) and not any(each.is_sparse for each in tensors)
+
+
+def _check_gradients(samples: list[_Sample], subject: Subject) -> None:
+    actual = _with_gradients(samples, subject.compile(_all_of(samples), gradients=True))
+    expected = _with_gradients(samples, _all_of(samples))
+    try:
+        expect(actual, expected, "(results, gradients)")
+    except Wrong:
+        precise = None
+        with contextlib.suppress(Exception):
+            precise = _with_gradients(samples, _all_of(samples), _widened)
+        expect(actual, expected, "(results, gradients)", precise, lambda: _with_gradients(samples, _all_of(samples)))
+
+
+def _with_gradients(samples: list[_Sample], model: Any, convert: Any = lambda tensor: tensor) -> Any:
+    groups = [list(map(convert, sample.fresh())) for sample in samples]
+    return gradients_of(model, groups, [tensor for group in groups for tensor in group if tensor.requires_grad])
+
+
+def _deterministic_samples(info: Any, dtype: torch.dtype, requires_grad: bool = False) -> list[_Sample]:
     if "empty" in info.name or getattr(info, "has_nondeterministic_output", False):
         raise Excluded("its result is not deterministic")
     samples = []
-    for given in itertools.islice(info.sample_inputs("cpu", dtype), SAMPLES):
+    for given in itertools.islice(info.sample_inputs("cpu", dtype, requires_grad), SAMPLES):
         sample = _Sample(info, given)
         try:
             sample.eager()
@@ -125,13 +172,13 @@ def _exports(sample: _Sample) -> bool:
     return True
 
 
-def _check(samples: list[_Sample], subject: Subject) -> None:
+def _all_of(samples: list[_Sample]) -> Callable[..., list[Any]]:
     """All samples go in one model, which takes a fifth of the time."""
+    return lambda *groups: [sample(*group) for sample, group in zip(samples, groups)]
 
-    def run_all(*groups: Sequence[Tensor]) -> list[Any]:
-        return [sample(*group) for sample, group in zip(samples, groups)]
 
-    compiled = subject.compile(run_all)
+def _check(samples: list[_Sample], subject: Subject) -> None:
+    compiled = subject.compile(_all_of(samples))
     results = compiled(*(sample.fresh() for sample in samples))
     for index, (sample, actual) in enumerate(zip(samples, results)):
         expected = sample.eager()
@@ -143,6 +190,10 @@ def _check(samples: list[_Sample], subject: Subject) -> None:
 
 def _in_float64(sample: _Sample) -> Any:
     try:
-        return sample(*tree_map(lambda t: t.double() if t.is_floating_point() else t, sample.fresh()))
+        return sample(*map(_widened, sample.fresh()))
     except Exception:
         return None
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor

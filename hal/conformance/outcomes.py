@@ -12,7 +12,7 @@ from typing import Any, Literal, Mapping, Sequence
 
 import torch
 
-from hal.conformance import guarantees, modules, op_db, operators
+from hal.conformance import guarantees, modules, op_db, operators, training
 from hal.conformance.case import Case, Excluded, Subject, Wrong
 from hal.errors import (
     CompilerCrashError,
@@ -43,9 +43,11 @@ class Result:
     problem: str | None = None
 
 
-def cases(wide: Sequence[str] = ()) -> list[Case]:
+def cases(wide: Sequence[str] = (), gradients: bool = False) -> list[Case]:
     """The suite's own cases; or, for the dtypes in `wide`, those of PyTorch's operator database."""
-    return op_db.cases(wide) if wide else [*operators.CASES, *modules.CASES, *guarantees.CASES]
+    return (
+        op_db.cases(wide, gradients) if wide else [*operators.CASES, *modules.CASES, *guarantees.CASES, *training.CASES]
+    )
 
 
 def run_case(case: Case, config: Mapping[str, Any]) -> Result:
@@ -72,8 +74,10 @@ def judge(result: Result, case: Case, known_failures: Mapping[str, str]) -> Resu
     elif result.known is not None and result.outcome == "pass":
         result.problem = "unexpected pass: it is listed as a known failure"
     elif result.known is None and result.outcome in ("crash", "timeout", "unsupported"):
-        # The wide mode measures coverage, so there a clear refusal is no failure.
-        refusal_allowed = result.outcome == "unsupported" and case.name.startswith("op_db/")
+        # The wide mode measures coverage, and a backend need not train. So there a clear refusal is no failure.
+        refusal_allowed = result.outcome == "unsupported" and case.name.startswith(
+            ("op_db/", "gradients/", "training/")
+        )
         result.problem = None if refusal_allowed else "it is not listed as a known failure"
     return result
 

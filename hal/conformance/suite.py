@@ -50,9 +50,14 @@ class SuiteReport:
 
 
 class Suite:
-    """Takes `Config` fields, such as `backend`, `device`, `options` and `route`. `timeout` is for each case."""
+    """Takes `Config` fields, such as `backend`, `device`, `options` and `route`. `timeout` is for each case.
 
-    def __init__(self, *, wide: Sequence[str] = (), timeout: float = DEFAULT_TIMEOUT, **config: Any) -> None:
+    With dtypes in `wide`, it runs PyTorch's operator database; and with `gradients`, those operators' gradients.
+    """
+
+    def __init__(
+        self, *, wide: Sequence[str] = (), gradients: bool = False, timeout: float = DEFAULT_TIMEOUT, **config: Any
+    ) -> None:
         if str(config.get("backend")).lower() == AUTO:
             raise ConfigError("the suite tests one backend, not a choice of them", code="usage", help="name a backend")
         selection = select(Config(**config, timeout=timeout)).checked()
@@ -64,9 +69,11 @@ class Suite:
         selection.routes(request)
         self._backend = selection.plugin.backend.name
         self._known = selection.plugin.known_failures(request)
-        self._new_worker = partial(Worker, {**config, "backend": self._backend, "timeout": timeout}, wide, timeout)
+        self._new_worker = partial(
+            Worker, {**config, "backend": self._backend, "timeout": timeout}, wide, timeout, gradients
+        )
         self._worker: Worker | None = None
-        self.cases = cases(wide)
+        self.cases = cases(wide, gradients)
         listed = [*cases(), *self.cases]
         self._stale = [p for p in self._known if not p.startswith("op_db/") and not _matching(listed, p)]
 

@@ -26,7 +26,7 @@ def main() -> None:
     from hal.conformance.outcomes import cases, run_case
 
     job = json.loads(lines.get())
-    by_name = {case.name: case for case in cases(job["wide"])}
+    by_name = {case.name: case for case in cases(*job["cases"])}
     print(json.dumps({}), file=answers)
     while True:
         result = run_case(by_name[json.loads(lines.get())], job["config"])

@@ -22,7 +22,7 @@ from hal.graph.repeats import Repeats
 from hal.graph.slices import push_slices_back
 from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
 from hal.graph.symbols import Symbols
-from hal.graph.tracing import Tracing, decomposition_table, undisturbed
+from hal.graph.tracing import Tracing, decomposition_table, inline_effects, undisturbed
 from hal.graph.unrolling import unroll
 from hal.model.eager import observed
 from hal.model.frames import model_frames
@@ -132,7 +132,7 @@ def _export(
 def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> Graph:
     signature, graph = program.graph_signature, program.graph
     restore_operators(program.graph_module)
-    _inline_effects(graph)
+    inline_effects(graph)
     _keep_user_results(graph, signature.output_specs)
     objects = [program.constants.get(spec.target) for spec in signature.input_specs if spec.kind.name == "CUSTOM_OBJ"]
     if objects:
@@ -173,21 +173,6 @@ def _by_exported_name(module: nn.Module) -> dict[str, tuple[str, Tensor]]:
         for index, leaf in enumerate(leaves_of(name, slot.tensor).items()):
             found[f"{unwrapped}{index}" if inner_names(slot.tensor) else name] = leaf
     return found
-
-
-def _inline_effects(graph: fx.Graph) -> None:
-    """Export threads a token through operators with side effects, such as error checks. Call them plainly."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
-        token, node.target, *arguments = node.args
-        node.args = tuple(arguments)
-        results = node.meta["val"][1:]
-        node.meta["val"] = results[0] if len(results) == 1 else results
-        for user in list(node.users):
-            if user.args[1] == 0 or len(results) == 1:
-                user.replace_all_uses_with(node if user.args[1] else token)
-                graph.erase_node(user)
-            else:
-                user.update_arg(1, user.args[1] - 1)
 
 
 def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:

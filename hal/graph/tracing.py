@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, Callable, Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from hal import torch_internals
@@ -34,6 +34,21 @@ def decomposition_table(decompositions: Decompositions) -> Any:
         else:
             table[op] = decomposition
     return table
+
+
+def inline_effects(graph: fx.Graph) -> None:
+    """Tracing threads a token through operators with side effects, such as error checks. Call them plainly."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, node.target, *arguments = node.args
+        node.args = tuple(arguments)
+        results = node.meta["val"][1:]
+        node.meta["val"] = results[0] if len(results) == 1 else results
+        for user in list(node.users):
+            if user.args[1] == 0 or len(results) == 1:
+                user.replace_all_uses_with(node if user.args[1] else token)
+                graph.erase_node(user)
+            else:
+                user.update_arg(1, user.args[1] - 1)
 
 
 class Tracing(TorchFunctionMode):

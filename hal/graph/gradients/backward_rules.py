@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from hal.torch_internals import backward_decompositions, operator_named
+from hal.torch_internals import backward_decompositions, operator_named, without_operator_modes
 
 aten = torch.ops.aten
 
@@ -38,6 +38,13 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 def _each(values: Sequence[int], count: int) -> list[int]:
     """One value may stand for every dimension."""
     return [*values] * count if len(values) == 1 else [*values]
+
+
+def _constant(integers: Sequence[int], device: torch.device) -> Any:
+    """`torch.tensor` would leave a write in the graph."""
+    with without_operator_modes():
+        values = torch.tensor(integers, dtype=torch.int64, device=device)
+    return aten.lift_fresh_copy(values)
 
 
 def _cropped(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -85,6 +92,18 @@ def _convolution(
     return tuple(of() if is_wanted else None for of, is_wanted in zip((of_input, of_weight, of_bias), wanted))
 
 
+@_rule("_efficientzerotensor")
+def _zeros(shape: Sequence[int], **settings: Any) -> Any:
+    """Autograd's own zeros have no memory."""
+    return aten.full(shape, 0, **settings)
+
+
+@_rule("soft_margin_loss_backward")
+def _soft_margin(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """PyTorch's subtracts 1 from a sigmoid, which loses the small gradients."""
+    return -target * grad * torch.sigmoid(-target * x) / (x.numel() if reduction == 1 else 1)
+
+
 def _maximum(count: int, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
     """The last setting is the position of each maximum, in the last `count` dimensions taken as one."""
     zeros = grad.new_zeros(x.shape).flatten(-count)
@@ -127,14 +146,14 @@ def _spread(grad: Tensor, dim: int, size: int, windows: Sequence[Window]) -> Ten
     for number, (positions, _) in enumerate(windows):
         for position in positions:
             sources[position].append(number)
-    divisors = torch.tensor([divisor or 1 for _, divisor in windows], dtype=grad.dtype, device=grad.device)
+    divisors = _constant([divisor or 1 for _, divisor in windows], grad.device).to(grad.dtype)
     shares = grad / divisors.view(-1, *[1] * (-dim - 1))
     shares = aten.constant_pad_nd(shares, [0, 0] * (-dim - 1) + [0, 1])  # For a position that lies in fewer.
     layers = [
         [each[layer] if layer < len(each) else len(windows) for each in sources]
         for layer in range(max([1, *map(len, sources)]))
     ]
-    taken = [shares.index_select(dim, torch.tensor(layer, dtype=torch.int64, device=grad.device)) for layer in layers]
+    taken = [shares.index_select(dim, _constant(layer, grad.device)) for layer in layers]
     return functools.reduce(torch.add, taken)
 
 

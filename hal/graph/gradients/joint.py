@@ -19,9 +19,10 @@ from hal.graph.gradients.backward_rules import backward_rules
 from hal.graph.gradients.editing import add_argument, example_of
 from hal.graph.gradients.noise import Draw, hoist_draws, is_random
 from hal.graph.operators import is_statistic
+from hal.graph.partitioning import is_static_tensor
 from hal.graph.refusals import export_error, export_refusal, unfollowable_write
 from hal.graph.stand_ins import stand_ins_with_gradients, traceable_methods
-from hal.graph.tracing import Decompositions, Tracing, decomposition_table, undisturbed
+from hal.graph.tracing import Decompositions, Tracing, decomposition_table, inline_effects, undisturbed
 from hal.model.eager import observed
 from hal.model.frames import module_at, source_at
 from hal.model.isolation import patched
@@ -71,7 +72,7 @@ def trace_joint(function: Function, primals: Sequence[Tensor], decompositions: D
             raise
         except Exception as error:
             raise export_error(error, function.model, mode.called, _IN_PARTS) from error
-        _refuse_lost_gradients(joint, function.model)
+        _refuse_unusual(joint, function.model)
         return joint
 
 
@@ -110,24 +111,34 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Trac
         # So that no result is a view, and each cotangent is contiguous.
         return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
-    module, written = torch_internals.trace_joint(forward, primals, table)
+    module, tokens, written = torch_internals.trace_joint(forward, primals, table)
     graph, count = module.graph, len(has_gradient)
-    arguments = graph.find_nodes(op="placeholder")
+    arguments = graph.find_nodes(op="placeholder")[tokens:]
+    inline_effects(graph)
     _place(graph, getattr(mode, "places", []))
     constants, draws = _lift_constants(module), hoist_draws(graph)
-    outputs: Any = graph.output_node().args[0]
+    outputs: Any = graph.output_node().args[0][tokens:]
     if not all(map(is_statistic, outputs[:written])):
         raise unfollowable_write("one that it leaves alone when it has no gradients", _IN_PARTS)
     cotangents = dict(zip(itertools.compress(range(count), has_gradient), arguments[len(primals) :]))
-    gradients = {place: node for place, node in enumerate(outputs[written + count :]) if node is not None}
+    gradients = {
+        place: node for place, node in enumerate(outputs[written + count :][: len(primals)]) if node is not None
+    }
     results = outputs[written : written + count]
     return Joint(module, constants, arguments[: len(primals)], draws, cotangents, results, gradients)
 
 
-def _refuse_lost_gradients(joint: Joint, model: nn.Module) -> None:
+def _refuse_unusual(joint: Joint, model: nn.Module) -> None:
     if any(tensor.requires_grad for tensor in joint.constants.values()):
         cause = "it uses a tensor that requires a gradient, but is neither an argument nor one of its parameters"
         raise export_refusal(model, cause, "register it, as in an nn.ParameterList", instead=_IN_PARTS)
+    if not all(map(is_static_tensor, joint.cotangents.values())):
+        cause = "the shape of a result that has a gradient depends on values"
+        raise export_refusal(model, cause, "return a mask beside the whole tensor", instead=_IN_PARTS)
+    branches = (operator.attrgetter(node.target)(joint.module) for node in joint.module.graph.find_nodes(op="get_attr"))
+    if any(isinstance(each, torch.Generator) for each in branches):
+        cause = "it draws from a torch.Generator of its own"
+        raise export_refusal(model, cause, "draw without generator=...", instead=_IN_PARTS)
     if any(getattr(example_of(node), "is_sparse", False) for node in joint.module.graph.nodes):
         raise export_refusal(model, "its gradients are sparse", "use sparse=False", instead="or train in PyTorch")
 
