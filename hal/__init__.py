@@ -84,6 +84,8 @@ sys.modules.update(dict.fromkeys(["hal.facade", "hal.facade.compiled", "hal.faca
 
 
 def __getattr__(name: str) -> Any:
+    if name == "lightning":
+        return import_module("hal.lightning")
     if name not in _LAZY:
         raise AttributeError(f"module 'hal' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

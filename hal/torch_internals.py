@@ -169,7 +169,7 @@ def require_graphs(instead: str) -> None:
 
 def move_with(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `to`, `cuda` and the like do."""
-    module._apply(convert)  # type: ignore[no-untyped-call]
+    module._apply(convert)
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
@@ -370,7 +370,7 @@ def without_libraries() -> ContextManager[None]:
     """Has layers decompose into ATen, and not into calls of cuDNN or oneDNN."""
     from torch.export._trace import _ignore_backend_decomps
 
-    return _ignore_backend_decomps()  # type: ignore[no-untyped-call]
+    return _ignore_backend_decomps()
 
 
 def checkpoint_stand_ins() -> Iterator[tuple[Any, str, Any]]:

@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 # On Python 3.8 there is no torch.export, and mhlo reports itself unavailable, which tests/core checks.
 collect_ignore = ["benchmarks"] + (
-    ["mhlo", "deployment", "sizes", "generation", "devices", "gpu"] if sys.version_info < (3, 11) else []
+    ["mhlo", "deployment", "sizes", "generation", "devices", "gpu", "training"] if sys.version_info < (3, 11) else []
 )
 
 

@@ -49,11 +49,14 @@ def program_from(
     ):
         fields.pop("device", None)
     made_for = manifest.config.get("backend")
+    if str(overrides.get("backend", made_for)).lower() != made_for:  # They are the old backend's own.
+        fields = {key: value for key, value in fields.items() if key not in ("options", "route")}
     moved = stranger and "backend" not in overrides and made_for != Config().backend
     saved = resolve_config(fields, {"source": name, "optimizer": optimizer, **({"fallback": True} if moved else {})})
     selection = select(resolve_config(saved, overrides)).checked()
     if selection.config.quantize != saved.quantize and isinstance(model, SavedModel):
         raise requantizing_error()
+    selection.refuse_saved(model)
     with reading(name):
         program = Program(selection, selection.read(model, manifest.model.state, manifest.model.mutating))
 

@@ -46,7 +46,7 @@ def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backe
 
     @functools.wraps(value)
     def run(*args: Any, **kwargs: Any) -> Any:
-        watch = _Watch(model, forward, name, backend)
+        watch = Watch(model, forward, name, backend)
         if generates(model):
             watch.generation = Generation(model, GenerationEngine(program, forward, watch.paused))
         stand_in = _stand_in(watch)
@@ -66,14 +66,14 @@ def _refusal(name: str, problem: str, backend: str) -> UncompiledMethodError:
     return UncompiledMethodError(f"{name}() {problem}", help=help, backend=backend, stage="run")
 
 
-class _Watch(TorchFunctionMode):
+class Watch(TorchFunctionMode):
     """For one call of a method: whether it ran compiled code, and whether it computed with weights outside that."""
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any], name: str, backend: str) -> None:
         super().__init__()
         self.model, self._forward, self._name, self._backend = model, forward, name, backend
         self._weights = {storage_of(slot.tensor) for slot in slots(model).values()} - {0}
-        self._compiled, self._uncompiled = False, ""
+        self._compiled, self.uncompiled = False, ""
         self.generation: Generation | None = None
 
     def paused(self) -> ContextManager[None]:
@@ -109,10 +109,10 @@ class _Watch(TorchFunctionMode):
 
     def check(self) -> None:
         """Raise or warn, if some of the work ran in PyTorch."""
-        if self._uncompiled and not self._compiled:
+        if self.uncompiled and not self._compiled:
             raise _refusal(self._name, "ran the uncompiled model: it did not call forward", self._backend)
-        if self._uncompiled:
-            message = f"{self._name}() also computes with weights outside forward, in PyTorch: {self._uncompiled}"
+        if self.uncompiled:
+            message = f"{self._name}() also computes with weights outside forward, in PyTorch: {self.uncompiled}"
             warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into forward"), stacklevel=3)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,8 +126,8 @@ class _Watch(TorchFunctionMode):
         if isinstance(result, (Tensor, tuple)) and not self._weights.isdisjoint(map(storage_of, tensors)):
             name = getattr(function, "__name__", "")
             only_copies = name in _ONLY_COPY or name.startswith("new_") or name.endswith("_like")
-            if not (self._uncompiled or only_copies or self._weights.issuperset(map(storage_of, _tensors((result,))))):
-                self._uncompiled = name
+            if not (self.uncompiled or only_copies or self._weights.issuperset(map(storage_of, _tensors((result,))))):
+                self.uncompiled = name
         return result
 
 
@@ -160,7 +160,7 @@ class _StandIn:
     """`self`, in a method. It shares the model's attributes, and derives from its class, so that `super()` works."""
 
     __slots__ = ()
-    _hal_watch: _Watch
+    _hal_watch: Watch
     forward = _Forward()
 
     def __init_subclass__(cls) -> None:
@@ -176,7 +176,7 @@ class _StandIn:
         """The model lives on."""
 
 
-def _stand_in(watch: _Watch) -> Any:
+def _stand_in(watch: Watch) -> Any:
     model = watch.model
     cls: Any = type(model)
     stand_in = object.__new__(_stand_in_class(cls, watch.generation is not None))

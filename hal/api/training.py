@@ -30,7 +30,7 @@ class Trainable:
     def __init__(self, model: nn.Module, config: Config, own: Program | None = None) -> None:
         self.model, self.config = model, config
         selection = select(config).checked()
-        self.by_backend = config.training and selection.plugin.backend.training
+        self.by_backend = not selection.differentiates
         self._resident = None
         if not self.by_backend:
             align_mapped_parameters(model)

@@ -81,15 +81,24 @@ class Selection:
         """A limit for one compilation."""
         return Deadline(self.timeout, self.plugin.backend.name)
 
+    @property
+    def differentiates(self) -> bool:
+        """Whether the core takes the model's gradients."""
+        return self.config.gradients or (self.config.training and not self.plugin.backend.training)
+
+    def refuse_saved(self, model: nn.Module) -> None:
+        """Raise if it would have to take those of an artifact."""
+        if self.differentiates and isinstance(model, SavedModel):
+            message = "an artifact holds a graph for inference, which cannot be trained"
+            raise ConfigError(message, code="not-supported", help="compile the original model instead")
+
     def read(
         self, model: nn.Module, state: Collection[str] = (), mutating: bool = False, optimizer: Any = None
     ) -> Source:
         """The model as it is now. `optimizer` stands for the config's, which may be None for a default one."""
         config = self.config if optimizer is None else self.config.model_copy(update={"optimizer": optimizer})
-        if config.gradients or (config.training and not self.plugin.backend.training):
-            if isinstance(model, SavedModel):
-                message = "an artifact holds a graph for inference, which cannot be trained"
-                raise ConfigError(message, code="not-supported", help="compile the original model instead")
+        if self.differentiates:
+            self.refuse_saved(model)
             optimizer = optimizer_for(model, config.optimizer) if config.training else None
             return TrainableSource(model, optimizer, state, mutating)
         return read_source(model, config, state, mutating)

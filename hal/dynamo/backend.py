@@ -31,7 +31,7 @@ def compile_graph(
     try:
         config = _config(options or {}, mode)
         if needs_gradients(graph):
-            raise _unsupported("this graph needs gradients", "call the model under torch.no_grad()")
+            config = config.model_copy(update={"gradients": True})
     except HalError as error:
         refusal = error
 
@@ -39,9 +39,9 @@ def compile_graph(
             raise refusal
 
         return refuse
-    # The candidates of "auto" are different backends, which can share nothing.
-    pool_for = None if config.backend == AUTO else functools.partial(_pool_for, repr(config))
-    return _warning_of_many_sizes(Runner(graph, lambda module: compile(module, config), pool_for))
+    # The candidates of "auto" are different backends, which can share nothing; and weights that train are not kept.
+    pool_for = None if config.backend == AUTO or config.gradients else functools.partial(_pool_for, repr(config))
+    return _warning_of_many_sizes(Runner(graph, lambda module: compile(module, config), pool_for, config.gradients))
 
 
 vars(compile_graph)["reset"] = _pools.clear  # `torch.compiler.reset` calls it.
@@ -82,10 +82,11 @@ def _config(options: Mapping[str, Any], mode: str | None) -> Config:
     with contextlib.suppress(BackendNotFoundError):
         schema = registry().find(Config(backend=options.get("backend", Config().backend)).backend).backend.options
         own = {name: options[name] for name in schema.model_fields.keys() - Config.model_fields if name in options}
-    fields = {name: value for name, value in options.items() if name not in own}
+    # Each graph says by itself whether it needs gradients.
+    fields = {name: value for name, value in options.items() if name not in own and name != "gradients"}
     return resolve_config(fields, {"options": own} if own else {})
 
 
 def _unsupported(problem: str, help: str) -> ConfigError:
-    message = f'torch.compile(backend="hal") is for inference, and {problem}'
+    message = f'in torch.compile(backend="hal"), {problem}'
     return ConfigError(message, code="not-supported", help=help, stage="config")

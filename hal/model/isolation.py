@@ -172,6 +172,20 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
 
 
+@contextmanager
+def patched_attributes(module: torch.nn.Module, values: dict[str, Any]) -> Iterator[None]:
+    """Likewise, past the module's own `__setattr__`."""
+    attributes = vars(module)
+    originals = {name: attributes[name] for name in values if name in attributes}
+    try:
+        attributes.update(values)
+        yield
+    finally:
+        for name in values.keys() - originals.keys():
+            attributes.pop(name, None)
+        attributes.update(originals)
+
+
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()

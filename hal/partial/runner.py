@@ -22,10 +22,17 @@ Pools = Callable[[Sequence[nn.Parameter]], Pool]
 
 
 class DynamoGraph(nn.Module):
-    """A graph that holds some of its arguments as weights."""
+    """A graph that holds some of its arguments as weights. It starts in the `grad_mode` that it was traced in."""
 
-    def __init__(self, graph: fx.GraphModule, weights: Mapping[int, nn.Parameter], pool: Pool | None = None) -> None:
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        weights: Mapping[int, nn.Parameter],
+        pool: Pool | None = None,
+        grad_mode: bool = False,
+    ) -> None:
         super().__init__()
+        self._grad_mode = grad_mode
         self.graph = graph
         self._names = {place: pool.name_of(weights[place]) if pool else str(n) for n, place in enumerate(weights)}
         self.weights = nn.ParameterDict({name: weights[place] for place, name in self._names.items()})
@@ -38,15 +45,17 @@ class DynamoGraph(nn.Module):
         arguments = list(inputs)
         for position, name in self._names.items():
             arguments.insert(position, self.weights[name])
-        with torch.no_grad():
+        with torch.set_grad_enabled(self._grad_mode):
             return self.graph.forward(*arguments)  # Its __call__ would print each error.
 
 
 class Runner:
     """Symbolic sizes arrive as integers, so each set of sizes is a variant. `pool_for` finds its weights' pool."""
 
-    def __init__(self, graph: fx.GraphModule, compile: Compiler, pool_for: Pools | None = None) -> None:
-        self._pool_for = pool_for
+    def __init__(
+        self, graph: fx.GraphModule, compile: Compiler, pool_for: Pools | None = None, gradients: bool = False
+    ) -> None:
+        self._pool_for, self._gradients = pool_for, gradients
         self.compiled: CompiledModel | None = None
         self._views = Views(graph)
         self._compile = compile
@@ -62,7 +71,7 @@ class Runner:
     def __call__(self, *arguments: Any) -> Any:
         with self._lock:
             compiled, weights = self._current(arguments), self._weights
-        with torch.no_grad():
+        with torch.set_grad_enabled(self._gradients):
             results = compiled(*[argument for position, argument in enumerate(arguments) if position not in weights])
         if self._grad_modes:
             torch.set_grad_enabled(bool(self._grad_modes[-1]))
@@ -76,7 +85,9 @@ class Runner:
             weights = {position: value for position, value in self._weights.items() if arguments[position] is value}
         if self.compiled is None or len(weights) != len(self._weights):
             pool = self._pool_for([*weights.values()]) if self._pool_for else None
-            self.compiled = self._compile(DynamoGraph(self._views.head, weights, pool))
+            self.compiled = self._compile(
+                DynamoGraph(self._views.head, weights, pool, self._gradients and torch.is_grad_enabled())
+            )
         self._weights = weights
         return self.compiled
 

@@ -94,7 +94,7 @@ def test_bad_field(fields, said):
         ({"device": "cpuu"}, hal.ConfigError, "did you mean 'cpu'"),
         ({"device": "-1"}, hal.ConfigError, "no device named"),
         ({"device": "cuda:99"}, hal.UnavailableError, "name one of: .*cpu"),
-        ({"training": True}, hal.ConfigError, "does not support training"),
+        ({"training": True, "gradients": True}, hal.ConfigError, "remove one of the two"),
     ],
 )
 def test_config_that_the_backend_refuses(fields, kind, said):

@@ -70,11 +70,6 @@ def test_the_caller_s_autocast_holds():
         assert_close(torch.compile(model, backend="hal")(x), model(x))
 
 
-def test_gradients_are_refused():
-    with torch.enable_grad(), pytest.raises(hal.ConfigError, match=r"(?s)needs gradients.*no_grad"):
-        torch.compile(mlp(), backend="hal")(torch.ones(2, 4))
-
-
 def test_a_wrong_option_is_hal_s_own_error():
     with pytest.raises(hal.ConfigError, match="did you mean 'fallback'"):
         torch.compile(mlp(), backend="hal", options={"fallbak": True})(torch.ones(2, 4))

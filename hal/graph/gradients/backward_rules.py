@@ -140,7 +140,7 @@ def _adaptive_mean(count: int, grad: Tensor, x: Tensor) -> Tensor:
     return grad
 
 
-def _spread(grad: Tensor, dim: int, size: int, windows: Sequence[Window]) -> Tensor:
+def _spread(grad: Tensor, dim: int, size: int, windows: Sequence[Window]) -> Any:
     """Each position takes its share from every window that it lies in. Gathering is quicker than scattering."""
     sources: list[list[int]] = [[] for _ in range(size)]
     for number, (positions, _) in enumerate(windows):

@@ -40,7 +40,7 @@ def example_of(node: fx.Node) -> Any:
 def memory_order(tensor: Tensor) -> list[int]:
     """The dimensions, outermost first. Permuted so, a dense tensor is contiguous."""
     dims = list(range(tensor.dim()))
-    return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride(dim))
+    return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
 
 
 def flattened(example: Tensor) -> Tensor:

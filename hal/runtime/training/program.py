@@ -20,6 +20,7 @@ from hal.runtime.program import Program
 from hal.runtime.table import Table
 from hal.runtime.training.autograd import run_with_gradients
 from hal.runtime.training.resident import Resident
+from hal.stages import uninterrupted
 
 
 class TrainingProgram(Program):
@@ -37,9 +38,8 @@ class TrainingProgram(Program):
         with torch.inference_mode(False), torch.no_grad():
             if not hasattr(variant, "step"):
                 return self._step_in_pytorch(table, args, kwargs, self._resident)
-            with without_autocast():
-                results = self._resident.step(variant, _primals(table, call))
-            return self._finish(table, call, variant, results)
+            with without_autocast(), uninterrupted():
+                return self._finish(table, call, variant, self._resident.step(variant, _primals(table, call)))
 
     def _step_in_pytorch(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], resident: Resident) -> Any:
         """As a closure, since some optimizers evaluate the model many times. The caller gets the first result."""
@@ -51,7 +51,7 @@ class TrainingProgram(Program):
             optimizer.zero_grad(set_to_none=True)
             with torch.enable_grad():
                 results = self._forward(table, call, variant)
-            results[variant.results.loss].backward(inputs=trained)  # type: ignore[no-untyped-call]
+            results[variant.results.loss].backward(inputs=trained)
             outputs.append(self._finish(table, call, variant, [result.detach() for result in results]))
             return results[variant.results.loss].detach()
 

@@ -1,0 +1,254 @@
+"""`training=True` on backends that run graphs."""
+
+import copy
+import io
+import os
+import pickle
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import hal
+from hal.model.optimizers import rule_of
+from support.generation import OnDevice
+from support.plugins import Interpreted
+from support.training import Classifier, Pair, adamw, batch, sgd
+
+rate, switch = st.sampled_from([0.0, 0.3]), st.booleans()
+
+
+@given(
+    st.one_of(
+        st.tuples(st.just("SGD"), st.fixed_dictionaries({"momentum": rate, "dampening": rate})),
+        st.tuples(st.just("SGD"), st.just({"momentum": 0.5, "nesterov": True})),
+        st.tuples(
+            st.sampled_from(["Adam", "AdamW"]),
+            st.fixed_dictionaries({"amsgrad": switch, "betas": st.tuples(rate, rate)}),
+        ),
+    ),
+    st.fixed_dictionaries({"weight_decay": rate, "maximize": switch}),
+)
+def test_a_rule_is_pytorch_s_own_update_and_can_reveal_its_gradient(kind, common):
+    parameter = torch.randn(5, dtype=torch.float64)
+    optimizer = getattr(torch.optim, kind[0])([parameter], 0.1, **kind[1], **common)
+    rule = rule_of(optimizer, group := optimizer.param_groups[0])
+    weight, moments = parameter.clone(), [torch.zeros_like(parameter) for _ in rule.moments]
+    for steps in range(3):
+        parameter.grad = gradient = torch.randn_like(parameter)
+        assert_close(rule.updated(weight, gradient, weight.new_tensor(rule.revealing()), *moments)[0], gradient)
+        weight, *moments = rule.updated(weight, gradient, weight.new_tensor(rule.settings(group, steps)), *moments)
+        optimizer.step()
+        assert_close([weight, *moments], [parameter, *(optimizer.state[parameter][name] for name in rule.moments)])
+
+
+def test_groups_frozen_tied_and_unused_weights_and_a_scheduler(plain, recwarn):
+    def grouped(model):
+        rest = [*model.body.parameters(), *model.unused.parameters()]
+        return torch.optim.AdamW(
+            [{"params": rest, "weight_decay": 0.5}, {"params": model.head.parameters(), "amsgrad": True}]
+        )
+
+    model = Classifier(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 8))
+    model.body[5].weight, model.unused = model.body[1].weight, nn.Linear(2, 2)
+    model.body[0].requires_grad_(False)
+    pair = Pair(model, make_optimizer=grouped, backend=plain)
+    schedulers = [torch.optim.lr_scheduler.OneCycleLR(each, 0.05, 6) for each in (pair.optimizer, pair.twin_optimizer)]
+    for _ in range(5):
+        pair.step()
+        assert_close(model.state_dict(), pair.twin.state_dict(), **pair.tolerance)
+        for scheduler in schedulers:
+            scheduler.step()
+    report = pair.assert_alike().fast.report
+    assert (report.compilations, report.optimizer, len(recwarn)) == (1, "AdamW, compiled", 0)
+    assert report.verified and report.gradient_error < 1e-4 and report.update_error < 1e-3
+
+
+def test_new_sizes_and_thawed_weights_keep_the_optimizer_s_state(remote):
+    pair = Pair(Classifier(), backend=remote)
+    for frozen, rows in ((True, 6), (True, 4), (False, 6), (True, 4)):
+        for model in (pair.model, pair.twin):
+            model.body.requires_grad_(not frozen)
+        pair.step(batch(rows))
+    pair.assert_alike()
+
+
+@pytest.mark.parametrize(("sync_weights", "downloads"), [(True, 4), (False, 0)])
+def test_the_state_stays_on_the_device(remote, sync_weights, downloads):
+    pair = Pair(Classifier(), backend=remote, sync_weights=sync_weights)
+    pair.step()
+    before = pair.model.head.weight.clone()
+    OnDevice.seen.clear()
+    pair.step()
+    assert (OnDevice.seen["put"], OnDevice.seen["get"]) == (0, downloads)
+    assert torch.equal(before, pair.model.head.weight) != sync_weights
+    pair.fast.sync()
+    assert_close(pair.model.head.weight, pair.twin.head.weight)
+    pair.step()
+    assert_close(pair.model.head.state_dict(), pair.twin.head.state_dict())
+
+
+@pytest.mark.parametrize("backend_name", ["remote", "plain"])
+def test_the_caller_s_writes_between_steps_count(request, backend_name):
+    pair = Pair(Classifier(), backend=request.getfixturevalue(backend_name))
+    pair.step()
+    for model in (pair.model, pair.twin):
+        model.head.weight.data.clamp_(-0.1, 0.1)
+    pair.step()
+    for model, optimizer in ((pair.model, pair.optimizer), (pair.twin, pair.twin_optimizer)):
+        optimizer.state[model.head.bias]["exp_avg"].fill_(1)
+    pair.run(1)
+
+
+@pytest.mark.parametrize("sync_weights", [True, False])
+def test_a_run_that_is_stopped_and_resumed_equals_one_that_was_not(remote, sync_weights):
+    def start():
+        torch.manual_seed(0)
+        optimizer = adamw(model := Classifier(nn.BatchNorm1d(8), nn.Dropout()))
+        return hal.compile(
+            model, training=True, optimizer=optimizer, backend=remote, sync_weights=sync_weights
+        ), optimizer
+
+    batches, file = [batch() for _ in range(4)], io.BytesIO()
+    step, optimizer = start()
+    for number, inputs in enumerate(batches):
+        if number == 2:
+            torch.save((step.state_dict(), optimizer.state_dict(), torch.get_rng_state()), file)
+        step(**inputs)
+    resumed, own = start()
+    resumed(**batch())
+    weights, state, seed = torch.load(io.BytesIO(file.getvalue()))
+    resumed.load_state_dict(weights), own.load_state_dict(state), torch.set_rng_state(seed)
+    for inputs in batches[2:]:
+        resumed(**inputs)
+    assert_close(resumed.state_dict(), step.state_dict(), rtol=0, atol=0)
+    assert_close(own.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def hooked(model):
+    model.head.weight.register_hook(lambda gradient: gradient * 2)
+    return sgd(model)
+
+
+@pytest.mark.parametrize("make", [lambda model: torch.optim.RMSprop(model.parameters(), 1e-3), hooked])
+def test_another_optimizer_steps_in_pytorch(plain, make):
+    assert (
+        "in PyTorch" in Pair(Classifier(nn.Dropout()), make_optimizer=make, backend=plain).run().fast.report.optimizer
+    )
+
+
+def test_an_optimizer_that_needs_a_closure(plain):
+    model, inputs = Classifier(), batch()
+    step = hal.compile(model, training=True, optimizer=torch.optim.LBFGS(model.parameters()), backend=plain)
+    assert step(**inputs)["loss"] > 5 * model(**inputs)["loss"]
+
+
+@pytest.mark.parametrize(
+    "config", [{"backend": "torch", "sync_weights": False}, {"backend": "ipu", "device": "emulator"}], ids=str
+)
+def test_after_eval_a_call_evaluates(config):
+    model, inputs = Classifier(nn.BatchNorm1d(8), nn.Dropout(), nn.Dropout().eval()), batch()
+    step = hal.compile(model, training=True, optimizer=sgd(model), **config)
+    for _ in range(2):
+        before = copy.deepcopy(step.state_dict())
+        assert step.train().training and [model.body[2].training, model.body[3].training] == [True, False]
+        step(**inputs)
+        result, after = step.eval()(**inputs), copy.deepcopy(step.state_dict())
+        assert_close(result, model(**inputs))
+        assert_close(step(**inputs), result, rtol=0, atol=0)
+        assert_close(step.state_dict(), after, rtol=0, atol=0)
+        assert not step.training and not torch.equal(before["head.bias"], after["head.bias"])
+
+
+def test_under_no_grad_a_step_trains_and_warns(plain):
+    pair, inputs = Pair(Classifier(), backend=plain), batch()
+    with torch.no_grad(), pytest.warns(hal.HalWarning, match=r"trains all the same"):
+        pair.fast(**inputs)
+    assert not torch.equal(pair.model.head.bias, pair.twin.head.bias)
+
+
+@pytest.mark.parametrize("sync_weights", [True, False])
+def test_a_step_that_fails_on_mhlo_changes_nothing(sync_weights):
+    pair = Pair(Classifier(), sync_weights=sync_weights)
+    pair.step()
+    with pytest.raises(IndexError):
+        pair.fast(torch.randn(6, 4), torch.full((6,), 7))
+    pair.run(1)
+
+
+def test_state_that_a_failure_has_used_up_is_not_passed_off_as_fresh(remote):
+    pair = Pair(Classifier(), backend=remote).run(1)
+    saved = pair.optimizer.state_dict()
+    with pytest.raises(hal.HalError):
+        pair.fast(torch.randn(6, 4), torch.full((6,), 7))
+    for use in (pair.optimizer.state_dict, pair.step):
+        with pytest.raises(hal.ExecutionError, match="checkpoint"):
+            use()
+    pair.optimizer.load_state_dict(saved)
+    pair.run(1)
+
+
+def test_ctrl_c_lets_the_step_end(backend):
+    class Interrupted(OnDevice):
+        def run(self, inputs):
+            if interrupts:
+                os.kill(os.getpid(), interrupts.pop())
+            return super().run(inputs)
+
+    interrupts, inputs = [], batch()
+    pair = Pair(Classifier(nn.BatchNorm1d(8)), make_optimizer=sgd, backend=backend(Interrupted)).run(1)
+    interrupts.append(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        pair.fast(**inputs)
+    pair.twin_optimizer.zero_grad()
+    pair.twin(**inputs)["loss"].backward()
+    pair.twin_optimizer.step()
+    pair.assert_alike()
+
+
+@pytest.mark.parametrize(("spoilt", "said"), [(2, "the gradient of head"), (3, "the update of exp_avg of head")])
+def test_a_wrong_step_is_caught(backend, spoilt, said):
+    class Wrong(Interpreted):
+        def run(self, inputs):
+            return [result * (1.05 if place == spoilt else 1) for place, result in enumerate(super().run(inputs))]
+
+    with pytest.raises(hal.VerificationError, match=said):
+        Pair(Classifier(nn.Dropout()), backend=backend(Wrong), inputs=batch())
+
+
+def test_compiling_changes_nothing_and_closing_gives_all_back(remote):
+    pair = Pair(
+        Classifier(nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout()), backend=remote, inputs=batch(), sync_weights=False
+    )
+    pair.assert_alike().step()
+    copied = pickle.loads(pickle.dumps(pair.fast))
+    assert_close(copied.state_dict(), pair.twin.state_dict(), **pair.tolerance)
+    pair.step()
+    pair.fast.close()
+    assert_close([*pair.model.parameters()], [*pair.twin.parameters()], **pair.tolerance)
+    assert isinstance(pair.optimizer.state, dict)
+    with pytest.raises(hal.ExecutionError, match="closed"):
+        pair.fast.eval()(**batch())
+
+
+def test_check_traces_the_step_and_a_detached_loss_is_refused():
+    assert hal.check(Classifier(), training=True, inputs=batch()).ok
+    model = Classifier()
+    model.register_forward_hook(lambda module, inputs, result: result["loss"].detach())
+    assert [problem.code for problem in hal.check(model, training=True, inputs=batch()).problems] == ["loss"]
+
+
+def test_only_weights_that_nothing_else_can_see_leave_their_file(tmp_path):
+    safetensors.torch.save_file({"0": torch.ones(3), "a": torch.ones(4), "b": torch.ones(4)}, tmp_path / "w")
+    model = nn.ParameterDict(safetensors.torch.load_file(tmp_path / "w"))
+    model["array"] = nn.Parameter(torch.from_numpy((array := torch.ones(5).numpy())[1:]))
+    alias = model["b"].detach()
+    assert all(parameter.data_ptr() % 64 for parameter in model.values())
+    hal.compile(model, gradients=True, backend="torch")
+    assert not model["a"].data_ptr() % 64
+    assert (model["b"].data_ptr(), model["array"].data_ptr()) == (alias.data_ptr(), array[1:].ctypes.data)
