@@ -1,4 +1,4 @@
-"""Lightning's `Trainer` on hal's backends. A step's own Python runs as it is, and the modules that it calls compiled."""
+"""Lightning's `Trainer` on hal's backends. A step's Python runs as it is; the modules that it calls are compiled."""
 
 from __future__ import annotations
 

@@ -315,6 +315,7 @@ def stop_caching_results(traced: Any) -> None:
     traced.fake_mode.cache_enabled = False
 
 
+CAUSAL_MASK_DETECTION = (nn.modules.transformer, "_detect_is_causal_mask")
 FRAME_FILTER = (torch.fx.proxy.TracerBase, "_filter_traceback_frames")
 """The method that picks the frames for a node's stack trace. It keeps only those of functions named forward."""
 TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")

@@ -18,7 +18,7 @@ from hal.model.flat import python_state_error
 from hal.model.isolation import OwnRandomNumbers, reseed
 from hal.model.saved import SavedModel
 from hal.model.source import Source, refuse_exotic
-from hal.model.tensors import plain, spec_of
+from hal.model.tensors import plain, spec_of, without_history
 from hal.model.training import find_loss
 from hal.sizes.rungs import Rung
 from hal.stages import stage
@@ -91,7 +91,7 @@ class Reference:
             reseed(0)
             generators = OwnRandomNumbers() if self.run.drew else nullcontext()
             with generators, Widening(precision) if precision and finer and watch else nullcontext():
-                return [module.compute(batch) for batch in self.micro_batches(inputs)]
+                return [tuple(map(without_history, module.compute(batch))) for batch in self.micro_batches(inputs)]
 
         results = observed(run)
         return results[0] if self.batching is None else [self.batching.join(parts) for parts in zip(*results)]

@@ -19,7 +19,7 @@ from hal.graph.handlers import is_caught
 from hal.model.isolation import patched
 from hal.torch_internals import assert_at_run_time
 
-_BETWEEN = ("__torch_function__", "handle_torch_function")
+_BETWEEN = ("__torch_function__", "handle_torch_function", "__bool__")
 _PREFIXES = ("TO_BOOL", "EXTENDED_ARG")
 _ENDS = ("RETURN", "YIELD")
 _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAISE")

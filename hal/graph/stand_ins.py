@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.distributions import constraints
 
 from hal.model.isolation import for_this_thread
-from hal.torch_internals import grouped_product, schema_of, size_hint
+from hal.torch_internals import CAUSAL_MASK_DETECTION, grouped_product, schema_of, size_hint, tree_map
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -47,8 +47,21 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
 
 def stand_ins_with_gradients() -> dict[Any, Callable[..., Any]]:
     """What to trace for each function in a joint graph."""
-    functions = [getattr(torch, name) for name in _RECURRENT]
-    return {**{function: functools.partial(_layer_by_layer, function) for function in functions}, **_COMPARISONS}
+    recurrent = [getattr(torch, name) for name in _RECURRENT]
+    determinants = [
+        getattr(owner, name, None) for owner in (torch, torch.linalg, Tensor) for name in ("det", "logdet", "slogdet")
+    ]
+    return {
+        **{function: functools.partial(_layer_by_layer, function) for function in recurrent},
+        **{function: functools.partial(_by_columns, function) for function in filter(None, determinants)},
+        **_COMPARISONS,
+    }
+
+
+def _by_columns(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a contiguous matrix a determinant's backward counts on the factors of its transpose, as eager has them."""
+    args, kwargs = tree_map(lambda x: x.mT.contiguous().mT if isinstance(x, Tensor) else x, (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +102,7 @@ _COMPARISONS = {torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _clos
 
 @contextmanager
 def traceable_methods() -> Iterator[None]:
-    """A move of a module to where it already is; and the checks of a covariance matrix, without their branches."""
+    """A move of a module to where it already is; and the checks of a covariance matrix and a mask, with no branches."""
     move = nn.Module.to
 
     def move_if_needed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +115,9 @@ def traceable_methods() -> Iterator[None]:
         return symmetric & (torch.linalg.cholesky_ex(matrix).info == 0)
 
     definite = for_this_thread(type(constraints.positive_definite), "check", is_positive_definite)
-    with for_this_thread(nn.Module, "to", move_if_needed), definite:
+    # It only finds a hint, and the mask itself is applied all the same.
+    causal = for_this_thread(*CAUSAL_MASK_DETECTION, lambda mask, is_causal=None, size=None: is_causal is True)
+    with for_this_thread(nn.Module, "to", move_if_needed), definite, causal:
         yield
 
 

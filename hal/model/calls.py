@@ -30,7 +30,7 @@ class Signature(NamedTuple):
     positions: tuple[int, ...]
     strides: tuple[tuple[int, Strides], ...] = ()
     context: Context = Context()
-    tracked: frozenset[int] = frozenset()
+    tracked: frozenset[int] | None = None
 
     def sizeless(self) -> Signature:
         """With a rank in the place of each shape."""
@@ -50,8 +50,8 @@ class CallSpec(NamedTuple):
     strides: tuple[tuple[int, Strides], ...] = ()
     """By place, those that the model must get with other strides than contiguous ones."""
     context: Context = Context()
-    tracked: frozenset[int] = frozenset()
-    """For a model that gives gradients: the tensors that require one, by their index in `positions`."""
+    tracked: frozenset[int] | None = None
+    """The tensors that require a gradient, by their index in `positions`; None if the model gives no gradients."""
 
     @property
     def entry(self) -> str | None:
@@ -211,7 +211,7 @@ class Binder:
         identities = range(len(every)) if is_entry else map(self._identity, every)
         positions = tuple([places.setdefault(key, (len(places), t))[0] for key, t in zip(identities, every)])
         strides = tuple([(place, found) for place, t in places.values() if not is_entry and (found := strides_of(t))])
-        tracked = frozenset([index for index, t in enumerate(every) if t.requires_grad] if self._tracks else ())
+        tracked = frozenset([index for index, t in enumerate(every) if t.requires_grad]) if self._tracks else None
         shared = positions, strides, current_context(), tracked
         spec = CallSpec(binding.names, tuple(nodes), binding.keywords, tuple(self._state), *shared)
         tensors = [tensor for _, tensor in places.values()]
@@ -220,7 +220,8 @@ class Binder:
     def rebind(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Like `bind`, for arguments that were made from `call`, whose context, gradients and lengths they keep."""
         new = self.bind(args, kwargs)._replace(lengths=call.lengths)
-        return new.with_fields(context=call.spec.context, tracked=call.spec.tracked | new.spec.tracked)
+        tracked = None if new.spec.tracked is None else new.spec.tracked.union(call.spec.tracked or ())
+        return new.with_fields(context=call.spec.context, tracked=tracked)
 
     def binding(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         """How these arguments meet forward's parameters, or an `InputError`."""

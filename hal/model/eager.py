@@ -21,7 +21,7 @@ from hal.model.isolation import OwnRandomNumbers, host_draws, patched
 from hal.model.results import ResultSpec
 from hal.model.shadow import slots
 from hal.model.survey import Field, Root, Survey
-from hal.model.tensors import agree, spec_of, storage_of
+from hal.model.tensors import agree, spec_of, storage_of, without_history
 from hal.model.tree import Node, paths
 from hal.model.writes import WriteMarks
 from hal.torch_internals import is_from_dynamo
@@ -110,7 +110,7 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
 
     mutated = [i for i, tensor in enumerate(tensors) if _was_written(tensor, marks[i], inputs[i])]
     spec, results = _result_spec(result, edits, leaves, call.spec, tensors, mutated)
-    spec = spec._replace(reads_storage=observer.reads_storage)
+    spec, results = spec._replace(reads_storage=observer.reads_storage), list(map(without_history, results))
     originals = slots(model)
     reassigned = [name for name, (slot, tensor, _) in weights.items() if slot.tensor is not tensor]
     written = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -76,7 +76,8 @@ def invoke(
     args, kwargs, builder = spec.unflatten(tensors)
     before = [contents(container) for container in builder.containers]
     with _state_as_attributes(model, spec.state, list(builder.tensors)) as state, spec.context.applied(is_isolated()):
-        result = entered(model, spec.entry)(*args, **kwargs)
+        with nullcontext() if spec.tracked is None else torch.enable_grad():  # The model may ask which it is.
+            result = entered(model, spec.entry)(*args, **kwargs)
         state_after = [vars(slot.module).get(slot.key) for slot in state]
     flattener = Flattener(builder.containers)
     node = flattener.visit(result)

@@ -24,7 +24,7 @@ SETTINGS = 9
 
 @dataclass(frozen=True)
 class Rule:
-    """What a program is compiled for. A row starts with the share of the weight that is kept, the rate and the decay."""
+    """What a program is compiled for. A row starts with the weight's kept share, the rate and the decay."""
 
     maximizes: bool
     penalizes: bool

@@ -88,6 +88,11 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor if is_plain(tensor) else tensor.detach().contiguous().resolve_conj().resolve_neg()
 
 
+def without_history(tensor: Tensor) -> Tensor:
+    """It keeps no autograd graph alive."""
+    return tensor if tensor.grad_fn is None else tensor.detach()
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether executables can take it as it is."""
     return tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj())

@@ -60,7 +60,7 @@ class Function:
     def __init__(self, source: TrainableSource, call: Call, results: ResultSpec, precision: torch.dtype | None) -> None:
         self.model, every = source.reference, slots(source.reference)
         self.names = [*call.spec.tensor_names(), *source.weights]
-        self.tracked = sorted({call.spec.positions[index] for index in call.spec.tracked})
+        self.tracked = sorted({call.spec.positions[index] for index in call.spec.tracked or ()})
         """The places of the primals that require a gradient."""
         self.tracked += [
             place for place, name in enumerate(source.weights, len(call.tensors)) if name in source.tracked

@@ -11,11 +11,11 @@ from hal.compiler.selection import Selection
 from hal.compiler.variant import Retired, Variant
 from hal.errors import ExecutionError, HalError
 from hal.model.buckets import Padding
-from hal.model.calls import Call, type_of
+from hal.model.calls import Call
 from hal.model.context import without_autocast
 from hal.model.isolation import alone_with
 from hal.model.source import Source, no_gradient_warning
-from hal.model.tensors import is_plain, plain
+from hal.model.tensors import is_plain, plain, type_of
 from hal.runtime import forks
 from hal.runtime.state import CarriedState
 from hal.runtime.table import Table

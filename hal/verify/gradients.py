@@ -73,7 +73,7 @@ def judge_gradients(
         coarse, fine = (each.get(name) for each in pair or ({}, {}))
         if not pair or not _distance(actual.get(name), fine) <= NOISE_ALLOWANCE * _distance(coarse, fine):
             raise VerificationError(
-                f"the gradient of {name} differs from eager PyTorch's by {error:.3g}, where a typical value is {size:.3g}",
+                f"the gradient of {name} differs from eager PyTorch's by {error:.3g}, and its size is {size:.3g}",
                 notes=[f"both are root mean squares; the tolerance is rtol={tolerance:g}, atol={noise:.3g}"],
                 help="try another route, backend or precision; if such a difference is acceptable, set rtol and atol",
             )

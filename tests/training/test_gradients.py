@@ -112,12 +112,36 @@ class Reversed(torch.autograd.Function):
         lambda self, x: self.layer(x) * torch.randn_like(x) + torch.bernoulli(x.sigmoid().detach()),
         lambda self, x: self.layer(x)[x[:, 0] > 0].mean(0),
         lambda self, x: self.layer(x.data) + x,
+        lambda self, x: torch.distributions.Normal(self.layer(x), x.exp()).rsample(),
+        lambda self, x: self.layer(x) * torch.is_grad_enabled(),
     ],
-    ids=["own backward", "checkpoint", "reentrant checkpoint", "layer drop", "noise", "boolean index", "data"],
+    ids=[
+        "own backward",
+        "checkpoint",
+        "reentrant checkpoint",
+        "layer drop",
+        "noise",
+        "boolean index",
+        "data",
+        "distribution",
+        "grad mode",
+    ],
 )
 def test_unusual_forwards(plain, function):
     fast = assert_same_gradients(Parts(function, layer=nn.Linear(4, 4)), X.clone().requires_grad_(), backend=plain)
     assert fast.report.gradient_error is not None
+
+
+@pytest.mark.slow
+def test_rarer_operators_on_mhlo():
+    def forward(self, x):
+        padded = F.pad(self.layer(x)[None], (2, -1), "replicate")[0] + torch.eye(5)
+        decoded = self.decoder(x, x, tgt_mask=nn.Transformer.generate_square_subsequent_mask(5))
+        return padded.det() + padded.slogdet()[1] + x.masked_scatter(x > 0, decoded)
+
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 1, 4), 1)
+    model = Parts(forward, layer=nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), decoder=decoder)
+    assert_same_gradients(model, X.clone().requires_grad_())
 
 
 def test_autocast_and_channels_last(plain):

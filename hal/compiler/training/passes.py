@@ -68,7 +68,8 @@ class ForwardVariant(DerivedVariant):
 
 def compile_passes(against: AgainstEager, routes: Routes) -> ForwardVariant:
     """With the backward that is likeliest to be needed: that of the loss, or else of all results."""
-    variant, reference = _Forward(against).compile(routes), against.reference
+    variant: ForwardVariant = _Forward(against).compile(routes)
+    reference = against.reference
     names, differentiable = reference.results.names, against.joint.cotangents
     returned = [place for place in differentiable if names[place].startswith("output")]
     used = tuple(place for place in losses(names, reference.run.results) if place in differentiable) or tuple(returned)

@@ -104,7 +104,9 @@ class WholeStep:
             handles = {place: handles[place, None] for place in self._step.trained}
             return {place: variant.get(handles.pop(place)) for place in self._step.trained}
 
-        verdict = against.verify_results(lambda *arguments: self._run(variant, *arguments, self._revealing())[0])
+        verdict = against.verify_results(
+            lambda primals, draws: self._run(variant, primals, draws, self._revealing())[0]
+        )
         seed = {loss: torch.ones_like(against.reference.run.results[loss])}
         verdict.gradient_error = against.verify_gradients(revealed, seed, [*self._step.trained])
         if verdict.gradient_error is not None:
@@ -134,7 +136,7 @@ class WholeStep:
         handles, worst = self._run(variant, primals, draws, rows)[1], 0.0
         for place, rule in self._step.trained.items():
             weight = _sample(primals[place])
-            before = {None: weight, **{name: _moment(weight, name) for name in rule.moments}}
+            before: dict[Any, Tensor] = {None: weight, **{name: _moment(weight, name) for name in rule.moments}}
             counter = rule.counter(_STEPS, groups[place], weight)
             for name, want in _in_pytorch(
                 type(self._optimizer), groups[place], before, counter, gradients[place]

@@ -6,6 +6,7 @@ PyTorch has such decompositions for most. These are the others.
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Callable, Sequence
 
 import torch
@@ -102,6 +103,32 @@ def _zeros(shape: Sequence[int], **settings: Any) -> Any:
 def _soft_margin(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     """PyTorch's subtracts 1 from a sigmoid, which loses the small gradients."""
     return -target * grad * torch.sigmoid(-target * x) / (x.numel() if reduction == 1 else 1)
+
+
+@_rule("_weight_norm_interface_backward")
+def _weight_norm(grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    others = [each for each in range(grad.dim()) if each != dim]
+    along = (grad * direction).sum(others, keepdim=True) if others else grad * direction
+    across = (grad - direction * (along / norms.square())) * (length / norms)
+    return across.to(direction.dtype), (along / norms).to(length.dtype)
+
+
+@_rule("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def _replication(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    for dim, before in zip(range(-1, -4, -1), padding[::2]):
+        sources = (torch.arange(grad.shape[dim], device=grad.device) - before).clamp(0, x.shape[dim] - 1)
+        shape = [*grad.shape]
+        shape[dim] = x.shape[dim]
+        grad = grad.new_zeros(shape).index_add(dim, sources, grad)
+    return grad
+
+
+@_rule("masked_scatter_backward")
+def _masked_scatter(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    """What the mask leaves out goes to one more place, which is then cut off."""
+    count, mask = math.prod(shape), mask.expand(grad.shape).flatten()
+    places = torch.where(mask, mask.cumsum(0) - 1, count)
+    return grad.new_zeros(count + 1).scatter_add(0, places, grad.flatten())[:count].view(shape)
 
 
 def _maximum(count: int, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:

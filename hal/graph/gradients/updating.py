@@ -51,7 +51,9 @@ def step_of(
         )
         for index, (place, rule) in enumerate(trained.items()):
             weight = joint.primals[place]
-            moments = {(place, name): add_argument(graph, name, example_of(weight)) for name in rule.moments}
+            moments: dict[Carried, fx.Node] = {
+                (place, name): add_argument(graph, name, example_of(weight)) for name in rule.moments
+            }
             row = graph.call_function(torch.ops.aten.select.int, (table, 0, index))
             row.meta["val"] = example_of(table)[index]
             operands = [weight, joint.gradients[place], row, *moments.values()]

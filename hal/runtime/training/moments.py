@@ -41,8 +41,8 @@ class DeviceMoments:
             return moments
         if moments is not None:
             self._bring_back(moments, state)
-        own, zeros = state.get(parameter, {}), lambda: blank(parameter.shape, parameter.dtype, parameter.device)
-        held = {name: hold(zeros() if own.get(name) is None else plain(own[name])) for name in rule.moments}
+        own, like = state.get(parameter, {}), (parameter.shape, parameter.dtype, parameter.device)
+        held = {name: hold(blank(*like) if own.get(name) is None else plain(own[name])) for name in rule.moments}
         moments = self._moments[id(parameter)] = Moments(parameter, rule, rule.steps_in(own), held)
         if parameter in state:  # A new dict, since a state dict that the caller has kept shares the old one.
             state[parameter] = {name: value for name, value in own.items() if name not in held}
@@ -63,10 +63,10 @@ class DeviceMoments:
         self._moments.clear()
 
     def _host_state(self) -> Any:
-        optimizer = self._optimizer
+        optimizer: Any = self._optimizer
         if optimizer.state is not self._stand_in:  # It is new, or `load_state_dict` has replaced it.
             state = optimizer.state.restored() if isinstance(optimizer.state, _StandIn) else optimizer.state
-            self._stand_in = optimizer.state = _StandIn(state, self._sync)  # type: ignore[assignment]
+            self._stand_in = optimizer.state = _StandIn(state, self._sync)
             self._moments, self._is_lost = {}, False
         if self._is_lost:
             message = "a step failed on the device, and the state of the training was lost with it"
@@ -107,7 +107,7 @@ class _StandIn(MutableMapping[Any, Any]):
         return parameter in self.restored()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.restored())
+        yield from self.restored()
 
     def __len__(self) -> int:
         return len(self.restored())

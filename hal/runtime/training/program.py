@@ -31,6 +31,7 @@ class TrainingProgram(Program):
         self._resident = resident
 
     def _run(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any) -> Any:
+        variant: Any
         call, variant = self._find(table, self._bind(table, args, kwargs))
         if self._resident is None:
             return self._finish(table, call, variant, self._forward(table, call, variant))

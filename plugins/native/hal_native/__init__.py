@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Literal, Optional
+from typing import Any, Iterator, Literal, Optional
 
 from pydantic import Field
 
@@ -16,6 +16,9 @@ _ABSENT = {
     "xpu": ("Intel GPU", "install the GPU's driver, and PyTorch's build for XPU"),
     "mps": ("Apple GPU", "use a Mac with Apple silicon"),
 }
+_WITH_KERNELS = (
+    "convolution max_pool2d_with_indices avg_pool2d native_layer_norm native_batch_norm embedding_dense gelu"
+)
 
 
 class TorchOptions(Options):
@@ -81,6 +84,14 @@ def hal_assert_available(request: Request) -> None:
 @hookimpl
 def hal_routes(request: Request) -> list[str]:
     return [request.options.compiler] if request.options.compiler else ["eager", "inductor"]
+
+
+@hookimpl
+def hal_decompositions() -> dict[Any, None]:
+    """For the graphs that train: PyTorch's own kernels are quicker than these operators' decompositions."""
+    import torch
+
+    return {getattr(torch.ops.aten, f"{name}_backward").default: None for name in _WITH_KERNELS.split()}
 
 
 @hookimpl

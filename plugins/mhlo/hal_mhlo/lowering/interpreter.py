@@ -177,6 +177,9 @@ class _Walker:
         args: Any = fx.node.map_arg(node.args, self._values.__getitem__)
         kwargs: Any = fx.node.map_arg(node.kwargs, self._values.__getitem__)
         if op is operator.getitem and not isinstance(args[0], _Unknown):
+            if args[0][args[1]] is None and node.users and self._failures is not None:
+                self._failures[node.all_input_nodes[0]] = "a result that only its gradient needs has no lowering"
+                return _stand_in(self._tracer, node.meta["val"])
             return args[0][args[1]]
         if any(isinstance(leaf, _Unknown) for leaf in leaves((args, kwargs))):
             raise _Consequence("its operand has a shape that depends on values, or a type that the backend lacks")
