@@ -32,7 +32,7 @@ __all__ = ["HalStrategy"]
 _OF_THE_TRAINER = ("inputs", "training", "gradients", "optimizer", "target")
 
 
-class HalStrategy(SingleDeviceStrategy):
+class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
     """Takes a config as `hal.compile` does. Building it, or a `Trainer` with it, touches no device."""
 
     strategy_name = "hal"

@@ -7,9 +7,11 @@ process. For memory, each has a fresh one.
 """
 
 import json
+import os
 import resource
 import statistics
 import sys
+import tempfile
 import time
 
 import engines
@@ -52,7 +54,8 @@ def stepper(engine):
 
 
 def measure_time():
-    steps, first = zip(*map(stepper, ENGINES))
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        steps, first = zip(*map(stepper, ENGINES))
     medians = list(map(statistics.median, interleaved(dict(zip(ENGINES, steps)), ROUNDS).values()))
     engines.print_header("Engine", "Step, ms", "Over eager", "First step, s")
     for name, median, seconds in zip(ENGINES, medians, first):

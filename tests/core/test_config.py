@@ -121,10 +121,10 @@ def test_torch_objects_name_devices_and_precisions():
 
 
 def test_check_lists_every_problem():
-    report = hal.check(mlp(), backend="torch", device="cpuu", training=True, options={"a": 1, "b": 2})
+    report = hal.check(mlp(), backend="torch", device="cpuu", training=True, gradients=True, options={"a": 1, "b": 2})
     assert not report.ok
     assert sorted(p.code for p in report.problems) == [
-        "not-supported",
+        "invalid-value",
         "unknown-device",
         "unknown-key",
         "unknown-key",

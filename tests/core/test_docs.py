@@ -109,7 +109,10 @@ if sys.version_info >= (3, 11):
         "page",
         [
             "README.md",
-            *(f"docs/{name}.md" for name in ("getting-started", "artifacts", "sizes", "devices", "quantization")),
+            *(
+                f"docs/{name}.md"
+                for name in ("getting-started", "artifacts", "sizes", "devices", "quantization", "training")
+            ),
         ],
     )
     def test_example_runs(page, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ nothing has failed.
 import argparse
 import copy
 import functools
+import itertools
 import statistics
 import sys
 import tempfile
@@ -50,6 +51,15 @@ class Running(nn.Module):
     def forward(self, x, keep):
         self.total += x * keep
         return self.total * 2, ~keep
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Dropout(), nn.Linear(64, 64))
+
+    def forward(self, x):
+        return nn.functional.mse_loss(self.layers(x), x)
 
 
 def make(folder, target):
@@ -125,6 +135,23 @@ def compiles_here(folder, gpu, backend):
         expect(hal.load(Path(scratch, "saved"), device="cpu")(images), model(images))
 
 
+def trains_here(folder, gpu, backend):
+    """Both ways, from a model on the GPU and from one on the CPU."""
+    for place, whole in itertools.product((gpu, "cpu"), (False, True)):
+        model = Regression().to(place)
+        eager, optimizer = copy.deepcopy(model), torch.optim.AdamW(model.parameters())
+        own, fields = torch.optim.AdamW(eager.parameters()), {"training": True, "optimizer": optimizer}
+        fast = hal.compile(model, fields if whole else {"gradients": True}, backend=backend, device=gpu.type)
+        with torch.enable_grad():
+            for seed, x in enumerate(torch.randn(5, 8, 64, device=place)):
+                for each, stepping in ((fast, None if whole else optimizer), (eager, own)):
+                    torch.manual_seed(seed)
+                    loss = each(x)
+                    if stepping:
+                        loss.backward(), stepping.step(), stepping.zero_grad()
+        expect(model.state_dict(), eager.state_dict())
+
+
 def assert_in_stream_order(fast, model, gpu):
     """The input is still being written when the call begins, and is overwritten as soon as it returns."""
     module, images = torch.get_device_module(gpu), torch.randn(IMAGES)
@@ -148,6 +175,7 @@ CHECKS = [
         for check in (arrives, leaves_the_memory, tensors_stay, takes_threads, state_is_carried)
     ),
     *((compiles_here, backend) for backend in ("torch", "mhlo", "ort")),
+    *((trains_here, backend) for backend in ("torch", "mhlo")),
     *((speed, runtime) for runtime in RUNTIMES),
 ]
 
