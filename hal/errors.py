@@ -9,6 +9,9 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 OR_FALL_BACK = "or set fallback=True (--fallback), to run in PyTorch what cannot be compiled"
 """Ends the help of an error that refuses what eager runs."""
+OR_WITHOUT_EXPORT = f'or use backend="torch", which needs no export; {OR_FALL_BACK}'
+OR_IN_PARTS = 'or use torch.compile(model, backend="hal"), which compiles the parts that it can'
+"""In the place of those two, for a model that trains."""
 FAILED_ASSERTION = "an assertion in the model failed"
 """Begins the message of a check that a graph makes in the place of the model's `raise`."""
 

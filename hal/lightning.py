@@ -9,7 +9,8 @@ from typing import Any, Callable, NoReturn
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 from torchmetrics import Metric
@@ -38,7 +39,7 @@ class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
     strategy_name = "hal"
 
     def __init__(self, config: ConfigLike = None, **overrides: Any) -> None:
-        super().__init__("cpu", CPUAccelerator())
+        super().__init__()
         self.config = resolve_config(config, overrides)
         for name in (name for name in _OF_THE_TRAINER if name in self.config.model_fields_set):
             raise ConfigError(f"{name} does not apply to a strategy", code="not-supported", help="remove it")
@@ -67,6 +68,9 @@ class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         with isolated():
             device = selection.assert_available(selection.request(Source(nn.Identity()))).name
         self._root_device = torch.device(device if device.startswith("cuda") and torch.cuda.is_available() else "cpu")
+        self.accelerator = CUDAAccelerator() if self._root_device.type == "cuda" else CPUAccelerator()
+        if isinstance(self.precision_plugin, MixedPrecision):  # It was made for the Trainer's own choice.
+            self.precision_plugin.device = self._root_device.type
         is_fitting = self.lightning_module is not None and self.lightning_module.trainer.state.fn == "fit"
         self._gradients = is_fitting or not (selection.plugin.backend.needs_model or self.config.quantize)
         select(self.config.model_copy(update={"gradients": self._gradients})).checked()
@@ -135,8 +139,16 @@ class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
 
 
 def _is_worth_compiling(module: nn.Module) -> bool:
-    is_plain = type(module).forward not in (nn.Module.forward, LightningModule.forward)
-    return is_plain and not isinstance(module, (Metric, CompiledModel)) and next(module.parameters(), None) is not None
+    if type(module).forward in (nn.Module.forward, LightningModule.forward) or isinstance(module, Metric):
+        return False
+    return next(module.parameters(), None) is not None and not any(map(_must_be_called, module.modules()))
+
+
+def _must_be_called(module: nn.Module) -> bool:
+    """A user's forward hook is likely there to hand features to the step."""
+    hooks = vars(module)[HOOK_TABLES[1]].values()
+    is_hooked = any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers.")) for hook in hooks)
+    return is_hooked or isinstance(module, CompiledModel)
 
 
 class _HiddenTrainer:

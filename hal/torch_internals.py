@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 import sys
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -315,6 +316,7 @@ def stop_caching_results(traced: Any) -> None:
     traced.fake_mode.cache_enabled = False
 
 
+BatchNorm: Any = nn.modules.batchnorm._BatchNorm
 CAUSAL_MASK_DETECTION = (nn.modules.transformer, "_detect_is_causal_mask")
 FRAME_FILTER = (torch.fx.proxy.TracerBase, "_filter_traceback_frames")
 """The method that picks the frames for a node's stack trace. It keeps only those of functions named forward."""
@@ -356,10 +358,11 @@ def is_backward(node: Any) -> bool:
 
 
 def backward_decompositions() -> dict[Any, Any]:
-    """All of PyTorch's own for backward operators."""
+    """All of PyTorch's own for backward operators; and that for a batch norm in training, which is not in Core ATen."""
     from torch._decomp import decomposition_table
 
-    return {op: rule for op, rule in decomposition_table.items() if "backward" in str(op) and not is_mutable(op)}
+    wanted = re.compile("backward|batch_norm_legit_functional")
+    return {op: rule for op, rule in decomposition_table.items() if wanted.search(str(op)) and not is_mutable(op)}
 
 
 def is_mutable(op: Any) -> bool:
@@ -380,6 +383,20 @@ def checkpoint_stand_ins() -> Iterator[tuple[Any, str, Any]]:
 
     yield checkpoint.CheckpointFunction, "apply", lambda function, keeps_seed, *args: function(*args)
     yield checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: iter([None])
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Those of the caller, as inside its activation checkpoint."""
+    autograd, popped = torch._C._autograd, []
+    while hooks := getattr(autograd, "_top_saved_tensors_default_hooks", lambda always: None)(True):
+        popped.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

@@ -81,6 +81,8 @@ def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = Tr
 
 def source_model(model: nn.Module, config: Config) -> nn.Module:
     """The plain module behind any compiled wrapper; or raise, if the config has no way to take it."""
+    if isinstance(model, CompiledModel):
+        model.sync()
     model = model.original if isinstance(model, CompiledModel) else unwrapped(model)
     refusal = None if may_run_in_parts(model, config) else unreadable(model)
     if refusal is not None:
@@ -177,8 +179,7 @@ class CompiledModel(nn.Module):
                 prepare_generation(self, processor)
             if isinstance(self._own, PartialProgram):
                 raise unsaveable(self.report)
-            program = self._trainable.for_saving() if self._trainable else self._decided()
-            bundle = program.change(functools.partial(bundle_of, with_model=False, processor=processor))
+            bundle = self._bundle(with_model=False, processor=processor)
             folder.write(bundle, Path(path).expanduser())
         except HalError as error:
             error.backend, error.stage = error.backend or self.report.backend, error.stage or "save"
@@ -190,7 +191,7 @@ class CompiledModel(nn.Module):
         (program if isinstance(program, (Fallback, Trainable)) else self._own).close()
 
     def sync(self) -> None:
-        """With `sync_weights=False`: give the model's parameters the steps that were taken since the last time."""
+        """With `sync_weights=False`: write the weights that are on the device into the model's parameters."""
         if self._trainable:
             self._trainable.sync_weights()
 
@@ -260,6 +261,10 @@ class CompiledModel(nn.Module):
         elif isinstance(self._own, Program):
             self._own.change(lambda variants: variants.update(**how))
 
+    def _bundle(self, **how: Any) -> Bundle:
+        make = functools.partial(bundle_of, **how)
+        return self._trainable.saved(make) if self._trainable else self._decided().change(make)
+
     def _decided(self) -> Program:
         if not isinstance(self._own, Program):
             raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
@@ -284,7 +289,7 @@ class CompiledModel(nn.Module):
         if is_isolated():  # hal is copying a model that can reach this one, as through its hook's owner.
             return self
         if self._trainable and not self._trainable.by_backend:
-            return compile(*copy.deepcopy(self._trainable.portable(), memo))
+            return _trainable_again(*copy.deepcopy(self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[1], memo))
         if isinstance(self._own, PartialProgram):
             return compile(copy.deepcopy(self.original, memo), self._own.config)
         rebuild, arguments = self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -296,13 +301,14 @@ class CompiledModel(nn.Module):
             return compile, (self.original, self._own.config)
         if isinstance(self._own, PartialProgram):
             return _compiled_again, (pickled_source(self.original), self._own.config)
-        if self._trainable and not self._trainable.by_backend:
-            return _trainable_again, (pickled_source(self._trainable.portable()),)
-        program = self._trainable.for_saving() if self._trainable else self._own
-        manifest, files, tensors = program.change(functools.partial(bundle_of, with_model=True))
+        if self._trainable and not self._trainable.by_backend:  # An optimizer that is pickled beside it stays its own.
+            return _trainable_again, (*self._trainable.portable(), self._trainable.flipped)
+        manifest, files, tensors = self._bundle(with_model=True)
         plain = isinstance(self.original, SavedModel) and self.original.artifact.plain
+        evaluates = self._trainable is not None and not self.training
         # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
-        return _unpickled, (manifest, files, safetensors.torch.save(tensors), self._own.selection.config.cache, plain)
+        weights = safetensors.torch.save(tensors)
+        return _unpickled, (manifest, files, weights, self._own.selection.config.cache, plain, evaluates)
 
     def __repr__(self) -> str:
         report = self.report
@@ -340,21 +346,29 @@ def _named(name: str) -> type[CompiledModel]:
 
 @torch.inference_mode(False)
 def _unpickled(
-    manifest: Manifest, files: dict[str, bytes], weights: bytes, cache: bool, plain: bool = False
+    manifest: Manifest,
+    files: dict[str, bytes],
+    weights: bytes,
+    cache: bool,
+    plain: bool = False,
+    evaluates: bool = False,
 ) -> CompiledModel:
     # Unpickling skips validation, and an earlier release had plain dicts in the place of some records.
     manifest = Manifest.model_validate(manifest.model_dump(warnings=False))
     bundle = Bundle(manifest, files, safetensors.torch.load(weights))
     overrides = {"cache": cache, "target": manifest.config.get("target")}  # A copy is for the same machine.
-    return _restored(program_from(bundle, "a pickle", overrides, trust=True, native=True, plain=plain))
+    compiled = _restored(program_from(bundle, "a pickle", overrides, trust=True, native=True, plain=plain))
+    return compiled.eval() if evaluates else compiled
 
 
 def _compiled_again(model: bytes, config: Config) -> CompiledModel:
     return compile(pickle.loads(model), config)
 
 
-def _trainable_again(model_and_config: bytes) -> CompiledModel:
-    return compile(*pickle.loads(model_and_config))
+def _trainable_again(model: nn.Module, fields: dict[str, Any], flipped: list[nn.Module] | None) -> CompiledModel:
+    trainable = Trainable(model, Config(**fields))
+    trainable.flipped = flipped
+    return _wrapped(trainable)
 
 
 def _forward_of(program: Router) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from hal.api.generating import GenerationEngine
 from hal.api.reaching import may_reach_forward
+from hal.api.training import Trainable
 from hal.errors import HalWarning, UncompiledMethodError
 from hal.huggingface.generating import Generating, Generation, generates, is_loop_helper
 from hal.model.calls import has_own_call
@@ -23,7 +24,7 @@ from hal.threads import on_threads
 from hal.torch_internals import HOOK_TABLES, without_function_mode
 
 _DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
-_ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__")
+_ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__", "__get__")
 _SMALL = 2**18
 """Elements, as in one row of logits."""
 
@@ -38,6 +39,8 @@ def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backe
     if inspect.ismethod(value) and value.__self__ is model:
         bind = value.__func__.__get__
         if not (may_reach_forward(cls, value.__func__) or is_loop_helper(value)):
+            if isinstance(program, Trainable):  # Trainers set a model up by such methods.
+                return _watched(value, Watch(model, forward, name, backend))
             raise _refusal(name, "would run the uncompiled model: it never calls forward", backend)
     elif isinstance(member, _DESCRIPTORS) and may_reach_forward(cls, member.func):
         bind = member.__get__
@@ -57,6 +60,17 @@ def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backe
             return watch.around(result)
         watch.check()
         return model if result is stand_in else result
+
+    return run
+
+
+def _watched(method: Callable[..., Any], watch: Watch) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with watch:
+            result = method(*args, **kwargs)
+        watch.warn()
+        return result
 
     return run
 
@@ -111,9 +125,13 @@ class Watch(TorchFunctionMode):
         """Raise or warn, if some of the work ran in PyTorch."""
         if self.uncompiled and not self._compiled:
             raise _refusal(self._name, "ran the uncompiled model: it did not call forward", self._backend)
+        self.warn()
+
+    def warn(self) -> None:
+        """If some of the work ran in PyTorch."""
         if self.uncompiled:
             message = f"{self._name}() also computes with weights outside forward, in PyTorch: {self.uncompiled}"
-            warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into forward"), stacklevel=3)
+            warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into forward"), stacklevel=4)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Iterable, Iterator
 
 import cloudpickle
+from torch import nn
 
 from hal.compiler.arrival import NO_INPUT, make_check
 from hal.compiler.report import Report
@@ -110,13 +111,13 @@ def unsaveable(report: Report) -> ArtifactError:
     )
 
 
-def pickled_source(model: object) -> bytes:
-    """For a model that trains or runs in parts, which its copy compiles again."""
+def pickled_source(model: nn.Module) -> bytes:
+    """For a model that runs in parts, which its copy compiles again."""
     try:
         return bytes(cloudpickle.dumps(model))
     except Exception as error:
         raise ArtifactError(
-            f"a copy of this model needs its Python code, which does not pickle: {summarize(error)}",
+            f"a model that runs in parts needs its Python code, and this one does not pickle: {summarize(error)}",
             help="remove from the model what cannot be pickled, or compile it in each process",
         ) from error
 

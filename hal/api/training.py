@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Mapping, Sequence
+from typing import Any, Callable, Hashable, Mapping, Sequence, TypeVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from hal import torch_internals
 from hal.compiler.selection import Selection, select
@@ -14,14 +15,18 @@ from hal.errors import ExecutionError, HalWarning, IncompatibleConfigError
 from hal.model.isolation import alone
 from hal.model.mapped import align_mapped_parameters
 from hal.model.optimizers import obstacle, rule_of
-from hal.model.trainable import TrainableSource
+from hal.model.shadow import slots
+from hal.model.tensors import is_dense
 from hal.model.training import optimizer_for
 from hal.runtime.program import Program
-from hal.runtime.training.program import TrainingProgram
+from hal.runtime.state import checksums
 from hal.runtime.training.resident import Resident
 from hal.runtime.variants import Variants
 
+T = TypeVar("T")
+
 _MAX_PROGRAMS = 8
+_INFERENCE = {"training": False, "gradients": False, "optimizer": None, "sync_weights": True, "inputs": None}
 
 
 class Trainable:
@@ -36,62 +41,69 @@ class Trainable:
             align_mapped_parameters(model)
         if config.training and not self.by_backend:
             self._resident = Resident(model, optimizer_for(model, config.optimizer), config.sync_weights)
-        self._flipped: list[nn.Module] | None = None
+        self.flipped: list[nn.Module] | None = None
         """While a step evaluates, the modules that it has put in eval mode."""
         self._inference: Program | None = None
-        self._has_trained = self._closed = False
+        self._checksums: list[int] = []
+        self._closed = False
         self.current = own or self._start(selection)
         self._programs = {self._arrangement(): self.current}
 
     @property
     def training(self) -> bool:
         """The compiled model's mode."""
-        return self._flipped is None if self.config.training else self.model.training
+        return self.flipped is None if self.config.training else self.model.training
 
     def train(self, mode: bool) -> None:
         """A step goes back to the very modes that it trained in, as with a batch norm that is frozen."""
         if not self.config.training:
             self.model.train(mode)
         elif mode:
-            for module in self._flipped or ():
-                module.training = True
-            self._flipped = None
-        elif self._flipped is None:
+            self._flip_back()
+            if not any(module.training for module in self.model.modules()):
+                self.model.train()
+        elif self.flipped is None:
             self.sync_weights()
-            self._flipped = [module for module in self.model.modules() if module.training]
-            for module in self._flipped:
+            self.flipped = [module for module in self.model.modules() if module.training]
+            for module in self.flipped:
                 module.training = False
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Train, or evaluate."""
         self.current = program = self.inference() if self._evaluates() else self._for_training()
         if self.config.training and program is not self._inference:
-            _check_step(program, self.by_backend)
+            _check_step(program)
         return program.call(args, kwargs)
 
     def inference(self) -> Program:
-        """The model as in `eval()`, with the weights that it has now."""
-        if self._inference is None or self._has_trained:
+        """The model as in `eval()`. Loops update and swap weights through `.data`, so their values are checked."""
+        self.sync_weights()
+        found = checksums(slot.tensor for slot in slots(self.model).values() if is_dense(slot.tensor))
+        if self._inference is None or found != self._checksums:
             with alone():
-                self.sync_weights()
-                self._has_trained = False
                 if self._inference is None:
-                    fields = {"training": False, "gradients": False, "optimizer": None, "inputs": None}
-                    self._inference = self._start(select(self.config.model_copy(update=fields)).checked())
-                else:  # An update by hand, through `.data`, leaves no mark.
+                    self._inference = self._start(select(self.config.model_copy(update=_INFERENCE)).checked())
+                else:
                     self._inference.change(lambda variants: variants.update(new_weights=True))
+                self._checksums = found
         return self._inference
 
-    def for_saving(self) -> Program:
-        """An artifact is for inference, unless the backend trains by itself. It takes the inputs that trained last."""
+    def saved(self, bundle: Callable[[Variants], T]) -> T:
+        """For inference, with the inputs that trained last; unless the backend trains by itself."""
         if self.by_backend:
-            return self._for_training()
+            was_training = self.training
+            self._flip_back()
+            try:
+                return self._for_training().change(bundle)
+            finally:
+                if not was_training:
+                    self.train(False)
         program = self.inference()
         trained = [each.variants.table.variants for each in self._programs.values()]
         examples = [variant.call for variants in trained for variant in variants.values()]
         if examples and not (program.variants.table.variants or program.variants.table.outdated):
             program.prepare(*examples[-1].arguments())
-        return program
+        return program.change(bundle)
 
     def update(self, **how: bool) -> None:
         """Tell the programs of a change to the model. Those for other modes will see it when they are next used."""
@@ -105,7 +117,7 @@ class Trainable:
                 self._inference.change(lambda variants: variants.update(**how))
 
     def sync_weights(self) -> None:
-        """Give the model's parameters the latest steps."""
+        """Write the weights that are on the device into the model's parameters."""
         if self._resident is not None:
             self._resident.sync_weights()
 
@@ -114,7 +126,7 @@ class Trainable:
         if self._resident is not None:
             self._resident.sync()
         fields = {name: getattr(self.config, name) for name in self.config.model_fields_set}
-        return self.model, {**fields, "inputs": None, "optimizer": self._resident and self._resident.optimizer}
+        return self.model, {**fields, "inputs": None, "optimizer": self._optimizer}
 
     def close(self) -> None:
         """The model and the optimizer get back what is on the device."""
@@ -126,18 +138,25 @@ class Trainable:
             for program in filter(None, [*self._programs.values(), self._inference]):
                 program.close()
 
+    @property
+    def _optimizer(self) -> Optimizer | None:
+        return self._resident.optimizer if self._resident else None
+
+    def _flip_back(self) -> None:
+        for module in self.flipped or ():
+            module.training = True
+        self.flipped = None
+
     def _evaluates(self) -> bool:
         if self.config.training:
             return not self.training
         return not torch.is_grad_enabled() and not any(module.training for module in self.model.modules())
 
     def _for_training(self) -> Program:
-        self._has_trained = True
         program = self._programs.get(key := self._arrangement())
         if program is None:
             with alone():
-                optimizer = self._resident and self._resident.optimizer
-                config = self.config.model_copy(update={"inputs": None, "optimizer": optimizer})
+                config = self.config.model_copy(update={"inputs": None, "optimizer": self._optimizer})
                 program = self._programs.get(key) or self._start(select(config).checked())
                 self._programs = dict([*self._programs.items(), (key, program)][-_MAX_PROGRAMS:])
         return program
@@ -159,14 +178,18 @@ class Trainable:
     def _start(self, selection: Selection) -> Program:
         if self._closed:
             raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
-        source = selection.read(self.model, optimizer=self._resident and self._resident.optimizer)
-        is_cores = isinstance(source, TrainableSource)
-        program = TrainingProgram(selection, source, self._resident) if is_cores else Program(selection, source)
+        source = selection.read(self.model, optimizer=self._optimizer)
+        if selection.differentiates:
+            from hal.runtime.training.program import TrainingProgram
+
+            program: Program = TrainingProgram(selection, source, self._resident)
+        else:
+            program = Program(selection, source)
         program.change(Variants.start)
         return program
 
 
-def _check_step(program: Program, by_backend: bool) -> None:
+def _check_step(program: Program) -> None:
     if torch_internals.is_inside_ddp():
         raise IncompatibleConfigError(
             "a step updates the weights itself, so DistributedDataParallel has no gradients to exchange",

@@ -235,4 +235,6 @@ def _beyond_abilities(config: Config, backend: Backend) -> list[HalError]:
         refuse("does not support training", "remove training and optimizer, or use another backend")
     elif config.optimizer is not None and not config.training:
         contradict("an optimizer is given, but training is off", "add training=True, or step it yourself")
+    elif not (config.sync_weights or config.training):
+        contradict("sync_weights is for whole steps, and training is off", "add training=True, or remove sync_weights")
     return problems

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from hal import torch_internals
-from hal.errors import OR_FALL_BACK, CompileTimeoutError, HalError, summarize
+from hal.errors import CompileTimeoutError, HalError, summarize
 from hal.graph.assertions import asserting_on_numbers
 from hal.graph.graph import Graph, Weight
 from hal.graph.layers import repeated_layers
@@ -180,5 +180,5 @@ def _keep_user_results(graph: fx.Graph, specs: Sequence[Any]) -> None:
     results: Any = output.args[0]
     for result, spec in zip(results, specs):
         if spec.kind.name not in ("USER_OUTPUT", "TOKEN") and not is_statistic(result):
-            raise unfollowable_write(spec.target, OR_FALL_BACK)
+            raise unfollowable_write(spec.target)
     output.args = (tuple(result for result, spec in zip(results, specs) if spec.kind.name == "USER_OUTPUT"),)

@@ -7,7 +7,7 @@ from typing import Sequence
 
 from torch import nn
 
-from hal.errors import OR_FALL_BACK, CompileError, summarize
+from hal.errors import OR_FALL_BACK, OR_WITHOUT_EXPORT, CompileError, summarize
 from hal.model.frames import source_of
 
 _NO_BRANCHES = "use torch.where or torch.cond instead of branching, and keep values in tensors"
@@ -19,38 +19,33 @@ _CAUSES = {
     "numpy": ("it passes a tensor to NumPy", "use torch's operators instead"),
     "__array__": ("it passes a tensor to NumPy", "use torch's operators instead"),
 }
-_WITHOUT_EXPORT = f'or use backend="torch", which needs no export; {OR_FALL_BACK}'
 
 
-def export_error(error: Exception, module: nn.Module, called: set[str], instead: str = _WITHOUT_EXPORT) -> CompileError:
+def export_error(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
     """For what the tracer raised, after the model had `called` these functions."""
     place = source_of(error)
     notes = [f"at {place}"] if place else []
     for name in sorted(called.intersection(_CAUSES)):
-        return export_refusal(module, *_CAUSES[name], [*notes, f"torch.export says: {summarize(error)}"], instead)
+        return export_refusal(module, *_CAUSES[name], [*notes, f"torch.export says: {summarize(error)}"])
     if re.search("DataDependent|data.dependent", f"{type(error).__name__} {error}"):
-        refusal = export_refusal(
-            module, "its Python code depends on the values in a tensor", _NO_BRANCHES, notes, instead
-        )
+        refusal = export_refusal(module, "its Python code depends on the values in a tensor", _NO_BRANCHES, notes)
         refusal.code = "data-dependent"
         return refusal
-    return export_refusal(module, summarize(error), "keep forward to torch operators on tensors", notes, instead)
+    return export_refusal(module, summarize(error), "keep forward to torch operators on tensors", notes)
 
 
-def export_refusal(
-    module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = (), instead: str = _WITHOUT_EXPORT
-) -> CompileError:
-    """`instead` is the way around it, for a model that cannot be changed."""
+def export_refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = ()) -> CompileError:
+    """For a cause that is known."""
     if any(".quantized" in type(each).__module__ for each in module.modules()):
         cause, remedy = "it has quantized modules, whose packed weights are not tensors", "compile the float model"
-    help = f"{remedy}; {instead}"
+    help = f"{remedy}; {OR_WITHOUT_EXPORT}"
     return CompileError(f"the model cannot be exported: {cause}", code="export", notes=notes, help=help)
 
 
-def unfollowable_write(name: str, instead: str) -> CompileError:
+def unfollowable_write(name: str) -> CompileError:
     """For a write that the tracer found, and the eager run did not."""
     return CompileError(
         f"forward writes to a tensor in a way that hal cannot follow: {name}",
         code="python-state",
-        help=f"make it a buffer, with register_buffer; {instead}",
+        help=f"make it a buffer, with register_buffer; {OR_FALL_BACK}",
     )

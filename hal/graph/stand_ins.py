@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.distributions import constraints
 
 from hal.model.isolation import for_this_thread
-from hal.torch_internals import CAUSAL_MASK_DETECTION, grouped_product, schema_of, size_hint, tree_map
+from hal.torch_internals import CAUSAL_MASK_DETECTION, BatchNorm, grouped_product, schema_of, size_hint, tree_map
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -119,6 +119,23 @@ def traceable_methods() -> Iterator[None]:
     causal = for_this_thread(*CAUSAL_MASK_DETECTION, lambda mask, is_causal=None, size=None: is_causal is True)
     with for_this_thread(nn.Module, "to", move_if_needed), definite, causal:
         yield
+
+
+def averaging_batch_norm() -> Any:
+    """With no momentum a batch norm reads its count of batches as a Python number. This keeps it a tensor."""
+    usual = BatchNorm.forward
+
+    def forward(layer: Any, x: Tensor) -> Any:
+        if layer.momentum is not None or not (layer.training and layer.track_running_stats):
+            return usual(layer, x)
+        mean, variance = torch.zeros_like(layer.running_mean), torch.zeros_like(layer.running_var)
+        result = nn.functional.batch_norm(x, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
+        count = layer.num_batches_tracked.add_(1)
+        for running, new in ((layer.running_mean, mean), (layer.running_var, variance)):
+            running.add_((new.detach() - running) / count)
+        return result
+
+    return for_this_thread(BatchNorm, "forward", forward)
 
 
 def _layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:

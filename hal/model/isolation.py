@@ -55,6 +55,7 @@ def isolated() -> Iterator[None]:
             stack.enter_context(manager)
         if not is_isolated():
             stack.enter_context(interruptible())
+            stack.enter_context(torch_internals.without_saved_tensor_hooks())
             if torch.cuda.is_initialized():
                 stack.enter_context(without_tf32())
             _isolate_globals(stack)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from hal.errors import HalWarning
+from hal.errors import CompileError, HalWarning
 from hal.model.eager import EagerRun
 from hal.model.entries import whole
 from hal.model.flat import python_state_error
@@ -28,17 +28,19 @@ def check_randomness(run: EagerRun, inputs: Sequence[Tensor]) -> None:
         run.warnings.append(HalWarning(message, code="python-state", help="draw them with torch.rand"))
 
 
-def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, also_if_random: bool) -> None:
+def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, trains: bool) -> None:
     """What forward sets is harmless as a cache, but not if the next call then differs."""
     after = Survey(whole(run.module.model))
     changed = {path for path in after.changed_since(before) if path[0][1] not in MODULE_TABLES or len(path) > 1}
     values = {path: after.entries[path].value for path in changed if path in after.entries}
+    if trains:
+        _refuse_escapes(values, before)
     extended = {path for path, value in values.items() if isinstance(value, dict) and path in before.entries}
     hooks = {path for path in changed if len(path) == 1 and path[0][1] in HOOK_TABLES}  # These stay guarded.
     run.reads = run.reads._replace(written=frozenset(changed - extended), extended=frozenset(extended - hooks))
     if any(isinstance(value, torch.Generator) for value in values.values()):
-        run.random, also_if_random = True, False
-    if not changed or (run.random and (run.drew_on_host or not also_if_random)):
+        run.random, trains = True, False
+    if not changed or (run.random and (run.drew_on_host or not trains)):
         return
     if _differs(run, inputs):
         raise python_state_error(_names(changed))
@@ -59,6 +61,19 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, 
     if own:
         message = f"forward sets attributes that the compiled model leaves alone: {', '.join(_names(own)):.300}"
         run.warnings.append(HalWarning(message, code="python-state", help="return what you need to see"))
+
+
+def _refuse_escapes(values: Mapping[Path, Any], before: Survey) -> None:
+    """A tensor that forward leaves behind would be stale, or missing, in a loss that takes it from there."""
+    for path in (path for path, value in values.items() if isinstance(value, Tensor)):
+        was_number = path in before.entries and type(before.entries[path].value) in (int, float)
+        if path[0][1] in HOOK_TABLES or (was_number and values[path].requires_grad):
+            who = f"a hook on {path[0][0] or 'the model'}" if path[0][1] in HOOK_TABLES else "forward"
+            raise CompileError(
+                f"{who} keeps a tensor for later, which a compiled model would not renew: {_names({path})[0]}",
+                code="python-state",
+                help="return it from forward; or keep it in a module's attribute that holds a tensor from the start",
+            )
 
 
 def _differs(run: EagerRun, inputs: Sequence[Tensor], seed: int = 0) -> bool:

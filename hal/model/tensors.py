@@ -93,6 +93,11 @@ def without_history(tensor: Tensor) -> Tensor:
     return tensor if tensor.grad_fn is None else tensor.detach()
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it has ordinary memory of its own."""
+    return tensor.layout == torch.strided and not tensor.is_quantized and not inner_names(tensor)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether executables can take it as it is."""
     return tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj())

@@ -19,7 +19,7 @@ from hal.model.isolation import for_this_thread
 from hal.model.results import ResultSpec
 from hal.model.shadow import slots, twin
 from hal.model.source import Source
-from hal.model.tensors import inner_names, laid_out, plain, strides_of
+from hal.model.tensors import is_dense, laid_out, plain, strides_of
 
 
 class TrainableSource(Source):
@@ -107,12 +107,15 @@ def _refuse_untrainable(model: nn.Module) -> None:
                 f"{name or 'the model'} is a DistributedDataParallel, whose exchange of gradients cannot be compiled",
                 help="wrap the compiled model instead: DistributedDataParallel(hal.compile(model, gradients=True))",
             )
+        if getattr(vars(module).get("forward"), "hal_replaces", [module])[0] is not module:
+            message = f"{name} is compiled already, and cannot be traced as part of a model that trains"
+            raise IncompatibleConfigError(message, help="put its .original there, or compile only the other parts")
         if torch_internals.has_backward_hooks(module):
             raise IncompatibleConfigError(
                 f"{name or 'the model'} has a backward hook, which a compiled backward cannot call",
                 help="hook the parameters or the compiled model instead",
             )
     for name, slot in slots(model).items():
-        if slot.tensor.layout != torch.strided or slot.tensor.is_quantized or inner_names(slot.tensor):
+        if not is_dense(slot.tensor):
             message = f"{name} is a sparse, quantized or wrapped tensor, which a model that trains cannot have"
             raise IncompatibleConfigError(message, help="make it dense, or compile only the modules that have none")

@@ -9,7 +9,7 @@ import torch
 
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Retired, Variant
-from hal.errors import ExecutionError, HalError
+from hal.errors import OR_FALL_BACK, OR_IN_PARTS, OR_WITHOUT_EXPORT, ExecutionError, HalError
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.context import without_autocast
@@ -141,6 +141,8 @@ class Program:
                 return action(self.variants)
         except HalError as error:
             error.backend = error.backend or self._backend.name
+            if self.selection.differentiates and error.help:
+                error.help = error.help.replace(OR_WITHOUT_EXPORT, OR_IN_PARTS).replace(OR_FALL_BACK, OR_IN_PARTS)
             raise
 
     def close(self) -> None:

@@ -335,3 +335,9 @@ def test_it_loads_in_inference_mode_and_takes_a_hook(saved):
         assert_close(copy.deepcopy(loaded)(X), saved[0](X))
     loaded.original.register_forward_hook(lambda module, inputs, output: output + 1)
     assert_close(loaded(X), saved[0](X) + 1)
+
+
+def test_another_backend_does_not_get_the_saved_one_s_options(tmp_path):
+    model, x = mlp(), torch.randn(2, 4)
+    hal.compile(model, inputs=x, route="stablehlo-xla", options={"runtime": "xla"}).save(tmp_path / "a")
+    torch.testing.assert_close(hal.load(tmp_path / "a", backend="torch")(x), model(x))

@@ -90,6 +90,8 @@ def test_evaluation_sees_updates_that_leave_no_mark(plain):
         model.weight.data -= model.weight.grad
         with torch.no_grad():
             assert_close(fast.eval()(X), model(X))
+            model.weight.data.neg_()
+            assert_close(fast(X), model(X))
 
 
 class Reversed(torch.autograd.Function):
@@ -158,6 +160,44 @@ def test_autocast_and_channels_last(plain):
     assert_close(*found, rtol=0.02, atol=0.02)
 
 
+def test_inside_the_caller_s_checkpoint_and_with_a_batch_norm_that_averages(plain):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.BatchNorm1d(4, momentum=None))
+    found = []
+    for each in (copy.deepcopy(model), hal.compile(model, gradients=True, backend=plain)):
+        for x in (X, X * 2):
+            checkpoint(each, x, use_reentrant=False)[0].sum().backward()
+        found.append([*(parameter.grad for parameter in each.parameters())])
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+    fresh = nn.BatchNorm1d(4, momentum=None)
+    fast = assert_same_gradients(fresh, X, backend=plain)
+    assert_same_gradients(fresh, X * 3 + 1, fast=fast)
+
+
+def test_methods_that_set_the_model_up_reach_it(plain):
+    class Model(nn.Linear):
+        def freeze(self):
+            self.bias.requires_grad_(False)
+
+        def project(self, x):
+            return x @ self.weight.T
+
+    fast = hal.compile(Model(4, 2), gradients=True, backend=plain)
+    fast.freeze()
+    assert not fast.original.bias.requires_grad
+    with pytest.warns(hal.HalWarning, match="in PyTorch"):
+        fast.project(X)
+
+
+def with_capturing_hook():
+    model, features = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), {}
+    model[0].register_forward_hook(lambda module, inputs, result: features.update(first=result.detach()))
+    return model
+
+
+def with_side_loss():
+    return Parts(lambda self, x: setattr(self, "kl", self.layer(x).sum()) or x, layer=nn.Linear(4, 4), kl=0)
+
+
 def with_backward_hook():
     model = nn.Sequential(nn.Linear(4, 4))
     model[0].register_full_backward_hook(lambda *arguments: None)
@@ -168,6 +208,9 @@ def with_backward_hook():
     ("build", "said"),
     [
         (with_backward_hook, "0 has a backward hook"),
+        (with_capturing_hook, "a hook on 0 keeps a tensor.*features"),
+        (with_side_loss, "forward keeps a tensor.*kl"),
+        (lambda: nn.Sequential(hal.compile(nn.Linear(4, 4), backend="torch")), "compiled already"),
         (lambda: Parts(lambda self, x: x * self.listed[0], listed=[nn.Parameter(torch.ones(4))]), "ParameterList"),
         (
             lambda: Parts(lambda self, x: self.table((x > 0).long()), table=nn.Embedding(2, 2, sparse=True)),

@@ -74,7 +74,7 @@ def assert_fits_alike(model, strategy, data, **settings):
 
 def test_fitting_logs_validates_clips_and_accumulates_as_without_hal(plain, data):
     model, strategy = Classifier(), hal.lightning.HalStrategy(backend=plain)
-    assert_fits_alike(model, strategy, data, gradient_clip_val=0.5, accumulate_grad_batches=2)
+    assert_fits_alike(model, strategy, data, accelerator="cpu", gradient_clip_val=0.5, accumulate_grad_batches=2)
     assert [(name, report.compilations) for name, report in strategy.reports.items()] == [("", 1)]
     assert "forward" not in vars(model)
 
@@ -89,6 +89,19 @@ def test_a_forward_that_reads_the_trainer_runs_around_compiled_children(plain, d
 def test_weights_that_a_step_uses_itself_are_reported(plain, data):
     with pytest.warns(hal.HalWarning, match="outside any compiled module"):
         assert_fits_alike(Penalized(), hal.lightning.HalStrategy(backend=plain), data)
+
+
+@pytest.mark.filterwarnings("ignore::hal.HalWarning")
+def test_a_hook_gets_the_real_features(plain, data):
+    class Hooked(Classifier):
+        def on_fit_start(self):
+            self.hook = self.body[1].register_forward_hook(lambda module, inputs, result: features.append(result))
+
+        def training_step(self, batch):
+            return super().training_step(batch) + features[-1].mean()
+
+    features = []
+    assert_fits_alike(Hooked(), hal.lightning.HalStrategy(backend=plain), data)
 
 
 @pytest.mark.parametrize("action", ["fit", "validate", "test", "predict"])

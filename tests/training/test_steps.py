@@ -135,7 +135,13 @@ def hooked(model):
     return sgd(model)
 
 
-@pytest.mark.parametrize("make", [lambda model: torch.optim.RMSprop(model.parameters(), 1e-3), hooked])
+def clipping(model):
+    optimizer = sgd(model)
+    optimizer.register_step_pre_hook(lambda *arguments: nn.utils.clip_grad_value_(model.parameters(), 0.01))
+    return optimizer
+
+
+@pytest.mark.parametrize("make", [lambda model: torch.optim.RMSprop(model.parameters(), 1e-3), hooked, clipping])
 def test_another_optimizer_steps_in_pytorch(plain, make):
     assert (
         "in PyTorch" in Pair(Classifier(nn.Dropout()), make_optimizer=make, backend=plain).run().fast.report.optimizer
@@ -162,6 +168,7 @@ def test_after_eval_a_call_evaluates(config):
         assert_close(result, model(**inputs))
         assert_close(step(**inputs), result, rtol=0, atol=0)
         assert_close(step.state_dict(), after, rtol=0, atol=0)
+        assert not copy.deepcopy(step).training
         assert not step.training and not torch.equal(before["head.bias"], after["head.bias"])
 
 
@@ -234,6 +241,24 @@ def test_compiling_changes_nothing_and_closing_gives_all_back(remote):
     assert isinstance(pair.optimizer.state, dict)
     with pytest.raises(hal.ExecutionError, match="closed"):
         pair.fast.eval()(**batch())
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_copies_are_current_and_keep_their_links_and_their_mode(copied):
+    pair = Pair(Classifier(nn.Dropout()), backend="torch", sync_weights=False)
+    pair.step()
+    assert_close([*copied(pair.model).parameters()], [*pair.twin.parameters()], **pair.tolerance)
+    pair.step()
+    assert_close([*copy.deepcopy(pair.model.head).parameters()], [*pair.twin.head.parameters()], **pair.tolerance)
+    pair.fast, pair.optimizer = copied((pair.fast.eval(), pair.optimizer))
+    assert not pair.fast.training
+    pair.model = pair.fast.train().original
+    pair.run(1)
+
+
+@pytest.mark.filterwarnings("ignore:no optimizer")
+def test_train_wakes_a_model_that_came_in_eval_mode(plain):
+    assert hal.compile(Classifier().eval(), training=True, optimizer=None, backend=plain).train().original.head.training
 
 
 def test_check_traces_the_step_and_a_detached_loss_is_refused():

@@ -20,6 +20,8 @@ Rule = Callable[..., Any]
 Window = tuple[range, int]
 """The positions that one mean is over, and what their sum is divided by."""
 
+_MEAN = 1
+"""Among a loss's reductions."""
 _RULES: dict[str, Rule] = {}
 
 
@@ -102,7 +104,20 @@ def _zeros(shape: Sequence[int], **settings: Any) -> Any:
 @_rule("soft_margin_loss_backward")
 def _soft_margin(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     """PyTorch's subtracts 1 from a sigmoid, which loses the small gradients."""
-    return -target * grad * torch.sigmoid(-target * x) / (x.numel() if reduction == 1 else 1)
+    return -target * grad * torch.sigmoid(-target * x) / (x.numel() if reduction == _MEAN else 1)
+
+
+@_rule("nll_loss_backward", "nll_loss2d_backward")
+def _likelihood(
+    grad: Tensor, x: Tensor, labels: Tensor, weights: Tensor | None, reduction: int, ignored: int, total: Tensor
+) -> Tensor:
+    """By a comparison, which fuses with its neighbours, as PyTorch's scatter does not."""
+    dim = min(x.dim() - 1, 1)
+    by_row, by_class = [*x.shape[:dim], 1, *x.shape[dim + 1 :]], [-1, *[1] * (x.dim() - dim - 1)]
+    labels = labels.reshape(by_row)
+    chosen = (torch.arange(x.shape[dim], device=x.device).view(by_class) == labels) & (labels != ignored)
+    grad = grad / total if reduction == _MEAN else grad.reshape(by_row if grad.numel() != 1 else [])
+    return torch.where(chosen, -grad if weights is None else -grad * weights.view(by_class), 0)
 
 
 @_rule("_weight_norm_interface_backward")

@@ -21,15 +21,13 @@ from hal.graph.gradients.noise import Draw, hoist_draws, is_random
 from hal.graph.operators import is_statistic
 from hal.graph.partitioning import is_static_tensor
 from hal.graph.refusals import export_error, export_refusal, unfollowable_write
-from hal.graph.stand_ins import stand_ins_with_gradients, traceable_methods
+from hal.graph.stand_ins import averaging_batch_norm, stand_ins_with_gradients, traceable_methods
 from hal.graph.tracing import Decompositions, Tracing, decomposition_table, inline_effects, undisturbed
 from hal.model.eager import observed
 from hal.model.frames import module_at, source_at
 from hal.model.isolation import patched
 from hal.model.trainable import Function, plain_kernels
 from hal.stages import stage
-
-_IN_PARTS = 'or use torch.compile(model, backend="hal"), which compiles the parts that it can'
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def trace_joint(function: Function, primals: Sequence[Tensor], decompositions: D
         except HalError:
             raise
         except Exception as error:
-            raise export_error(error, function.model, mode.called, _IN_PARTS) from error
+            raise export_error(error, function.model, mode.called) from error
         _refuse_unusual(joint, function.model)
         return joint
 
@@ -105,7 +103,7 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Trac
 
     def forward(*tensors: Tensor) -> list[Tensor]:
         run = function.bound(tensors)
-        with mode or nullcontext(), asserting_on_numbers(), traceable_methods():
+        with mode or nullcontext(), asserting_on_numbers(), traceable_methods(), averaging_batch_norm():
             results = run()
         has_gradient[:] = [result.requires_grad for result in results]
         # So that no result is a view, and each cotangent is contiguous.
@@ -119,7 +117,7 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Trac
     constants, draws = _lift_constants(module), hoist_draws(graph)
     outputs: Any = graph.output_node().args[0][tokens:]
     if not all(map(is_statistic, outputs[:written])):
-        raise unfollowable_write("one that it leaves alone when it has no gradients", _IN_PARTS)
+        raise unfollowable_write("one that it leaves alone when it has no gradients")
     cotangents = dict(zip(itertools.compress(range(count), has_gradient), arguments[len(primals) :]))
     gradients = {
         place: node for place, node in enumerate(outputs[written + count :][: len(primals)]) if node is not None
@@ -131,16 +129,16 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Trac
 def _refuse_unusual(joint: Joint, model: nn.Module) -> None:
     if any(tensor.requires_grad for tensor in joint.constants.values()):
         cause = "it uses a tensor that requires a gradient, but is neither an argument nor one of its parameters"
-        raise export_refusal(model, cause, "register it, as in an nn.ParameterList", instead=_IN_PARTS)
+        raise export_refusal(model, cause, "register it, as in an nn.ParameterList")
     if not all(map(is_static_tensor, joint.cotangents.values())):
         cause = "the shape of a result that has a gradient depends on values"
-        raise export_refusal(model, cause, "return a mask beside the whole tensor", instead=_IN_PARTS)
+        raise export_refusal(model, cause, "return a mask beside the whole tensor")
     branches = (operator.attrgetter(node.target)(joint.module) for node in joint.module.graph.find_nodes(op="get_attr"))
     if any(isinstance(each, torch.Generator) for each in branches):
         cause = "it draws from a torch.Generator of its own"
-        raise export_refusal(model, cause, "draw without generator=...", instead=_IN_PARTS)
+        raise export_refusal(model, cause, "draw without generator=...")
     if any(getattr(example_of(node), "is_sparse", False) for node in joint.module.graph.nodes):
-        raise export_refusal(model, "its gradients are sparse", "use sparse=False", instead="or train in PyTorch")
+        raise export_refusal(model, "its gradients are sparse", "use sparse=False")
 
 
 def _place(graph: fx.Graph, places: Sequence[tuple[str, str]]) -> None:

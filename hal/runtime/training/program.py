@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hal.compiler.selection import Selection
+from hal.compiler.training.passes import ForwardVariant
 from hal.compiler.variant import Retired, Variant
 from hal.model.calls import Call
 from hal.model.context import without_autocast
@@ -37,13 +38,13 @@ class TrainingProgram(Program):
             return self._finish(table, call, variant, self._forward(table, call, variant))
         self._warn_of_lost_gradients(table, call)
         with torch.inference_mode(False), torch.no_grad():
-            if not hasattr(variant, "step"):
+            if isinstance(variant, ForwardVariant):
                 return self._step_in_pytorch(table, args, kwargs, self._resident)
             with without_autocast(), uninterrupted():
                 return self._finish(table, call, variant, self._resident.step(variant, _primals(table, call)))
 
     def _step_in_pytorch(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], resident: Resident) -> Any:
-        """As a closure, since some optimizers evaluate the model many times. The caller gets the first result."""
+        """An optimizer may evaluate the model many times. The caller gets the first result."""
         optimizer, outputs = resident.optimizer, []
         trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
 
@@ -58,9 +59,9 @@ class TrainingProgram(Program):
 
         resident.sync()
         try:
-            if "closure" in inspect.signature(optimizer.step).parameters:
+            if _needs_closure(optimizer):
                 optimizer.step(closure)  # type: ignore[arg-type]
-            else:
+            else:  # Its hooks come before it would call one, and must see the gradients.
                 closure()
                 optimizer.step()
         finally:
@@ -87,6 +88,11 @@ class TrainingProgram(Program):
     def _finish(self, table: Table, call: Call, variant: Variant, results: Sequence[Tensor]) -> Any:
         moved = [result.to(device) for result, device in zip(results, variant.results.devices)]
         return variant.results.unflatten(call, moved, table.source.state)
+
+
+def _needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _primals(table: Table, call: Call) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hal.compiler.variant import Retired
+from hal.model.isolation import is_isolated
 from hal.model.optimizers import groups_of
 from hal.runtime.training.held import Held
 from hal.runtime.training.moments import DeviceMoments
@@ -75,14 +76,16 @@ class Resident:
             if not self._is_lazy:
                 self._weights.write_back()
             elif not self._hooks:
-                self._hooks = [module.register_state_dict_pre_hook(_Hook(self)) for module in self._model.modules()]
+                self._hooks = [
+                    module.register_state_dict_pre_hook(_Hook(self, module)) for module in self._model.modules()
+                ]
             return results
 
-    def sync_weights(self) -> None:
-        """Give the caller's parameters the latest steps."""
+    def sync_weights(self, keeps_hooks: bool = False) -> None:
+        """Write those on the device into the model's parameters."""
         with self._whole():
             self._weights.write_back()
-            while self._hooks:
+            while self._hooks and not keeps_hooks:
                 self._hooks.pop().remove()
 
     def sync(self) -> None:
@@ -99,14 +102,22 @@ class Resident:
 
 
 class _Hook:
-    """Before a module's `state_dict`. A copy of the model gets one that does nothing."""
+    """Syncs before a module's `state_dict`, and as the module is copied. The copy gets one that does nothing."""
 
-    def __init__(self, resident: Resident | None = None) -> None:
-        self._resident = resident
+    def __init__(self, resident: Resident | None = None, module: nn.Module | None = None) -> None:
+        self._resident, self._module = resident, module
 
     def __call__(self, *arguments: Any) -> None:
         if self._resident is not None:
-            self._resident.sync_weights()
+            self._resident.sync_weights(keeps_hooks=True)  # Their table is being read.
 
     def __reduce__(self) -> Any:
+        self()
         return _Hook, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Hook:
+        if self._module is not None and not is_isolated():
+            self()
+            for parameter in self._module.parameters(recurse=False):  # They are copied before the module's hooks are.
+                memo.get(id(parameter), parameter).data.copy_(parameter)
+        return _Hook()

@@ -74,7 +74,7 @@ class DeviceWeights:
             weight.copy = plain(tensor).clone()
 
     def write_back(self) -> None:
-        """Give the caller's tensors the latest steps."""
+        """Bring the caller's tensors up to date."""
         for key, weight in list(self._weights.items()):
             if weight.marks is not None and not (weight.is_valid() and weight.write_back()):
                 del self._weights[key]
