@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from contextlib import ExitStack
-from typing import Any, Callable, NoReturn
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, NoReturn
 
 import torch
 from lightning.pytorch import LightningModule
@@ -24,7 +24,7 @@ from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.errors import ConfigError, HalError, HalWarning
 from hal.model.calls import has_own_call
-from hal.model.isolation import is_isolated, isolated, patched_attributes
+from hal.model.isolation import is_isolated, isolated, patched, patched_attributes
 from hal.model.source import Source
 from hal.torch_internals import COMPILED_CALL, HOOK_TABLES, call_with_hooks
 
@@ -47,7 +47,7 @@ class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         """None for a module whose own code runs in PyTorch, around its children."""
         self._watched: set[str] = set()
         self._watch: Watch | None = None
-        self._gradients = True
+        self._gradients, self._is_compiling = True, False
 
     @property
     def reports(self) -> dict[str, Report]:
@@ -87,14 +87,25 @@ class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step(super().predict_step, args, kwargs)
 
-    def _step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Outside a step the module is as it was, so it copies, pickles and exports as ever."""
-        root, name = self.lightning_module, step.__name__
-        assert root is not None
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._compiling():  # An activation checkpoint calls its modules again.
+            return super().backward(*args, **kwargs)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[ExitStack]:
+        """Outside it the module is as it was, so it copies, pickles and exports as ever."""
         with ExitStack() as stack:
-            for module in filter(_is_worth_compiling, root.modules()):
-                stack.enter_context(patched_attributes(module, self._entries(module)))
-            if name in self._watched:
+            if not self._is_compiling:
+                stack.enter_context(patched(self, "_is_compiling", True))
+                for module in filter(_is_worth_compiling, self.lightning_module.modules()):
+                    stack.enter_context(patched_attributes(module, self._entries(module)))
+            yield stack
+
+    def _step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The first of each kind is watched, unless the user's own compiled models would look like PyTorch's work."""
+        root, name = self.lightning_module, step.__name__
+        with self._compiling() as stack:
+            if name in self._watched or any(isinstance(module, CompiledModel) for module in root.modules()):
                 return step(*args, **kwargs)
             self._watch = watch = stack.enter_context(Watch(root, root, name, self.config.backend))
             stack.callback(setattr, self, "_watch", None)

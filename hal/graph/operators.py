@@ -62,7 +62,8 @@ def is_statistic(node: Any) -> bool:
     """Batch norm and observers declare writes to their statistics even where the eager run saw none."""
     while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
         node = node.args[0]
-    return "batch_norm" in str(node.target) or "moving_avg_obs" in str(node.target)
+    origin = f"{node.target} {node.meta.get('original_aten')}"
+    return "batch_norm" in origin or "moving_avg_obs" in origin
 
 
 def _depends_on_values(node: fx.Node) -> bool:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import hal
@@ -102,6 +103,14 @@ def test_a_hook_gets_the_real_features(plain, data):
 
     features = []
     assert_fits_alike(Hooked(), hal.lightning.HalStrategy(backend=plain), data)
+
+
+def test_a_step_may_checkpoint_a_module(plain, data):
+    class Checkpointing(Classifier):
+        def training_step(self, batch):
+            return F.cross_entropy(checkpoint(self, batch[0], use_reentrant=False), batch[1])
+
+    assert_fits_alike(Checkpointing(), hal.lightning.HalStrategy(backend=plain), data)
 
 
 @pytest.mark.parametrize("action", ["fit", "validate", "test", "predict"])

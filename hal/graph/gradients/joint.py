@@ -113,11 +113,12 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Trac
     graph, count = module.graph, len(has_gradient)
     arguments = graph.find_nodes(op="placeholder")[tokens:]
     inline_effects(graph)
+    writes = graph.output_node().args[0][tokens : tokens + written]
+    if not all(node in arguments or is_statistic(node) for node in writes):
+        raise unfollowable_write("one that it leaves alone in eager")
     _place(graph, getattr(mode, "places", []))
     constants, draws = _lift_constants(module), hoist_draws(graph)
     outputs: Any = graph.output_node().args[0][tokens:]
-    if not all(map(is_statistic, outputs[:written])):
-        raise unfollowable_write("one that it leaves alone when it has no gradients")
     cotangents = dict(zip(itertools.compress(range(count), has_gradient), arguments[len(primals) :]))
     gradients = {
         place: node for place, node in enumerate(outputs[written + count :][: len(primals)]) if node is not None
