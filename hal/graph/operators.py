@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
 import torch
 from torch import Tensor, fx
@@ -58,12 +58,12 @@ def takes_default_dtype(node: fx.Node) -> bool:
     return node.op == "call_function" and made and not any(taken)
 
 
-def is_statistic(node: Any) -> bool:
+def is_statistic(node: Any, unchanged: Collection[fx.Node] = ()) -> bool:
     """Batch norm and observers declare writes to their statistics even where the eager run saw none."""
     while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
         node = node.args[0]
     origin = f"{node.target} {node.meta.get('original_aten')}"
-    return "batch_norm" in origin or "moving_avg_obs" in origin
+    return node in unchanged or "batch_norm" in origin or "moving_avg_obs" in origin
 
 
 def _depends_on_values(node: fx.Node) -> bool:

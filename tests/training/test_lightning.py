@@ -108,7 +108,7 @@ def test_a_hook_gets_the_real_features(plain, data):
 def test_a_step_may_checkpoint_a_module(plain, data):
     class Checkpointing(Classifier):
         def training_step(self, batch):
-            return F.cross_entropy(checkpoint(self, batch[0], use_reentrant=False), batch[1])
+            return F.cross_entropy(checkpoint(self.head, self.body(batch[0]), use_reentrant=False), batch[1])
 
     assert_fits_alike(Checkpointing(), hal.lightning.HalStrategy(backend=plain), data)
 

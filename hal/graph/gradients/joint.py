@@ -114,7 +114,7 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Trac
     arguments = graph.find_nodes(op="placeholder")[tokens:]
     inline_effects(graph)
     writes = graph.output_node().args[0][tokens : tokens + written]
-    if not all(node in arguments or is_statistic(node) for node in writes):
+    if not all(is_statistic(node, arguments) for node in writes):
         raise unfollowable_write("one that it leaves alone in eager")
     _place(graph, getattr(mode, "places", []))
     constants, draws = _lift_constants(module), hoist_draws(graph)
