@@ -10,6 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hal import torch_internals
 from hal.errors import CompileTimeoutError, HalError, summarize
@@ -54,6 +55,8 @@ def capture(
         torch_internals.require_graphs('use backend="torch"')
         for patch in torch_internals.export_savings(symbols is not None, all(tensor.is_cpu for tensor in inputs)):
             patches.enter_context(patched(*patch))
+        if not all(tensor.is_cpu for tensor in inputs):  # A GPU's fused attention would tie the graph to that device.
+            patches.enter_context(sdpa_kernel(SDPBackend.MATH))
         table = decomposition_table(decompositions)
         if saved is not None and _fits(saved, module, table):
             return saved

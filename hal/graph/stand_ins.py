@@ -65,18 +65,21 @@ def _by_columns(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's decomposition of a stack of recurrent layers leaves out the dropout between them."""
-    if kwargs or not isinstance(args[3], bool) or not (args[5] and args[6]):
+    """PyTorch's decomposition of a stack of recurrent layers leaves out the dropout between them.
+
+    That of an LSTM in torch 2.11 also gives the final states a dimension too many.
+    """
+    if kwargs or not isinstance(args[3], bool):
         return function(*args, **kwargs)
-    x, state, weights, has_biases, count, chance, _, is_bidirectional, is_batch_first = args
+    x, state, weights, has_biases, count, chance, trains, is_bidirectional, is_batch_first = args
     x, size, finals = x.transpose(0, 1) if is_batch_first else x, len(weights) // count, []
     for layer in range(count):
         own = state.chunk(count)[layer] if isinstance(state, Tensor) else [each.chunk(count)[layer] for each in state]
-        x = torch.dropout(x.contiguous(), chance, True) if layer else x
+        x = torch.dropout(x.contiguous(), chance, True) if layer and chance and trains else x
         x, *final = function(
             x, own, weights[layer * size : (layer + 1) * size], has_biases, 1, 0.0, True, is_bidirectional, False
         )
-        finals.append(final)
+        finals.append([each.reshape(-1, *each.shape[-2:]) for each in final])
     return x.transpose(0, 1) if is_batch_first else x, *map(torch.cat, zip(*finals))
 
 

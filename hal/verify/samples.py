@@ -44,7 +44,7 @@ class Sampler:
         """New floats, new ids, and masks with holes."""
         generator = torch.Generator().manual_seed(hash((kind.scale, kind.sign, seed)) % 2**32)
         return [
-            self._new(name, tensor.cpu(), kind, generator).to(tensor) if tensor.numel() else tensor
+            self._new(name, tensor, kind, generator).to(tensor) if tensor.numel() else tensor
             for name, tensor in zip(self.names, self.examples)
         ]
 
@@ -57,8 +57,11 @@ class Sampler:
         ]
 
     def _new(self, name: str, tensor: Tensor, kind: Draw, generator: torch.Generator) -> Tensor:
+        is_on_cpu, tensor = tensor.is_cpu, tensor.cpu()
         if name in self.masks:
             return _with_holes(tensor, generator)
+        if not is_on_cpu:  # A GPU answers a value out of range with an assertion, after which it runs nothing more.
+            return _nearby(tensor, generator)
         name = name.lower()
         if tensor.is_floating_point() or tensor.is_complex():
             noise = torch.randn(tensor.shape, generator=generator, dtype=torch.cdouble if tensor.is_complex() else None)

@@ -110,7 +110,7 @@ def state_is_carried(folder, gpu, runtime):
         x, keep = torch.randn(64), torch.rand(64) > 0.5
         results = fast(x.to(gpu), keep.to(gpu))
         assert all(result.device == gpu for result in results)
-        expect(results, model(x, keep))
+        expect(tuple(result.cpu() for result in results), model(x, keep))
 
 
 def speed(folder, gpu, runtime):
@@ -118,7 +118,9 @@ def speed(folder, gpu, runtime):
     own, images = copy.deepcopy(model).to(gpu), torch.randn(IMAGES, device=gpu)
     engines = {"mhlo": fast, "eager": own, "Inductor": torch.compile(own) if gpu.type == "cuda" else None}
     with without_tf32():
-        samples = interleaved({name: functools.partial(f, images) for name, f in engines.items() if f}, rounds=5)
+        samples = interleaved(
+            {name: functools.partial(f, images) for name, f in engines.items() if f is not None}, rounds=5
+        )
     return ", ".join(f"{name} {statistics.median(seconds) * 1e3:.3g} ms" for name, seconds in samples.items())
 
 

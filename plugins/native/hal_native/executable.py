@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import types
-from contextlib import nullcontext
-from typing import Any, Callable, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,8 @@ class TorchExecutable(Executable):
     def __init__(self, request: Request) -> None:
         self._device = torch.device(request.device.name if request.device else "cpu")
         self._module = request.module
-        self._in_float32 = without_tf32 if self._device.type == "cuda" else nullcontext
+        is_moved = any(tensor.device != self._device for tensor in request.inputs or ())
+        self._on_device = nullcontext if self._device.type == "cpu" else functools.partial(_on, self._device, is_moved)
         self._take_weights(request)
         if request.route == "inductor":
             if self._device.type == "cpu":
@@ -29,11 +31,11 @@ class TorchExecutable(Executable):
             forward = _own_code(self._module.get_submodule("model").forward)
             compiled = torch.compile(forward, dynamic=request.symbolic_shapes is not None, mode=request.options.mode)
             vars(self._module.get_submodule("model"))["forward"] = compiled
-            with stage("inductor"), self._in_float32():
+            with stage("inductor"), self._on_device():
                 self._module.forward(*[tensor.to(self._device) for tensor in request.inputs or ()])
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad(), eager_errors(), self._in_float32():
+        with torch.no_grad(), eager_errors(), self._on_device():
             results: Sequence[Tensor] = self._module.forward(*[tensor.to(self._device) for tensor in inputs])
         # A result that is a view of a weight must not follow later changes to that weight.
         return [r.clone() if _memory(r) in self._weight_memory else r for r in results]
@@ -62,6 +64,13 @@ def assert_inductor_can_build() -> None:
             code="sdk-missing",
             help='install g++ or point CXX at a compiler; or use compiler="eager"',
         )
+
+
+@contextmanager
+def _on(device: torch.device, is_moved: bool) -> Iterator[None]:
+    """A model that was written for the CPU makes its own tensors on the default device."""
+    with without_tf32() if device.type == "cuda" else nullcontext(), device if is_moved else nullcontext():
+        yield
 
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:
