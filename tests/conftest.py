@@ -28,8 +28,11 @@ collect_ignore = ["benchmarks"] + (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Once llvmpipe has run a program, two threads spin until the process ends. So its tests come last."""
+    """Once llvmpipe has run a program, two threads spin until the process ends. So its tests come last, or apart."""
+    for item in (item for item in items if "llvmpipe" in item.fixturenames):
+        item.add_marker("llvmpipe")
     items.sort(key=lambda item: "llvmpipe" in item.fixturenames)
 
 
