@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hal.conformance.case import Case, Excluded, Function, Subject, Wrong, expect, tensors_of
-from hal.conformance.training import gradients_of, require_graphs
+from hal.conformance.training import exclude_without_graphs, gradients_of
 from hal.errors import (
     CompilerCrashError,
     CompileTimeoutError,
@@ -96,7 +96,7 @@ def _run(info: Any, dtype: torch.dtype, subject: Subject) -> None:
 
 
 def _run_with_gradients(info: Any, dtype: torch.dtype, subject: Subject) -> None:
-    require_graphs(subject)
+    exclude_without_graphs(subject)
     samples = list(filter(_has_gradients, _deterministic_samples(info, dtype, requires_grad=True)))
     if not samples:
         raise Excluded("eager gives no sample a dense gradient")

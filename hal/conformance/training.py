@@ -32,7 +32,7 @@ def gradients_of(model: Callable[..., Any], inputs: Any, leaves: Sequence[Tensor
     return result, [torch.zeros_like(leaf) if each is None else each for each, leaf in zip(found, leaves)]
 
 
-def require_graphs(subject: Subject) -> None:
+def exclude_without_graphs(subject: Subject) -> None:
     """Exclude a backend for which the core cannot take gradients."""
     if registry().find(subject.config["backend"].lower()).backend.needs_model:
         raise Excluded("the backend takes no graphs")
@@ -44,7 +44,7 @@ def differentiates(name: str, build: Callable[[], Any], *makers: Maker) -> None:
     """Add a case: the results, the buffers and the gradients of inputs and parameters, in two calls."""
 
     def run(subject: Subject) -> None:
-        require_graphs(subject)
+        exclude_without_graphs(subject)
         built = build()
         model = (built if isinstance(built, nn.Module) else Function(built)).train()
         eager, compiled = copy.deepcopy(model), subject.compile(model, gradients=True)
@@ -77,7 +77,7 @@ def trains(name: str, build: Callable[[Any], torch.optim.Optimizer]) -> None:
     """Add a case: the losses, and then the state of the model and the optimizer."""
 
     def run(subject: Subject) -> None:
-        require_graphs(subject)
+        exclude_without_graphs(subject)
         eager = copy.deepcopy(model := _Regression())
         optimizer, own = build(model.parameters()), build(eager.parameters())
         step = subject.compile(model, training=True, optimizer=optimizer)

@@ -39,7 +39,8 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, 
     hooks = {path for path in changed if len(path) == 1 and path[0][1] in HOOK_TABLES}  # These stay guarded.
     run.reads = run.reads._replace(written=frozenset(changed - extended), extended=frozenset(extended - hooks))
     if any(isinstance(value, torch.Generator) for value in values.values()):
-        run.random, trains = True, False
+        run.random = True
+        return
     if not changed or (run.random and (run.drew_on_host or not trains)):
         return
     if _differs(run, inputs):

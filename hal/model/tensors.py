@@ -24,12 +24,17 @@ class Strides(NamedTuple):
     expanded: tuple[int, ...] = ()
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions, outermost first. Permuted so, a dense tensor is contiguous."""
+    dims = list(range(tensor.dim()))
+    return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
+
+
 def strides_of(tensor: Tensor) -> Strides | None:
     """None for a contiguous tensor."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return None
-    steps = tensor.stride()
-    order = sorted(range(tensor.dim()), key=lambda dim: -steps[dim])
+    steps, order = tensor.stride(), memory_order(tensor)
     gaps, expanded, dense = [], [], 1
     for dim in (dim for dim in reversed(order) if tensor.shape[dim] > 1):
         if steps[dim] == 0:

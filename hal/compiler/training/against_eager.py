@@ -33,8 +33,10 @@ class AgainstEager:
         self.reference, self.examples = reference, reference.call.tensors
         self.function = self._function(reference.selection.precision)
         self.names = self.function.names
-        primals = self.function.primals(self.examples, self.function.tracked)
-        self.joint = joint or trace_joint(self.function, primals, reference.selection.plugin.decompositions())
+        if joint is None:
+            primals = self.function.primals(self.examples, self.function.tracked)
+            joint = trace_joint(self.function, primals, reference.selection.plugin.decompositions())
+        self.joint = joint
         self._verifier = replace(reference.verifier(), random=self.joint.draws_by_itself)
         with plain_kernels():
             if reference.run.drew_on_host and self._verifier.drifts():

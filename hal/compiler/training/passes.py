@@ -68,7 +68,7 @@ class ForwardVariant(DerivedVariant):
 
 def compile_passes(against: AgainstEager, routes: Routes) -> ForwardVariant:
     """With the backward that is likeliest to be needed: that of the loss, or else of all results."""
-    variant: ForwardVariant = _Forward(against).compile(routes)
+    variant: ForwardVariant = _Forward(against, routes).compile()
     reference = against.reference
     names, differentiable = reference.results.names, against.joint.cotangents
     returned = [place for place in differentiable if names[place].startswith("output")]
@@ -84,16 +84,15 @@ def compile_passes(against: AgainstEager, routes: Routes) -> ForwardVariant:
 
 
 class _Forward:
-    def __init__(self, against: AgainstEager) -> None:
-        self._against, self._split = against, Split(against.joint)
+    def __init__(self, against: AgainstEager, routes: Routes) -> None:
+        self._against, self._split, self._routes = against, Split(against.joint), routes
 
-    def compile(self, routes: Routes) -> Any:
+    def compile(self) -> Any:
         reference, graph = self._against.reference, self._split.forward(self._against.names)
         primals, draws = self._against.arguments(self._against.examples)
         inputs = [*(primals[place] for place in self._split.primals), *draws]
-        self._routes = routes
         request = derived_request(reference.selection.request(reference.source), graph, inputs)
-        return compile_and_verify(reference, request, routes, self)
+        return compile_and_verify(reference, request, self._routes, self)
 
     def variant(self, executable: Executable, request: Request) -> Variant:
         reference = self._against.reference

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from hal.model.tensors import memory_order
+
 
 def traced(function: Callable[..., Any], *examples: Tensor) -> fx.Graph:
     """A small function of fake tensors, for `inline`."""
@@ -35,12 +37,6 @@ def add_argument(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
 def example_of(node: fx.Node) -> Any:
     """Its value as a fake tensor."""
     return node.meta.get("val")
-
-
-def memory_order(tensor: Tensor) -> list[int]:
-    """The dimensions, outermost first. Permuted so, a dense tensor is contiguous."""
-    dims = list(range(tensor.dim()))
-    return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
 
 
 def flattened(example: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from hal.graph.draws import draws_like, draws_numbers
-from hal.graph.gradients.editing import add_argument, apply, example_of, flattened, memory_order, permuted
+from hal.graph.gradients.editing import add_argument, apply, example_of, flattened, permuted
 from hal.graph.partitioning import is_static_tensor
+from hal.model.tensors import memory_order
 
 aten = torch.ops.aten
 

@@ -14,7 +14,6 @@ from hal.graph.gradients.editing import (
     descendants,
     example_of,
     flattened,
-    memory_order,
     permuted,
 )
 from hal.graph.gradients.joint import Joint
@@ -23,6 +22,7 @@ from hal.graph.gradients.programs import as_graph, assertions
 from hal.graph.gradients.pruning import pruned
 from hal.graph.graph import Graph
 from hal.graph.partitioning import is_static_tensor
+from hal.model.tensors import memory_order
 
 
 class Backward(NamedTuple):

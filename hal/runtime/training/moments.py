@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hal.errors import ExecutionError
-from hal.model.optimizers import Rule, groups_of
+from hal.model.optimizers import Group, Rule, groups_of
 from hal.model.tensors import blank, plain
 from hal.runtime.training.held import Held
 
@@ -34,13 +34,13 @@ class DeviceMoments:
         self._stand_in: Any = None
         self._is_lost = False
 
-    def of(self, parameter: Tensor, rule: Rule, hold: Callable[[Tensor], Held]) -> Moments:
+    def of(self, parameter: Tensor, rule: Rule, group: Group, hold: Callable[[Tensor], Held]) -> Moments:
         """If they are not on the device yet, `hold` takes them there."""
         state, moments = self._host_state(), self._moments.get(id(parameter))
         if moments is not None and moments.rule == rule:
             return moments
         if moments is not None:
-            self._bring_back(moments, state)
+            self._bring_back(moments, state, group)
         own, like = state.get(parameter, {}), (parameter.shape, parameter.dtype, parameter.device)
         held = {name: hold(blank(*like) if own.get(name) is None else plain(own[name])) for name in rule.moments}
         moments = self._moments[id(parameter)] = Moments(parameter, rule, rule.steps_in(own), held)
@@ -51,9 +51,9 @@ class DeviceMoments:
     def restore(self) -> None:
         """Give the optimizer its own state again."""
         if self._optimizer.state is self._stand_in:
-            state = self._host_state()
+            state, groups = self._host_state(), groups_of(self._optimizer)
             for moments in list(self._moments.values()):
-                self._bring_back(moments, state)
+                self._bring_back(moments, state, groups.get(id(moments.parameter), {}))
             self._optimizer.state = state
         self._moments.clear()
 
@@ -74,16 +74,13 @@ class DeviceMoments:
             raise ExecutionError(message, code="state-lost", help=help, stage="run")
         return self._stand_in.state
 
-    def _bring_back(self, moments: Moments, state: Any) -> None:
+    def _bring_back(self, moments: Moments, state: Any, group: Group) -> None:
         parameter = moments.parameter
         if moments.steps and moments.held:
-            counter = moments.rule.counter(moments.steps, self._group_of(parameter), parameter)
+            counter = moments.rule.counter(moments.steps, group, parameter)
             tensors = {name: torch.empty_like(parameter).copy_(held.get()) for name, held in moments.held.items()}
             state[parameter] = {**state.get(parameter, {}), **counter, **tensors}
         del self._moments[id(parameter)]
-
-    def _group_of(self, parameter: Tensor) -> dict[str, Any]:
-        return groups_of(self._optimizer).get(id(parameter), {})
 
 
 class _StandIn(MutableMapping[Any, Any]):

@@ -50,7 +50,10 @@ class Resident:
                     else:
                         self._weights.keep(primals[place], held, place in read, are_new and place in moments)
 
-            moments = {place: self._moments.of(primals[place], rule, upload) for place, rule in step.trained.items()}
+            moments = {
+                place: self._moments.of(primals[place], rule, groups[id(primals[place])], upload)
+                for place, rule in step.trained.items()
+            }
             rows = [each.rule.settings(groups[id(each.parameter)], each.steps) for each in moments.values()]
             handles = [
                 moments[place].held[name].to(variant)
