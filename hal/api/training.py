@@ -172,7 +172,7 @@ class Trainable:
         if self._resident is not None:
             key.append(why := obstacle(optimizer := self._resident.optimizer))
             for group in () if why else optimizer.param_groups:
-                key += rule_of(optimizer, group), *map(id, group["params"])
+                key += [rule_of(optimizer, group), *map(id, group["params"])]
         return tuple(key)
 
     def _start(self, selection: Selection) -> Program:
