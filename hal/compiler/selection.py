@@ -27,6 +27,7 @@ from hal.registry.calls import Plugin
 from hal.registry.discovery import assert_usable, choose_device, choose_target
 from hal.registry.loading import registry
 from hal.sizes.rungs import Rung
+from hal.torch_internals import require_graphs
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -125,6 +126,7 @@ class Selection:
         likes = expected if source.training is None else ()
 
         def capture() -> Graph:
+            require_graphs('use backend="torch"')  # The import itself fails on an older torch.
             from hal.graph.capturing import capture
 
             captured = capture(module, call.tensors, names, self.plugin.decompositions(), source.graph(call))

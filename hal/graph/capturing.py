@@ -52,7 +52,6 @@ def capture(
     With `symbols`, the export has symbolic sizes.
     """
     with stage("export"), ExitStack() as patches:
-        torch_internals.require_graphs('use backend="torch"')
         for patch in torch_internals.export_savings(symbols is not None, all(tensor.is_cpu for tensor in inputs)):
             patches.enter_context(patched(*patch))
         if not all(tensor.is_cpu for tensor in inputs):  # A GPU's fused attention would tie the graph to that device.
