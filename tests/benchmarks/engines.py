@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import hal
+from hal.bench.memory import _read
 
 _HUB = runpy.run_path(str(Path(__file__).parents[1] / "support" / "hub.py"))
 MODELS, MLP = _HUB["TEXT_MODELS"] + _HUB["IMAGE_MODELS"], "mlp"
@@ -108,3 +109,8 @@ def print_header(*columns):
 
 def print_row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def peak_bytes():
+    """The most that this process has had resident. `ru_maxrss` would start at its parent's."""
+    return _read("VmHWM") * 2**20

@@ -9,7 +9,6 @@ torch.compile runs on that copy of hal.
 import json
 import os
 import random
-import resource
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from engines import peak_bytes
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 import hal
@@ -84,7 +84,7 @@ def warm(path):
     for length in [1, 512, *random.Random(0).sample(range(2, 512), PROMPTS - 2)]:
         fast.generate(torch.randint(100, 40_000, (1, length)), max_new_tokens=4, do_sample=False)
         levels.append(resident() / 2**20)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = peak_bytes()
 
     seconds = {"eager": [], "hal": []}
     for _ in range(ROUNDS):

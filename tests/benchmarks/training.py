@@ -8,7 +8,6 @@ process. For memory, each has a fresh one.
 
 import json
 import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -68,7 +67,7 @@ def resident_megabytes(engine):
     for _ in range(STEPS):
         step()
         sizes.append(psutil.Process().memory_info().rss / 1e6)
-    return sizes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return sizes, engines.peak_bytes() / 1e6
 
 
 def measure_memory():
