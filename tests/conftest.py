@@ -36,6 +36,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "llvmpipe" in item.fixturenames)
 
 
+def pytest_collection_finish():
+    """What has been imported by now lives until the end, so the collector need not walk it."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
