@@ -23,7 +23,8 @@ from hal.model.source import Source
 from hal.store.artifact import Check
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, coarsest, compare, numbers
-from hal.verify.verifier import Verdict, Verifier
+from hal.verify.verdict import Verdict
+from hal.verify.verifier import Verifier
 
 NO_INPUT = "eager PyTorch has an answer for none of hal's synthetic inputs, so the code cannot be checked on arrival"
 

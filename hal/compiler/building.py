@@ -35,7 +35,7 @@ def build(plugin: Plugin, request: Request, refusal: HalError | None) -> tuple[E
 
     if not isinstance(refusal, UnsupportedOperatorError):
         return one(request), hits[0]
-    from hal.graph.fallback import compile_partitioned
+    from hal.graph.pieces.fallback import compile_partitioned
 
     with plugin.translating("partition", CompileError):
         return compile_partitioned(request, refusal, one), bool(hits) and all(hits)
@@ -52,7 +52,7 @@ def restore(plugin: Plugin, request: Request, files: Mapping[str, bytes], in_pie
     """The executable from what `save` gave."""
     if not in_pieces:
         return plugin.load(request, files)
-    from hal.graph.fallback import load_partitioned
+    from hal.graph.pieces.fallback import load_partitioned
 
     return load_partitioned(request, files, plugin.load)
 

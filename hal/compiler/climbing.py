@@ -20,7 +20,7 @@ from hal.model.tensors import resized, spec_of
 from hal.sizes.describing import describe_sizes
 from hal.sizes.ladder import Ladder, Mode, shapes_of
 from hal.sizes.rungs import Rung
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 log = logging.getLogger("hal")
 

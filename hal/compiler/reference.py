@@ -22,8 +22,9 @@ from hal.model.tensors import plain, spec_of, without_history
 from hal.model.training import find_loss
 from hal.sizes.rungs import Rung
 from hal.stages import stage
+from hal.verify.precisions import Widening
 from hal.verify.samples import DRAWS, Sampler
-from hal.verify.tolerance import TOLERANCES, Widening, coarsest, compare
+from hal.verify.tolerance import TOLERANCES, coarsest, compare
 from hal.verify.verifier import Verifier
 
 

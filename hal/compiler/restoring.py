@@ -16,7 +16,7 @@ from hal.model.isolation import isolated
 from hal.model.source import Source
 from hal.stages import stage, timed
 from hal.store.artifact import SavedVariant
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 
 def restore_variant(selection: Selection, source: Source, call: Call, saved: SavedVariant) -> Variant:

@@ -31,7 +31,7 @@ from hal.errors import (
 from hal.model.entries import DECODE
 from hal.stages import stage
 from hal.verify.samples import DRAWS
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 log = logging.getLogger("hal")
 
@@ -123,8 +123,8 @@ def _investigate(error: HalError, reference: Reference, request: Request) -> Non
         error.notes.append("debug=True (--debug) finds the first operator at fault")
         return
     from hal.graph import describe
-    from hal.graph.bisection import find_fault
-    from hal.graph.reproducer import write_reproducer
+    from hal.graph.pieces.bisection import find_fault
+    from hal.graph.pieces.reproducer import write_reproducer
 
     try:
         with delegated(counts=False), reference.selection.deadline(), stage("bisect"):

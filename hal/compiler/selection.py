@@ -127,7 +127,7 @@ class Selection:
 
         def capture() -> Graph:
             require_graphs('use backend="torch"')  # The import itself fails on an older torch.
-            from hal.graph.capturing import capture
+            from hal.graph.capture.exporting import capture
 
             captured = capture(module, call.tensors, names, self.plugin.decompositions(), source.graph(call))
             check_export(captured, results.names, likes, dtypes=self.config.precision is None)

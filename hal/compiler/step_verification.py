@@ -26,7 +26,7 @@ from hal.model.results import ResultSpec
 from hal.model.sizes import Domain
 from hal.model.tensors import padded
 from hal.sizes.ladder import shapes_of
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 _STEPS, _TAIL = 4, 5
 _SHORT_PAST, _LONG_PAST = 3, 70

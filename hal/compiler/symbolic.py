@@ -128,9 +128,9 @@ def _traced(
     selection: Selection, module: nn.Module, call: Call, dims: Sequence[Sequence[int]], saved: SymbolicGraph | None
 ) -> tuple[Graph, Domain, set[Constraint]]:
     """The graph as it is stored, its domain, and the constraints that come from torch. A saved graph may do."""
-    from hal.graph.capturing import capture
-    from hal.graph.serializing import restore
-    from hal.graph.symbols import Symbols
+    from hal.graph.capture.exporting import capture
+    from hal.graph.capture.symbols import Symbols
+    from hal.graph.stored.serializing import restore
 
     symbols, decompositions = Symbols(dims), selection.plugin.decompositions()
     graph = capture(

@@ -248,7 +248,7 @@ def _kept_small(graph: Graph | None) -> Callable[[], Graph] | None:
     """A way to get the graph back. As text it takes a fraction of the memory."""
     if graph is None:
         return None
-    from hal.graph.serializing import restore
+    from hal.graph.stored.serializing import restore
 
     try:
         return functools.partial(restore, graph.stored.text, graph.stored.constants)

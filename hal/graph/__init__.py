@@ -3,6 +3,6 @@
 from hal.graph.draws import draws_like, draws_numbers
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe, unsupported
-from hal.graph.partitioning import Piece, partition
+from hal.graph.pieces.partitioning import Piece, partition
 
 __all__ = ["Graph", "Piece", "Weight", "describe", "draws_like", "draws_numbers", "partition", "unsupported"]

@@ -21,7 +21,7 @@ _NUMPY_PRODUCTS = ("matmul", "dot", "inner", "tensordot", "einsum")
 
 
 def arithmetic(node: fx.Node, values: Mapping[fx.Node, Any]) -> int:
-    """Inside `isolated`, the operations of one node of a graph."""
+    """The number of operations of one node, given every node's value. Call it inside `isolated`."""
     op: Any = node.target
     if getattr(op, "is_view", False):
         return 0
@@ -34,7 +34,7 @@ def arithmetic(node: fx.Node, values: Mapping[fx.Node, Any]) -> int:
 
 
 class Work(OperatorMode):
-    """Counts, by operator. Products count in full, and the rest by the elements that they make.
+    """Counts calls and operations by operator: a product's multiplications and additions, or else a result's elements.
 
     torch's own counter would add hooks to every module in the process.
     """

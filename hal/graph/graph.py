@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any, Collection, Mapping
 import torch
 from torch import Tensor, fx, nn
 
-from hal.graph.operators import describe, takes_default_dtype
+from hal.graph.nodes import (
+    takes_default_dtype,
+)
+from hal.graph.operators import describe
 
 if TYPE_CHECKING:
-    from hal.graph.serializing import StoredGraph
+    from hal.graph.stored.serializing import StoredGraph
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +82,6 @@ class Graph:
     @cached_property
     def stored(self) -> StoredGraph:
         """The graph as data, with its `fingerprint`."""
-        from hal.graph.serializing import store
+        from hal.graph.stored.serializing import store
 
         return store(self)

@@ -1,16 +1,18 @@
-"""What a graph's node does, and where in the user's model it comes from."""
+"""Naming a node for people: its operator, and where in the user's model it comes from."""
 
 from __future__ import annotations
 
-import operator
-from typing import Any, Collection, Mapping
+from typing import Mapping
 
-import torch
 from torch import Tensor, fx
 
 from hal.errors import Operator, UnsupportedOperatorError
+from hal.graph.nodes import (
+    SYMBOLIC,
+    examples_of,
+)
 from hal.model.frames import source_in
-from hal.torch_internals import OpOverload, tree_flatten
+from hal.torch_internals import OpOverload
 
 _PLACES_SHOWN = 3
 
@@ -30,7 +32,7 @@ def describe(node: fx.Node, reason: str = "") -> Operator:
 def unsupported(backend: str, reasons: Mapping[fx.Node, str]) -> UnsupportedOperatorError:
     """The error that lists all of these nodes. A reason may be empty."""
     operators = {node: describe(node, reason) for node, reason in reasons.items()}
-    # What only takes a shape that depends on values is no fault of its own, and would bury the causes.
+    # A node that merely takes a shape which depends on values is not at fault, and listing it would bury the causes.
     causes = [use for node, use in operators.items() if not any(map(_depends_on_values, node.all_input_nodes))]
     causes = causes or list(operators.values())
     notes = []
@@ -51,22 +53,6 @@ def unsupported(backend: str, reasons: Mapping[fx.Node, str]) -> UnsupportedOper
     )
 
 
-def takes_default_dtype(node: fx.Node) -> bool:
-    """Whether the node makes floats from no floats, so that their type may follow torch's default."""
-    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-    made, *taken = (isinstance(value, Tensor) and value.is_floating_point() for value in values)
-    return node.op == "call_function" and made and not any(taken)
-
-
-def is_statistic(node: Any, unchanged: Collection[fx.Node] = ()) -> bool:
-    """Batch norm and observers declare writes to their statistics even where the eager run saw none."""
-    while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
-        node = node.args[0]
-    origin = f"{node.target} {node.meta.get('original_aten')}"
-    return node in unchanged or "batch_norm" in origin or "moving_avg_obs" in origin
-
-
 def _depends_on_values(node: fx.Node) -> bool:
-    leaves = tree_flatten(node.meta.get("val"))[0]
-    sizes = [size for leaf in leaves for size in (leaf.shape if isinstance(leaf, Tensor) else [leaf])]
-    return any(isinstance(size, (torch.SymInt, torch.SymBool, torch.SymFloat)) for size in sizes)
+    sizes = [size for leaf in examples_of(node) for size in (leaf.shape if isinstance(leaf, Tensor) else [leaf])]
+    return any(isinstance(size, SYMBOLIC) for size in sizes)

@@ -15,7 +15,7 @@ from hal.partial.copies import Copies
 from hal.partial.parts import Parts, Trace
 from hal.partial.verifying import verify
 from hal.stages import stage, timed
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 if TYPE_CHECKING:
     from hal.graph.arithmetic import Work

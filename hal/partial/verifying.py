@@ -14,15 +14,16 @@ from hal.model.tensors import agree
 from hal.model.tree import Flattener, paths
 from hal.partial.copies import Copies, eagerly
 from hal.torch_internals import tree_flatten
+from hal.verify.judge import Judge
 from hal.verify.samples import Sampler
 from hal.verify.tolerance import coarsest
-from hal.verify.verifier import Verdict, Verifier
+from hal.verify.verdict import Verdict
 
 
 def verify(actual: Any, copies: Copies, dtypes: set[torch.dtype], config: Config) -> Verdict:
     """Raise unless `actual` agrees with eager, which computes in `dtypes`."""
     (got, found), (want, expected) = _split(actual), _split(copies.expected)
-    verifier = Verifier(
+    judge = Judge(
         eager=lambda inputs, precision: list(_split(copies.run(eagerly, precision))[0].values()),
         sampler=Sampler([], [], copies.model),
         expected=list(want.values()),
@@ -31,12 +32,11 @@ def verify(actual: Any, copies: Copies, dtypes: set[torch.dtype], config: Config
         precision=config.precision and getattr(torch, config.precision),
         rtol=config.rtol,
         atol=config.atol,
-        random=False,
     )
     try:
         _check_texts(found, expected)
-        if not (verifier.differ(list(got.values()), verifier.expected) and verifier.drifts()):
-            return verifier.verify_results(list(got.values()))
+        if not (judge.differ(list(got.values()), judge.expected) and judge.drifts()):
+            return judge.verify_results(list(got.values()))
     except VerificationError:
         if not copies.draws and same(copies.run(eagerly), copies.expected):
             raise

@@ -67,7 +67,7 @@ def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> 
 
 def unpadded(graph: Graph, domain: Domain, example: Values) -> SymbolicGraph:
     """With no analysis, for a graph whose caller does the padding."""
-    from hal.graph.serializing import result_sizes
+    from hal.graph.stored.serializing import result_sizes
 
     results = result_sizes(graph.stored.text)
     return SymbolicGraph(graph, domain, example, results, (), dict.fromkeys(example, "its cache"), ())
@@ -79,7 +79,7 @@ def _relations(domain: Domain) -> list[Constraint]:
 
 
 def _padded(graph: Graph, domain: Domain, values: Values, padded: Collection[str]) -> tuple[Graph, Padder]:
-    from hal.graph.specializing import specialized
+    from hal.graph.stored.specializing import specialized
     from hal.sizes.padder import Padder
     from hal.sizes.rules import rule_for
 

@@ -94,7 +94,7 @@ class Artifact:
         def decode(record: VariantRecord) -> SavedVariant:
             name = repr((record.graph, record.constants))
             if record.graph is not None and name not in graphs:
-                from hal.graph.serializing import restore
+                from hal.graph.stored.serializing import restore
 
                 constants = [restore_tensor(constant, bundle.tensors) for constant in record.constants]
                 graphs[name] = restore(bundle.files[record.graph], constants)

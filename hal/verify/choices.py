@@ -29,9 +29,9 @@ class Choices(OperatorMode):
         self._generator = torch.Generator().manual_seed(trial)
         self._count = 0
         self.equals = 1
-        """The most that any choice without a hint was made among."""
+        """The size of the largest set of equals that was chosen from without a hint."""
         self.cost = _CALL_COST
-        """Of the run, in elements."""
+        """An estimate of the run's work, in elements."""
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
@@ -51,7 +51,7 @@ class Choices(OperatorMode):
         return result
 
     def _select(self, given: Mapping[str, Any], outputs: Sequence[Tensor]) -> None:
-        """Replace the indices, which are the last output, and any values."""
+        """Choose anew among equals in a sort, a top k or the like. Its last output holds the indices."""
         source, dim = torch.atleast_1d(given["self"].detach().cpu()), -1 if given["dim"] is None else given["dim"]
         shape = source.movedim(dim, -1).shape
         count, length = source.numel() // shape[-1], shape[-1]

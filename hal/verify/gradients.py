@@ -16,9 +16,9 @@ Gradients = Mapping[str, Tensor]
 """By the name of a parameter or an input. One that is missing counts as zero."""
 
 _LOOSER, _LOOSEST = 10, 0.1
-"""Than the tolerance for results."""
+"""A gradient's tolerance is this many times a result's, up to this limit."""
 _NOISE = 1 / 40
-"""Of the tolerance for results: the share of the largest gradient that is left where terms cancel."""
+"""Where terms cancel, what may be left is this share of a result's tolerance, times the largest gradient."""
 _RETRIES = 2
 
 

@@ -49,7 +49,7 @@ class Origins:
         self._next_label += output.numel()
 
     def follow(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        """Take note of an operator that has run."""
+        """After an operator has run, copy labels to its result, or clear those of what it wrote to."""
         tensors = [leaf for leaf in tree_flatten(args)[0] if isinstance(leaf, Tensor)]
         moves = name in (*_COPYING, *_REARRANGING) and "out" not in kwargs
         if moves and any(map(self._has, tensors)) and all(self._survives(t.dtype, result.dtype) for t in tensors):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, NamedTuple, Sequence
+from typing import Collection, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hal.model.examples import end_token, index_bound, with_ends
-from hal.torch_internals import OperatorMode
 from hal.verify.tolerance import numbers, scale_of
 
 _HOLES = 0.4
@@ -18,7 +17,7 @@ _MAX_PERMUTATION = 2**22
 
 
 class Draw(NamedTuple):
-    """A kind of further input. Its floats are `scale` times the examples' size, and of both signs unless it has one."""
+    """A kind of further input. Its floats are `scale` times the examples' size; with a `sign`, all of that sign."""
 
     name: str
     scale: float
@@ -49,7 +48,7 @@ class Sampler:
         ]
 
     def nearby(self, seed: int) -> list[Tensor]:
-        """For models that refuse those: floats keep their signs and ranges, and integers their values."""
+        """For models that refuse what `draw` gives: floats keep their signs and ranges, and integers are shuffled."""
         generator = torch.Generator().manual_seed(seed + 1)
         return [
             tensor if name in self.masks else _nearby(tensor.cpu(), generator).to(tensor)
@@ -97,7 +96,7 @@ def _is_mask(name: str, tensor: Tensor) -> bool:
 
 
 def _with_holes(mask: Tensor, generator: torch.Generator) -> Tensor:
-    """The first of each run of equal values stays, so that no row loses all that it keeps."""
+    """Flip some of a mask's values. The first of each run of equal ones stays, so that no row is wholly masked."""
     width = next((size for size in reversed(mask.shape) if size > 1), 1)
     rows = mask.reshape(-1, width)
     chance = torch.rand(rows.shape, generator=generator)
@@ -115,14 +114,3 @@ def _nearby(tensor: Tensor, generator: torch.Generator) -> Tensor:
         return tensor.flatten()[torch.randperm(tensor.numel(), generator=generator)].reshape(tensor.shape)
     noise = torch.rand(tensor.shape, generator=generator)
     return tensor * (1 - noise / 2) if tensor.count_nonzero() else noise
-
-
-class Flushing(OperatorMode):
-    """Flushes subnormal numbers to zero, as a right backend may."""
-
-    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        if not isinstance(result, Tensor) or result.dtype != torch.float32 or result.layout != torch.strided:
-            return result
-        subnormal = (result != 0) & (result.abs() < torch.finfo(result.dtype).tiny)
-        return result.masked_fill(subnormal, 0) if subnormal.any() else result

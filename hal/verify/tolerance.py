@@ -8,20 +8,12 @@ from typing import Any, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from hal.torch_internals import OperatorMode, tree_map
-
 # Each is both the relative tolerance and the share of the output's scale that is the absolute one.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 NOISE_ALLOWANCE = 4
 """A result may be this many times as far from a more precise run as eager PyTorch itself is."""
 _FILL, _GAP = 5e3, 100
-_ACTIVATIONS = {
-    torch.ops.aten.linear.default: (0, -1),
-    torch.ops.aten.mm.default: (0, -1),
-    torch.ops.aten.addmm.default: (1, -1),
-    torch.ops.aten.convolution.default: (0, 1),
-}
-"""Their place among the arguments, and the dimension that is summed over."""
+"""A value is taken for a mask's if it is this large, and this many times the next smaller one."""
 
 
 @dataclass(frozen=True)
@@ -35,31 +27,6 @@ class Difference:
     outside: Tensor
     """Which they are."""
     worst: tuple[int, ...] = ()
-
-
-class Widening(OperatorMode):
-    """For a more precise run: casts that the model makes itself, or autocast, go to `dtype` instead."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._wider = {narrow: dtype for narrow in TOLERANCES if TOLERANCES[narrow] > TOLERANCES[dtype]}
-
-    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten.view.dtype:
-            raise TypeError("the model reads the bits of its values")
-        args, kwargs = tree_map(lambda v: self._wider.get(v, v) if isinstance(v, torch.dtype) else v, (args, kwargs))
-        return op(*args, **kwargs)
-
-
-class RoundedActivations(OperatorMode):
-    """For a less precise run: what multiplies weights is rounded to 16-bit integers, as it may be beside int8."""
-
-    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        place, dim = _ACTIVATIONS.get(op, (None, 0))
-        if place is None or args[place].dtype != torch.float32 or not args[place].numel():
-            return op(*args, **kwargs)
-        unit = args[place].abs().amax(dim, keepdim=True).clamp(min=1e-30) / (2**15 - 1)
-        return op(*args[:place], (args[place] / unit).round() * unit, *args[place + 1 :], **kwargs)
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -122,6 +89,11 @@ def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, s
     return Difference(float(error.max()), scale, wrong, outside, tuple(worst))
 
 
+def differs(first: Tensor, second: Tensor, rtol: float) -> bool:
+    """In shape, or in any value by more than the tolerance."""
+    return first.shape != second.shape or bool(compare(first, second, rtol, None).wrong)
+
+
 def is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtype, inputs: Sequence[Tensor]) -> bool:
     """Whether `got` is about as near to a more precise run as eager at the same precision is."""
     if eager.shape != got.shape or precise.shape != got.shape:
@@ -142,5 +114,5 @@ def is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtyp
 
 
 def is_ordinary(values: Tensor) -> Tensor:
-    """False where a value is so far above the typical, as under a mask, that its rounding says nothing of the rest."""
+    """False for outliers, such as masked scores, whose rounding error says nothing of the other values'."""
     return values.abs() < 1e3 * (scale_of(values) or 1)

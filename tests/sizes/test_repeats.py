@@ -8,7 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal.graph import describe, repeats
+from hal.graph import describe
+from hal.graph.repeats import templates
 from support.plugins import Interpreted
 
 X = torch.randn(2, 5, 4, generator=torch.Generator().manual_seed(0))
@@ -82,8 +83,8 @@ def compiled(backend, model, **config):
 
 @pytest.mark.parametrize("kind", ALIKE)
 def test_like_layers_are_traced_once(backend, monkeypatch, caplog, kind):
-    traced, record = [], repeats._Recording.finish
-    monkeypatch.setattr(repeats._Recording, "finish", lambda self: (traced.append(self), record(self)))
+    traced, record = [], templates._Recording.finish
+    monkeypatch.setattr(templates._Recording, "finish", lambda self: (traced.append(self), record(self)))
     model = Stack(ALIKE[kind])
     with caplog.at_level(logging.INFO, "hal"):
         fast, graphs = compiled(backend, model, dynamic=kind == "with constants and sizes")

@@ -17,8 +17,9 @@ from hal.model.isolation import OwnRandomNumbers, reseed
 from hal.model.tensors import plain
 from hal.model.trainable import Function, TrainableSource, plain_kernels
 from hal.verify.gradients import Gradients, verify_gradients
-from hal.verify.tolerance import TOLERANCES, Widening
-from hal.verify.verifier import Verdict
+from hal.verify.precisions import Widening
+from hal.verify.tolerance import TOLERANCES
+from hal.verify.verdict import Verdict
 
 Run = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 """From the primals and the draws to a program's results."""

@@ -20,7 +20,7 @@ from hal.model.shadow import shadow, slots
 from hal.model.source import Source
 from hal.model.training import detached_loss_error
 from hal.verify.tolerance import TOLERANCES
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 # Adam turns a gradient that is all rounding into a full-sized step, so updates are held less tightly than results.
 _UPDATE_TOLERANCE = 10

@@ -14,7 +14,7 @@ from hal.contract.request import LazyGraph, Request
 from hal.model.replay import FlatGraph
 from hal.model.source import Source
 from hal.model.tensors import blank
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 if TYPE_CHECKING:
     from hal.graph import Graph

@@ -18,7 +18,7 @@ from hal.graph.gradients.splitting import Backward, Split
 from hal.model.source import Source
 from hal.model.tensors import plain
 from hal.model.training import detached_loss_error, losses
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 Routes = Sequence["str | None"]
 

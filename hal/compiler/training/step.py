@@ -22,7 +22,7 @@ from hal.model.tensors import blank, plain
 from hal.model.trainable import TrainableSource
 from hal.model.training import detached_loss_error
 from hal.verify.tolerance import TOLERANCES, coarsest, numbers
-from hal.verify.verifier import Verdict
+from hal.verify.verdict import Verdict
 
 _STEPS = 3
 """The update is verified as if after so many."""

@@ -21,12 +21,12 @@ Window = tuple[range, int]
 """The positions that one mean is over, and what their sum is divided by."""
 
 _MEAN = 1
-"""Among a loss's reductions."""
+"""ATen's number for a loss with reduction="mean"."""
 _RULES: dict[str, Rule] = {}
 
 
 def backward_rules() -> dict[Any, Rule]:
-    """By operator."""
+    """PyTorch's decompositions and those below, by operator."""
     return {**backward_decompositions(), **{operator_named(name): rule for name, rule in _RULES.items()}}
 
 
@@ -44,7 +44,7 @@ def _each(values: Sequence[int], count: int) -> list[int]:
 
 
 def _constant(integers: Sequence[int], device: torch.device) -> Any:
-    """`torch.tensor` would leave a write in the graph."""
+    """A tensor of indices. `torch.tensor` itself would leave a write in the graph."""
     with without_operator_modes():
         values = torch.tensor(integers, dtype=torch.int64, device=device)
     return aten.lift_fresh_copy(values)
@@ -111,7 +111,7 @@ def _soft_margin(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Ten
 def _likelihood(
     grad: Tensor, x: Tensor, labels: Tensor, weights: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Tensor:
-    """By a comparison, which fuses with its neighbours, as PyTorch's scatter does not."""
+    """By a comparison, which compilers fuse with its neighbours. PyTorch's own uses a scatter, which they do not."""
     dim = min(x.dim() - 1, 1)
     by_row, by_class = [*x.shape[:dim], 1, *x.shape[dim + 1 :]], [-1, *[1] * (x.dim() - dim - 1)]
     labels = labels.reshape(by_row)

@@ -8,17 +8,20 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from hal.graph.nodes import (
+    example_of,
+)
 from hal.model.tensors import memory_order
 
 
 def traced(function: Callable[..., Any], *examples: Tensor) -> fx.Graph:
-    """A small function of fake tensors, for `inline`."""
+    """The graph of a small function of fake tensors, for `inline`."""
     graph: fx.Graph = make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(*examples).graph
     return graph
 
 
 def inline(graph: fx.Graph, function: fx.Graph, arguments: Sequence[fx.Node]) -> Any:
-    """Add its nodes where the graph is now inserting, and return its results."""
+    """Copy a traced function's nodes to where the graph is now inserting, and return its results."""
     return graph.graph_copy(function, dict(zip(function.find_nodes(op="placeholder"), arguments)))
 
 
@@ -34,26 +37,21 @@ def add_argument(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
     return node
 
 
-def example_of(node: fx.Node) -> Any:
-    """Its value as a fake tensor."""
-    return node.meta.get("val")
-
-
-def flattened(example: Tensor) -> Tensor:
-    """A contiguous example of the same memory. Graphs take and give only such tensors."""
+def in_memory_order(example: Tensor) -> Tensor:
+    """The example with its dimensions permuted so that it is contiguous. Graphs take and give only such tensors."""
     return example.new_empty([example.shape[dim] for dim in memory_order(example)])
 
 
 def permuted(graph: fx.Graph, node: fx.Node, order: Sequence[int], back: bool = False) -> fx.Node:
-    """By an order, or `back` from it."""
+    """The node with its dimensions in this order; or with that order undone, if `back`."""
     dims = sorted(range(len(order)), key=order.__getitem__) if back else list(order)
     result: fx.Node = node if dims == sorted(dims) else apply(graph, lambda x: x.permute(dims), node)
     return result
 
 
 def filled(graph: fx.Graph, like: Tensor, number: int) -> fx.Node:
-    """A constant that lies in memory as the example does."""
-    example = flattened(like)
+    """A node that is `number` everywhere, with the example's shape and strides."""
+    example = in_memory_order(like)
     node = graph.call_function(
         torch.ops.aten.full.default, ([*example.shape], number), {"dtype": like.dtype, "device": like.device}
     )

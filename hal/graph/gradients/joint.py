@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import operator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
@@ -13,26 +13,33 @@ import torch
 from torch import Tensor, fx, nn
 
 from hal import torch_internals
-from hal.errors import HalError
-from hal.graph.assertions import asserting_on_numbers
+from hal.graph.capture.assertions import asserting_on_numbers
+from hal.graph.capture.refusals import OWN_GENERATOR, explaining_failures, export_refusal, unfollowable_write
+from hal.graph.capture.stand_ins import averaging_batch_norm, stand_ins_with_gradients, traceable_methods
+from hal.graph.capture.tracing import (
+    Decompositions,
+    Tracing,
+    decomposition_table,
+    export_stage,
+    inline_effects,
+    undisturbed,
+)
 from hal.graph.gradients.backward_rules import backward_rules
-from hal.graph.gradients.editing import add_argument, example_of
+from hal.graph.gradients.editing import add_argument
 from hal.graph.gradients.noise import Draw, hoist_draws, is_random
-from hal.graph.operators import is_statistic
-from hal.graph.partitioning import is_static_tensor
-from hal.graph.refusals import export_error, export_refusal, unfollowable_write
-from hal.graph.stand_ins import averaging_batch_norm, stand_ins_with_gradients, traceable_methods
-from hal.graph.tracing import Decompositions, Tracing, decomposition_table, inline_effects, undisturbed
+from hal.graph.nodes import (
+    example_of,
+    is_static_tensor,
+    is_statistic,
+)
 from hal.model.eager import observed
 from hal.model.frames import module_at, source_at
-from hal.model.isolation import patched
 from hal.model.trainable import Function, plain_kernels
-from hal.stages import stage
 
 
 @dataclass(frozen=True)
 class Joint:
-    """Its arguments are the keys of `constants`, the `primals`, the keys of `draws` and the `cotangents`."""
+    """The graph's arguments are the keys of `constants`, the `primals`, the keys of `draws` and the `cotangents`."""
 
     module: fx.GraphModule
     constants: Mapping[fx.Node, Tensor]
@@ -57,24 +64,17 @@ class Joint:
 
 
 def trace_joint(function: Function, primals: Sequence[Tensor], decompositions: Decompositions) -> Joint:
-    """In Core ATen, changed as `hal_decompositions` says. Those primals that require a gradient get one."""
-    with stage("export"), ExitStack() as patches:
-        for patch in torch_internals.export_savings(False, all(tensor.is_cpu for tensor in primals)):
-            patches.enter_context(patched(*patch))
+    """Trace to Core ATen, changed by `decompositions`. Each primal that requires a gradient gets one."""
+    with export_stage(primals, symbolic=False):
         table = dict(decomposition_table({**backward_rules(), **decompositions}).items())
-        mode = _Placing(function)
-        try:
-            with undisturbed(), plain_kernels():
-                joint = observed(lambda watch: _trace(function, primals, table, mode if watch else None))
-        except HalError:
-            raise
-        except Exception as error:
-            raise export_error(error, function.model, mode.called) from error
+        mode = _Locating(function)
+        with explaining_failures(function.model, mode.called), undisturbed(), plain_kernels():
+            joint = observed(lambda watch: _trace(function, primals, table, mode if watch else None))
         _refuse_unusual(joint, function.model)
         return joint
 
 
-class _Placing(Tracing):
+class _Locating(Tracing):
     """Notes where in the model each node comes from."""
 
     def __init__(self, function: Function) -> None:
@@ -116,7 +116,7 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: Trac
     writes = graph.output_node().args[0][tokens : tokens + written]
     if not all(is_statistic(node, arguments) for node in writes):
         raise unfollowable_write("one that it leaves alone in eager")
-    _place(graph, getattr(mode, "places", []))
+    _locate(graph, getattr(mode, "places", []))
     constants, draws = _lift_constants(module), hoist_draws(graph)
     outputs: Any = graph.output_node().args[0][tokens:]
     cotangents = dict(zip(itertools.compress(range(count), has_gradient), arguments[len(primals) :]))
@@ -134,16 +134,17 @@ def _refuse_unusual(joint: Joint, model: nn.Module) -> None:
     if not all(map(is_static_tensor, joint.cotangents.values())):
         cause = "the shape of a result that has a gradient depends on values"
         raise export_refusal(model, cause, "return a mask beside the whole tensor")
-    branches = (operator.attrgetter(node.target)(joint.module) for node in joint.module.graph.find_nodes(op="get_attr"))
-    if any(isinstance(each, torch.Generator) for each in branches):
-        cause = "it draws from a torch.Generator of its own"
-        raise export_refusal(model, cause, "draw without generator=...")
+    attributes = (
+        operator.attrgetter(node.target)(joint.module) for node in joint.module.graph.find_nodes(op="get_attr")
+    )
+    if any(isinstance(each, torch.Generator) for each in attributes):
+        raise export_refusal(model, *OWN_GENERATOR)
     if any(getattr(example_of(node), "is_sparse", False) for node in joint.module.graph.nodes):
         raise export_refusal(model, "its gradients are sparse", "use sparse=False")
 
 
-def _place(graph: fx.Graph, places: Sequence[tuple[str, str]]) -> None:
-    """A node of the backward has the place of the one whose gradient it computes."""
+def _locate(graph: fx.Graph, places: Sequence[tuple[str, str]]) -> None:
+    """Give each node its module and source line. One in the backward has those of the node whose gradient it is."""
     by_step: dict[Any, tuple[str, str]] = {}
     for node in graph.nodes:
         number, step = str(node.meta.get("stack_trace")), node.meta.get("seq_nr")

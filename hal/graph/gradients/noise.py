@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from hal.graph.draws import draws_like, draws_numbers
-from hal.graph.gradients.editing import add_argument, apply, example_of, flattened, permuted
-from hal.graph.partitioning import is_static_tensor
+from hal.graph.gradients.editing import add_argument, apply, in_memory_order, permuted
+from hal.graph.nodes import (
+    example_of,
+    is_static_tensor,
+)
 from hal.model.tensors import memory_order
 
 aten = torch.ops.aten
@@ -20,7 +23,7 @@ Draw = Callable[[], Tensor]
 
 
 class _Blank(NamedTuple):
-    """Numbers fill memory in order, so where each one lands depends on the strides."""
+    """An empty tensor to draw into. Numbers fill memory in order, so where each one lands depends on the strides."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -32,11 +35,11 @@ class _Blank(NamedTuple):
 
 
 def hoist_draws(graph: fx.Graph) -> dict[fx.Node, Draw]:
-    """The new arguments, in the order of their draws. An operator whose distribution depends on values stays."""
+    """Replace random operators by arguments, and return those in order. One whose distribution is computed stays."""
     draws: dict[fx.Node, Draw] = {}
 
     def drawn(function: Callable[[], Tensor], like: Tensor) -> fx.Node:
-        argument, order = add_argument(graph, "noise", flattened(like)), memory_order(like)
+        argument, order = add_argument(graph, "noise", in_memory_order(like)), memory_order(like)
         draws[argument] = functools.partial(_in_order, function, order, like.dtype)
         return permuted(graph, argument, order, back=True)
 

@@ -7,22 +7,21 @@ from typing import Collection, Sequence
 
 from torch import fx
 
-from hal.graph.gradients.editing import add_argument, ancestors, descendants, example_of
+from hal.graph.gradients.editing import add_argument, ancestors, descendants
 from hal.graph.gradients.joint import Joint
 from hal.graph.graph import Graph, Weight
-from hal.torch_internals import tree_flatten
+from hal.graph.nodes import (
+    example_of,
+    examples_of,
+)
 
 
 def assertions(joint: Joint, forward_only: bool = False) -> list[fx.Node]:
     """The nodes that only check values, as of indices."""
     graph = joint.module.graph
     backward = descendants(graph, joint.cotangents.values()) if forward_only else ()
-    checks = [node for node in graph.nodes if node.op == "call_function" and not _has_value(node)]
+    checks = [node for node in graph.nodes if node.op == "call_function" and not examples_of(node)]
     return [node for node in checks if not node.users and node not in backward and _checks_values(node)]
-
-
-def _has_value(node: fx.Node) -> bool:
-    return any(leaf is not None for leaf in tree_flatten(example_of(node))[0])
 
 
 def _checks_values(node: fx.Node) -> bool:

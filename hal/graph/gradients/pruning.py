@@ -7,9 +7,12 @@ from typing import Collection
 import torch
 from torch import fx
 
-from hal.graph.gradients.editing import descendants, example_of, filled
+from hal.graph.gradients.editing import descendants, filled
 from hal.graph.gradients.joint import Joint
-from hal.graph.partitioning import is_static_tensor
+from hal.graph.nodes import (
+    example_of,
+    is_static_tensor,
+)
 
 aten = torch.ops.aten
 

@@ -8,20 +8,18 @@ from typing import Collection, NamedTuple, Sequence
 import torch
 from torch import fx
 
-from hal.graph.gradients.editing import (
-    add_argument,
-    ancestors,
-    descendants,
-    example_of,
-    flattened,
-    permuted,
-)
+from hal.graph.gradients.editing import add_argument, ancestors, descendants, in_memory_order, permuted
 from hal.graph.gradients.joint import Joint
 from hal.graph.gradients.noise import is_random
 from hal.graph.gradients.programs import as_graph, assertions
 from hal.graph.gradients.pruning import pruned
 from hal.graph.graph import Graph
-from hal.graph.partitioning import is_static_tensor
+from hal.graph.nodes import (
+    example_of,
+    has_tag,
+    is_static_tensor,
+    is_view,
+)
 from hal.model.tensors import memory_order
 
 
@@ -51,7 +49,7 @@ class Split:
         self.values = [node for node in graph.nodes if node in saved]
 
     def forward(self, names: Sequence[str]) -> Graph:
-        """`names` are those of all primals."""
+        """The forward's graph. `names` are those of all primals."""
         joint, copies = _copy(self.joint, ())
         graph = joint.module.graph
         with graph.inserting_before(graph.output_node()):
@@ -61,13 +59,13 @@ class Split:
         return as_graph(joint, arguments, labels, [*joint.results, *values], assertions(joint))
 
     def backward(self, used: Collection[int]) -> Backward:
-        """For the cotangents of these results, in their order."""
+        """The backward for a loss that uses the results at these places. It takes their cotangents in that order."""
         joint, copies = _copy(self.joint, used)
         graph, saved = joint.module.graph, [copies[self._arguments[place]] for place in self.kept]
         replaced = {}
         for node in (copies[node] for node in self.values):
             with graph.inserting_before(node):
-                saved.append(add_argument(graph, "saved", flattened(example_of(node))))
+                saved.append(add_argument(graph, "saved", in_memory_order(example_of(node))))
                 replaced[node] = permuted(graph, saved[-1], memory_order(example_of(node)), back=True)
             node.replace_all_uses_with(replaced[node])
         gradients = {
@@ -95,19 +93,17 @@ def _copy(joint: Joint, used: Collection[int]) -> tuple[Joint, dict[fx.Node, fx.
 def _needed(joint: Joint, forward: set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
     """All nodes that the backward needs, and those of them that are saved.
 
-    It computes again: views, what no argument reaches, what has no fixed shape, and a pointwise result whose operands
-    it has anyway.
+    These are recomputed, and not saved: views, constants, what has no fixed shape, and a pointwise result whose
+    operands the backward has anyway.
     """
     graph = joint.module.graph
     varying = descendants(graph, [*joint.primals, *joint.draws, *filter(is_random, graph.nodes)])
     computed = [node for node in varying if node.op == "call_function" and _operator_of(node) in forward]
-    saveable = {
-        node for node in computed if is_static_tensor(node) and not getattr(_operator_of(node).target, "is_view", False)
-    }
+    saveable = {node for node in computed if is_static_tensor(node) and not is_view(_operator_of(node))}
     needed = ancestors(joint.gradients.values(), stop=saveable.__contains__)
     at_hand = set(needed)
     for node in (node for node in graph.nodes if node in forward):
-        is_cheap = node not in saveable or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_cheap = node not in saveable or has_tag(node, torch.Tag.pointwise)
         if is_cheap and node.op == "call_function" and not is_random(node) and at_hand.issuperset(node.all_input_nodes):
             at_hand.add(node)
             saveable.discard(node)

@@ -7,11 +7,14 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, fx
 
-from hal.graph.gradients.editing import add_argument, ancestors, apply, example_of, filled, inline, traced
+from hal.graph.gradients.editing import add_argument, ancestors, apply, filled, inline, traced
 from hal.graph.gradients.joint import Joint
 from hal.graph.gradients.programs import as_graph, assertions
 from hal.graph.gradients.pruning import pruned
 from hal.graph.graph import Graph
+from hal.graph.nodes import (
+    example_of,
+)
 from hal.model.optimizers import SETTINGS, Rule, settings_dtype
 
 Carried = tuple[int, str | None]
@@ -19,7 +22,7 @@ Carried = tuple[int, str | None]
 
 
 class Step(NamedTuple):
-    """It takes the `read` primals, the draws, the table of settings, and last what it carries.
+    """The graph takes the `read` primals, the draws, the table of settings, and last what it carries.
 
     It gives the results, and then the next values of what it carries. A primal that is trained may be read too:
     then its carried argument is unused, and only lends its memory to the new value.
@@ -75,13 +78,13 @@ def step_of(
 
 
 def label(names: Sequence[str], carried: Carried) -> str:
-    """For people."""
+    """The name of a carried tensor, for people."""
     place, moment = carried
     return f"{moment} of {names[place]}" if moment else names[place]
 
 
 def _formula(rule: Rule, operands: Sequence[fx.Node], known: dict[Any, fx.Graph]) -> fx.Graph:
-    """Like parameters share one trace."""
+    """The traced update of one parameter. Like parameters share one trace, through `known`."""
     examples: list[Tensor] = list(map(example_of, operands))
     key = rule, *((each.shape, each.stride(), each.dtype, each.device) for each in examples)
     if key not in known:

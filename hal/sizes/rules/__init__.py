@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
+from hal.graph.nodes import is_pointwise
 from hal.sizes.padder import Rule
 from hal.sizes.rules import indexing, layers, reductions, shapes
 from hal.sizes.rules.elementwise import elementwise
@@ -15,7 +15,6 @@ __all__ = ["indexing", "layers", "reductions", "rule_for", "shapes"]  # Importin
 
 def rule_for(node: fx.Node) -> Rule | None:
     """None for an operator that cannot take padding."""
-    tags = getattr(node.target, "tags", ())
     name = str(getattr(node.target, "overloadpacket", "")).partition("aten.")[2]
-    is_elementwise = name and torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    is_elementwise = name and is_pointwise(node)
     return RULES.get(node.target) or RULES.get(name) or (Rule(elementwise, sized=True) if is_elementwise else None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from hal.graph.symbols import adds_nothing
+from hal.graph.nodes import adds_zero
 from hal.sizes.padder import Padder, aten, is_number, shape_of, size_of
 from hal.sizes.rules.table import rule
 
@@ -25,7 +25,7 @@ def elementwise(p: Padder, *args: Any, **kwargs: Any) -> fx.Node | None:
     op: Any = p.node.target
     name, like = op.overloadpacket.__name__, p.node.meta["val"]
     sizes = [each for each in p.node.all_input_nodes if is_number(each) and p.is_padded(each)]
-    if adds_nothing(p.node) and args[0] in p.counts:
+    if adds_zero(p.node) and args[0] in p.counts:
         p.counts[p.node] = p.counts[args[0]]
     if name in _DIVISIONS and isinstance(args[1], fx.Node) and not (like.is_floating_point() or like.is_complex()):
         p.swap(args[1], p.masked(args[1], p.real(args[1]), 1))  # Integers raise at a division by zero.

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from hal.graph.nodes import (
+    graph_modules,
+)
+
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _LIBRARY.define("mark(Tensor after) -> Tensor")
 _LIBRARY.define(
@@ -14,7 +18,7 @@ _LIBRARY.define(
 )
 
 mark = torch.ops.hal.mark.default
-"""One stands before a template's nodes, and one, which takes that, after them."""
+"""Two enclose a template's nodes. The second takes the first as its argument."""
 repeat = torch.ops.hal.repeat.default
 """The `results` of the template that has this `end`, with other tensors `instead` of those that it was `given`."""
 
@@ -32,14 +36,13 @@ class Diverged(Exception):
 
 
 def unroll(module: fx.GraphModule) -> None:
-    """Leave neither operator in the graph."""
+    """Replace each `repeat` by a copy of its template's nodes, and remove the marks."""
     graph = module.graph
     for node in sorted(graph.find_nodes(op="call_function", target=repeat)):
         _copy_template(graph, node)
     for node in sorted(graph.find_nodes(op="call_function", target=mark), reverse=True):
         graph.erase_node(node)
-    branches = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-    if any(node.target in (mark, repeat) for branch in branches for node in branch.graph.nodes):
+    if any(node.target in (mark, repeat) for part in graph_modules(module) for node in part.graph.nodes):
         raise Diverged("a repeated layer is inside a branch or a loop")
 
 

@@ -23,11 +23,11 @@ _ENDS_A_STATEMENT = ("POP_", "STORE_", "RETURN_")
 
 @contextmanager
 def sizes_as_numbers(model: nn.Module) -> Iterator[None]:
-    """Around a traced forward."""
+    """Patch `repr`, and the `len` and `isinstance` of the model's own files, while its forward is traced."""
     symbolic_text: Callable[[torch.SymInt], str] = torch.SymInt.__repr__
 
     def text(size: torch.SymInt) -> str:
-        """Code may branch on it, as on a dictionary's key. That fixes the size, which a message need not."""
+        """The model may branch on a size's text, so that fixes the size; unless it is only for a message."""
         caller = sys._getframe(1)
         return repr(int(size)) if is_model_code(caller) and not _is_message(caller) else symbolic_text(size)
 
@@ -40,7 +40,7 @@ def sizes_as_numbers(model: nn.Module) -> Iterator[None]:
 
 
 def _is_message(frame: FrameType) -> bool:
-    """By the functions that the statement has named so far."""
+    """Whether the running statement seems to build a message, by the names that it has used so far."""
     earlier = [each for each in dis.get_instructions(frame.f_code) if each.offset < frame.f_lasti]
     statement = itertools.takewhile(lambda each: not each.opname.startswith(_ENDS_A_STATEMENT), reversed(earlier))
     names = (each.argval for each in statement if each.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"))
@@ -48,7 +48,7 @@ def _is_message(frame: FrameType) -> bool:
 
 
 def _files_of(model: nn.Module) -> list[ModuleType]:
-    """Those outside torch that define its classes, and the functions that it holds."""
+    """The Python modules, outside torch, that define the model's classes and the functions that it holds."""
     functions = [value for module in model.modules() for value in vars(module).values() if inspect.isfunction(value)]
     classes = [cls for module in model.modules() for cls in type(module).__mro__[:-1]]
     names = {each.__module__ for each in (*classes, *functions)}
@@ -60,5 +60,5 @@ def _is_instance(value: Any, kinds: Any) -> bool:
 
 
 def _length(value: Any) -> Any:
-    """Python's own would turn a symbol into the example's number."""
+    """`len`, but symbolic. Python's own would fix the size at the example's."""
     return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)

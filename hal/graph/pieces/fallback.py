@@ -16,9 +16,13 @@ from hal.contract.request import Request
 from hal.errors import UnsupportedOperatorError, eager_errors
 from hal.graph.arithmetic import arithmetic
 from hal.graph.graph import Graph
-from hal.graph.operators import describe, takes_default_dtype
-from hal.graph.partitioning import Piece, computing, partition
-from hal.graph.running import evaluate_all, request_for
+from hal.graph.nodes import (
+    computing,
+    takes_default_dtype,
+)
+from hal.graph.operators import describe
+from hal.graph.pieces.partitioning import Piece, partition
+from hal.graph.pieces.running import evaluate_all, request_for
 from hal.model.tensors import Strides, laid_out, plain, storage_of, strides_of
 
 _UNSUPPORTED = "unsupported.json"
@@ -72,7 +76,7 @@ class Partitioned(Executable):
             executable.close()
 
     def _take_weights(self, request: Request) -> None:
-        """None stands for a weight that only the pieces use."""
+        """Copy the weights that PyTorch's operators use. None stands for one that only the pieces use."""
         self._weights = []
         for node, weight in zip(self._module.graph.nodes, self._graph.weights):
             key = (Partitioned, weight.name if weight.constant is None else weight)
@@ -98,7 +102,7 @@ def _joined(graph: Graph, steps: Sequence[Piece | fx.Node]) -> fx.GraphModule:
 
 
 class _Interpreter(fx.Interpreter):
-    """For one call of a joined graph."""
+    """Runs one call of the graph that `_joined` makes: pieces by their executables, and the rest in PyTorch."""
 
     def __init__(self, module: fx.GraphModule, pieces: Mapping[Piece, tuple[Executable, Request]]) -> None:
         super().__init__(module)
@@ -144,7 +148,7 @@ def compile_partitioned(
         except UnsupportedOperatorError as error:
             refusal = error
             continue
-        work = {node: arithmetic(node, examples) for node in computing(list(graph.module.graph.nodes))}
+        work = {node: arithmetic(node, examples) for node in computing(graph.module.graph.nodes)}
         outside = [step for step in partitioned.steps if isinstance(step, fx.Node) and step in work]
         partitioned.shares = (
             list(dict.fromkeys(describe(node).name for node in outside)),

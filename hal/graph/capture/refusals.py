@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from typing import Sequence
+from contextlib import contextmanager
+from typing import Iterator, Sequence
 
 from torch import nn
 
-from hal.errors import OR_FALL_BACK, OR_WITHOUT_EXPORT, CompileError, summarize
+from hal.errors import OR_FALL_BACK, OR_WITHOUT_EXPORT, CompileError, HalError, summarize
 from hal.model.frames import source_of
 
+OWN_GENERATOR = "it draws from a torch.Generator of its own", "draw without generator=..."
+"""A cause, and its remedy."""
 _NO_BRANCHES = "use torch.where or torch.cond instead of branching, and keep values in tensors"
 # By a function that the model called: the cause, and the change that lets it export.
 _CAUSES = {
@@ -21,8 +24,18 @@ _CAUSES = {
 }
 
 
-def export_error(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
-    """For what the tracer raised, after the model had `called` these functions."""
+@contextmanager
+def explaining_failures(module: nn.Module, called: set[str]) -> Iterator[None]:
+    """Turn what the tracer raises into a refusal. `called` collects the names of the functions that the model calls."""
+    try:
+        yield
+    except HalError:
+        raise
+    except Exception as error:
+        raise _explained(error, module, called) from error
+
+
+def _explained(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
     place = source_of(error)
     notes = [f"at {place}"] if place else []
     for name in sorted(called.intersection(_CAUSES)):
@@ -35,7 +48,7 @@ def export_error(error: Exception, module: nn.Module, called: set[str]) -> Compi
 
 
 def export_refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = ()) -> CompileError:
-    """For a cause that is known."""
+    """The error for a model that cannot be exported, for this cause."""
     if any(".quantized" in type(each).__module__ for each in module.modules()):
         cause, remedy = "it has quantized modules, whose packed weights are not tensors", "compile the float model"
     help = f"{remedy}; {OR_WITHOUT_EXPORT}"
@@ -43,7 +56,7 @@ def export_refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[s
 
 
 def unfollowable_write(name: str) -> CompileError:
-    """For a write that the tracer found, and the eager run did not."""
+    """The error for a write that the tracer found, and the eager run did not."""
     return CompileError(
         f"forward writes to a tensor in a way that hal cannot follow: {name}",
         code="python-state",

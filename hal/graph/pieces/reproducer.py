@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import fx
 
 from hal.contract.request import Request
-from hal.graph.bisection import Fault
+from hal.graph.pieces.bisection import Fault
 
 _COMMAND = "hal compile model.py:Model --config hal.json --input inputs.safetensors"
 _HEADER = """from math import inf, nan

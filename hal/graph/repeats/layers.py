@@ -14,7 +14,7 @@ _SETTINGS = (bool, int, float, str, type(None))
 
 
 def repeated_layers(model: nn.Module, prefix: str = "") -> Iterator[dict[str, nn.Module]]:
-    """Groups of like layers in one list, by path. It is only a forecast: tracing holds each layer to it."""
+    """Groups of like layers in one list, by path. It is only a guess, which tracing then checks."""
     children = {f"{prefix}{name}": child for name, child in model.named_children()}
     groups = list(_alike(children)) if isinstance(model, (nn.ModuleList, nn.Sequential)) else []
     yield from groups

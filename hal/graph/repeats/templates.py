@@ -16,9 +16,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from hal.graph.layers import repeated_layers
-from hal.graph.symbols import SYMBOLIC
-from hal.graph.unrolling import Diverged, mark, repeat
+from hal.graph.nodes import (
+    SYMBOLIC,
+)
+from hal.graph.repeats.layers import repeated_layers
+from hal.graph.repeats.unrolling import Diverged, mark, repeat
 from hal.model.tree import constant
 from hal.torch_internals import (
     Placeholder,
@@ -52,7 +54,7 @@ class _Call(NamedTuple):
     arguments: Any
     results: list[Any]
     structure: Any
-    """That of its results; None if they are metadata."""
+    """How its results are nested; None if they are metadata, such as a shape."""
 
 
 @dataclass
@@ -62,16 +64,17 @@ class _Template:
     calls: list[_Call] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     versions: dict[int, int] = field(default_factory=dict)
-    """Those of the tensors that it was given, when it first met them; and of the others, when it ended."""
+    """By tensor, its count of writes: for a given one when the layer first used it, and for the others at the end."""
     given: list[int] = field(default_factory=list)
+    """The numbers of the tensors that came from outside the layer, such as its weights."""
     inputs: list[Tensor] = field(default_factory=list)
-    """Those that it was given, as the graph takes them."""
+    """The given tensors, as the graph takes them."""
     end: Tensor | None = None
     """The mark after its nodes. None if it cannot be repeated."""
 
 
 class Repeats(TorchFunctionMode):
-    """It changes the model's layers, so that in its own `forward` each kind is traced once."""
+    """Patches the model's like layers, so that only the first of each kind is traced when `forward` runs."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -85,7 +88,7 @@ class Repeats(TorchFunctionMode):
                 vars(layer)["forward"] = functools.update_wrapper(own, layer.forward)
 
     def forward(self, *inputs: Tensor) -> Any:
-        """The model's, to be traced."""
+        """Run the model's forward."""
         with self:
             results = self._model_forward(*inputs)
         if self._diverged:  # The model may have caught the exception.
@@ -173,7 +176,7 @@ class _Recording:
 
 
 class _Replay:
-    """Holds a layer to its template."""
+    """Runs a later layer without tracing it, and raises `Diverged` unless its calls are the template's."""
 
     def __init__(self, template: _Template, path: str) -> None:
         self._template, self._path = template, path
@@ -263,7 +266,7 @@ def _metadata(tensor: Tensor) -> Sequence[Any]:
 
 
 def _facts(arguments: Any) -> Any:
-    """They are made anew each time, since the tracer goes on learning which symbols are equal."""
+    """Arguments in a form that compares. It is made anew, since the tracer goes on learning which symbols are equal."""
     return fx.node.map_aggregate(arguments, _fact)
 
 

@@ -8,7 +8,10 @@ from torch import fx
 
 from hal.graph.caches import leaving_no_caches
 from hal.graph.graph import Graph
-from hal.graph.serializing import decode_at
+from hal.graph.nodes import (
+    graph_modules,
+)
+from hal.graph.stored.serializing import decode_at
 from hal.model.sizes import Values
 
 
@@ -21,7 +24,7 @@ def specialized(graph: Graph, values: Values, edit: Callable[[fx.Graph], list[st
     """
     module = decode_at(graph.stored.text, values)
     added = edit(module.graph)
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+    for part in graph_modules(module):
         _fold_numbers(part.graph)
         part.recompile()
     return Graph(module, graph.weights, (*graph.input_names, *added))

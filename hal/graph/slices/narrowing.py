@@ -1,4 +1,4 @@
-"""Computing only the part of a tensor that is used, such as the first token in a classifier's last layer."""
+"""Moving slices towards a graph's inputs, so that the nodes before them compute less."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Collection, Mapping
 import torch
 from torch import Tensor, fx
 
-from hal.graph.windows import PRODUCTS, VIEWS, Window, aten, is_measured, operand_windows, shape_of
+from hal.graph.slices.windows import PRODUCTS, VIEWS, Window, aten, has_known_sizes, operand_windows, shape_of
 from hal.torch_internals import size_hint, tree_map
 
 Plan = Mapping[fx.Node, Any]
@@ -32,10 +32,10 @@ def push_slices_back(graph: fx.Graph) -> None:
 
 
 def _window_of(node: Any) -> Window | None:
-    """That of a slice whose place is the same at every size, in a tensor that lies row after row."""
+    """The window that a slice takes, if it lies alike at every size and the operand is in row-major order."""
     if node.target not in (aten.select.int, aten.slice.Tensor) or node.kwargs or len(node.all_input_nodes) > 1:
         return None
-    if not is_measured(node):
+    if not has_known_sizes(node):
         return None
     source = node.args[0].meta["val"]
     defaults: list[Any] = [None, 0, None, None, 1]
@@ -50,6 +50,7 @@ def _window_of(node: Any) -> Window | None:
 
 
 def _planned(nodes: list[fx.Node], cuts: Mapping[fx.Node, Window]) -> Plan:
+    """Find the nodes of which all users need one and the same window. `cuts` has the window of each slice."""
     wanted: dict[Any, dict[Any, Window | None]] = defaultdict(dict)
     plan = {}
     for node in reversed(nodes):
@@ -68,8 +69,11 @@ def _planned(nodes: list[fx.Node], cuts: Mapping[fx.Node, Window]) -> Plan:
 
 
 def _needs(node: fx.Node, window: Window) -> Any:
-    """A window in a merged dimension, or in a tuple, cannot be cut out: it must go on further back."""
-    needs = operand_windows(node, window) if node.op == "call_function" and is_measured(node) else None
+    """The windows of a node's operands; None if it must compute its whole result.
+
+    A window in a merged dimension, or in a tuple, cannot be sliced out: so that operand must be narrowed too.
+    """
+    needs = operand_windows(node, window) if node.op == "call_function" and has_known_sizes(node) else None
     for operand, own in zip(node.args, needs or ()):
         if own and isinstance(operand, fx.Node) and (node.target is operator.getitem or not own.is_whole_dim(operand)):
             is_alone = len(operand.users) == 1 and node.args.count(operand) == 1
@@ -79,6 +83,7 @@ def _needs(node: fx.Node, window: Window) -> Any:
 
 
 def _narrow(plan: Plan, cuts: Collection[Any]) -> None:
+    """Edit the graph as the plan says."""
     merged = {node for node, (window, _) in plan.items() if not window.is_whole_dim(node)}
     for node, (window, needs) in reversed(list(plan.items())):
         args: list[Any] = list(node.args)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hal.errors import FAILED_ASSERTION
-from hal.graph.handlers import is_caught
+from hal.graph.capture.handlers import is_caught
 from hal.model.isolation import patched
 from hal.torch_internals import assert_at_run_time
 
@@ -26,20 +26,20 @@ _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAIS
 
 
 class Assertion(NamedTuple):
-    """The answer that does not raise, and the error's words."""
+    """`holds` is the truth value with which the model does not raise, and `message` is what it raises otherwise."""
 
     holds: bool
     message: str
 
     def check(self, condition: Any) -> bool:
-        """Add it to the graph, and give Python that answer."""
+        """Add the assertion to the graph, and return the truth value that Python is to go on with."""
         truth = condition if isinstance(condition, Tensor) else torch.scalar_tensor(condition, dtype=torch.bool)
         assert_at_run_time(truth != 0 if self.holds else truth == 0, self.message)
         return self.holds
 
 
 def asserting_on_numbers() -> ContextManager[None]:
-    """For `assert x.sum().item() > 0`, where no tensor is asked."""
+    """Also follow `assert x.sum().item() > 0`, which asks a symbolic number for its truth, and not a tensor."""
     decide: Callable[[torch.SymBool], bool] = torch.SymBool.__bool__
 
     def truth(condition: torch.SymBool) -> bool:
@@ -55,7 +55,7 @@ def asserting_on_numbers() -> ContextManager[None]:
 
 
 def assertion_at(frame: FrameType | None) -> Assertion | None:
-    """The one that the frame is making, if that is why it asks for a truth value."""
+    """The assertion that a frame is making, if that is why it asks for a truth value."""
     while frame is not None and frame.f_code.co_name in _BETWEEN:
         frame = frame.f_back
     if frame is None:
@@ -78,7 +78,7 @@ def assertion_at(frame: FrameType | None) -> Assertion | None:
 
 
 def _raising(code: list[dis.Instruction], places: dict[int, int], start: int) -> list[dis.Instruction]:
-    """All that can run from `start`; or nothing, if that may end other than by raising."""
+    """The instructions that can run from `start`; or none, if they may end other than by raising."""
     reached, pending = set(), [start]
     while pending:
         index = pending.pop()

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hal.graph.symbols import SYMBOLIC, Namer
+from hal.graph.nodes import (
+    SYMBOLIC,
+)
+from hal.graph.stored.printing import SizePrinter
 from hal.model.constants import decode, encode, torch_constant
 from hal.model.sizes import Size, Values, evaluate
 from hal.torch_internals import assume, fake_tensors
@@ -21,20 +24,20 @@ _SYMBOLS = {
 }
 
 
-def encode_example(value: Any, namer: Namer) -> Any:
+def encode_example(value: Any, printer: SizePrinter) -> Any:
     """A size is a number, an expression, or None if it depends on values."""
     if isinstance(value, (list, tuple)):
-        return [encode_example(each, namer) for each in value]
+        return [encode_example(each, printer) for each in value]
     if isinstance(value, SYMBOLIC):
-        size = namer.size(value)
+        size = printer.size(value)
         return {"symbol": type(value).__name__, **({} if size is None else {"size": size})}
     if not isinstance(value, Tensor):
         return encode(value)
-    shape = list(map(namer.size, value.shape))
+    shape = list(map(printer.size, value.shape))
     data = {"dtype": encode(value.dtype)["torch"], "shape": shape, "device": str(value.device)}
     if value.layout != torch.strided:
         return {**data, "layout": encode(value.layout)["torch"]}
-    placing = list(map(namer.size, [value.storage_offset(), *value.stride()]))
+    placing = list(map(printer.size, [value.storage_offset(), *value.stride()]))
     return data if None in shape + placing else {**data, "offset": placing[0], "strides": placing[1:]}
 
 

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributions import constraints
 
+from hal.graph.nodes import (
+    graph_modules,
+)
 from hal.model.isolation import for_this_thread
 from hal.torch_internals import CAUSAL_MASK_DETECTION, BatchNorm, grouped_product, schema_of, size_hint, tree_map
 
@@ -36,7 +39,7 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
     """What to trace for each function, unless its operator is to be decomposed anyway."""
     kept = {name: op for name in _RECURRENT if (op := getattr(torch.ops.aten, name).input) not in decomposed}
     layers: dict[Any, Callable[..., Any]] = {
-        function: functools.partial(_layers, function, op, getattr(torch.ops.hal, name).default)
+        function: functools.partial(_recurrent_layers, function, op, getattr(torch.ops.hal, name).default)
         for name, op in kept.items()
         for function in (op, getattr(torch, name))
     }
@@ -59,7 +62,7 @@ def stand_ins_with_gradients() -> dict[Any, Callable[..., Any]]:
 
 
 def _by_columns(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a contiguous matrix a determinant's backward counts on the factors of its transpose, as eager has them."""
+    """Pass matrices in column-major order: a determinant's backward counts on eager's factors, which are of those."""
     args, kwargs = tree_map(lambda x: x.mT.contiguous().mT if isinstance(x, Tensor) else x, (args, kwargs))
     return function(*args, **kwargs)
 
@@ -84,7 +87,7 @@ def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _attention(*args: Any, **kwargs: Any) -> Tensor:
-    """Its decomposition gives other strides than it does, which would break the views that follow."""
+    """Attention with eager's strides. Its decomposition gives others, which would break the views that follow."""
     result = nn.functional.scaled_dot_product_attention(*args, **kwargs)
     order = sorted(range(result.dim()), key=lambda dim: -size_hint(result.stride(dim)))
     dense = result.permute(order).clone(memory_format=torch.contiguous_format)
@@ -105,7 +108,7 @@ _COMPARISONS = {torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _clos
 
 @contextmanager
 def traceable_methods() -> Iterator[None]:
-    """A move of a module to where it already is; and the checks of a covariance matrix and a mask, with no branches."""
+    """Replace methods that trace badly: `Module.to` where nothing moves, and two checks that branch on values."""
     move = nn.Module.to
 
     def move_if_needed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +121,7 @@ def traceable_methods() -> Iterator[None]:
         return symmetric & (torch.linalg.cholesky_ex(matrix).info == 0)
 
     definite = for_this_thread(type(constraints.positive_definite), "check", is_positive_definite)
-    # It only finds a hint, and the mask itself is applied all the same.
+    # Whether a mask is causal is only a hint: the mask itself is applied all the same.
     causal = for_this_thread(*CAUSAL_MASK_DETECTION, lambda mask, is_causal=None, size=None: is_causal is True)
     with for_this_thread(nn.Module, "to", move_if_needed), definite, causal:
         yield
@@ -141,8 +144,8 @@ def averaging_batch_norm() -> Any:
     return for_this_thread(BatchNorm, "forward", forward)
 
 
-def _layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:
-    """Not for packed sequences, whose fourth argument is the weights, nor where dropout draws numbers."""
+def _recurrent_layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call the stand-in; but not for packed sequences (the fourth argument is then the weights) or with dropout."""
     plain = not kwargs and isinstance(args[3], bool) and not (args[5] and args[6])
     if plain and torch.is_autocast_enabled(args[0].device.type):  # Autocast acts on the operators inside a layer.
         return op.decompose(*args)
@@ -150,8 +153,11 @@ def _layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwargs: Any) ->
 
 
 def restore_operators(module: fx.GraphModule) -> None:
-    """Also the one that libraries trace for a grouped product, since ATen's can be traced only in bfloat16."""
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+    """Put ATen's operators back in the place of their stand-ins.
+
+    Libraries have one too, for a grouped product, since ATen's can be traced only in bfloat16.
+    """
+    for part in graph_modules(module):
         for node in part.graph.nodes:
             namespace, name, *_ = f"{node.target}.".split(".")
             if namespace == "hal" and name in _RECURRENT:

@@ -5,32 +5,41 @@ from __future__ import annotations
 import keyword
 import logging
 import re
-from contextlib import ExitStack, nullcontext
-from typing import Any, Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hal import torch_internals
-from hal.errors import CompileTimeoutError, HalError, summarize
-from hal.graph.assertions import asserting_on_numbers
+from hal.errors import CompileTimeoutError, summarize
+from hal.graph.capture.assertions import asserting_on_numbers
+from hal.graph.capture.refusals import OWN_GENERATOR, explaining_failures, export_refusal, unfollowable_write
+from hal.graph.capture.stand_ins import restore_operators, stand_ins, traceable_methods
+from hal.graph.capture.symbols import Symbols
+from hal.graph.capture.tracing import (
+    Decompositions,
+    Tracing,
+    decomposition_table,
+    export_stage,
+    inline_effects,
+    undisturbed,
+)
 from hal.graph.graph import Graph, Weight
-from hal.graph.layers import repeated_layers
-from hal.graph.operators import is_statistic
-from hal.graph.refusals import export_error, export_refusal, unfollowable_write
-from hal.graph.repeats import Repeats
-from hal.graph.slices import push_slices_back
-from hal.graph.stand_ins import restore_operators, stand_ins, traceable_methods
-from hal.graph.symbols import Symbols
-from hal.graph.tracing import Tracing, decomposition_table, inline_effects, undisturbed
-from hal.graph.unrolling import unroll
+from hal.graph.nodes import (
+    graph_modules,
+    is_statistic,
+)
+from hal.graph.repeats.layers import repeated_layers
+from hal.graph.repeats.templates import Repeats
+from hal.graph.repeats.unrolling import unroll
+from hal.graph.slices.narrowing import push_slices_back
 from hal.model.eager import observed
 from hal.model.frames import model_frames
 from hal.model.isolation import patched
 from hal.model.shadow import shadow, slots
 from hal.model.tensors import inner_names, leaves_of, view_of
-from hal.stages import stage
 
 log = logging.getLogger("hal")
 
@@ -43,38 +52,29 @@ def capture(
     module: nn.Module,
     inputs: Sequence[Tensor],
     input_names: Sequence[str],
-    decompositions: Mapping[Any, Callable[..., Any] | None],
+    decompositions: Decompositions,
     saved: Graph | None = None,
     symbols: Symbols | None = None,
 ) -> Graph:
-    """`module` in Core ATen, changed as `hal_decompositions` says: its `saved` graph if that is one, or an export.
+    """Export `module` to Core ATen, changed by `decompositions`; or give its `saved` graph, if that fits.
 
     With `symbols`, the export has symbolic sizes.
     """
-    with stage("export"), ExitStack() as patches:
-        for patch in torch_internals.export_savings(symbols is not None, all(tensor.is_cpu for tensor in inputs)):
-            patches.enter_context(patched(*patch))
-        if not all(tensor.is_cpu for tensor in inputs):  # A GPU's fused attention would tie the graph to that device.
-            patches.enter_context(sdpa_kernel(SDPBackend.MATH))
+    on_cpu = all(tensor.is_cpu for tensor in inputs)  # A GPU's fused attention would tie the graph to that device.
+    with export_stage(inputs, symbols is not None), nullcontext() if on_cpu else sdpa_kernel(SDPBackend.MATH):
         table = decomposition_table(decompositions)
         if saved is not None and _fits(saved, module, table):
             return saved
         mode = Tracing(stand_ins(table))
-        try:
-            with undisturbed():
-                program = _decomposed(module, inputs, mode, symbols, table)
-        except HalError:
-            raise
-        except Exception as error:
-            raise export_error(error, module, mode.called) from error
+        with explaining_failures(module, mode.called), undisturbed():
+            program = _decomposed(module, inputs, mode, symbols, table)
         return _as_graph(program, module, tuple(input_names))
 
 
 def _fits(saved: Graph, module: nn.Module, table: Any) -> bool:
-    """It may have been saved for another backend or precision."""
+    """Whether a saved graph has these dtypes and decompositions. It may be for another backend or precision."""
     dtypes = all(node.meta["val"].dtype == w.read(module).dtype for node, w in zip(saved.arguments, saved.weights))
-    branches = [branch for branch in saved.module.modules() if isinstance(branch, fx.GraphModule)]
-    operators = {node.target for branch in branches for node in branch.graph.nodes} - _ABOUT_SIZES
+    operators = {node.target for part in graph_modules(saved.module) for node in part.graph.nodes} - _ABOUT_SIZES
     return dtypes and not any(op in table for op in operators if isinstance(op, torch_internals.OpOverload))
 
 
@@ -90,7 +90,7 @@ class _Nameless(nn.Module):
 
 
 def _decomposed(module: nn.Module, inputs: Sequence[Tensor], mode: Tracing, symbols: Symbols | None, table: Any) -> Any:
-    """With each repeated layer traced once. If that fails, an export of every layer works, or says why not."""
+    """Export with each repeated layer traced once. If that fails, trace every layer, which works or says why not."""
 
     def export(mode: Tracing | None, once: bool = False) -> Any:
         with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
@@ -115,7 +115,7 @@ def _export(
     forward = Repeats(throwaway).forward if once else throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
-        if once and symbols and len(inputs) > _MANY_INPUTS:  # A decoder's cache: symbolic keys are dear, and few recur.
+        if once and symbols and len(inputs) > _MANY_INPUTS:  # As with a decoder's cache: few results recur.
             torch_internals.stop_caching_results(inputs[0])
         watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))
         with watching or nullcontext(), mode or nullcontext(), asserting_on_numbers(), traceable_methods():
@@ -137,12 +137,18 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
     inline_effects(graph)
     _keep_user_results(graph, signature.output_specs)
     objects = [program.constants.get(spec.target) for spec in signature.input_specs if spec.kind.name == "CUSTOM_OBJ"]
+    if any("Generator" in repr(each) for each in objects):
+        raise export_refusal(module, *OWN_GENERATOR)
     if objects:
-        own_generator = any("Generator" in repr(each) for each in objects)
-        cause = "draws from a torch.Generator of its own" if own_generator else "uses a TorchScript object"
-        raise export_refusal(
-            module, f"it {cause}", "draw without generator=..." if own_generator else "remove that object"
-        )
+        raise export_refusal(module, "it uses a TorchScript object", "remove that object")
+    weights = _take_weights(program, module)
+    push_slices_back(graph)
+    return Graph(fx.GraphModule(program.graph_module, graph), weights, input_names)
+
+
+def _take_weights(program: Any, module: nn.Module) -> tuple[Weight, ...]:
+    """Leave one argument for each tensor that the graph uses, and say where each one's values are to be read."""
+    signature, graph = program.graph_signature, program.graph
     tensors = _by_exported_name(module)
     names = {view_of(tensor): name for name, tensor in reversed(tensors.values())}
     weights = []
@@ -163,8 +169,7 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
         # A weight that is reached through a closure looks like a constant, but must follow new weights.
         reached = constant is not None and view in names
         weights.append(Weight(names[view]) if reached else Weight(name, constant))
-    push_slices_back(graph)
-    return Graph(fx.GraphModule(program.graph_module, graph), tuple(weights), input_names)
+    return tuple(weights)
 
 
 def _by_exported_name(module: nn.Module) -> dict[str, tuple[str, Tensor]]:

@@ -7,17 +7,18 @@ import io
 import logging
 import warnings
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from hal import torch_internals
-from hal.graph.assertions import assertion_at
 from hal.graph.caches import leaving_no_caches
+from hal.graph.capture.assertions import assertion_at
 from hal.model.int8 import as_floats
 from hal.model.isolation import patched
+from hal.stages import stage
 
 log = logging.getLogger("hal")
 
@@ -26,7 +27,7 @@ Decompositions = Mapping[Any, Any]
 
 
 def decomposition_table(decompositions: Decompositions) -> Any:
-    """The one that gives Core ATen, with these changes."""
+    """The table that decomposes to Core ATen, with these changes."""
     table = torch.export.default_decompositions()
     for op, decomposition in decompositions.items():
         if decomposition is None:
@@ -78,8 +79,20 @@ class Tracing(TorchFunctionMode):
 
 
 @contextmanager
+def export_stage(inputs: Sequence[Tensor], symbolic: bool) -> Iterator[None]:
+    """The stage "export", under the patches that spare the tracer needless work."""
+    with stage("export"), ExitStack() as patches:
+        for patch in torch_internals.export_savings(symbolic, all(tensor.is_cpu for tensor in inputs)):
+            patches.enter_context(patched(*patch))
+        yield
+
+
+@contextmanager
 def undisturbed() -> Iterator[None]:
-    """Around a trace. One that fails prints its partial graph and logs tracebacks; these go to hal's debug log."""
+    """Keep a trace from the caller's operator modes, and from leaving warnings, output or cache entries behind.
+
+    One that fails prints its partial graph, which goes to hal's debug log.
+    """
     chatter = io.StringIO()
     with ExitStack() as stack:
         stack.callback(lambda: log.debug("torch.export printed: %s", chatter.getvalue() or "nothing"))

@@ -1,4 +1,4 @@
-"""For each operator, which part of its operands one part of its result needs."""
+"""For each operator, which part of its operands one part of its result needs. Such a part is a *window*."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from hal.graph.nodes import (
+    is_pointwise,
+)
 from hal.torch_internals import SOFTMAXES
 
 aten = torch.ops.aten
@@ -43,24 +46,26 @@ Needs = Optional[Sequence[Optional[Window]]]
 
 
 def shape_of(node: Any) -> Sequence[Any]:
-    """That of its result, or of its first."""
+    """The shape of a node's result, or of its first."""
     value = node.meta.get("val")
     return getattr(value[0] if isinstance(value, (tuple, list)) else value, "shape", ())
 
 
-def is_measured(node: fx.Node) -> bool:
+def has_known_sizes(node: fx.Node) -> bool:
     """Whether no size of its result or its operands is 0, or depends on values."""
     sizes = (size for each in (node, *node.all_input_nodes) for size in shape_of(each))
     return all(size if isinstance(size, int) else size.node.hint for size in sizes)
 
 
 def operand_windows(node: Any, window: Window) -> Needs:
-    """One for each leading argument, where None is all of it; or None, if the node cannot compute a part alone."""
+    """The window that is needed of each leading argument, or None for all of it.
+
+    The result is None if the node cannot compute this window alone.
+    """
     op, args, dim, rank = node.target, node.args, window.dim, len(shape_of(node))
     if any(isinstance(value, fx.Node) for value in node.kwargs.values()):
         return None
-    tags = getattr(op, "tags", ())
-    if op in _ELEMENTWISE or (torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags):
+    if op in _ELEMENTWISE or is_pointwise(node):
         is_expressible = op is not aten.expand.default or window.is_whole_dim(node)
         return [_broadcast(each, window, rank) for each in args] if is_expressible else None
     if op in VIEWS:

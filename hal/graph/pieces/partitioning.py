@@ -5,16 +5,22 @@ from __future__ import annotations
 import operator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Collection, Iterator, Mapping, Sequence
+from typing import Collection, Iterator, Mapping
 
 import torch
 from graphlib import TopologicalSorter
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 from hal.graph.graph import Graph
-from hal.torch_internals import tree_flatten
+from hal.graph.nodes import (
+    examples_of,
+    has_tag,
+    is_static,
+    is_static_tensor,
+    is_view,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +66,11 @@ def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Nod
     outside = {node for node in whole.nodes if node.name in unsupported or not _can_be_inside(node)}
     for node in reversed(whole.nodes):
         # A piece's results are fresh copies, in which as_strided would not find the storage that it addresses.
-        if node in outside and (_is_view(node) or "as_strided" in str(node.target)) and _feeds_as_strided(node):
-            outside.update(arg for arg in node.all_input_nodes[:1] if _is_view(arg))
+        if node in outside and (is_view(node) or "as_strided" in str(node.target)) and _feeds_as_strided(node):
+            outside.update(arg for arg in node.all_input_nodes[:1] if is_view(arg))
     outside |= {node for node in whole.nodes if node.target is operator.getitem and node.args[0] in outside}
     support = create_op_support(lambda modules, node: node.op == "call_function" and node not in outside)
-    draws = [node for node in whole.nodes if node in outside and _draws(node)]
+    draws = [node for node in whole.nodes if node in outside and has_tag(node, torch.Tag.nondeterministic_seeded)]
     after = dict(zip(draws[1:], draws))  # In eager's order, so that a seed gives eager's numbers.
     with _ordered(after):
         partitioner = CapabilityBasedPartitioner(graph.module, support, allows_single_node_partition=True)
@@ -83,26 +89,6 @@ def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Nod
     return list(sorter.static_order())
 
 
-def is_static_tensor(node: fx.Node) -> bool:
-    """Whether the node's value is one dense tensor of a fixed shape."""
-    return _is_static(node.meta.get("val"))
-
-
-def computing(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    """The nodes that are operators on tensors, rather than bookkeeping."""
-    return [
-        node
-        for node in nodes
-        if node.op == "call_function"
-        and node.target is not operator.getitem
-        and any(isinstance(leaf, Tensor) for leaf in tree_flatten(node.meta.get("val"))[0])
-    ]
-
-
-def _draws(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
 @contextmanager
 def _ordered(after: Mapping[fx.Node, fx.Node]) -> Iterator[None]:
     """For a while, each node counts as a user of the one that it must follow, so that no piece reaches around both."""
@@ -116,21 +102,12 @@ def _ordered(after: Mapping[fx.Node, fx.Node]) -> Iterator[None]:
             del earlier.users[later]
 
 
-def _is_static(value: object) -> bool:
-    dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return dense and isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape)
-
-
 def _can_be_inside(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], fx.Node) and _can_be_inside(node.args[0])
-    results = [leaf for leaf in tree_flatten(node.meta.get("val"))[0] if leaf is not None]
-    return bool(results) and all(map(_is_static, results)) and all(map(is_static_tensor, node.all_input_nodes))
-
-
-def _is_view(node: fx.Node) -> bool:
-    return bool(getattr(node.target, "is_view", False))
+    results = examples_of(node)
+    return bool(results) and all(map(is_static, results)) and all(map(is_static_tensor, node.all_input_nodes))
 
 
 def _feeds_as_strided(node: fx.Node) -> bool:
-    return "as_strided" in str(node.target) or (_is_view(node) and any(map(_feeds_as_strided, node.users)))
+    return "as_strided" in str(node.target) or (is_view(node) and any(map(_feeds_as_strided, node.users)))

@@ -1,10 +1,9 @@
-"""The tracer's symbolic sizes as hal's own, and the conditions on them that a capture relies on."""
+"""A capture with symbolic sizes: the conditions on them that the tracer relies on, which make up the domain."""
 
 from __future__ import annotations
 
 import inspect
 import os
-import re
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
@@ -12,51 +11,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from hal.errors import ArtifactError
-from hal.graph.python_on_sizes import sizes_as_numbers
+from hal.graph.capture.python_on_sizes import sizes_as_numbers
+from hal.graph.nodes import (
+    SYMBOLIC,
+    adds_zero,
+)
+from hal.graph.stored.printing import SizePrinter
 from hal.model.frames import source_at
-from hal.model.sizes import Constraint, Domain, parsed
-from hal.torch_internals import as_python, assume, expression_of, scalar_assertion, size_hint, watch_size_guards
+from hal.model.sizes import Constraint, Domain
+from hal.torch_internals import assume, expression_of, scalar_assertion, size_hint, watch_size_guards
 
 aten = torch.ops.aten
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _VIEWS = (aten.unsqueeze.default, aten.view.default, aten.slice.Tensor, aten.expand.default, aten.alias.default)
-
-
-class Namer:
-    """Calls the symbols in a graph's inputs s0, s1 and so on, in order."""
-
-    def __init__(self, module: fx.GraphModule) -> None:
-        inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        sizes = [size for tensor in inputs if isinstance(tensor, Tensor) for size in tensor.shape]
-        symbols = [each for size in sizes if isinstance(size, torch.SymInt) and (each := expression_of(size)).is_Symbol]
-        self._names = {str(symbol): f"s{number}" for number, symbol in enumerate(dict.fromkeys(symbols))}
-        self._is_symbolic = any(isinstance(size, torch.SymInt) for size in sizes)
-        self._known: dict[Any, Any] = {}
-
-    def size(self, number: Any) -> Any:
-        """A number or an expression; or None if the inputs' sizes do not settle it."""
-        if not isinstance(number, SYMBOLIC):
-            return number
-        return self.text(expression_of(number)) if self._is_symbolic else None
-
-    def text(self, expression: Any) -> Any:
-        """The same, for a sympy expression."""
-        if expression not in self._known:
-            self._known[expression] = self._printed(expression)
-        return self._known[expression]
-
-    def _printed(self, expression: Any) -> Any:
-        if expression.is_Integer:
-            return int(expression)
-        if not all(str(symbol) in self._names for symbol in expression.free_symbols):
-            return None
-        try:
-            plain = re.sub(r"\b(math\.|torch\._?sym_)", "", as_python(expression))
-            text = re.sub(r"\w+", lambda word: self._names.get(word[0], word[0]), plain)
-            parsed(text)
-        except (ValueError, SyntaxError, NotImplementedError):
-            return None
-        return text
 
 
 class _Guard(NamedTuple):
@@ -76,7 +42,7 @@ class Symbols:
 
     @contextmanager
     def watching(self, model: nn.Module, inputs: Sequence[Tensor], in_torch: Callable[[], bool]) -> Iterator[None]:
-        """Around a traced forward. `in_torch` says whether one of torch's functions is running."""
+        """Note the tracer's conditions during a forward. `in_torch` says whether a function of torch's is running."""
         sizes = {(index, dim): inputs[index].shape[dim] for index, dims in enumerate(self.dims) for dim in dims}
         self._guards, running = [], True
         self._made = {place: expression_of(size, as_made=True) for place, size in sizes.items()}
@@ -93,15 +59,15 @@ class Symbols:
     def domain(self, module: fx.GraphModule, inputs: Sequence[fx.Node]) -> tuple[Domain, set[Constraint]]:
         """The sizes that the graph takes; and those of the constraints that come from torch, not from the model."""
         _tie_indexed_sizes(module.graph, inputs)
-        namer, assertions = Namer(module), _take_assertions(module)
+        printer, assertions = SizePrinter(module), _take_assertions(module)
         found: dict[str, tuple[Constraint, bool]] = {}
         for expression, place, in_torch in (*self._guards, *assertions):
-            text = namer.text(self._updated(expression))
+            text = printer.text(self._updated(expression))
             if text is None:
                 raise ArtifactError(f"hal cannot state a condition on the sizes: {expression}")
             if text != "True" and (text not in found or not in_torch):
                 found[text] = Constraint(text, place), in_torch
-        shapes = tuple(tuple(map(namer.size, node.meta["val"].shape)) for node in inputs)
+        shapes = tuple(tuple(map(printer.size, node.meta["val"].shape)) for node in inputs)
         if any(None in shape for shape in shapes):
             raise ArtifactError("hal cannot state how the inputs' sizes follow each other")
         fixed = [(*place, self._cause(place)) for place in self._made if isinstance(shapes[place[0]][place[1]], int)]
@@ -109,7 +75,7 @@ class Symbols:
         return Domain(shapes, constraints, tuple(fixed)), {each for each, in_torch in found.values() if in_torch}
 
     def _cause(self, place: tuple[int, int]) -> str:
-        """The line that made a dimension a number, perhaps through others that it was tied to."""
+        """The line that fixed a dimension's size, perhaps through other dimensions that it must equal."""
         equalities = [guard for guard in self._guards if guard.expression.is_Equality]
         tied = {self._made[place]}
         for guard in equalities * 2:
@@ -119,31 +85,29 @@ class Symbols:
 
 
 def _take_assertions(module: fx.GraphModule) -> list[_Guard]:
-    """Those on the inputs' sizes alone need not wait for the program to run."""
-    namer, taken = Namer(module), []
+    """Remove the graph's assertions on the inputs' sizes, and return them: they can be checked before it runs."""
+    printer, taken = SizePrinter(module), []
     for node in module.graph.find_nodes(op="call_function", target=scalar_assertion()):
         condition = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
-        if isinstance(condition, torch.SymBool) and namer.size(condition) is not None:
+        if isinstance(condition, torch.SymBool) and printer.size(condition) is not None:
             taken.append(_Guard(expression_of(condition), "", False))
             module.graph.erase_node(node)
     return taken
 
 
 def _tie_indexed_sizes(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
-    """`mask[torch.arange(batch)]` takes a mask with any more rows too, but is meant for one with as many."""
+    """Make two inputs' sizes equal where one indexes the other.
+
+    `mask[torch.arange(batch)]` also works for a mask with more rows, but is meant for one with exactly as many.
+    """
     symbols = {expression_of(size) for node in inputs for size in node.meta["val"].shape if isinstance(size, SYMBOLIC)}
     for node in graph.find_nodes(op="call_function", target=aten.index.Tensor):
         table, indices = node.args
         for size, index in zip(table.meta["val"].shape, indices):
-            while index is not None and (index.target in _VIEWS or adds_nothing(index)):
+            while index is not None and (index.target in _VIEWS or adds_zero(index)):
                 index = index.args[0]
             if index is not None and index.target is aten.arange.start_step:
                 pair = size, index.meta["val"].shape[0]
                 are_inputs = all(isinstance(each, SYMBOLIC) and expression_of(each) in symbols for each in pair)
                 if are_inputs and size_hint(pair[0]) == size_hint(pair[1]):
                     assume(pair[0] == pair[1])
-
-
-def adds_nothing(node: fx.Node) -> bool:
-    """Whether it is `x + 0`."""
-    return node.target is aten.add.Tensor and type(node.args[1]) is int and node.args[1] == 0

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, fx
 
 from hal.errors import ArtifactError, Operator, summarize
-from hal.graph.examples import Examples, encode_example, sizes_of
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
-from hal.graph.symbols import Namer
+from hal.graph.stored.examples import Examples, encode_example, sizes_of
+from hal.graph.stored.printing import SizePrinter
 from hal.model.constants import decode, encode
 from hal.model.sizes import Values
 from hal.torch_internals import OpOverload
@@ -53,7 +53,7 @@ def store(graph: Graph) -> StoredGraph:
     program = {
         "weights": [[weight.name, weight.constant is not None] for weight in graph.weights],
         "inputs": graph.input_names,
-        "nodes": _encode_nodes(graph.module, Namer(graph.module)),
+        "nodes": _encode_nodes(graph.module, SizePrinter(graph.module)),
     }
     constants = tuple(weight.constant for weight in graph.weights if weight.constant is not None)
     uses = [describe(node) for node in graph.module.graph.nodes if node.op == "call_function"]
@@ -81,7 +81,7 @@ def decode_at(text: bytes, values: Values | None) -> fx.GraphModule:
 
 
 class _Restored(Graph):
-    """Loading native code needs no module, which is slow to make and imports Dynamo. So that waits until it is read."""
+    """A graph that decodes its module on first use. That is slow and imports Dynamo, and native code needs none."""
 
     def __init__(self, text: bytes, constants: tuple[Tensor, ...]) -> None:
         program, remaining = json.loads(text), iter(constants)
@@ -139,14 +139,14 @@ def _fingerprint(program: dict[str, Any], constants: Sequence[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _encode_nodes(module: Any, namer: Namer) -> list[dict[str, Any]]:
+def _encode_nodes(module: Any, printer: SizePrinter) -> list[dict[str, Any]]:
     if not isinstance(module, fx.GraphModule):
         raise _unstorable(f"holds a {type(module).__name__}")
     nodes = []
     for node in module.graph.nodes:
         data: dict[str, Any] = {"name": node.name, "op": node.op}
         if node.op == "get_attr":
-            data["nodes"] = _encode_nodes(operator.attrgetter(node.target)(module), namer)
+            data["nodes"] = _encode_nodes(operator.attrgetter(node.target)(module), printer)
         elif node.op != "placeholder":
             data["args"] = _encode_argument(node.args)
         if node.op not in ("placeholder", "get_attr", "output"):
@@ -154,7 +154,7 @@ def _encode_nodes(module: Any, namer: Namer) -> list[dict[str, Any]]:
                 raise _unstorable(f"calls {node.target}")
             data["target"] = _NAMES.get(node.target) or str(node.target)
             data["kwargs"] = {name: _encode_argument(value) for name, value in node.kwargs.items()}
-        nodes.append({**data, "value": None if node.op == "output" else encode_example(node.meta.get("val"), namer)})
+        nodes.append({**data, "value": None if node.op == "output" else encode_example(node.meta.get("val"), printer)})
     return nodes
 
 

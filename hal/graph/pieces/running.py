@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from hal.contract.request import LazyGraph, Request
 from hal.graph.graph import Graph
-from hal.graph.partitioning import Piece
+from hal.graph.pieces.partitioning import Piece
 from hal.model.tensors import plain
 
 

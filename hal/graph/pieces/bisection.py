@@ -11,14 +11,18 @@ from torch import Tensor, fx
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import CompileTimeoutError, HalError, UnsupportedOperatorError
-from hal.graph.partitioning import Piece, computing, extract, is_static_tensor
-from hal.graph.running import evaluate_all, request_for
+from hal.graph.nodes import (
+    computing,
+    is_static_tensor,
+)
+from hal.graph.pieces.partitioning import Piece, extract
+from hal.graph.pieces.running import evaluate_all, request_for
 from hal.verify.ties import settle
 from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare
 
 
 class Fault(NamedTuple):
-    """The node, and the shortest run of nodes up to it that fails, with all its arguments' values."""
+    """The first node that fails, the shortest piece up to it that fails too, and that piece's weights and inputs."""
 
     node: fx.Node
     piece: Piece
@@ -28,7 +32,7 @@ class Fault(NamedTuple):
 def find_fault(
     request: Request, samples: Sequence[Sequence[Tensor]], compile: Callable[[Request], Executable]
 ) -> Fault | None:
-    """Bisect over the graph's beginnings, on the first of `samples` for which the whole graph fails."""
+    """Bisect over the graph's prefixes, on the first of `samples` for which the whole graph fails."""
     graph = request.graph()
     nodes = [node for node in graph.module.graph.nodes if node.op == "call_function"]
     ends = computing(nodes)
@@ -62,6 +66,7 @@ def find_fault(
 def _fails(
     piece: Piece, request: Request, values: dict[fx.Node, Any], compile: Callable[[Request], Executable]
 ) -> bool:
+    """Whether the piece, compiled by itself, crashes or differs from eager's `values`."""
     own = request_for(piece, request, [values[node] for node in piece.inputs])
     try:
         executable = compile(own)

@@ -1,0 +1,1 @@
+"""A graph as JSON, and the graphs that are made from that at given sizes."""
