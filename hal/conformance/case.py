@@ -134,7 +134,7 @@ def _compare(actual: Tensor, expected: Tensor) -> Difference:
 
 
 def tensors_of(tree: Any) -> list[Tensor]:
-    """Those in a result."""
+    """The tensors in a nested result, in order."""
     flattener = Flattener()
     flattener.visit(tree)
     return flattener.tensors

@@ -8,11 +8,10 @@ import time
 import traceback
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal, Mapping, Sequence
+from typing import Any, Literal, Mapping
 
 import torch
 
-from hal.conformance import guarantees, modules, op_db, operators, training
 from hal.conformance.case import Case, Excluded, Subject, Wrong
 from hal.errors import (
     CompilerCrashError,
@@ -26,6 +25,9 @@ from hal.errors import (
 from hal.registry.loading import registry
 
 Outcome = Literal["pass", "fallback", "unsupported", "wrong", "crash", "timeout", "excluded"]
+
+_MAY_BE_REFUSED = ("op_db/", "gradients/", "training/")
+"""The wide mode measures coverage, and a backend need not train. So there a clear refusal is no failure."""
 
 
 @dataclass
@@ -41,13 +43,6 @@ class Result:
     basic: bool = False
     known: str | None = None
     problem: str | None = None
-
-
-def cases(wide: Sequence[str] = (), gradients: bool = False) -> list[Case]:
-    """The suite's own cases; or, for the dtypes in `wide`, those of PyTorch's operator database."""
-    return (
-        op_db.cases(wide, gradients) if wide else [*operators.CASES, *modules.CASES, *guarantees.CASES, *training.CASES]
-    )
 
 
 def run_case(case: Case, config: Mapping[str, Any]) -> Result:
@@ -74,10 +69,7 @@ def judge(result: Result, case: Case, known_failures: Mapping[str, str]) -> Resu
     elif result.known is not None and result.outcome == "pass":
         result.problem = "unexpected pass: it is listed as a known failure"
     elif result.known is None and result.outcome in ("crash", "timeout", "unsupported"):
-        # The wide mode measures coverage, and a backend need not train. So there a clear refusal is no failure.
-        refusal_allowed = result.outcome == "unsupported" and case.name.startswith(
-            ("op_db/", "gradients/", "training/")
-        )
+        refusal_allowed = result.outcome == "unsupported" and case.name.startswith(_MAY_BE_REFUSED)
         result.problem = None if refusal_allowed else "it is not listed as a known failure"
     return result
 

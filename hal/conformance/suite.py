@@ -17,8 +17,9 @@ from hal.api.auto import AUTO
 from hal.compiler.selection import select
 from hal.config.schema import Config, first_of
 from hal.conformance.case import Case
-from hal.conformance.isolation import Worker
-from hal.conformance.outcomes import Result, cases, judge
+from hal.conformance.cases import all_cases
+from hal.conformance.outcomes import Result, judge
+from hal.conformance.worker import Worker
 from hal.errors import ConfigError, HalError, suggest
 from hal.model.source import Source
 
@@ -73,8 +74,8 @@ class Suite:
             Worker, {**config, "backend": self._backend, "timeout": timeout}, wide, timeout, gradients
         )
         self._worker: Worker | None = None
-        self.cases = cases(wide, gradients)
-        listed = [*cases(), *self.cases]
+        self.cases = all_cases(wide, gradients)
+        listed = [*all_cases(), *self.cases]
         self._stale = [p for p in self._known if not p.startswith("op_db/") and not _matching(listed, p)]
 
     def select(self, patterns: Sequence[str]) -> list[Case]:

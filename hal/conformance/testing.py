@@ -7,7 +7,7 @@ import functools
 from typing import Any, Callable
 
 from hal.conformance.case import Case
-from hal.conformance.outcomes import cases
+from hal.conformance.cases import all_cases
 from hal.conformance.suite import Suite
 
 
@@ -21,7 +21,7 @@ def pytest_cases(**config: Any) -> Callable[[Case], None]:
         atexit.register(made.close)
         return made
 
-    @pytest.mark.parametrize("case", cases(), ids=lambda case: case.name)
+    @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
     def test_conformance(case: Case) -> None:
         suite().check(case)
 

@@ -1,45 +1,104 @@
-"""A worker process: reads a job and then case names from stdin, and answers each on its original stdout."""
+"""Running cases in a process of their own, where an abort or a hang costs one case."""
 
 from __future__ import annotations
 
-import _thread
-import faulthandler
-import gc
+import contextlib
 import json
 import os
-import queue
+import select
+import signal
+import subprocess
 import sys
-from dataclasses import asdict
+import tempfile
+import threading
+from typing import Any, Mapping, Sequence
+
+from hal.conformance.outcomes import Result
+from hal.errors import ExecutionError
+
+_START_SECONDS = 300
+_STDERR_CHARACTERS = 4000
 
 
-def main() -> None:
-    """Serve until stdin closes."""
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    faulthandler.enable()
-    gc.set_threshold(
-        50_000
-    )  # Tracing makes so many objects that collecting at the usual rate takes a tenth of the time.
-    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-    _thread.start_new_thread(_read, (lines,))  # Uncounted, so that cases run as in a program with one thread.
+class Worker:
+    """Starts a process when it needs one, and a new one after anything that may have damaged the last."""
 
-    from hal.conformance.outcomes import cases, run_case
+    def __init__(self, config: Mapping[str, Any], wide: Sequence[str], timeout: float, gradients: bool = False) -> None:
+        self._job = json.dumps({"config": dict(config), "cases": [list(wide), gradients]})
+        self._timeout = timeout
+        self._process: subprocess.Popen[bytes] | None = None
 
-    job = json.loads(lines.get())
-    by_name = {case.name: case for case in cases(*job["cases"])}
-    print(json.dumps({}), file=answers)
-    while True:
-        result = run_case(by_name[json.loads(lines.get())], job["config"])
-        print(json.dumps(asdict(result)), file=answers)
+    def run(self, name: str, stopping: threading.Event) -> Result:
+        """Run a case. A failure in a used process may be an earlier case's doing, so a fresh one confirms it."""
+        while not stopping.is_set():
+            fresh = self._process is None
+            result = self._run_once(name)
+            if result.outcome not in ("crash", "timeout", "wrong"):
+                return result
+            self.stop()
+            if fresh:
+                return result
+        return Result(name, "excluded", "the run was stopped")
 
+    def kill(self) -> None:
+        """End the process and its children now. Any thread may call this."""
+        process = self._process
+        if process is not None and process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
-def _read(lines: queue.SimpleQueue[str]) -> None:
-    """On its own thread, so that a worker ends with its parent even while a case hangs."""
-    # Not sys.stdin, whose lock a forked child would find held.
-    for line in os.fdopen(os.dup(sys.stdin.fileno())):
-        lines.put(line)
-    os._exit(0)
+    def stop(self) -> None:
+        """End the process, and clean up after it."""
+        self.kill()
+        process, self._process = self._process, None
+        if process is not None:
+            process.communicate()
+            self._stderr.close()
 
+    def _run_once(self, name: str) -> Result:
+        process = self._process or self._start()
+        self._stderr.truncate(0)
+        answer = self._ask(process, json.dumps(name), self._timeout)
+        if answer:
+            return Result(**json.loads(answer))
+        if answer is None:
+            return Result(
+                name, "timeout", f"no answer in {self._timeout:g} s", stderr=self._read_stderr(), seconds=self._timeout
+            )
+        self.kill()
+        status = process.wait()
+        name_of_signal = signal.Signals(-status).name if status < 0 else None
+        ending = f"was killed by {name_of_signal}" if name_of_signal else f"exited with status {status}"
+        return Result(name, "crash", f"the process {ending}", name_of_signal, self._read_stderr())
 
-if __name__ == "__main__":
-    main()
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the process
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "hal.conformance.worker_child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            # OpenMP's idle threads would spin, on the cores that other workers need.
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONPATH": path},
+            start_new_session=True,
+        )
+        if not self._ask(self._process, self._job, _START_SECONDS):
+            stderr = self._read_stderr()
+            self.stop()
+            raise ExecutionError(
+                "a conformance worker did not start", notes=[stderr], help="mend the error that it printed"
+            )
+        return self._process
+
+    def _ask(self, process: Any, line: str, seconds: float) -> bytes | None:
+        """The answer; empty if the process ended, and None if the time did."""
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(f"{line}\n".encode())
+            process.stdin.flush()
+        ready = select.select([process.stdout], [], [], seconds)[0]
+        return process.stdout.readline() if ready else None
+
+    def _read_stderr(self) -> str:
+        self._stderr.seek(0)
+        return self._stderr.read().decode(errors="replace")[:_STDERR_CHARACTERS]

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import hal
 from hal.conformance.case import Function, expect
-from hal.conformance.operators import EDGES
+from hal.conformance.cases.operators import EDGES
 from hal.decoding import sizes
 from hal_mhlo.devices.machine import Workgroups
 from support.devices import count_transfers, lesser_vulkan, narrow_gpt2

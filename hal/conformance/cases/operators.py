@@ -10,28 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hal.conformance.case import Case, Subject, Wrong
+from hal.conformance.cases.inputs import Maker, exactly, floats, integers
 from hal.errors import ExecutionError, InputError
 
 CASES: list[Case] = []
 
-Maker = Callable[[], Tensor]
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-6, 30.0, -100.0, 1e4, math.inf, -math.inf, math.nan]
-
-
-def floats(*shape: int, dtype: torch.dtype = torch.float32) -> Maker:
-    """Random values."""
-    return lambda: torch.randn(shape).to(dtype)
-
-
-def integers(*shape: int, low: int = -9, high: int = 10, dtype: torch.dtype = torch.int64) -> Maker:
-    """Random values."""
-    return lambda: torch.randint(low, high, shape).to(dtype)
-
-
-def exactly(values: Any, dtype: torch.dtype | None = None) -> Maker:
-    """These values."""
-    return lambda: torch.tensor(values, dtype=dtype)
 
 
 def case(name: str, function: Callable[..., Any], *inputs: Maker, basic: bool = False) -> None:

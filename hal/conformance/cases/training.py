@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hal.conformance.case import Case, Excluded, Function, Subject, expect, tensors_of
-from hal.conformance.operators import Maker, floats, integers
+from hal.conformance.cases.inputs import Maker, floats, integers
 from hal.registry.loading import registry
 from hal.torch_internals import OLDEST_FOR_GRAPHS
 
@@ -20,7 +20,7 @@ _STEPS = 3
 
 
 def gradients_of(model: Callable[..., Any], inputs: Any, leaves: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-    """The result, and the leaves' gradients for a random weighting of it. One that there is none of is zero."""
+    """The result, and the leaves' gradients for a random weighting of it. An unused leaf gets zeros."""
     torch.manual_seed(0)
     result = model(*inputs)
     outputs = [tensor for tensor in tensors_of(result) if tensor.requires_grad]

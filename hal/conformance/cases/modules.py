@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hal import demo
 from hal.conformance.case import Case, Subject
-from hal.conformance.operators import Maker, floats, integers
+from hal.conformance.cases.inputs import Maker, floats, integers
 
 CASES: list[Case] = []
 
@@ -19,10 +19,8 @@ def case(name: str, build: Callable[[], nn.Module], *inputs: Maker, basic: bool 
 
     def run(subject: Subject) -> None:
         model = build().eval()
-        for module in model.modules():
-            for tensor in (
-                (*module.parameters(False), *module.buffers(False)) if "Norm" in type(module).__name__ else ()
-            ):
+        for norm in (module for module in model.modules() if "Norm" in type(module).__name__):
+            for tensor in (*norm.parameters(False), *norm.buffers(False)):
                 tensor.data = torch.rand(tensor.shape) + 0.5 if tensor.is_floating_point() else tensor.data
         subject.agrees(model, *(tuple(make() for make in inputs) for _ in range(2)))
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hal.conformance.case import Case, Excluded, Function, Subject, Wrong, expect, tensors_of
-from hal.conformance.training import exclude_without_graphs, gradients_of
+from hal.conformance.cases.training import exclude_without_graphs, gradients_of
 from hal.errors import (
     CompilerCrashError,
     CompileTimeoutError,
