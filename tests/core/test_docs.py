@@ -109,10 +109,7 @@ if sys.version_info >= (3, 11):
         "page",
         [
             "README.md",
-            *(
-                f"docs/{name}.md"
-                for name in ("getting-started", "artifacts", "sizes", "devices", "quantization", "training")
-            ),
+            *(f"docs/{name}.md" for name in ("serving", "artifacts", "sizes", "devices", "quantization", "training")),
         ],
     )
     def test_example_runs(page, tmp_path, monkeypatch):
