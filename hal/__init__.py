@@ -28,9 +28,11 @@ from hal.errors import (
 if TYPE_CHECKING:
     from hal.api.checking import CheckReport, check
     from hal.api.compiled import CompiledModel, compile, load
+    from hal.api.configuring import read_config
     from hal.compiler.report import Report
     from hal.config.schema import Config
     from hal.contract.records import Device
+    from hal.dynamo.backend import dynamo_backend
     from hal.registry.discovery import devices, targets
 
 __version__ = "0.1.0"
@@ -60,7 +62,9 @@ __all__ = [
     "check",
     "compile",
     "devices",
+    "dynamo_backend",
     "load",
+    "read_config",
     "targets",
 ]
 
@@ -74,7 +78,9 @@ _LAZY = {
     "check": "hal.api.checking",
     "compile": "hal.api.compiled",
     "devices": "hal.registry.discovery",
+    "dynamo_backend": "hal.dynamo.backend",
     "load": "hal.api.compiled",
+    "read_config": "hal.api.configuring",
     "targets": "hal.registry.discovery",
     "Candidate": "hal.compiler.report",
     "_unpickled": "hal.api.compiled",

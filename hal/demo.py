@@ -22,13 +22,13 @@ class Transformer(nn.Module):
         )
         self.classifier = nn.Linear(_WIDTH, 3)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        """Logits for each row of token ids."""
+    def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Logits for each row of token ids; or, with labels, the loss."""
         hidden = self.tokens(input_ids) + self.positions(torch.arange(input_ids.shape[1], device=input_ids.device))
         for layer in self.layers:
             hidden = layer(hidden)
         logits: Tensor = self.classifier(hidden.mean(dim=1))
-        return logits
+        return logits if labels is None else nn.functional.cross_entropy(logits, labels)
 
 
 def transformer() -> tuple[nn.Module, tuple[Tensor]]:

@@ -423,6 +423,8 @@ def has_own_step(optimizer: Any) -> bool:
 def mark_stepped(optimizer: Any) -> None:
     """Tell its schedulers, which warn if they step first."""
     optimizer._opt_called = True
+    if hasattr(optimizer, "_step_count"):  # Before torch 2.4, they count.
+        optimizer._step_count += 1
 
 
 def is_inside_ddp() -> bool:

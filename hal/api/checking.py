@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import asdict, dataclass, field
-from typing import Any, Iterable
+from typing import Any, Collection, Iterable
 
 from torch import nn
 
 from hal.api.auto import AUTO, candidates, check_auto
 from hal.api.compiled import source_model
-from hal.api.configuring import ConfigLike, every_error, resolve_config
+from hal.api.configuring import ConfigLike, salvage_config
 from hal.api.falling_back import check_parts, may_run_in_parts
 from hal.compiler.pipeline import run_pipeline
 from hal.compiler.refusals import as_refusal, explained
@@ -44,7 +45,8 @@ class CheckReport:
         """Validation runs without the inputs and then with them, so findings repeat."""
         for finding in findings:
             if isinstance(finding, Table):
-                self.tables = [*(table for table in self.tables if table.title != finding.title), finding]
+                name = finding.title.partition(":")[0]
+                self.tables = [*(table for table in self.tables if table.title.partition(":")[0] != name), finding]
             else:
                 kept: list[Any] = self.problems if isinstance(finding, HalError) else self.warnings
                 if all(known.message != finding.message for known in kept):
@@ -64,8 +66,9 @@ class CheckReport:
 
     def summary(self) -> str:
         """One line."""
-        count = len(self.problems)
-        return f"{count} problem{'s' * (count > 1)} found" if count else "ok: no problem found"
+        problems, warnings = len(self.problems), len(self.warnings)
+        found = f"{problems} problem{'s' * (problems > 1)} found" if problems else "ok: no problem found"
+        return f"{found}, {warnings} warning{'s' * (warnings > 1)}" if warnings else found
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.problems), *map(str, self.warnings), self.summary()])
@@ -73,9 +76,15 @@ class CheckReport:
 
 def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CheckReport:
     """Check a config against a model without compiling. It needs neither the SDK nor the device."""
+    resolved, mistakes = salvage_config(config, overrides)
+    report = CheckReport() if resolved is None else _check(model, resolved)
+    report.problems[:0] = mistakes
+    return report
+
+
+def _check(model: nn.Module, resolved: Config) -> CheckReport:
     report = CheckReport()
     try:
-        resolved = resolve_config(config, overrides)
         if resolved.backend == AUTO:
             return _check_candidates(source_model(model, resolved), resolved)
         selection = select(resolved)
@@ -85,7 +94,7 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
         if selection.options is not None:
             _check_selection(source_model(model, resolved), selection, report)
     except HalError as error:
-        report.record(every_error(error) if report.backend is None else [error])
+        report.record([error])
     for problem in report.problems:
         problem.backend = problem.backend or report.backend
     return report
@@ -95,6 +104,10 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
     forks.claim(selection.plugin.backend)
     config, refusal = selection.config, unreadable(model)
     source = selection.read(nn.Identity() if refusal else model)
+
+    def record(findings: Iterable[Finding]) -> None:
+        report.record(finding for finding in findings if not _follows_from(selection.doubted, finding))
+
     try:
         if not selection.problems:
             with isolated():
@@ -106,7 +119,7 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
         report.record([HalWarning(f"it cannot run here: {error.message}", code=error.code, help=error.help)])
     try:
         if refusal is None:
-            run_pipeline(selection, source, None, report.record, until="dry run" if report.available else "validate")
+            run_pipeline(selection, source, None, record, until="dry run" if report.available else "validate")
     except HalError as error:
         if isinstance(error, UnsupportedOperatorError) and config.fallback:
             report.record(HalWarning(f"{use} will run in PyTorch", code="fallback") for use in error.operators)
@@ -119,6 +132,12 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
         if config.inputs is not None:
             run_copies(model, *example_arguments(config.inputs, model, 1), refusal)
         report.record([HalWarning(f"the model will run in parts: {explained(refusal)}", code="fallback")])
+
+
+def _follows_from(doubted: Collection[str], finding: Finding) -> bool:
+    """Whether it names an option that was left out for being wrong, and so may be about that option's default."""
+    text = finding.title if isinstance(finding, Table) else finding.message
+    return not set(doubted).isdisjoint(re.findall(r"\w+", text))
 
 
 def _check_candidates(model: nn.Module, config: Config) -> CheckReport:

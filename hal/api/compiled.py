@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from hal.api.auto import AUTO, Chooser, check_auto
-from hal.api.configuring import ConfigLike, resolve_config
+from hal.api.auto import Chooser
+from hal.api.configuring import ConfigLike, read_config
 from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
 from hal.api.generating import compile_generation, prepare_generation
 from hal.api.loading import program_from
@@ -25,7 +25,6 @@ from hal.api.precompiling import Largest, precompile
 from hal.api.saving import bundle_of, pickled_source, unsaveable
 from hal.api.training import Trainable
 from hal.compiler.report import Report
-from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ConfigError, HalError, HalWarning, InputError, suggest
 from hal.huggingface.generating import generates
@@ -51,11 +50,7 @@ def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Co
     `config` is a `Config`, a dict of its fields, or a config file; keywords override its fields.
     Raises a `HalError` that says why, if the model cannot be compiled or gives other answers.
     """
-    resolved = resolve_config(config, overrides)
-    if resolved.backend == AUTO:  # A mistake in the config is told before one in the model.
-        check_auto(resolved)
-    else:
-        select(resolved).checked()
+    resolved = read_config(config, **overrides)  # A mistake in the config is told before one in the model.
     model = source_model(model, resolved)
     if resolved.training or resolved.gradients:
         return _wrapped(Trainable(model, resolved))
@@ -274,6 +269,8 @@ class CompiledModel(nn.Module):
         if name.startswith("__") or "_program" not in vars(self):
             raise AttributeError(name)
         model = self.original
+        if name == "optimizer" and self._trainable and self._trainable.optimizer and not hasattr(model, name):
+            return self._trainable.optimizer
         if name in ("generate", "compute_transition_scores") and isinstance(model, SavedModel):
             model = model.generator()
         return attribute_of(model, name, vars(self)["forward"], self.report.backend, vars(self)["_program"])

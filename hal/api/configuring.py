@@ -7,16 +7,51 @@ from typing import Any, Mapping, Union
 
 from pydantic import ValidationError
 
+from hal.api.auto import AUTO, check_auto
+from hal.compiler.selection import select
 from hal.config.files import read_mapping
 from hal.config.schema import Config, config_errors
+from hal.contract.options import without_mistakes
 from hal.errors import ConfigError, HalError, PluginError
 from hal.registry.loading import registry
 
 ConfigLike = Union[Config, Mapping[str, Any], str, "os.PathLike[str]", None]
 
+_DECISIVE = {"backend", "options", "device", "target", "training", "gradients"}
+
+
+def read_config(config: ConfigLike = None, **overrides: Any) -> Config:
+    """The `Config` that `hal.compile` makes of these arguments. Raises for a mistake that needs no model."""
+    resolved = resolve_config(config, overrides)
+    if resolved.backend == AUTO:
+        check_auto(resolved)
+    else:
+        select(resolved).checked()
+    return resolved
+
 
 def resolve_config(config: ConfigLike, overrides: Mapping[str, Any]) -> Config:
     """Keywords override the config's fields; `options` override one by one."""
+    return Config(**_merged(config, overrides))
+
+
+def salvage_config(config: ConfigLike, overrides: Mapping[str, Any]) -> tuple[Config | None, list[HalError]]:
+    """For a check: every mistake in the fields; and the config without those, unless the rest depends on them."""
+    fields: dict[str, Any] = {}
+    try:
+        return Config(**(fields := _merged(config, overrides))), []
+    except HalError as error:
+        if not isinstance(failure := error.__cause__, ValidationError):
+            return None, [error]
+    errors: list[HalError] = [*config_errors(failure, fields.get("source"))]
+    rest, doubted = without_mistakes(fields, failure, Config)
+    try:
+        return None if doubted & _DECISIVE else Config(**rest), errors
+    except HalError:
+        return None, errors
+
+
+def _merged(config: ConfigLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
     fields = _fields(config)
     for name, value in overrides.items():
         key = _spelling(name, fields)
@@ -24,17 +59,7 @@ def resolve_config(config: ConfigLike, overrides: Mapping[str, Any]) -> Config:
         if name == "options" and isinstance(value, Mapping) and isinstance(old, Mapping):
             value = {**old, **{_spelling(option, old): setting for option, setting in value.items()}}
         fields[name] = value
-    return Config(**fields)
-
-
-def every_error(error: HalError) -> list[HalError]:
-    """The separate errors that a failure to build a `Config` stands for."""
-    cause = error.__cause__
-    if not isinstance(cause, ValidationError):
-        return [error]
-    errors: list[HalError] = [*config_errors(cause, None)]
-    errors[0].notes += [note for note in error.notes if not note.startswith("also:")]
-    return errors
+    return fields
 
 
 def _spelling(name: Any, mapping: Mapping[Any, Any]) -> Any:

@@ -13,6 +13,7 @@ from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.model.isolation import isolated
 from hal.model.saved import SavedModel, requantizing_error
 from hal.runtime.program import Program
+from hal.runtime.training.by_backend import program_for
 from hal.runtime.variants import Variants
 from hal.stages import stage, timed
 from hal.store.artifact import Artifact, unpickled
@@ -58,7 +59,7 @@ def program_from(
         raise requantizing_error()
     selection.refuse_saved(model)
     with reading(name):
-        program = Program(selection, selection.read(model, manifest.model.state, manifest.model.mutating))
+        program = program_for(selection, selection.read(model, manifest.model.state, manifest.model.mutating))
 
     def start(variants: Variants) -> None:
         if moved:

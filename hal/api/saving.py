@@ -241,4 +241,8 @@ def _config(selection: Selection) -> dict[str, Any]:
     if selection.config.target is not None:
         config["device"] = choose_target(selection.plugin, selection.config.target).device
     assert selection.options is not None
-    return {**config, "options": selection.options.model_dump(mode="json", exclude_unset=True)}
+    try:
+        return {**config, "options": selection.options.model_dump(mode="json", exclude_unset=True)}
+    except ValueError as error:
+        message = f"an artifact holds its options as JSON, and these have no such form: {summarize(error)}"
+        raise ArtifactError(message, help="give that option as plain data, or leave it out") from error

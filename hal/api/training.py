@@ -14,13 +14,14 @@ from hal.config.schema import Config
 from hal.errors import ExecutionError, HalWarning, IncompatibleConfigError
 from hal.model.isolation import alone
 from hal.model.mapped import align_mapped_parameters
-from hal.model.optimizers import obstacle, rule_of
+from hal.model.optimizers import obstacle, rule_of, structure_of
 from hal.model.shadow import slots
 from hal.model.tensors import is_dense
 from hal.model.training import optimizer_for
 from hal.runtime.program import Program
 from hal.runtime.state import checksums
-from hal.runtime.training.resident import Resident
+from hal.runtime.training.by_backend import BackendProgram, BackendResident
+from hal.runtime.training.carried import CarriedResident
 from hal.runtime.variants import Variants
 
 T = TypeVar("T")
@@ -36,11 +37,15 @@ class Trainable:
         self.model, self.config = model, config
         selection = select(config).checked()
         self.by_backend = not selection.differentiates
-        self._resident = None
+        self._lasting = (own.selection if own else selection).lasting
+        self._resident: Any = None
         if not self.by_backend:
             align_mapped_parameters(model)
-        if config.training and not self.by_backend:
-            self._resident = Resident(model, optimizer_for(model, config.optimizer), config.sync_weights)
+        if isinstance(own, BackendProgram):
+            self._resident = own.resident
+        elif config.training:
+            kind = BackendResident if self.by_backend else CarriedResident
+            self._resident = kind(model, optimizer_for(model, config.optimizer), config.sync_weights)
         self.flipped: list[nn.Module] | None = None
         """While a step evaluates, the modules that it has put in eval mode."""
         self._inference: Program | None = None
@@ -126,7 +131,7 @@ class Trainable:
         if self._resident is not None:
             self._resident.sync()
         fields = {name: getattr(self.config, name) for name in self.config.model_fields_set}
-        return self.model, {**fields, "inputs": None, "optimizer": self._optimizer}
+        return self.model, {**fields, "inputs": None, "optimizer": self.optimizer}
 
     def close(self) -> None:
         """The model and the optimizer get back what is on the device."""
@@ -139,7 +144,8 @@ class Trainable:
                 program.close()
 
     @property
-    def _optimizer(self) -> Optimizer | None:
+    def optimizer(self) -> Optimizer | None:
+        """The one that steps use."""
         return self._resident.optimizer if self._resident else None
 
     def _flip_back(self) -> None:
@@ -156,7 +162,11 @@ class Trainable:
         program = self._programs.get(key := self._arrangement())
         if program is None:
             with alone():
-                config = self.config.model_copy(update={"inputs": None, "optimizer": self._optimizer})
+                config = self.config.model_copy(update={"inputs": None, "optimizer": self.optimizer})
+                if self.by_backend and key not in self._programs:  # The next program may need the device.
+                    self._resident.sync()
+                    while self._programs:
+                        self._programs.popitem()[1].close()
                 program = self._programs.get(key) or self._start(select(config).checked())
                 self._programs = dict([*self._programs.items(), (key, program)][-_MAX_PROGRAMS:])
         return program
@@ -164,7 +174,7 @@ class Trainable:
     def _arrangement(self) -> Hashable:
         """What a program is for, and training loops change back and forth. Guards would compile anew each time."""
         if self.by_backend:
-            return None
+            return structure_of(self._resident.optimizer)
         key: list[Hashable] = []
         for module in self.model.modules():
             key += module.training, torch_internals.has_backward_hooks(module)
@@ -178,11 +188,14 @@ class Trainable:
     def _start(self, selection: Selection) -> Program:
         if self._closed:
             raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
-        source = selection.read(self.model, optimizer=self._optimizer)
+        selection.lasting = self._lasting
+        source = selection.read(self.model, optimizer=self.optimizer)
         if selection.differentiates:
             from hal.runtime.training.program import TrainingProgram
 
             program: Program = TrainingProgram(selection, source, self._resident)
+        elif source.training:
+            program = BackendProgram(selection, source, self._resident)
         else:
             program = Program(selection, source)
         program.change(Variants.start)

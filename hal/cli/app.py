@@ -45,6 +45,13 @@ DYNAMIC = typer.Option(None, "--dynamic/--no-dynamic", help="Capture once, for e
 UP_TO = typer.Option(
     None, "--up-to", metavar="NAME=SHAPE", help="Compile all sizes up to this now, as input_ids=32,256. Repeatable."
 )
+TRAINING = typer.Option(None, "--training/--no-training", help="A training step, with labels among the default inputs.")
+OPTIMIZER = typer.Option(
+    None,
+    "--optimizer",
+    metavar="NAME[,KEY=VALUE]...",
+    help="One of torch.optim's, as in adamw,lr=1e-4. The default is SGD.",
+)
 VERIFY = typer.Option(None, "--verify/--no-verify", help="Compare with eager PyTorch. On by default.")
 TIMEOUT = typer.Option(None, "--timeout", metavar="SECONDS", help="The time limit for each compilation.")
 TRUST = typer.Option(False, "--trust", help="Allow loading the model to unpickle files and run downloaded code.")
@@ -95,6 +102,8 @@ def compile(
     threads: Optional[int] = THREADS,
     fallback: Optional[bool] = FALLBACK,
     dynamic: Optional[bool] = DYNAMIC,
+    training: Optional[bool] = TRAINING,
+    optimizer: Optional[str] = OPTIMIZER,
     verify: Optional[bool] = VERIFY,
     timeout: Optional[float] = TIMEOUT,
     trust: bool = TRUST,
@@ -111,7 +120,7 @@ def compile(
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
         fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
-        fields.update(quantize=quantize, threads=threads)
+        fields.update(quantize=quantize, threads=threads, training=training, optimizer=optimizer)
         job = Job(model, config, inputs, settings, trust, {**fields, "debug": debug or None})
         terminal.show_compiled(*job.compile(emit, output, up_to or [], generate), output)
 
@@ -131,6 +140,8 @@ def check(
     threads: Optional[int] = THREADS,
     fallback: Optional[bool] = FALLBACK,
     dynamic: Optional[bool] = DYNAMIC,
+    training: Optional[bool] = TRAINING,
+    optimizer: Optional[str] = OPTIMIZER,
     verify: Optional[bool] = VERIFY,
     timeout: Optional[float] = TIMEOUT,
     trust: bool = TRUST,
@@ -143,7 +154,7 @@ def check(
 
         fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
         fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
-        fields.update(quantize=quantize, threads=threads)
+        fields.update(quantize=quantize, threads=threads, training=training, optimizer=optimizer)
         terminal.show_check(Job(model, config, inputs, settings, trust, fields).check())
 
 

@@ -14,26 +14,29 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal.api.auto import AUTO, check_auto
+from hal.api.auto import AUTO
 from hal.api.checking import CheckReport, check
 from hal.api.compiled import CompiledModel, compile, load, source_model, unknown_stage
-from hal.api.configuring import every_error, resolve_config
+from hal.api.configuring import read_config, resolve_config, salvage_config
 from hal.api.generating import prepare_generation
 from hal.api.profiling import profile_model
 from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.bench.profiling import Profile
 from hal.cli.inputs import read_inputs
+from hal.cli.labels import with_labels
 from hal.cli.models import Loaded, load_model
 from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
 from hal.cli.texts import with_texts
 from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
-from hal.errors import ConfigError, HalError, InputError, ModelLoadError
+from hal.errors import ConfigError, HalError, InputError, ModelLoadError, eager_errors
 from hal.huggingface.generating import generates
 from hal.model.calls import Binder
 from hal.model.examples import Defaults, example_arguments
+from hal.model.isolation import isolated
 from hal.registry.discovery import choose_target
+from hal.stages import stage
 from hal.store.folder import check_destination, is_artifact
 from hal.threads import on_threads
 
@@ -93,16 +96,20 @@ class Job:
     def check(self) -> CheckReport:
         """Every problem."""
         try:
-            config = self._config()
-            selection = None if config.backend == AUTO else select(config)
+            config, mistakes = salvage_config(self.config_file, self._overrides())
+            selection = None if config is None or config.backend == AUTO else select(config)
         except HalError as error:
-            return CheckReport(problems=every_error(error))
+            return CheckReport(problems=[error])
+        if config is None:
+            return CheckReport(problems=mistakes)
         try:
             model, inputs, *_ = self._load(config)
+            report = check(model, config, inputs=inputs)
         except HalError as error:
             known = selection.problems if selection else []
-            return CheckReport(selection.plugin.backend.name if selection else AUTO, problems=[*known, error])
-        return check(model, config, inputs=inputs)
+            report = CheckReport(selection.plugin.backend.name if selection else AUTO, problems=[*known, error])
+        report.problems[:0] = mistakes
+        return report
 
     def bench(self, backends: Sequence[str], rounds: int) -> list[Measurement]:
         """Eager beside the backends that the flags or the config name, or else beside all that are usable."""
@@ -131,9 +138,14 @@ class Job:
         return on_threads(config.threads, profile_model, model, config, inputs, rounds)
 
     def _config(self) -> Config:
+        return resolve_config(self.config_file, self._overrides())
+
+    def _overrides(self) -> dict[str, Any]:
         overrides = {name: value for name, value in self.fields.items() if value is not None}
+        if "optimizer" in overrides:
+            overrides["optimizer"] = _optimizer(overrides["optimizer"])
         options = parse_settings(self.settings or [])
-        return resolve_config(self.config_file, {**overrides, **({"options": options} if options else {})})
+        return {**overrides, **({"options": options} if options else {})}
 
     def _load(self, config: Config, generate: bool = False) -> Loaded:
         """With the inputs from the flags, or else from the config, or else the model's own."""
@@ -143,10 +155,18 @@ class Job:
             message = f"{self.model} is a {type(loaded.model).__name__}, which does not generate"
             raise ModelLoadError(message, help="name a model that has transformers' generate()", stage="load")
         if any(given):
-            return loaded._replace(inputs=_as_inputs(loaded.model, *given), other_inputs=())
-        if config.inputs is not None or loaded.inputs is None:
-            return loaded._replace(inputs=config.inputs, other_inputs=())
-        return loaded._replace(inputs=Defaults(loaded.inputs))
+            loaded = loaded._replace(inputs=_as_inputs(loaded.model, *given), other_inputs=())
+        elif config.inputs is not None or loaded.inputs is None:
+            loaded = loaded._replace(inputs=config.inputs, other_inputs=())
+        elif config.training:
+            with isolated(), stage("inputs"), eager_errors():
+                loaded = loaded._replace(inputs=Defaults(with_labels(loaded.model, loaded.inputs)), other_inputs=())
+        else:
+            loaded = loaded._replace(inputs=Defaults(loaded.inputs))
+        if config.training and not any(module.training for module in loaded.model.modules()):
+            with contextlib.suppress(NotImplementedError):  # An exported program has its mode built in.
+                loaded.model.train()
+        return loaded
 
     def _require(self, inputs: Any) -> None:
         if inputs is None:
@@ -201,10 +221,9 @@ def _shape(text: str) -> tuple[str, list[int]]:
 
 
 def _checked(config: Config, emit: str | None = None) -> Config:
-    if config.backend == AUTO:
-        check_auto(config)
+    if read_config(config).backend == AUTO:
         return config
-    backend = select(config).checked().plugin.backend
+    backend = select(config).plugin.backend
     if emit is not None and emit.lower() not in backend.ir_stages:
         raise unknown_stage(emit, backend.name, backend.ir_stages)
     return config
@@ -222,6 +241,12 @@ def _as_inputs(model: nn.Module, positional: list[Any], named: dict[str, Any]) -
 def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
     """The values of --set as options."""
     return dict(map(_setting, settings))
+
+
+def _optimizer(text: str) -> dict[str, Any]:
+    """Such as "adamw,lr=1e-4,betas=[0.9,0.98]"."""
+    name, *settings = re.split(r",(?=\s*\w+\s*=)", text)
+    return {**parse_settings(settings), "name": name}
 
 
 def _setting(text: str) -> tuple[str, Any]:

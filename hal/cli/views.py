@@ -52,15 +52,17 @@ def targets(rows: Sequence[Target]) -> RichTable:
 def facts(found: Table) -> RichTable:
     """A plugin's table."""
 
-    def cell(value: str | int | float) -> Text:
+    def cell(column: str, value: str | int | float) -> Text:
+        if column == "bytes" and isinstance(value, int):
+            return Text(f"{value / 2**20:,.1f} MiB")
         if isinstance(value, float):
             return Text(f"{_bar(value)} {value:.0%}", "red" if value > 1 else "green")
         return text(f"{value:,}" if isinstance(value, int) else value)
 
-    table = _table(found.columns)
+    table = _table(["memory" if column == "bytes" else column for column in found.columns])
     table.title, table.caption = text(found.title, "bold"), text(found.caption)
     for row in found.rows:
-        table.add_row(*map(cell, row))
+        table.add_row(*map(cell, [*found.columns, *[""] * len(row)], row))
     return table
 
 

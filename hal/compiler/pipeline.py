@@ -133,7 +133,7 @@ def _config_findings(selection: Selection, source: Source, request: Request) -> 
         yield each_size_warning(why)
     if config.training and config.optimizer is None:
         message = f"no optimizer was given, so training uses SGD with a learning rate of {DEFAULT_LEARNING_RATE}"
-        yield HalWarning(message, code="default-optimizer", help="pass optimizer=...")
+        yield HalWarning(message, code="default-optimizer", help="pass optimizer=... (--optimizer)")
 
 
 def _example(selection: Selection, source: Source, request: Request) -> Call:

@@ -16,12 +16,15 @@ from hal.model.context import Context
 from hal.model.eager import observed
 from hal.model.flat import python_state_error
 from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.repeatability import left_alone_warning
 from hal.model.saved import SavedModel
+from hal.model.shadow import slots
 from hal.model.source import Source, refuse_exotic
 from hal.model.tensors import plain, spec_of, without_history
 from hal.model.training import find_loss
 from hal.sizes.rungs import Rung
 from hal.stages import stage
+from hal.torch_internals import HOOK_TABLES
 from hal.verify.precisions import Widening
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, coarsest, compare
@@ -42,6 +45,7 @@ class Reference:
                 self.source, self.call = source, call.copied()
                 self.example = self.call._replace(tensors=self.micro_batches(self.call.tensors)[0])
                 self.run = source.run_eager(self.example)
+                self._set_temporaries_aside()
                 self._refuse_unfollowable_writes()
                 written = self.run.written if source.training is None else []  # Training updates buffers itself.
                 if not written and (source.mutating or not self.run.spec.mutated):
@@ -113,12 +117,26 @@ class Reference:
                 )
         return [[tensor.chunk(factor)[index] for tensor in inputs] for index in range(factor)]
 
+    def _set_temporaries_aside(self) -> None:
+        """A plain attribute that is assigned before it is read is no state, as with the weight of `weight_norm`.
+
+        It is still written back like state, except where that cannot be done.
+        """
+        if self.source.training is None and not (self.batching and self.batching.factor > 1):
+            return
+        run, every = self.run, slots(self.source.model)
+        temporaries = [name for name in run.overwritten if every[name].holder is vars(every[name].module)]
+        run.written = [name for name in run.written if name not in temporaries]
+        run.reassigned = [name for name in run.reassigned if name not in temporaries]
+        # What a hook sets is for its module's own use.
+        if left := [name for name in temporaries if not vars(every[name].module)[HOOK_TABLES[0]]]:
+            run.warnings.append(left_alone_warning(left))
+
     def _refuse_unfollowable_writes(self) -> None:
         run, batching, training = self.run, self.batching, self.source.training
         if training is not None:
-            buffers = dict(self.source.model.named_buffers(remove_duplicate=False))
             refused = [name for name in run.written if isinstance(training.tensors[name], torch.nn.Parameter)]
-            refused += [name for name in run.reassigned if name in buffers]
+            refused += run.reassigned
             why = "in training, where only buffers may change, and only in place"
         else:
             refused, why = list(run.written) if batching and batching.factor > 1 else [], "when the batch is split"

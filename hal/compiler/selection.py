@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Collection, Sequence
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from hal.compiler.exporting import check_export
 from hal.config.schema import Config, first_of, from_source
-from hal.contract.options import Options, explain
+from hal.contract.options import Options, explain, without_mistakes
 from hal.contract.records import Backend, Device, Finding
 from hal.contract.request import LazyGraph, Request
 from hal.deadline import Deadline
@@ -48,6 +49,11 @@ class Selection:
     preferred_route: str | None = None
     slow_routes: dict[str | None, str] = field(default_factory=dict)
     """Those that have timed out, with the message. They are tried last."""
+    doubted: Collection[str] = ()
+    """The options that `problems` are about. `options` has the others, so that a check can go on."""
+    generates: bool = False
+    lasting: dict[Any, Any] = field(default_factory=dict)
+    """See `Request`."""
 
     def checked(self) -> Selection:
         """Itself; or raise its problems."""
@@ -59,7 +65,12 @@ class Selection:
         """For this call. What the config says of sizes is about forward: an entry always takes any."""
         if call is None or call.spec.entry is None:
             return self
-        return replace(self, config=self.config.model_copy(update={"dynamic": True, "buckets": [], "recompile": True}))
+        return self.for_generation()
+
+    def for_generation(self) -> Selection:
+        """For any call of an entry."""
+        config = self.config.model_copy(update={"dynamic": True, "buckets": [], "recompile": True})
+        return replace(self, config=config, generates=True)
 
     @property
     def precision(self) -> torch.dtype | None:
@@ -120,6 +131,7 @@ class Selection:
         """
         model = source.converted(self.precision)
         request = Request(model, self.config, self.options, self.device, self.timeout, training=source.training)
+        request = replace(request, generates=self.generates, lasting=self.lasting)
         if call is None or results is None:
             return request
         module, names = source.flat(model, call, results, self.precision), call.spec.tensor_names()
@@ -137,6 +149,7 @@ class Selection:
             request,
             inputs=tuple(call.tensors),
             input_names=names,
+            result_dtypes=results.dtypes,
             training=source.training and replace(source.training, loss=results.loss),
             shared=source.shared,
             carried=results.carried,
@@ -193,6 +206,9 @@ def select(config: Config) -> Selection:
             selection.options = backend.options.model_validate(config.options)
         except ValidationError as failure:
             selection.problems += explain(failure, backend.options, f"{backend.name} option")
+            rest, selection.doubted = without_mistakes(config.options, failure, backend.options)
+            with suppress(ValidationError):
+                selection.options = backend.options.model_validate(rest)
     selection.problems += _beyond_abilities(config, backend)
     try:
         if config.target is None:

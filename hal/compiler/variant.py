@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable, NoReturn, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NoReturn, Sequence
 
 from torch import Tensor
 
@@ -195,6 +195,21 @@ class Variant:
         """See `Executable.takes_handles_of`."""
         with self._selection.plugin.translating("run", ExecutionError):
             return self.executable.takes_handles_of(other.executable)
+
+    @property
+    def keeps_training_state(self) -> bool:
+        """Whether its steps leave the weights and the optimizer's state on the device, to be asked for."""
+        return type(self.executable).optimizer_state is not Executable.optimizer_state
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """See `Executable.weights`."""
+        with self._selection.plugin.translating("run", ExecutionError):
+            return self.executable.weights()
+
+    def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
+        """See `Executable.optimizer_state`."""
+        with self._selection.plugin.translating("run", ExecutionError):
+            return self.executable.optimizer_state()
 
     def hold(self) -> object:
         """While the result lives, the executable stays open, so that its handles can be read."""

@@ -16,6 +16,7 @@ from hal.errors import ConfigError, HalError
 ErrorT = TypeVar("ErrorT", bound=HalError)
 
 MAX_THREADS = 256
+MAX_CACHE_LENGTH = 2**20
 
 _PRECISION_ALIASES = {
     "fp32": "float32",
@@ -55,12 +56,20 @@ class Config(Options):
     dynamic: Union[bool, Dict[str, List[int]]] = Field(
         False, description="true to let every size vary, or a table of the dimensions that do, by argument"
     )
+    cache_length: Optional[int] = Field(
+        None,
+        ge=2,
+        le=MAX_CACHE_LENGTH,
+        description=f"tokens that generate() first has room for, 2 to {MAX_CACHE_LENGTH}",
+    )
     cache: bool = Field(True, description="true to keep compiled programs on disk")
     timeout: Optional[float] = Field(None, gt=0, description="seconds for a compilation, above 0")
     debug: bool = Field(False, description="true to look for the operator at fault after a wrong result or a crash")
     gradients: bool = Field(False, description="true to compile a backward too, so that results have gradients")
     training: bool = Field(False, description="true to make each call a training step")
-    optimizer: Any = Field(None, description="a torch optimizer over the model's parameters", repr=False)
+    optimizer: Any = Field(
+        None, description="a torch optimizer; or its name, or a table of its name and settings", repr=False
+    )
     sync_weights: bool = Field(
         True, description="false to leave a step's weights on the device until they are asked for"
     )

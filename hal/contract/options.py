@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import reprlib
 from typing import Any, Iterator, Literal, Mapping, get_args, get_origin
 
@@ -65,3 +66,12 @@ def explain(failure: ValidationError, schema: type[Options], noun: str) -> list[
             error = ConfigError(f"{noun} {key}{given} is invalid: {reason}", code="invalid-value", help=hint)
         errors.setdefault(key, error)
     return list(errors.values())
+
+
+def without_mistakes(
+    values: Mapping[str, Any], failure: ValidationError, schema: type[Options]
+) -> tuple[dict[str, Any], set[str]]:
+    """The values that pydantic did not reject; and the fields that the others are, or may have been meant for."""
+    wrong = {str(detail["loc"][0]).strip().lower() for detail in failure.errors() if detail["loc"]}
+    meant = {name for key in wrong for name in difflib.get_close_matches(key, schema.model_fields, 1)}
+    return {key: value for key, value in values.items() if str(key).strip().lower() not in wrong}, meant

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Callable, Literal, Mapping, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Literal, Mapping, Sequence, Union
 
 from hal.contract.options import Options
 from hal.errors import HalError, HalWarning
@@ -48,6 +50,8 @@ class Backend:
     """Whether one executable can take many sizes. See `Request.symbolic_shapes`."""
     own_threads: bool = False
     """Whether it runs on threads of its own, as many as `Request.threads`. For any other, the core sets PyTorch's."""
+    switches_slowly: bool = False
+    """Whether going from one executable to another takes long. One program then reads a prompt, token by token."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,10 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Table:
-    """Facts for `hal check` to show. A float cell is a share of 1, drawn as a bar."""
+    """Facts for `hal check` to show. A float cell is a share of 1, drawn as a bar.
+
+    The numbers in a column named "bytes" are shown in MiB.
+    """
 
     title: str
     columns: Sequence[str]
@@ -114,11 +121,18 @@ class Batching:
     """Where the factor comes from, for the error about a batch that it does not divide."""
     updates: int = 1
     """In training, the weight updates in one call. Each takes the mean gradient of its share of the micro-batches."""
+    update: Callable[[Training], object] | None = None
+    """Takes one of those in PyTorch, if the device does more than `optimizer.step()`, such as clipping gradients."""
+    processes: int = 1
+    """How many processes share in that mean. With several, no step can be verified."""
 
 
 @dataclass(frozen=True)
 class Training:
-    """What a training step works on. `Executable.run` takes the step, and writes the new values into `tensors`."""
+    """What a training step works on.
+
+    `Executable.run` takes the step, and writes the new values into `tensors`; or keeps them for `Executable.weights`.
+    """
 
     optimizer: Optimizer
     """Its settings may change between calls."""
@@ -126,6 +140,17 @@ class Training:
     """By their names in `request.model`: the parameters that the optimizer holds, and the buffers."""
     loss: int = 0
     """The position of the loss among the flat results, once the inputs are known."""
+
+    def over(self, tensors: Mapping[str, Tensor]) -> Training:
+        """The same for other tensors of these names, with a copy of the optimizer and of its state."""
+        twins, original = {id(self.tensors[name]): tensor for name, tensor in tensors.items()}, self.optimizer
+        state = {twins[id(p)]: copy.deepcopy(own) for p, own in original.state.items() if id(p) in twins}
+        optimizer: Any = object.__new__(type(original))
+        # A scheduler wraps step() on the instance, and that wrapper steps the original.
+        vars(optimizer).update({key: copy.copy(value) for key, value in vars(original).items() if not callable(value)})
+        optimizer.param_groups = [{**g, "params": [twins[id(p)] for p in g["params"]]} for g in original.param_groups]
+        optimizer.state = defaultdict(dict, state)
+        return Training(optimizer, tensors, self.loss)
 
 
 Finding = Union[HalError, HalWarning, Table]

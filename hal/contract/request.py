@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from hal.errors import PluginError
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor, dtype, nn
 
     from hal.config.schema import Config
     from hal.contract.records import Device, Training
@@ -59,6 +59,12 @@ class Request:
     """Whether its calls are few beside those of another program, so that a quick compilation is worth slower code."""
     atomic: bool = False
     """Whether the carried state is to outlive a run that fails. See `Executable.recover`."""
+    generates: bool = False
+    """Whether it is a part of generation. What that carries is a cache, which is seldom read back."""
+    result_dtypes: tuple[dtype, ...] = ()
+    """Those of `module`'s results."""
+    lasting: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """For what all programs of one compiled model share, whatever becomes of its weights, such as a device."""
     _module: nn.Module | None = field(default=None, repr=False)
     _graph: LazyGraph | None = field(default=None, repr=False)
 
@@ -73,7 +79,8 @@ class Request:
     def module(self) -> nn.Module:
         """`model`, as its child "model", behind a forward from flat tensors to a tuple of tensors.
 
-        It has no side effects: whatever the model mutates is an extra input and an extra result.
+        It has no side effects: whatever the model mutates is an extra input and an extra result. Its method
+        `compute(inputs)` is forward without the conversion of the results from the config's precision.
         """
         if self._module is None:
             raise _too_early("module")

@@ -29,6 +29,9 @@ class Planner(NamedTuple):
     token_bytes: int
     """What one token of one row takes in the cache."""
     most_positions: int | None
+    least_capacity: int | None = None
+    has_chunks: bool = True
+    """Whether a prompt has a program of its own."""
 
     @property
     def rows(self) -> int:
@@ -42,7 +45,8 @@ class Planner(NamedTuple):
     def chunk(self, length: int) -> Sizes:
         """For many."""
         capacity = self._capacity(length)
-        return Sizes(self.rows, min(_SYMBOLIC_CHUNK if self.symbolic else _CHUNK, capacity), capacity)
+        tokens = (_SYMBOLIC_CHUNK if self.symbolic else _CHUNK) if self.has_chunks else 1
+        return Sizes(self.rows, min(tokens, capacity), capacity)
 
     def runs(self, length: int, count: int, kept: int) -> Iterator[tuple[Sizes, int]]:
         """To add `count` tokens to `length`: each run's sizes and real tokens. The last `kept` each end a run."""
@@ -60,6 +64,8 @@ class Planner(NamedTuple):
     def _capacity(self, length: int) -> int:
         if self.symbolic:
             capacity = -(-length // _SYMBOLIC_STRIDE) * _SYMBOLIC_STRIDE
+        elif self.least_capacity:
+            capacity = self.least_capacity * _doubled(1, -(-length // self.least_capacity))
         else:
             least = _LEAST_CAPACITY
             while self.rows > 1 and least > _CHUNK and self.rows * least * self.token_bytes > _ROOMY_BYTES:

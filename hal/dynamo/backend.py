@@ -6,13 +6,14 @@ import contextlib
 import functools
 import warnings
 import weakref
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor, fx
 
 from hal.api.auto import AUTO
 from hal.api.compiled import compile
-from hal.api.configuring import resolve_config
+from hal.api.configuring import ConfigLike, resolve_config
 from hal.config.schema import Config
 from hal.errors import BackendNotFoundError, ConfigError, HalError, HalWarning
 from hal.model.isolation import alone
@@ -21,6 +22,7 @@ from hal.partial.runner import Runner, needs_gradients
 from hal.registry.loading import registry
 
 _MANY_SIZES = 4
+_OLDEST_WITH_OPTIONS = "2.1"
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
@@ -28,8 +30,23 @@ def compile_graph(
     graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """The entry point. Errors wait for the call, since Dynamo would wrap them here, or even run eagerly instead."""
+    return _compile_graph(graph, lambda: _config(options or {}, mode))
+
+
+def dynamo_backend(config: ConfigLike = None, **overrides: Any) -> Callable[..., Any]:
+    """A backend for `torch.compile` that brings its config, as torch 2.0 needs. It takes one as `hal.compile` does."""
+    resolved = resolve_config(config, overrides)
+    _refuse_fields(resolved.model_fields_set)
+
+    def hal(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        return _compile_graph(graph, lambda: resolved.model_copy(update={"gradients": False}))
+
+    return hal
+
+
+def _compile_graph(graph: fx.GraphModule, configure: Callable[[], Config]) -> Callable[..., Any]:
     try:
-        config = _config(options or {}, mode)
+        config = configure()
         if needs_gradients(graph):
             config = config.model_copy(update={"gradients": True})
     except HalError as error:
@@ -76,8 +93,10 @@ def _config(options: Mapping[str, Any], mode: str | None) -> Config:
     """`options` holds config fields; the backend's own options may stand among them."""
     if mode not in (None, "default"):
         raise _unsupported(f"there is no mode {mode!r}", "remove mode, and give config fields in options")
-    for name in {"inputs", "buckets", "dynamic", "training", "optimizer"}.intersection(options):
-        raise _unsupported(f"{name} does not apply", "remove it, or use hal.compile")
+    if torch.__version__ < _OLDEST_WITH_OPTIONS:
+        help = "write torch.compile(model, backend=hal.dynamo_backend(backend=...))"
+        raise _unsupported(f"torch {torch.__version__} drops the options, so hal cannot know the backend", help)
+    _refuse_fields(options)
     own: Mapping[str, Any] = {}
     with contextlib.suppress(BackendNotFoundError):
         schema = registry().find(Config(backend=options.get("backend", Config().backend)).backend).backend.options
@@ -85,6 +104,11 @@ def _config(options: Mapping[str, Any], mode: str | None) -> Config:
     # Each graph says by itself whether it needs gradients.
     fields = {name: value for name, value in options.items() if name not in own and name != "gradients"}
     return resolve_config(fields, {"options": own} if own else {})
+
+
+def _refuse_fields(names: Iterable[str]) -> None:
+    for name in {"inputs", "buckets", "dynamic", "training", "optimizer"}.intersection(names):
+        raise _unsupported(f"{name} does not apply", "remove it, or use hal.compile")
 
 
 def _unsupported(problem: str, help: str) -> ConfigError:

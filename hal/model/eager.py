@@ -6,7 +6,7 @@ import re
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -47,20 +47,25 @@ class EagerRun:
     """Tensors of the model that forward changed, and that the call does not yet pass as state."""
     reassigned: Sequence[str] = ()
     """Those of them that it replaced, rather than wrote to."""
+    overwritten: Sequence[str] = ()
+    """Those of these whose earlier value it did not use."""
     random: bool = False
     warnings: list[HalWarning] = field(default_factory=list)
 
 
 class Observer(TorchFunctionMode):
-    """Notes the dtypes that are computed in, and any code that addresses a tensor's storage."""
+    """Notes the dtypes that are computed in, any code that addresses a tensor's storage, and which are `unused`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         super().__init__()
+        self.unused = set(map(id, tensors))
         self.dtypes: set[torch.dtype] = set()
         self.reads_storage = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.reads_storage = self.reads_storage or "as_strided" in getattr(function, "__name__", "")
+        for value in (*args, *(kwargs or {}).values()) if self.unused else ():
+            self.unused.difference_update(map(id, value if isinstance(value, (list, tuple)) else [value]))
         result = function(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
             self.dtypes.add(result.dtype)
@@ -99,7 +104,7 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
     tensors = call.spec.with_strides([tensor.clone() for tensor in call.tensors])
     marks = [WriteMarks([tensor]) for tensor in tensors]
     weights = {name: (slot, slot.tensor, WriteMarks([slot.tensor])) for name, slot in slots(scratch).items()}
-    observer, draws = Observer(), host_draws()
+    observer, draws = Observer(scratch.buffers()), host_draws()
     with ExitStack() as stack:
         warnings = _watch_fast_path(scratch, stack)
         generators = stack.enter_context(OwnRandomNumbers())
@@ -120,6 +125,8 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
     run = EagerRun(FlatModule(scratch, call.spec, spec, None), spec, results, dtypes, generators.drew)
     run.drew_on_host, run.reads = host_draws() != draws, Reads(None if read is None else frozenset(read))
     run.written, run.reassigned, run.warnings = written, reassigned, warnings
+    unused = observer.unused - set(map(id, leaves)) if watched else set()
+    run.overwritten = [name for name in reassigned if id(weights[name][1]) in unused]
     return run
 
 

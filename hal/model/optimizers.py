@@ -144,6 +144,14 @@ def rule_of(optimizer: Optimizer, group: Group) -> Rule:
     return Adam(maximizes, decays and not is_decoupled, bool(group["amsgrad"]))
 
 
+def structure_of(optimizer: Optimizer) -> tuple[Any, ...]:
+    """What no program can take as an argument: each group's parameters, its switches, and whether it has momentum."""
+    return tuple(
+        (*map(id, group["params"]), bool(group.get("momentum")), *sorted(key for key in group if group[key] is True))
+        for group in optimizer.param_groups
+    )
+
+
 def groups_of(optimizer: Optimizer) -> dict[int, Group]:
     """By a parameter's identity. Loading a state dict replaces them."""
     return {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}

@@ -60,8 +60,13 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, 
     restless |= {path for path, value in values.items() if len(path) == 1 and isinstance(value, Tensor)}
     own = {path for path in restless if not any(isinstance(key, tuple) for key in path[1:])}  # Not a function's.
     if own:
-        message = f"forward sets attributes that the compiled model leaves alone: {', '.join(_names(own)):.300}"
-        run.warnings.append(HalWarning(message, code="python-state", help="return what you need to see"))
+        run.warnings.append(left_alone_warning(_names(own)))
+
+
+def left_alone_warning(names: Sequence[str]) -> HalWarning:
+    """For attributes that eager would set in each call."""
+    message = f"forward sets attributes that the compiled model leaves alone: {', '.join(names):.300}"
+    return HalWarning(message, code="python-state", help="return what you need to see")
 
 
 def _refuse_escapes(values: Mapping[Path, Any], before: Survey) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hal.contract.records import Training
-from hal.errors import ConfigError, IncompatibleConfigError
+from hal.errors import ConfigError, IncompatibleConfigError, suggest, summarize
 from hal.model.shadow import slots
 from hal.torch_internals import has_gradient_hooks, step_hooks
 
@@ -28,12 +28,12 @@ def training_of(model: nn.Module, optimizer: Any) -> Training:
 
 
 def optimizer_for(model: nn.Module, optimizer: Any) -> torch.optim.Optimizer:
-    """The config's, if it fits the model; or plain SGD if there is none."""
+    """The config's, if it fits the model; or the one that it names; or else plain SGD."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise IncompatibleConfigError("the model has no parameter to train", help="unfreeze some, or remove training")
-    if optimizer is None:
-        optimizer = torch.optim.SGD(parameters, lr=DEFAULT_LEARNING_RATE)
+    if optimizer is None or isinstance(optimizer, (str, Mapping)):
+        optimizer = _named_optimizer("sgd" if optimizer is None else optimizer, parameters)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(
             f"optimizer is a {type(optimizer).__name__}, not an instance of a torch optimizer",
@@ -46,6 +46,22 @@ def optimizer_for(model: nn.Module, optimizer: Any) -> torch.optim.Optimizer:
             "the optimizer holds parameters that are not this model's", help="build it from model.parameters()"
         )
     return optimizer
+
+
+def _named_optimizer(described: str | Mapping[str, Any], parameters: list[nn.Parameter]) -> Any:
+    settings = {"name": described} if isinstance(described, str) else {str(k).lower(): v for k, v in described.items()}
+    classes = (each for each in vars(torch.optim).values() if isinstance(each, type))
+    kinds = {kind.__name__.lower(): kind for kind in classes if torch.optim.Optimizer in kind.__mro__[1:]}
+    name = str(settings.pop("name", "sgd")).strip().lower()
+    if name not in kinds:
+        raise ConfigError(
+            f"torch.optim has no optimizer {name!r:.100}", code="invalid-value", help=suggest(name, kinds)
+        )
+    try:
+        return kinds[name](parameters, **{**({"lr": DEFAULT_LEARNING_RATE} if name == "sgd" else {}), **settings})
+    except (TypeError, ValueError) as error:
+        message = f"{kinds[name].__name__} refuses its settings: {summarize(error)}"
+        raise ConfigError(message, code="invalid-value", help="give those that it has in torch.optim") from error
 
 
 def find_loss(names: Sequence[str], results: Sequence[Tensor]) -> int:

@@ -66,7 +66,7 @@ class Decoder:
         cache, count, planner = self._cache, next(iter(tokens.values())).shape[1], self._planner()
         if cache.step is None and not self._memory_length:  # Both now, so that no later prompt waits for either.
             step, chunk = planner.step(cache.length + count), planner.chunk(cache.length + count)
-            self._variant(step, tokens, outputs, upcoming=chunk)
+            self._variant(step, tokens, outputs, upcoming=chunk if planner.has_chunks else None)
             self._variant(chunk, tokens, outputs)
             planner = self._planner()
         first, parts = cache.length, []
@@ -113,7 +113,9 @@ class Decoder:
         return self._variants[key]
 
     def _planner(self) -> Planner:
-        return Planner(self._rows, self._is_symbolic(), self._cache.token_bytes, self._most_positions)
+        selection = self._program.selection
+        wishes = selection.config.cache_length, not selection.plugin.backend.switches_slowly
+        return Planner(self._rows, self._is_symbolic(), self._cache.token_bytes, self._most_positions, *wishes)
 
     def _is_symbolic(self) -> bool:
         modes = [ladder.mode for ladder in self._program.variants.table.ladders if ladder.example.spec.entry == DECODE]
@@ -131,7 +133,7 @@ class Decoder:
 
 def _refuse_unsuited(program: Program) -> None:
     """Raise for a config that cannot generate."""
-    selection, source = program.selection, program.variants.table.source
+    selection, source = program.selection.for_generation(), program.variants.table.source
     batching = selection.plugin.implements("hal_batching") and selection.plugin.batching(selection.request(source))
     if selection.config.training or (batching and batching.factor > 1):
         purpose = "training" if selection.config.training else "a device that splits each batch"

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Callable, Hashable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
+from torch import Tensor
 
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Retired, Variant
@@ -184,19 +185,19 @@ class Program:
         source, given = table.source, self._bind(table, args, kwargs)
         call, variant = self._find(table, given)
         spec = variant.results
-        if source.training is None:
-            self._warn_of_lost_gradients(table, call)
+        self._warn_of_lost_gradients(table, call)
         inputs = list(map(plain, call.tensors))
         devices = spec.devices if source.live else call.result_devices(spec.devices)
         is_moved = devices is not spec.devices and variant.report.device == "cpu"
         inputs = [tensor.cpu() for tensor in inputs] if is_moved else inputs
         with without_autocast() if any_autocast() else nullcontext():
-            results = self._state.run(variant, inputs) if spec.carried else variant.run(inputs)
-        if source.training is not None:
-            source.survey.weights.marks = source.survey.weights.read()  # The step's own writes are no news.
+            results = self._execute(source, variant, inputs)
         if key and call is given and _is_direct(source, variant, call) and tuple(r.device for r in results) == devices:
             _remember(table, key, _direct(variant, source.binder.binding(args, kwargs).order))
         return spec.unflatten(call, [result.to(device) for result, device in zip(results, devices)], source.state)
+
+    def _execute(self, source: Source, variant: Variant, inputs: list[Tensor]) -> list[Tensor]:
+        return self._state.run(variant, inputs) if variant.results.carried else variant.run(inputs)
 
 
 def _remember(table: Table, key: Hashable, value: Any) -> None:

@@ -67,13 +67,15 @@ class Variants:
 
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
         """Read the model again. Variants keep their code if only the weights' values have changed."""
-        old, training = self.table, self.table.source.training
+        old = self.table
+        holds_state = old.source.training and not all(each.keeps_training_state for each in old.variants.values())
         source = self.selection.read(old.source.model, old.source.state, old.source.mutating, old.source.optimizer)
         new = old.on(source)
-        if recapture and training:
+        if recapture and holds_state:
             message = "a training step keeps its program at refresh(), since the optimizer's state may lie in it"
             self.notify([HalWarning(message, code="fixed-mode", help="it has the new weights; compile again for more")])
-        if new.guards.facts != old.guards.facts or (recapture and not training and not isinstance(source, SavedSource)):
+        may_recapture = recapture and not holds_state and not isinstance(source, SavedSource)
+        if new.guards.facts != old.guards.facts or may_recapture:
             self.native = None
             self._drop(new)
             if old.variants and not recapture:

@@ -53,7 +53,7 @@ def test_sdk_that_does_not_import(double_on_path, install, source, code, remedy)
     assert (error.code, remedy in error.help) == (code, True)
 
 
-def test_no_ipu_and_too_few(double, monkeypatch):
+def test_no_ipu_and_too_few(machine, monkeypatch):
     error = unavailable(layers_per_ipu=[2, 2], replication_factor=8)
     assert (error.code, error.message) == ("too-few-devices", "the config needs 16 IPUs, but this machine has 8")
     monkeypatch.setenv("FAKE_IPUS", "0")
@@ -66,7 +66,7 @@ def test_no_ipu_and_too_few(double, monkeypatch):
     }
 
 
-def test_all_busy(double, install):
+def test_all_busy(machine, install):
     install("gcipuinfo", "class gcipuinfo:\n    def getDevices(self): return [{'user process id': '1'}] * 8")
     error = unavailable()
     assert (error.code, error.message, statuses()["ipu"]) == ("device-busy", "all 8 IPUs are busy", "busy")

@@ -7,7 +7,7 @@ from torch import nn
 
 import hal
 from hal.conformance.case import Function
-from support.ipu import LanguageModel, chain, tokens, train_in_eager
+from support.ipu import LanguageModel, Regressor, chain, tokens, train_in_eager
 
 pytestmark = pytest.mark.filterwarnings("ignore::hal.HalWarning")
 
@@ -101,15 +101,6 @@ def test_training_matches_eager_step_for_step(kind, tied, serialization):
             schedule.step()
 
 
-class Regressor(nn.Module):
-    def __init__(self, middle):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 4, bias=False), middle, nn.Linear(4, 1))
-
-    def forward(self, x):
-        return None, self.net(x).square().mean()
-
-
 def test_training_updates_buffers():
     model, x = Regressor(nn.BatchNorm1d(4)), torch.randn(8, 4)
     eager = copy.deepcopy(model)
@@ -136,10 +127,13 @@ def test_training_with_dropout_is_not_called_verified():
 def test_a_wrong_update_fails_verification(monkeypatch):
     from hal_ipu.running import emulator
 
-    step = emulator._step
-    monkeypatch.setattr(
-        emulator, "_step", lambda training, found: step(training, {k: g * 1.02 for k, g in found.items()})
-    )
+    def too_far(training, limit):
+        for parameter in training.optimizer.param_groups[0]["params"]:
+            parameter.grad *= 1.02
+        update(training, limit)
+
+    update = emulator.update
+    monkeypatch.setattr(emulator, "update", too_far)
     with pytest.raises(hal.VerificationError, match="training step"):
         emulate(Regressor(nn.Tanh()), torch.randn(8, 4), training=True)
 

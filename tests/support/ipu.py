@@ -1,9 +1,12 @@
 """Models and helpers for the ipu backend's tests."""
 
+import copy
+
 import torch
 import transformers
 from torch import nn
 
+import hal
 from hal_ipu import IpuOptions
 from hal_ipu.config.settings import settings_for
 from hal_ipu.planning.plan import make_plan
@@ -41,6 +44,31 @@ class LanguageModel(nn.Module):
         )
 
 
+class Regressor(nn.Module):
+    def __init__(self, middle=None):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 4, bias=False), middle or nn.Tanh(), nn.Linear(4, 1))
+
+    def forward(self, x):
+        return None, (self.net(x) - 1).square().mean()
+
+
+def on_ipu(model, inputs=None, options=None, **config):
+    return hal.compile(model, backend="ipu", inputs=inputs, options=options, **config)
+
+
+def check_for_ipu(model, inputs=None, options=None, device="emulator", **config):
+    return hal.check(model, backend="ipu", device=device, inputs=inputs, options=options, **config)
+
+
+def places(machine):
+    """The IPUs that the weights of each module came to lie on, in the latest program."""
+    found = {}
+    for name, ipu in machine.sessions[-1].graph.places.items():
+        found.setdefault(name.partition("model.")[2].rpartition(".")[0], set()).add(ipu)
+    return {name: ipus.pop() if len(ipus) == 1 else ipus for name, ipus in found.items()}
+
+
 def tokens(batch):
     return torch.randint(12, (batch, 5))
 
@@ -63,7 +91,7 @@ def plan_for(model, **options):
     return make_plan(model, settings_for(IpuOptions(**options), training=False), None, None)
 
 
-def train_in_eager(model, optimizer, inputs, updates, per_update):
+def train_in_eager(model, optimizer, inputs, updates=1, per_update=1, clip=None):
     """Returns each micro-batch's loss."""
     batches, losses = list(zip(*(tensor.chunk(updates * per_update) for tensor in inputs))), []
     for update in range(updates):
@@ -71,5 +99,29 @@ def train_in_eager(model, optimizer, inputs, updates, per_update):
         for batch in batches[update * per_update : (update + 1) * per_update]:
             losses.append(model(*batch)[1])
             (losses[-1] / per_update).backward()
+        if clip is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
     return torch.stack(losses).detach()
+
+
+class Pair:
+    """A step on the ipu backend, beside a copy of its model that trains in eager PyTorch."""
+
+    def __init__(self, model, make_optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1), **config):
+        self.model, self.twin = model, copy.deepcopy(model)
+        self.optimizer, self.twin_optimizer = (make_optimizer([*each.parameters()]) for each in (model, self.twin))
+        self.config = config
+        self.micro_batches = (config.get("options") or {}).get("gradient_accumulation_steps", 1)
+        self.compile()
+
+    def compile(self):
+        self.step = on_ipu(self.model, training=True, optimizer=self.optimizer, **self.config)
+
+    def train(self, steps=1, rows=6, **eager):
+        for x in torch.randn(steps, rows, 4):
+            expected = train_in_eager(self.twin, self.twin_optimizer, [x], 1, self.micro_batches, **eager)[-1]
+            torch.testing.assert_close(self.step(x)[1], expected, rtol=1e-4, atol=1e-5)
+
+    def assert_alike(self):
+        torch.testing.assert_close(self.model.state_dict(), self.twin.state_dict(), rtol=1e-4, atol=1e-5)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-from collections import defaultdict
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +28,8 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
     """Compile a copy, and train it for one call beside eager."""
     if reference.run.random:
         return Verdict(reason="the model is random in training, as with dropout, so steps cannot be compared")
+    if reference.batching and reference.batching.processes > 1:
+        return Verdict(reason="a step takes the gradients of other processes too, so it cannot be compared")
     selection, source, call = reference.selection, reference.source, reference.call
     model, expected = _copied(source.reference, training)
     module = source.flat(model, call, reference.results, None)
@@ -42,6 +42,9 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
     variant.draws = reference.run.drew
     try:
         verdict = verifier.verify_once(variant.run_example)
+        with torch.no_grad():
+            for name, value in variant.weights().items():
+                actual.tensors[name].copy_(value)
     finally:
         variant.retire()
     _verify_update(training, actual, expected, verifier.coarsest)
@@ -51,17 +54,7 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
 def _copied(model: nn.Module, training: Training) -> tuple[nn.Module, Training]:
     """A model and an optimizer that share nothing with the caller's."""
     twin = shadow(model, lambda _, tensor: tensor.clone())
-    tensors = {name: slot.tensor for name, slot in slots(twin).items()}
-    twins = {id(training.tensors[name]): tensor for name, tensor in tensors.items()}
-    original = training.optimizer
-    optimizer: Any = object.__new__(type(original))
-    # A scheduler wraps step() on the instance, and that wrapper steps the original.
-    vars(optimizer).update({key: copy.copy(value) for key, value in vars(original).items() if not callable(value)})
-    optimizer.param_groups = [{**g, "params": [twins[id(p)] for p in g["params"]]} for g in original.param_groups]
-    optimizer.state = defaultdict(
-        dict, {twins[id(p)]: copy.deepcopy(s) for p, s in original.state.items() if id(p) in twins}
-    )
-    return twin, Training(optimizer, tensors, training.loss)
+    return twin, training.over({name: slot.tensor for name, slot in slots(twin).items()})
 
 
 def _eager_steps(
@@ -79,7 +72,10 @@ def _eager_steps(
                     raise detached_loss_error()
                 (outputs[training.loss] / size).backward()
             results.append([output.detach() for output in outputs])
-        training.optimizer.step()
+        if batching and batching.update:
+            batching.update(training)
+        else:
+            training.optimizer.step()
     join: Callable[[Sequence[Tensor]], Tensor] = batching.join if batching else lambda parts: parts[0]
     return [join(parts) for parts in zip(*results)]
 

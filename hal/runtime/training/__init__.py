@@ -1,1 +1,1 @@
-"""The call path of a model whose gradients the core takes, and what its steps keep on the device."""
+"""The call path of a model that trains, and what its steps keep on the device."""

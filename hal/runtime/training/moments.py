@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, MutableMapping
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from hal.errors import ExecutionError
 from hal.model.optimizers import Group, Rule, groups_of
 from hal.model.tensors import blank, plain
 from hal.runtime.training.held import Held
+from hal.runtime.training.stand_in import StandInState
 
 
 @dataclass
@@ -65,8 +66,8 @@ class DeviceMoments:
     def _host_state(self) -> Any:
         optimizer: Any = self._optimizer
         if optimizer.state is not self._stand_in:  # It is new, or `load_state_dict` has replaced it.
-            state = optimizer.state.restored() if isinstance(optimizer.state, _StandIn) else optimizer.state
-            self._stand_in = optimizer.state = _StandIn(state, self._sync)
+            state = optimizer.state.restored() if isinstance(optimizer.state, StandInState) else optimizer.state
+            self._stand_in = optimizer.state = StandInState(state, self._sync)
             self._moments, self._is_lost = {}, False
         if self._is_lost:
             message = "a step failed on the device, and the state of the training was lost with it"
@@ -81,39 +82,3 @@ class DeviceMoments:
             tensors = {name: torch.empty_like(parameter).copy_(held.get()) for name, held in moments.held.items()}
             state[parameter] = {**state.get(parameter, {}), **counter, **tensors}
         del self._moments[id(parameter)]
-
-
-class _StandIn(MutableMapping[Any, Any]):
-    def __init__(self, state: Any, sync: Callable[[], None]) -> None:
-        self.state, self._sync = state, sync
-
-    def restored(self) -> Any:
-        self._sync()
-        return self.state
-
-    def __getitem__(self, parameter: Any) -> Any:
-        return self.restored()[parameter]
-
-    def __setitem__(self, parameter: Any, state: Any) -> None:
-        self.restored()[parameter] = state
-
-    def __delitem__(self, parameter: Any) -> None:
-        del self.restored()[parameter]
-
-    def __contains__(self, parameter: Any) -> bool:
-        return parameter in self.restored()
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.restored()
-
-    def __len__(self) -> int:
-        return len(self.restored())
-
-    def __repr__(self) -> str:
-        return repr(self.restored())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.restored().__reduce_ex__(protocol)
-
-    def get(self, parameter: Any, default: Any = None) -> Any:
-        return self.restored().get(parameter, default)

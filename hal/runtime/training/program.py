@@ -20,14 +20,14 @@ from hal.model.trainable import TrainableSource
 from hal.runtime.program import Program
 from hal.runtime.table import Table
 from hal.runtime.training.autograd import run_with_gradients
-from hal.runtime.training.resident import Resident
+from hal.runtime.training.carried import CarriedResident
 from hal.stages import uninterrupted
 
 
 class TrainingProgram(Program):
     """With a `resident`, each call is a step."""
 
-    def __init__(self, selection: Selection, source: Source, resident: Resident | None) -> None:
+    def __init__(self, selection: Selection, source: Source, resident: CarriedResident | None) -> None:
         super().__init__(selection, source)
         self._resident = resident
 
@@ -43,7 +43,9 @@ class TrainingProgram(Program):
             with without_autocast(), uninterrupted():
                 return self._finish(table, call, variant, self._resident.step(variant, _primals(table, call)))
 
-    def _step_in_pytorch(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], resident: Resident) -> Any:
+    def _step_in_pytorch(
+        self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any], resident: CarriedResident
+    ) -> Any:
         """An optimizer may evaluate the model many times. The caller gets the first result."""
         optimizer, outputs = resident.optimizer, []
         trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
@@ -80,9 +82,10 @@ class TrainingProgram(Program):
                 variant.add_backward(used)
 
         while True:
-            with suppress(KeyError, Retired), self.turn():
-                backward = variant.backwards[used]
-                return backward.gradients(saved, cotangents) if backward else {}
+            with suppress(Retired), self.turn():
+                if used in variant.backwards:
+                    backward = variant.backwards[used]
+                    return backward.gradients(saved, cotangents) if backward else {}
             self.change(add)
 
     def _finish(self, table: Table, call: Call, variant: Variant, results: Sequence[Tensor]) -> Any:

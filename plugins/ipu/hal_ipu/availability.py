@@ -12,6 +12,7 @@ from typing import Any, Callable
 from hal import HalError, UnavailableError
 from hal.plugin import Device, Workspace
 from hal_ipu import probe
+from hal_ipu.sdk.turns import held_ipus
 
 _PROBE_SECONDS = 15
 _REHEARSE = "; to rehearse without it, use the device 'emulator'"
@@ -52,6 +53,12 @@ def assert_available(device: str, needed: Callable[[], int], version: int | None
         raise trouble
 
 
+def usable_ipus() -> int:
+    """How many are free or hal's, as far as the SDK tells."""
+    found = _survey()
+    return int(found["count"] if found["free"] is None else found["free"])
+
+
 def import_poptorch() -> Any:
     """PopTorch, without the exception hook that it installs."""
     hook = sys.excepthook
@@ -65,7 +72,10 @@ def import_poptorch() -> Any:
 
 def _survey() -> dict[str, Any]:
     if sys.modules.get("poptorch") is not None:
-        return probe.survey(os.getpid())
+        found = probe.survey()
+        if found.get("free") is not None:  # hal's programs give way. The process's other ones do not.
+            found["free"] = min(found["free"] + held_ipus(), found["count"])
+        return found
     if "poptorch" in sys.modules or importlib.util.find_spec("poptorch") is None:
         return {"state": "missing"}
     try:
@@ -76,10 +86,7 @@ def _survey() -> dict[str, Any]:
             )
     except HalError as error:
         return {"state": "broken", "detail": error.message}
-    found: dict[str, Any] = json.loads(
-        next(line for line in reversed(printed.splitlines()) if line.startswith('{"state"'))
-    )
-    return found
+    return dict(json.loads(next(line for line in reversed(printed.splitlines()) if line.startswith('{"state"'))))
 
 
 def _sdk_trouble(found: dict[str, Any]) -> UnavailableError:

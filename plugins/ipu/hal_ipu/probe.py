@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from importlib import import_module
 from typing import Any
 
@@ -22,8 +21,8 @@ def import_failure(error: BaseException) -> dict[str, Any]:
     return {"state": state, "detail": " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())[:400]}
 
 
-def survey(own_process: int) -> dict[str, Any]:
-    """The SDK's state; and if it imports, how many IPUs there are, how many are free, and their version."""
+def survey() -> dict[str, Any]:
+    """The SDK's state; and if it imports, how many IPUs there are, how many no process holds, and their version."""
     try:
         poptorch = import_module("poptorch")
         sizes = [size for size in (1, 2, 4, 8, 16, 32, 64) if poptorch.ipuHardwareIsAvailable(size)]
@@ -36,9 +35,9 @@ def survey(own_process: int) -> dict[str, Any]:
         devices = [dict(device) for device in import_module("gcipuinfo").gcipuinfo().getDevices()]
         users = [str(device.get("user process id", "")).strip() for device in devices]
         if count and devices:
-            count, free = len(devices), sum(user in ("", "0", str(own_process)) for user in users)
+            count, free = len(devices), sum(user in ("", "0") for user in users)
     return {"state": "ok", "sdk": str(poptorch.__version__), "count": count, "free": free, "version": version}
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(survey(os.getppid())))
+    print("\n" + json.dumps(survey()))

@@ -22,6 +22,7 @@ _NOT_INHERITED = {
     "serialized_projection_splits_per_ipu": None,
 }
 _KNOWN = (*IpuOptions.model_fields, *UNUSED_KEYS)
+_TELLING = {"layers_per_ipu", "ipus_per_replica", "device_iterations", "replication_factor", "matmul_proportion"}
 
 
 def read_graphcore_config(source: str) -> dict[str, Any] | None:
@@ -31,11 +32,15 @@ def read_graphcore_config(source: str) -> dict[str, Any] | None:
         return None
     content = read_mapping(path)
     keys = {key.strip().lower() for key in content}
-    named_so = os.path.basename(path).lower() == FILE_NAME
-    if keys & {"backend", "options"} or not (named_so or keys & set(_KNOWN) - {"transformers_version"}):
+    fields = {key: value for key, value in content.items() if key.strip().lower() in Config.model_fields}
+    backend = next(
+        (str(value).strip().lower() for key, value in fields.items() if key.strip().lower() == "backend"), "ipu"
+    )
+    # Beside hal's own fields, a key such as "seed" may as well be a mistake.
+    telling = _TELLING if fields else set(_KNOWN) - {"transformers_version"}
+    if "options" in keys or backend != "ipu" or not (os.path.basename(path).lower() == FILE_NAME or keys & telling):
         return None
-    if not named_so and keys & set(Config.model_fields):
-        return None
+    content = {key: value for key, value in content.items() if key not in fields}
     # Saving adds transformers' generic keys. One that is nearly a real key stays, to be refused as a misspelling.
     foreign = [key for key in content if not difflib.get_close_matches(key.strip().lower(), _KNOWN, 1, 0.8)]
     options = {key: value for key, value in content.items() if key not in foreign}
@@ -43,7 +48,8 @@ def read_graphcore_config(source: str) -> dict[str, Any] | None:
         if key in keys and f"inference_{key}" not in keys:
             options[f"inference_{key}"] = default
     origin = source if source.lower().startswith("hf:") else path
-    return {"source": origin, "options": {**options, "unused_keys": foreign}}
+    fields = {key: value for key, value in fields.items() if key.strip().lower() != "backend"}
+    return {**fields, "source": origin, "options": {**options, "unused_keys": foreign}}
 
 
 def _locate(source: str) -> str | None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any, Dict, List, Literal, Mapping, Optional, Union
 
-from pydantic import Field, StrictBool, confloat, conint, conlist, field_validator, model_validator
+from pydantic import Field, StrictBool, confloat, conint, conlist, field_serializer, field_validator, model_validator
 
 from hal.plugin import Options
+from hal_ipu.config import raw
 
 MAX_IPUS = 64
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     Layers = List[int]
     Splits = List[int]
     Share = float
+    Norm = float
 else:
     Count = conint(strict=True, ge=1)
     Index = conint(strict=True, ge=0)
@@ -25,6 +27,7 @@ else:
     Layers = conlist(conint(strict=True, ge=-1), min_length=1, max_length=MAX_IPUS)
     Splits = conlist(Index, min_length=1, max_length=MAX_IPUS)
     Share = confloat(strict=True, ge=0)
+    Norm = confloat(strict=True, gt=0)
 
 _RETIRED = "optimum-graphcore no longer reads it"
 _MODEL_SPECIFIC = "it configures optimum-graphcore's own model classes"
@@ -32,7 +35,7 @@ _MODEL_SPECIFIC = "it configures optimum-graphcore's own model classes"
 UNUSED_KEYS = {
     "enable_half_first_order_momentum": _RETIRED,
     "sharded_execution_for_inference": _RETIRED,
-    "use_popdist": _RETIRED,
+    "use_popdist": "PopDist is used whenever poprun has started the process",
     "decompose_grad_sum": _RETIRED,
     "parallelize_kwargs": _MODEL_SPECIFIC,
     "inference_parallelize_kwargs": _MODEL_SPECIFIC,
@@ -41,6 +44,7 @@ UNUSED_KEYS = {
     "transformers_version": "it only records who wrote the file",
 }
 
+_TABLES = ("placement", "poptorch", "popart")
 _LAYERS = 'layer counts for each IPU, where -1 takes an even share; or "auto"'
 _SHARES = "the share of memory for temporaries, 0 or more: one number, or one for each IPU"
 _FACTOR = "how many parts to compute it in, 1 or more"
@@ -77,6 +81,7 @@ class IpuOptions(Options):
     replicated_tensor_sharding: StrictBool = Field(False, description="true to spread that state over the replicas")
     recompute_checkpoint_every_layer: StrictBool = Field(False, description="true to keep only each layer's output")
     auto_loss_scaling: StrictBool = Field(False, description="true to let PopTorch scale the loss")
+    max_grad_norm: Optional[Norm] = Field(None, description="the norm that gradients are clipped to, above 0")
     enable_half_partials: StrictBool = Field(True, description="true to add up float16 products in float16")
     explicit_ir_inference: StrictBool = Field(False, description="true to use PopART's explicit IR for inference")
     seed: Optional[Index] = Field(None, description="the device's random seed")
@@ -90,6 +95,8 @@ class IpuOptions(Options):
     pod_type: Optional[str] = Field(None, description='the entry to take from pod dictionaries, such as "pod16"')
     part: Optional[Literal["encoder", "decoder"]] = Field(None, description="which half of an encoder-decoder this is")
     other_part_layers: Optional[Count] = Field(None, description="how many layers the other half has")
+    poptorch: Dict[str, Any] = Field(default_factory=dict, description="methods of poptorch.Options, with arguments")
+    popart: Dict[str, Any] = Field(default_factory=dict, description="PopART's session options, with values")
     unused_keys: List[str] = Field(default_factory=list, description="keys to report as having no effect")
 
     @model_validator(mode="before")
@@ -100,12 +107,31 @@ class IpuOptions(Options):
         names = {key: str(key).strip().lower() for key in values}
         pod = next((str(values[key] or "default").lower() for key in values if names[key] == "pod_type"), "default")
         current = {
-            key: _whole(_for_pod(key, value, pod)) for key, value in values.items() if names[key] not in UNUSED_KEYS
+            key: value if names[key] in _TABLES else _whole(_for_pod(value, pod))
+            for key, value in values.items()
+            if names[key] not in UNUSED_KEYS
         }
         unused = [name for name in names.values() if name in UNUSED_KEYS]
         if unused and isinstance(current.get("unused_keys", []), list):
             current["unused_keys"] = [*current.get("unused_keys", []), *unused]
         return current
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _has_pod(cls, value: Any) -> Any:
+        if isinstance(value, _LacksPod):
+            raise ValueError(f"it has no entry for {value.pod!r}; set pod_type to one of: {', '.join(value)}")
+        return value
+
+    @field_validator("poptorch", "popart")
+    @classmethod
+    def _raw_names(cls, value: dict[str, Any], info: Any) -> Any:
+        raw.check_names(value, are_methods=info.field_name == "poptorch")
+        return value
+
+    @field_serializer("poptorch", "popart", when_used="json")
+    def _raw_values(self, value: dict[str, Any]) -> Any:
+        return {name: raw.as_json(name, setting) for name, setting in value.items()}
 
     @field_validator("layers", mode="before")
     @classmethod
@@ -122,16 +148,21 @@ class IpuOptions(Options):
         return value
 
 
-def _for_pod(key: Any, value: Any, pod: str) -> Any:
+class _LacksPod(Dict[str, Any]):
+    """A pod dictionary without the entry. Its own field refuses it, so that mistakes in the others show too."""
+
+    pod = ""
+
+
+def _for_pod(value: Any, pod: str) -> Any:
     """Older configs give a value for each size of machine."""
-    if not isinstance(value, Mapping) or str(key).lower() == "placement":
-        return value
-    entries = {str(name).lower(): entry for name, entry in value.items()}
+    entries = _LacksPod(
+        {str(name).lower(): entry for name, entry in value.items()} if isinstance(value, Mapping) else {}
+    )
     if not entries or not all(re.fullmatch(r"pod\d+|default", name) for name in entries):
         return value
-    if pod not in entries:
-        raise ValueError(f"{key} has no entry for {pod!r}; set pod_type to one of: {', '.join(entries)}")
-    return entries[pod]
+    entries.pod = pod
+    return entries.get(pod, entries)
 
 
 def _whole(value: Any) -> Any:

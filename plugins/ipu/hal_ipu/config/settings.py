@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Iterator, NamedTuple
 
 from hal import ConfigError, HalError
+from hal.plugin import Request
 from hal_ipu.config.options import IpuOptions
+from hal_ipu.config.poprun import Launch, launch
 from hal_ipu.errors import IncompatibleIPUConfigError
 
 
@@ -37,11 +39,38 @@ class Settings:
     output_mode: str
     pipelined: bool
     keys: dict[str, str]
+    generates: bool = False
+    launch: Launch | None = None
+    """If poprun has started the process."""
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether there are several replicas, in this process or among all."""
+        return self.replicas * (self.launch.processes if self.launch else 1) > 1
 
     @property
     def batch_factor(self) -> int:
         """Micro-batches in one call."""
         return self.iterations * self.accumulation * self.replicas
+
+
+def device_of(request: Request) -> str:
+    """Its name."""
+    return request.device.name if request.device else "ipu"
+
+
+def settings_of(request: Request) -> Settings:
+    """Those for the request's job."""
+    settings = settings_for(request.options, request.config.training)
+    if request.generates:  # Each token waits for the one before, so there is nothing to overlap or to share out.
+        return replace(settings, generates=True, replicas=1, iterations=1, pipelined=False, output_mode="all")
+    return under_poprun(settings) if device_of(request) == "ipu" else settings
+
+
+def under_poprun(settings: Settings) -> Settings:
+    """With the replicas that it gives this process, if it has started it."""
+    launched = launch()
+    return settings if launched is None else replace(settings, replicas=launched.replicas, launch=launched)
 
 
 def settings_for(options: IpuOptions, training: bool) -> Settings:
@@ -104,6 +133,7 @@ def inconsistencies(settings: Settings) -> Iterator[HalError]:
     for key, values in lists.items():
         if isinstance(values, list) and len(values) != settings.ipus:
             count = f"a replica has {settings.ipus} IPUs" if settings.ipus else "the number of IPUs is left open"
+            count += f", by {keys['ipus_per_replica' if options.ipus_per_replica else 'layers_per_ipu']}"
             yield IncompatibleIPUConfigError(
                 f"{key}={values} has {len(values)} entries, but {count}",
                 code="list-length",

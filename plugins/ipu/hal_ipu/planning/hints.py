@@ -9,12 +9,14 @@ from torch import nn
 
 
 class Hint(NamedTuple):
-    """Patterns match the end of a module's name."""
+    """Patterns match the end of a module's name, and a * stands for any one part of it."""
 
     layers: tuple[str, ...] = ()
     """What counts as layers, in order. A list of modules stands for its members."""
     places: Mapping[str, str] = {}
     """For other modules: "first" or "last" IPU, with the "previous" layer, or with the "next"."""
+    apart: tuple[str, ...] = ()
+    """Modules that are placed by themselves, and not with the one around them."""
     any_factor: bool = False
     """Whether embedding_serialization_factor need not divide the vocabulary, which upstream pads."""
 
@@ -28,7 +30,12 @@ _HINTS = {
     "(Wav2Vec2|Hubert)(Model|For.*)": Hint(("encoder.layers",)),
     "Whisper(Model|For.*)": Hint(places={"decoder.embed_tokens": "next", "decoder.embed_positions": "next"}),
     "Bert(Model|ForPreTraining)": Hint(places={"pooler": "first"}),
-    "BertFor.*": Hint(places={"pooler": "previous"}),
+    "(Bert|Roberta)For.*": Hint(places={"pooler": "previous"}),
+    "MPNetModel": Hint(places={"pooler": "first"}),
+    "DebertaForMaskedLM": Hint(places={"predictions.transform": "previous"}, apart=("predictions.transform",)),
+    "DebertaFor.*": Hint(places={"pooler": "previous"}),
+    "ConvNext(V2)?(Model|For.*)": Hint(("stages.*.layers",), {"layernorm": "last"}),
+    "Lxmert(Model|For.*)": Hint(("encoder.layer", "encoder.r_layers", "encoder.x_layers")),
     "BartFor.*": Hint(places={"classification_head": "previous"}),
     "ViT(Model|For.*)": Hint(places={"layernorm": "last"}),
     "GPT2.*": Hint(any_factor=True),
@@ -36,11 +43,18 @@ _HINTS = {
 
 
 def hint_for(model: nn.Module) -> Hint:
-    """The hint for this architecture; an empty one for most."""
-    classes = [cls.__name__ for cls in type(model).__mro__]
-    return next((hint for key, hint in _HINTS.items() if any(re.fullmatch(key, name) for name in classes)), Hint())
+    """The hint for this architecture, or for one that the model wraps; an empty one for most."""
+    for module in (model, *model.children()):
+        classes = [cls.__name__ for cls in type(module).__mro__]
+        for key, hint in _HINTS.items():
+            if any(re.fullmatch(key, name) for name in classes):
+                return hint
+        if "PreTrainedModel" in classes:  # The hint for its base model is not for its head.
+            break
+    return Hint()
 
 
 def ends_with(name: str, pattern: str) -> bool:
     """Whether a dotted name ends with these parts."""
-    return f".{name}".endswith(f".{pattern}")
+    parts, wanted = name.split("."), pattern.split(".")
+    return len(parts) >= len(wanted) and all(want in ("*", part) for part, want in zip(parts[-len(wanted) :], wanted))

@@ -7,22 +7,13 @@ from typing import Iterator, Mapping, Sequence
 from hal import HalError
 from hal_ipu.errors import IncompatibleIPUConfigError
 from hal_ipu.planning.hints import Hint, ends_with
+from hal_ipu.planning.structure import first_calls
 from hal_ipu.planning.units import Unit
 
 
 def in_order(units: list[Unit], calls: Sequence[str] | None) -> list[Unit]:
     """Units by their first call. One that is never called stays behind the unit that it is listed after."""
-    if calls is None:
-        return units
-    first_call: dict[str, int] = {}
-    for moment, name in enumerate(calls):
-        parts = name.split(".")
-        for depth in range(1, len(parts) + 1):
-            first_call.setdefault(".".join(parts[:depth]), moment)
-    moments, moment = [], -1
-    for unit in units:
-        moment = first_call.get(unit.name, moment)
-        moments.append(moment)
+    moments = first_calls([unit.name for unit in units], calls or ())
     return [units[index] for index in sorted(range(len(units)), key=moments.__getitem__)]
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
-from typing import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Mapping, NamedTuple, Sequence
 
 from torch import nn
 
@@ -14,14 +14,25 @@ from hal_ipu.config.options import MAX_IPUS
 from hal_ipu.config.settings import Settings, for_part
 from hal_ipu.errors import IncompatibleIPUConfigError
 from hal_ipu.planning import counts, memory
-from hal_ipu.planning.hints import hint_for
+from hal_ipu.planning.hints import ends_with, hint_for
 from hal_ipu.planning.placement import in_order, place
 from hal_ipu.planning.serialization import Cut, find_cuts
 from hal_ipu.planning.structure import Stack, existing, find_stacks, modules_of
 from hal_ipu.planning.units import Unit, find_units
+from hal_ipu.rehearsing.annotations import Block, blocks_of_modules
+from hal_ipu.rehearsing.rehearsal import Moment, Rehearsal
 
 # "auto" adds IPUs until weights take at most this share of each, leaving the rest for code and activations.
 _COMFORTABLE = 0.6
+
+
+class Visit(NamedTuple):
+    """The run enters a unit, by calling this module, which is the unit's own or lies in it."""
+
+    moment: int
+    """How many modules were called before."""
+    unit: Unit
+    module: str
 
 
 @dataclass
@@ -32,8 +43,9 @@ class Plan:
     stacks: list[Stack]
     units: list[Unit]
     costs: dict[int, int]
-    calls: list[str] | None
-    """The name of each module as it is called, if the model has been run."""
+    rehearsal: Rehearsal | None
+    own_blocks: list[Block] = field(default_factory=list)
+    """Those that the model is annotated with, in their order. hal then places nothing."""
     counts: list[int] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
     findings: list[HalError | HalWarning] = field(default_factory=list)
@@ -41,7 +53,13 @@ class Plan:
     @property
     def used_ipus(self) -> int:
         """IPUs of one replica, up to the last that holds something."""
-        return 1 + max((ipu for unit in self.units for ipu in self.ipus_of(unit)), default=0)
+        ipus = [ipu for unit in self.units for ipu in self.ipus_of(unit)]
+        return 1 + max([*ipus, *(block.ipu for block in self.own_blocks)], default=0)
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether PopTorch computes activations again in the backward, which is what checkpoints are for."""
+        return self.settings.training and self.settings.pipelined and self.used_ipus > 1
 
     @property
     def reserved_ipus(self) -> int:
@@ -53,11 +71,25 @@ class Plan:
         spread = [cut.ipus for cut in self.cuts if cut.name == unit.name and cut.ipus]
         return spread[0] if spread else [unit.ipu]
 
-    def runs(self, unit: Unit) -> bool:
-        """Whether the unit, or something in it, is called; assumed so before any input is known."""
-        return not unit.loose and (
-            self.calls is None or any(f"{name}.".startswith(f"{unit.name}.") for name in self.calls)
-        )
+    def visits(self) -> list[Visit]:
+        """Each time that the rehearsal went from one unit to another."""
+        entries = {
+            name: unit
+            for unit in self.units
+            if not unit.loose
+            for name, module in unit.module.named_modules(prefix=unit.name)
+            if name == unit.name or (unit.tensors and any(True for _ in (*module.parameters(), *module.buffers())))
+        }
+        calls = enumerate(self.rehearsal.calls if self.rehearsal else ())
+        inside = (Visit(moment, entries[name], name) for moment, name in calls if name in entries)
+        return [next(run) for _, run in itertools.groupby(inside, lambda visit: visit.unit)]
+
+    def ipu_at(self, moment: Moment) -> int:
+        """The IPU that is at work at a point in the rehearsal."""
+        if self.own_blocks:
+            return self.own_blocks[moment.blocks - 1].ipu if moment.blocks else 0
+        earlier = [visit.unit for visit in self.visits() if visit.moment < moment.calls]
+        return self.ipus_of(earlier[-1])[-1] if earlier else 0
 
     def loads(self) -> list[int]:
         """Bytes on each IPU. A tied tensor counts once."""
@@ -72,37 +104,73 @@ class Plan:
 
     def stages(self) -> list[int]:
         """The IPUs that one micro-batch passes through."""
-        if self.calls is None:
+        if self.own_blocks:
+            ipus = [block.ipu for block in self.own_blocks]
+        elif self.rehearsal is not None:
+            ipus = [ipu for visit in self.visits() for ipu in self.ipus_of(visit.unit)]
+        else:  # Until the order is known, count the fewest stages that there can be.
             first = next((index for index, unit in enumerate(self.units) if unit.is_layer), 0)
-            # Until the order is known, count the fewest stages that there can be.
-            visited = [
+            sure = (
                 u for i, u in enumerate(self.units) if not u.loose and (i < first or u.is_layer or not u.is_embedding)
-            ]
-        else:
-            by_name = {unit.name: unit for unit in self.units if not unit.loose}
-            inside = {
-                name: next((by_name[p] for p in _lineage(name) if p in by_name), None) for name in set(self.calls)
-            }
-            visited = [unit for unit, _ in itertools.groupby(map(inside.__getitem__, self.calls)) if unit is not None]
-        return [ipu for ipu, _ in itertools.groupby([0, *(ipu for unit in visited for ipu in self.ipus_of(unit))])]
+            )
+            ipus = [ipu for unit in sure for ipu in self.ipus_of(unit)]
+        return [ipu for ipu, _ in itertools.groupby([0, *ipus])]
 
 
-def make_plan(model: nn.Module, settings: Settings, training: Training | None, calls: list[str] | None) -> Plan:
+def make_plan(model: nn.Module, settings: Settings, training: Training | None, rehearsal: Rehearsal | None) -> Plan:
     """Plan a model. Raises if names in the config do not exist; other problems go in the plan's `findings`."""
-    options = settings.options
-    stacks = find_stacks(model, options.layers)
+    options, calls = settings.options, rehearsal and rehearsal.calls
+    stacks = find_stacks(model, options.layers, calls)
     layers = [layer for stack in stacks for layer in stack.layers]
-    modules = modules_of(model)
+    modules, annotated = modules_of(model), blocks_of_modules(model)
     placed = {existing(name, modules, "placement"): ipu for name, ipu in options.placement.items()}
-    units = in_order(find_units(model, layers, placed), calls)
-    plan = Plan(settings, stacks, units, memory.tensor_costs(model, settings, training), calls)
+    apart = [name for name in modules for pattern in hint_for(model).apart if ends_with(name, pattern)]
+    units = in_order(find_units(model, layers, [*placed, *apart, *filter(None, annotated)]), calls)
+    own_blocks = rehearsal.blocks if rehearsal else [*annotated.values()]
+    plan = Plan(settings, stacks, units, memory.tensor_costs(model, settings, training), rehearsal, own_blocks)
+    if own_blocks:
+        _follow_annotations(plan, model, annotated)
+        return plan
     if "layers_per_ipu" not in options.model_fields_set and settings.ipus == 1 and options.ipus_per_replica is None:
         ipus = min(1 + max(placed.values(), default=0), MAX_IPUS)  # Placing by name alone is enough.
         chosen = [len(layers)] + [0] * (ipus - 1)
     else:
         chosen = _automatic(plan, model, layers) if settings.layers_per_ipu is None else _from_list(plan, len(layers))
     _assign(plan, model, layers, chosen)
+    _follow_uncalled(plan)
     return plan
+
+
+def _follow_annotations(plan: Plan, model: nn.Module, annotated: Mapping[str, Block]) -> None:
+    """Each unit lies where its weights are first used; or, before a run, in the last block that is listed before it."""
+    ipu = 0
+    for unit in plan.units:
+        moment = _first_use(plan, unit)
+        unit.ipu = ipu = plan.ipu_at(moment) if moment else annotated[unit.name].ipu if unit.name in annotated else ipu
+    plan.counts = [sum(unit.is_layer and unit.ipu == ipu for unit in plan.units) for ipu in range(plan.used_ipus)]
+    whole = {name: getattr(plan.settings, name)._replace(splits=None) for name in ("embedding", "projection")}
+    cuts, problems = find_cuts(plan.units, replace(plan.settings, **whole), hint_for(model))
+    plan.cuts, plan.findings = cuts, [*problems]
+
+
+def _follow_uncalled(plan: Plan) -> None:
+    """No block can begin at a unit whose weights are only used from outside it."""
+    visited = {visit.unit for visit in plan.visits()}
+    for unit in (unit for unit in plan.units if unit not in visited):
+        moment = _first_use(plan, unit)
+        ipu, planned = plan.ipu_at(moment) if moment else unit.ipu, unit.ipu
+        unit.ipu = ipu
+        if ipu != planned and unit.pinned and not unit.loose:
+            message = f"{unit.name} is never called, so its weights lie where they are used"
+            help = "have forward call it, or a module inside it"
+            plan.findings.append(
+                HalWarning(f"{message}, on IPU {ipu} and not on IPU {planned}", code="placement", help=help)
+            )
+
+
+def _first_use(plan: Plan, unit: Unit) -> Moment | None:
+    uses = plan.rehearsal.first_uses if plan.rehearsal else {}
+    return min((uses[id(tensor)] for tensor in unit.tensors if id(tensor) in uses), default=None)
 
 
 def _assign(plan: Plan, model: nn.Module, layers: Sequence[str], chosen: list[int]) -> None:
@@ -167,9 +235,3 @@ def _automatic(plan: Plan, model: nn.Module, layers: Sequence[str]) -> list[int]
             break
     plan.findings.clear()
     return chosen
-
-
-def _lineage(name: str) -> list[str]:
-    """A name, then those of the modules around it."""
-    parts = name.split(".")
-    return [".".join(parts[:depth]) for depth in range(len(parts), 0, -1)]

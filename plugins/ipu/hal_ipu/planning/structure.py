@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from typing import Iterator, NamedTuple, Sequence
 
@@ -32,8 +33,8 @@ def children(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(f"{name}.{key}" if name else key, child) for key, child in module._modules.items() if child is not None]
 
 
-def find_stacks(model: nn.Module, named: Sequence[str] | None) -> list[Stack]:
-    """The stacks that the user names; or a hint's; or else those that the structure shows."""
+def find_stacks(model: nn.Module, named: Sequence[str] | None, calls: Sequence[str] | None) -> list[Stack]:
+    """The stacks that the user names; or a hint's; or else those that the structure shows, in the order of `calls`."""
     modules = modules_of(model)
     if named is not None:
         stacks = [_named_stack(existing(name, modules, "layers"), modules) for name in named]
@@ -52,8 +53,23 @@ def find_stacks(model: nn.Module, named: Sequence[str] | None) -> list[Stack]:
     candidates = [list(_stacks("", model, blocks)) for blocks in (True, False)]
     sizes = [sum(_size(modules[layer]) for stack in stacks for layer in stack.layers) for stacks in candidates]
     if candidates[0] and _size(model) > 0 and sizes[0] >= _outside(candidates[1], candidates[0], modules):
-        return candidates[0]
-    return candidates[1] or _top_level("", model)
+        return _as_they_run(candidates[0], calls)
+    return _as_they_run(candidates[1], calls) or _top_level("", model)
+
+
+def first_calls(names: Sequence[str], calls: Sequence[str]) -> list[int]:
+    """When each of these modules, or one inside it, is first called. One that never is follows the one before it."""
+    first_call: dict[str, int] = {}
+    for moment, name in enumerate(calls):
+        parts = name.split(".")
+        for depth in range(1, len(parts) + 1):
+            first_call.setdefault(".".join(parts[:depth]), moment)
+    return list(itertools.accumulate(names, lambda before, name: first_call.get(name, before), initial=-1))[1:]
+
+
+def _as_they_run(stacks: list[Stack], calls: Sequence[str] | None) -> list[Stack]:
+    moments = first_calls([stack.layers[0] for stack in stacks], calls or ())
+    return [stacks[index] for index in sorted(range(len(stacks)), key=moments.__getitem__)]
 
 
 def existing(name: str, modules: dict[str, nn.Module], option: str) -> str:

@@ -8,55 +8,59 @@ from dataclasses import replace
 from typing import Iterator
 
 import torch
-from torch import Tensor
 
 from hal import ConfigError, HalError, HalWarning
 from hal.plugin import Finding, Request, Table, Training
 from hal_ipu.config.options import MAX_IPUS
-from hal_ipu.config.settings import Settings, inconsistencies, settings_for
-from hal_ipu.config.unapplied import unapplied
+from hal_ipu.config.settings import Settings, device_of, inconsistencies, settings_for, settings_of
+from hal_ipu.config.unapplied import Circumstances, unapplied
 from hal_ipu.errors import IncompatibleIPUConfigError
 from hal_ipu.planning.memory import capacity, in_mib
 from hal_ipu.planning.operators import unhandled
 from hal_ipu.planning.plan import Plan, make_plan
-from hal_ipu.running.arithmetic import out_of_range
-from hal_ipu.running.rehearsal import rehearse
+from hal_ipu.planning.tensors import shared_buffers, tensor_problems
+from hal_ipu.rehearsing.rehearsal import is_half, rehearse
+from hal_ipu.rehearsing.rewriting import FINITE_MASK, Rewrites
 
 _ESTIMATE = "A lower bound: code, activations and temporaries come on top, so it can prove a 'no' but never a 'yes'."
 _OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 
 
-def plan_of(request: Request, calls: list[str] | None = None) -> Plan:
-    """The request's plan."""
-    return make_plan(request.model, settings_for(request.options, request.config.training), request.training, calls)
-
-
 def validate(request: Request) -> Iterator[Finding]:
     """Everything that can be known without the SDK."""
-    config = request.config
-    settings = settings_for(request.options, config.training)
-    device = request.device.name if request.device else "ipu"
-    half = any(weight.dtype == torch.float16 for weight in request.model.parameters())
-    yield from unapplied(settings, device, half, config.cache, config.timeout is not None)
+    settings, device = settings_of(request), device_of(request)
     mistakes = list(inconsistencies(settings))
     yield from mistakes
-    others = inconsistencies(settings_for(request.options, not config.training))
+    others = inconsistencies(settings_for(request.options, not settings.training))
     yield from (other for other in others if all(other.message != mistake.message for mistake in mistakes))
-    type_problems = list(_type_problems(request))
-    yield from type_problems
+    refused = list(tensor_problems(request))
+    yield from refused
     if request.training is not None:
-        yield from _optimizer_problems(request.training)
+        yield from _optimizer_problems(request.training, settings)
 
-    rehearsal = rehearse(request, settings) if request.inputs is not None and not type_problems else None
-    plan = make_plan(request.model, _repaired(settings), request.training, rehearsal and rehearsal.calls)
+    rehearsal = rehearse(request, settings) if request.inputs is not None and not refused else None
+    plan = make_plan(request.model, _repaired(settings), request.training, rehearsal)
+    facts = is_half(request.model), bool(plan.own_blocks), plan.recomputes
+    yield from unapplied(settings, Circumstances(request.config, device, *facts))
     yield from plan.findings
     yield from _size_problems(plan, device)
     if not any(finding.code == "layers-per-ipu" and isinstance(finding, HalError) for finding in plan.findings):
         yield from _pipeline_problems(plan)
         yield from _memory_problems(plan)
         yield _table(plan)
+    yield from shared_buffers(request.model, rehearsal)
     if rehearsal is not None:
+        yield from _rewrite_warnings(rehearsal.rewrites)
         yield from unhandled(rehearsal.operators)
+
+
+def _rewrite_warnings(rewrites: Rewrites) -> Iterator[HalWarning]:
+    if rewrites.attention:
+        message = "PopTorch has no handler for fused attention, so hal's own copy of the model takes eager attention"
+        yield HalWarning(message, code="rewritten")
+    if rewrites.masks:
+        message = f"masks can overflow float16, so hal's own copy of the model takes finite ones: {FINITE_MASK:,.0f}"
+        yield HalWarning(message, code="rewritten")
 
 
 def _repaired(settings: Settings) -> Settings:
@@ -70,25 +74,7 @@ def _repaired(settings: Settings) -> Settings:
     return replace(settings, ipus=ipus, embedding=embedding, projection=projection)
 
 
-def _type_problems(request: Request) -> Iterator[HalError]:
-    tensors: dict[str, Tensor] = {**dict(request.model.named_parameters()), **dict(request.model.named_buffers())}
-    inputs = {f"the input {name}": tensor for name, tensor in zip(request.input_names, request.inputs or ())}
-    refused: dict[torch.dtype, str] = {}
-    for name, tensor in {**tensors, **inputs}.items():
-        wrong_float = tensor.dtype in (torch.float64, torch.bfloat16) and request.config.precision is None
-        if wrong_float or tensor.is_complex():
-            refused.setdefault(tensor.dtype, name)
-        elif not tensor.is_meta:
-            yield from out_of_range(name, tensor)
-    for dtype, name in refused.items():
-        yield IncompatibleIPUConfigError(
-            f"{name} is {str(dtype).replace('torch.', '')}, which an IPU does not have",
-            code="ipu-dtype",
-            help="use pairs of real numbers" if dtype.is_complex else 'set precision="float32" (or "float16")',
-        )
-
-
-def _optimizer_problems(training: Training) -> Iterator[HalError]:
+def _optimizer_problems(training: Training, settings: Settings) -> Iterator[HalError]:
     optimizer = training.optimizer
     kind = type(optimizer)
     if kind not in _OPTIMIZERS and not kind.__module__.startswith("poptorch."):
@@ -97,6 +83,9 @@ def _optimizer_problems(training: Training) -> Iterator[HalError]:
             code="not-supported",
             help="use torch.optim's SGD, Adam, AdamW or RMSprop, or a class from poptorch.optim",
         )
+    if settings.options.max_grad_norm and (isinstance(optimizer, torch.optim.RMSprop) or kind.__name__ == "LAMB"):
+        message = f"PopTorch's {kind.__name__} cannot clip gradients"
+        yield ConfigError(message, code="not-supported", help="remove max_grad_norm, or use SGD, Adam or AdamW")
     for setting in ("amsgrad", "maximize"):
         if any(group.get(setting) for group in optimizer.param_groups):
             yield ConfigError(
@@ -106,7 +95,11 @@ def _optimizer_problems(training: Training) -> Iterator[HalError]:
 
 def _size_problems(plan: Plan, device: str) -> Iterator[Finding]:
     replicas, key = plan.settings.replicas, plan.settings.keys["replication_factor"]
-    total = plan.used_ipus * replicas
+    total, launch = plan.used_ipus * replicas, plan.settings.launch
+    if launch is not None and plan.used_ipus > launch.ipus_per_replica:
+        message = f"a replica needs {plan.used_ipus} IPUs, and poprun gives each {launch.ipus_per_replica}"
+        remedy = f"start poprun with --ipus-per-replica {1 << (plan.used_ipus - 1).bit_length()}"
+        yield IncompatibleIPUConfigError(message, code="ipu-count", help=remedy)
     sum_of = f"{plan.used_ipus} IPUs times {key}={replicas} is {total}"
     if total > MAX_IPUS:
         remedy = f"use {key}={MAX_IPUS // plan.used_ipus} or less"

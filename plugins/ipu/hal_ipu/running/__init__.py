@@ -1,1 +1,1 @@
-"""Running a plan: through PopTorch, or on the emulator."""
+"""The model as the plan rebuilds it, and the emulator, which runs that on the CPU."""

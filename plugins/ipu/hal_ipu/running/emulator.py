@@ -4,101 +4,119 @@ from __future__ import annotations
 
 import warnings
 from contextlib import ExitStack
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from hal import HalWarning
 from hal.plugin import Executable, Request, Training, eager_errors
-from hal_ipu.running.arithmetic import IpuArithmetic
-from hal_ipu.running.batches import micro_batches
+from hal_ipu.rehearsing.arithmetic import IpuArithmetic
+from hal_ipu.rehearsing.batches import join, micro_batches
 from hal_ipu.running.prepared import Prepared
+from hal_ipu.running.updates import adopt_checkpoint, update
 
 
 class Emulator(Executable):
     """Runs micro-batch by micro-batch."""
 
     def __init__(self, request: Request) -> None:
-        self._prepared = Prepared(request, _product_in_parts)
-        self._settings = self._prepared.plan.settings
+        self._prepared = prepared = Prepared(request, _product_in_parts)
+        self._settings = prepared.plan.settings
         self._training = request.training
+        self._own: Training | None = None
+        """The device's weights and optimizer, once it has taken them."""
+        variables = {id(piece.tensor) for piece in prepared.pieces}
+        self._constants = [(each, each.clone()) for each in prepared.model.buffers() if id(each) not in variables]
         self._warned = False
         seed = request.options.seed
         self._random_state = None if seed is None else torch.Generator().manual_seed(seed).get_state()
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         prepared, arithmetic = self._prepared, IpuArithmetic()
-        prepared.check(inputs)
-        batches = micro_batches([tensor.cpu() for tensor in inputs], prepared.batching.factor)
+        batches = micro_batches(prepared.sent(inputs), self._settings.batch_factor)
         with ExitStack() as stack:
             if self._random_state is not None:  # With a seed, the device has a generator of its own.
                 stack.enter_context(torch.random.fork_rng(devices=[]))
                 torch.set_rng_state(self._random_state)
                 stack.callback(lambda: setattr(self, "_random_state", torch.get_rng_state()))
             stack.enter_context(eager_errors())
+            stack.enter_context(arithmetic.tracker.following(prepared.model))
             if self._training is None:
-                with torch.no_grad(), arithmetic.watching(prepared.model):
-                    results = [prepared.module.forward(*batch) for batch in batches]
+                with torch.no_grad(), arithmetic:
+                    results: list[Sequence[Tensor]] = [prepared.compute(batch) for batch in batches]
             else:
                 results = self._train(self._training, batches, arithmetic)
         if arithmetic.overflow and not self._warned:
             self._warned = True
             remedy = "rescale the values there, or keep that part of the model in float32"
             warnings.warn(HalWarning(arithmetic.overflow, code="overflow", help=remedy), stacklevel=2)
-        return prepared.widened([prepared.batching.join(parts) for parts in zip(*results)])
+        return prepared.received([join(self._settings, parts) for parts in zip(*results)])
 
     def refresh(self, request: Request) -> bool:
+        if not self._prepared.has_constants_of(request.model):
+            return False
         self._prepared.point_at(request.model)
         self._training = request.training
         return True
 
+    def weights(self) -> Mapping[str, Tensor]:
+        own, callers = self._own.tensors if self._own else {}, self._training.tensors if self._training else {}
+        return {name: tensor.detach() for name, tensor in own.items() if not tensor.equal(callers[name].cpu())}
+
+    def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
+        own, self._own = self._own, None
+        if own is None:
+            return {}
+        return {name: own.optimizer.state[each] for name, each in own.tensors.items() if each in own.optimizer.state}
+
     def _train(
-        self, training: Training, batches: list[list[Tensor]], arithmetic: IpuArithmetic
+        self, callers: Training, batches: list[list[Tensor]], arithmetic: IpuArithmetic
     ) -> list[Sequence[Tensor]]:
         """Each device iteration is one update, by the mean gradient over its micro-batches and replicas."""
-        prepared = self._prepared
+        own, size = self._own or self._take(callers), len(batches) // self._settings.iterations
+        for mine, theirs in zip(own.optimizer.param_groups, callers.optimizer.param_groups):
+            mine.update({key: value for key, value in theirs.items() if key != "params"})
         results: list[Sequence[Tensor]] = []
-        size = len(batches) // self._settings.iterations
-        trained = [piece for piece in prepared.pieces() if piece.tensor.requires_grad]
-        buffers = [piece for piece in prepared.pieces() if not isinstance(piece.tensor, torch.nn.Parameter)]
         for start in range(0, len(batches), size):
-            prepared.copy_from(training.tensors)
-            totals: dict[str, Tensor] = {}
+            self._prepared.copy_from(own.tensors)
+            own.optimizer.zero_grad(set_to_none=True)
             for index, batch in enumerate(batches[start : start + size]):
-                # Each replica has its own buffers, and the host reads back the first's.
-                kept = [p.tensor.data.clone() for p in buffers] if index % self._settings.replicas else []
-                with torch.enable_grad(), arithmetic.watching(prepared.model):
-                    outputs = prepared.module.forward(*batch)
-                    outputs[training.loss].backward()
-                for piece, data in zip(buffers, kept):
-                    piece.tensor.data = data
-                for tensor, name, rows in trained:
-                    gradient, tensor.grad = tensor.grad, None
-                    if gradient is not None:
-                        total = totals.setdefault(name, torch.zeros_like(training.tensors[name]))
-                        total[rows] += gradient.to_dense().to(total) / size
-                results.append([output.detach() for output in outputs])
-            for tensor, name, _ in buffers:
-                if not torch.equal(tensor, training.tensors[name].to(tensor)):
-                    training.tensors[name].data.copy_(tensor)
-            _step(training, totals)
+                results.append(self._differentiate(own, batch, arithmetic, size, index % self._settings.replicas))
+            for name, value in self._prepared.changes_from(own.tensors).items():
+                own.tensors[name].data.copy_(value)
+            update(own, self._settings.options.max_grad_norm)
+        self._own = own
         return results
 
+    def _take(self, callers: Training) -> Training:
+        adopt_checkpoint(callers)
+        held = {id(each) for group in callers.optimizer.param_groups for each in group["params"]}
+        names = {piece.name for piece in self._prepared.pieces}
+        taken = {name: each for name, each in callers.tensors.items() if name in names or id(each) in held}
+        copies = {id(each): each.detach().to("cpu", copy=True) for each in taken.values()}
+        return callers.over({name: copies[id(each)] for name, each in taken.items()})
 
-def _step(training: Training, gradients: dict[str, Tensor]) -> None:
-    """The caller's own optimizer takes the step, so its state and any scheduler stay right."""
-    parameters = {name: tensor for name, tensor in training.tensors.items() if isinstance(tensor, torch.nn.Parameter)}
-    earlier = [(parameter, parameter.grad) for parameter in parameters.values()]
-    try:
-        for parameter, _ in earlier:
-            parameter.grad = None
-        for name, gradient in gradients.items():
-            parameters[name].grad = gradient
-        training.optimizer.step()
-    finally:
-        for parameter, old in earlier:
-            parameter.grad = old
+    def _differentiate(
+        self, own: Training, batch: list[Tensor], arithmetic: IpuArithmetic, count: int, replica: int
+    ) -> list[Tensor]:
+        """Add a micro-batch's share to the gradients."""
+        pieces = self._prepared.pieces
+        # Each replica has its own buffers, and the host sees the first's.
+        kept = [(each, each.clone()) for each, *_ in pieces if replica and not isinstance(each, torch.nn.Parameter)]
+        for buffer, value in self._constants:  # What is compiled in is the same for each micro-batch.
+            buffer.data = value.clone()
+        with torch.enable_grad(), arithmetic:
+            outputs = self._prepared.compute(batch)
+            outputs[own.loss].backward()  # type: ignore[no-untyped-call]
+        for buffer, value in kept:
+            buffer.data = value
+        for tensor, name, rows, _ in pieces:
+            if tensor.grad is not None:
+                whole, gradient, tensor.grad = own.tensors[name], tensor.grad.to_dense(), None
+                whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad
+                whole.grad[rows] += gradient.to(whole) / count
+        return [output.detach() for output in outputs]
 
 
 def _product_in_parts(left: Tensor, right: Tensor, mode: str, factor: int) -> Tensor:

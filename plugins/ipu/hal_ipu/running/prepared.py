@@ -1,149 +1,148 @@
-"""The request's model, rebuilt as the plan says. The emulator and PopTorch both run this."""
+"""The request's model, rebuilt as the plan and the SDK's rules say. The emulator and PopTorch both run this."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from hal.plugin import Request
-from hal_ipu.config.settings import settings_for
-from hal_ipu.planning.serialization import Cut
-from hal_ipu.planning.validation import plan_of
-from hal_ipu.running.arithmetic import out_of_range
-from hal_ipu.running.batches import batching_of
-from hal_ipu.running.rehearsal import rehearse
-
-Product = Callable[[Tensor, Tensor, str, int], Tensor]
-"""A matrix product, given a serialization mode and factor."""
+from hal.plugin import Request, Training
+from hal_ipu.config.settings import settings_of
+from hal_ipu.planning.plan import make_plan
+from hal_ipu.rehearsing.arithmetic import out_of_range
+from hal_ipu.rehearsing.rehearsal import constants_of, on_the_host, rehearse
+from hal_ipu.rehearsing.rewriting import Rewriting
+from hal_ipu.running import integers
+from hal_ipu.running.parts import Product, apply_cuts
 
 
 class Piece(NamedTuple):
-    """A tensor of the rebuilt model: all, or some rows, of the original's tensor `name`."""
+    """A variable on the device: all, or some rows, of the model's tensor `name`; or its integers, as floats."""
 
     tensor: Tensor
     name: str
-    rows: Any
+    rows: Any = ...
+    holds_integers: bool = False
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """Its value, given that of the model's tensor."""
+        return integers.to_floats(whole.data) if self.holds_integers else whole.data[self.rows]
 
 
 class Prepared:
     """Changes the request's own model in place."""
 
     def __init__(self, request: Request, product: Product) -> None:
-        settings = settings_for(request.options, request.config.training)
-        rehearsal = rehearse(request, settings)
-        self.plan = plan_of(request, rehearsal.calls)
-        self.batching = batching_of(settings)
-        self.model = request.model
-        self.module = request.module
-        self._dtypes = rehearsal.dtypes
-        self._input_names = request.input_names
-        self._pieces = {id(tensor): [Piece(tensor, name, ...)] for name, tensor in _tensors(self.model).items()}
-        done: dict[int, nn.ModuleList] = {}
-        modules = {id(self.model.get_submodule(cut.name)): cut for cut in self.plan.cuts}
-        for cut in modules.values():
-            module: Any = self.model.get_submodule(cut.name)
-            if cut.mode == "rows":
-                self._cut_rows(module, cut, done)
-            else:
-                _derive(module, _SerializedLinear, serialization=(product, cut.mode, cut.factor))
+        settings, model = settings_of(request), request.model
+        self.rehearsal = rehearsal = rehearse(request, settings)
+        self.plan = make_plan(model, settings, request.training, rehearsal)
+        self.model, self.module = model, request.module
+        self._precision, self._input_names = request.config.precision, request.input_names
+        self._dtypes = request.result_dtypes
+        self._constants = {name: tensor.clone() for name, tensor in constants_of(model, rehearsal).items()}
+        for name in rehearsal.temporaries:  # PopTorch lets no buffer be replaced.
+            owner, key = _owner(model, name)
+            vars(owner)[key] = owner._buffers.pop(key)
+        tensors = _tensors(model)
+        if request.training is not None:
+            _freeze_the_rest(tensors, request.training)
+        for tensor in tensors.values():  # PopTorch reads each from its address, as if it had no strides.
+            tensor.data = tensor.data.contiguous()
+        changing = [
+            name for name, each in tensors.items() if id(each) in rehearsal.written and not each.is_floating_point()
+        ]
+        held = integers.hold_as_floats(model, {name: self._user_of(name) for name in changing})
+        parts = apply_cuts(model, self.plan.cuts, product)
+        self.pieces = [Piece(floats, name, holds_integers=True) for name, floats in held]
+        for name, tensor in ((name, tensor) for name, tensor in tensors.items() if tensor.is_floating_point()):
+            self.pieces += [Piece(part, name, rows) for part, rows in parts.get(id(tensor), [(tensor, ...)])]
+        self._unshare_buffers()
 
-    def pieces(self) -> Iterator[Piece]:
-        """Every weight and buffer."""
-        return (piece for pieces in self._pieces.values() for piece in pieces)
+    def compute(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """One micro-batch."""
+        with Rewriting(self.rehearsal.rewrites.masks):
+            return tuple(self.module.compute(inputs))  # type: ignore[operator]
+
+    def has_constants_of(self, model: nn.Module) -> bool:
+        """Whether a newer copy of the model has the values that were compiled in."""
+        tensors = _tensors(model)
+        return all(tensors[name].equal(constant) for name, constant in self._constants.items())
 
     def point_at(self, model: nn.Module) -> None:
         """Use the memory of a newer copy of the model."""
-        tensors = _tensors(model)
-        for tensor, name, rows in self.pieces():
-            tensor.data = tensors[name].data[rows]
+        tensors = _tensors(model, remove_duplicate=False)
+        for piece in self.pieces:
+            piece.tensor.data = piece.part_of(tensors[piece.name]).contiguous()
+
+    def make_private(self) -> None:
+        """Share no memory with the caller's model."""
+        for piece in self.pieces:
+            piece.tensor.data = piece.tensor.data.clone()
 
     def copy_from(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take private copies of the caller's tensors, in this model's precision."""
-        for tensor, name, rows in self.pieces():
-            tensor.data = tensors[name].data[rows].to("cpu", tensor.dtype, copy=True)
+        """Take private copies of these tensors, in this model's precision."""
+        for piece in self.pieces:
+            value = piece.part_of(tensors[piece.name])
+            piece.tensor.data = value.to("cpu", piece.tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def check(self, inputs: Sequence[Tensor]) -> None:
-        """Raise for inputs that narrowing would change."""
-        for name, tensor in zip(self._input_names, inputs):
+    def changes_from(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Whole values of those that differ from `tensors`. The others are not rounded to the device's precision."""
+        changed: dict[str, Tensor] = {}
+        for piece in self.pieces:
+            value, whole = piece.tensor.data, tensors[piece.name]
+            if value.equal(piece.part_of(whole).to(value)):
+                continue
+            if piece.holds_integers:
+                changed[piece.name] = integers.from_floats(value, whole.dtype)
+            elif piece.rows is ...:
+                changed[piece.name] = value
+            else:
+                changed[piece.name] = changed.get(piece.name, whole.detach().clone())
+                changed[piece.name][piece.rows] = value
+        return changed
+
+    def sent(self, inputs: Sequence[Tensor], names: Sequence[str] | None = None) -> list[Tensor]:
+        """Inputs as the device takes them; or raise, for one that narrowing would change."""
+        for name, tensor in zip(names or self._input_names, inputs):
             for error in out_of_range(f"the input {name}", tensor):
                 raise error
+        return on_the_host(inputs, self._precision)
 
-    def widened(self, results: Sequence[Tensor]) -> list[Tensor]:
+    def received(self, results: Sequence[Tensor]) -> list[Tensor]:
         """Results in the model's own dtypes, in memory of their own."""
         return [result.detach().to(dtype, copy=True) for result, dtype in zip(results, self._dtypes)]
 
-    def _cut_rows(self, module: Any, cut: Cut, done: dict[int, nn.ModuleList]) -> None:
-        """Modules that share a table share its parts."""
-        key = id(module.weight)  # All tables existed at once, so no two have had the same id.
-        size = -(-len(module.weight) // cut.factor)
-        spans = [slice(start, start + size) for start in range(0, len(module.weight), size)]
-        if key not in done:
-            (whole,) = self._pieces[key]
-            parts = [_Rows(module, span) for span in spans]
-            done[key] = nn.ModuleList(parts)
-            self._pieces[key] = [Piece(part.weight, whole.name, span) for part, span in zip(parts, spans)]
-        del module._parameters["weight"]
-        _derive(module, _SplitEmbedding if isinstance(module, nn.Embedding) else _SplitLinear)
-        module.parts = done[key]
+    def _user_of(self, name: str) -> str:
+        """The innermost module around a tensor that is called."""
+        while name and name not in self.rehearsal.calls:
+            name = name.rpartition(".")[0]
+        return name
+
+    def _unshare_buffers(self) -> None:
+        """PopTorch fails on a buffer that has two names in the state dict, and moves only one of two that are not."""
+        pieces, seen = {id(piece.tensor): piece for piece in self.pieces}, set()
+        for module in self.model.modules():
+            module._non_persistent_buffers_set.update(module._buffers)
+            for key, buffer in module._buffers.items():
+                if buffer is not None and id(buffer) in seen:
+                    module._buffers[key] = own = buffer.detach()
+                    self.pieces += [pieces[id(buffer)]._replace(tensor=own)] if id(buffer) in pieces else []
+                seen.add(id(buffer))
 
 
-class _Rows(nn.Module):
-    """Some rows of an embedding or of a projection."""
-
-    def __init__(self, whole: Any, span: slice) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(whole.weight.data[span], whole.weight.requires_grad)
-        self._start = span.start
-        padding = getattr(whole, "padding_idx", None)
-        self._padding = padding - span.start if padding in range(span.start, span.stop) else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_floating_point():
-            return x @ self.weight.t()
-        local: Tensor = x - self._start
-        mine = (local >= 0) & (local < len(self.weight))
-        rows = nn.functional.embedding(local * mine, self.weight, self._padding)
-        return rows * mine.unsqueeze(-1).to(rows.dtype)
+def _freeze_the_rest(tensors: Mapping[str, Tensor], training: Training) -> None:
+    """PopTorch trains every parameter that requires a gradient, also one that the optimizer does not hold."""
+    held = {id(parameter) for group in training.optimizer.param_groups for parameter in group["params"]}
+    for name, tensor in tensors.items():
+        tensor.requires_grad_(tensor.requires_grad and id(training.tensors[name]) in held)
 
 
-class _Split(nn.Module):
-    parts: nn.ModuleList
-
-    @property
-    def weight(self) -> Tensor:
-        """For code that reads the table directly."""
-        return torch.cat([part.get_parameter("weight") for part in self.parts])
+def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, key = name.rpartition(".")
+    return model.get_submodule(path), key
 
 
-class _SplitEmbedding(_Split, nn.Embedding):  # type: ignore[override]
-    def forward(self, input: Tensor) -> Tensor:
-        found: list[Tensor] = [part(input) for part in self.parts]
-        return sum(found[1:], found[0])
-
-
-class _SplitLinear(_Split, nn.Linear):  # type: ignore[override]
-    def forward(self, input: Tensor) -> Tensor:
-        result = torch.cat([part(input) for part in self.parts], -1)
-        return result if self.bias is None else result + self.bias
-
-
-class _SerializedLinear(nn.Linear):
-    serialization: tuple[Product, str, int]
-
-    def forward(self, input: Tensor) -> Tensor:
-        product, mode, factor = self.serialization
-        result = product(input, self.weight.t(), mode, factor)
-        return result if self.bias is None else result + self.bias
-
-
-def _derive(module: nn.Module, replacement: type[nn.Module], **attributes: Any) -> None:
-    """Slip `replacement` in under the module's own class, so that a subclass, such as a scaled table, still applies."""
-    own = type(module)
-    module.__class__ = replacement if issubclass(replacement, own) else type(own.__name__, (own, replacement), {})
-    vars(module).update(attributes)
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+def _tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
+    parameters = model.named_parameters(remove_duplicate=remove_duplicate)
+    return {**dict(parameters), **dict(model.named_buffers(remove_duplicate=remove_duplicate))}

@@ -1,176 +1,183 @@
-import copy
-import itertools
-import os
+"""The executor: it captures a model, and decides when weights and state are copied."""
+
+import collections
+import contextlib
 import pickle
 
 import torch
+from ipu_machine import Error, attached
+from ipu_machine.graph import Graph
+from ipu_machine.session import Session
 
-from poptorch._options import AutoStage, OutputMode, ShardedExecution
-
-executors = []
-attached = {}
-failures = {}
-"""Exceptions to raise, under "compile" or "run"."""
-
-_entered = []
-_losses = []
-_NARROW = {torch.int64: torch.int32, torch.float64: torch.float32}
+from hal_ipu.rehearsing.arithmetic import IpuArithmetic
+from poptorch import _ops, optim
+from poptorch._options import AutoStage
 
 
-class Error(Exception):
-    pass
+def inferenceModel(model, options=None):
+    if options.Training.gradient_accumulation != 1:
+        raise Error("You must set gradientAccumulation to 1")
+    return Executor(model, options, None)
 
 
-class RecoverableError(Error):
-    recovery_action = None
+def trainingModel(model, options=None, optimizer=None):
+    return Executor(model, options, optimizer)
 
 
-class _Block:
-    def __init__(self, name, ipu):
-        self.place = (name, ipu)
+class _Stages:
+    def __init__(self, graph, strategy):
+        self._graph, self._strategy, self._stages = graph, strategy, {}
 
-    def __call__(self, module, inputs):
-        _entered.append(self.place)
-
-
-def BeginBlock(layer_to_call, user_id=None, ipu_id=None):
-    assert isinstance(user_id, str)
-    assert isinstance(ipu_id, int)
-    if any(isinstance(hook, _Block) for hook in layer_to_call._forward_pre_hooks.values()):
-        raise Error("module has already been assigned to a block.")
-    layer_to_call.register_forward_pre_hook(_Block(user_id, ipu_id))
-    return layer_to_call
-
-
-def identity_loss(x, reduction):
-    assert reduction in ("sum", "mean", "none")
-    _losses.append(x)
-    return x
-
-
-def _tensors(model):
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    def beginStage(self, user_id, ipu_id):
+        assert ipu_id is not None or self._strategy.stage is not AutoStage.SameAsIpu, "no IPU was specified"
+        stage = self._stages.setdefault(user_id or object(), len(self._stages) + 1)
+        self._graph.begin_block(stage if ipu_id is None else ipu_id)
 
 
 class Executor:
-    """The device has weights of its own, which change only by a training step or an explicit copy."""
-
     def __init__(self, model, options, optimizer):
-        options.frozen = True
-        self.model, self.options, self.optimizer = model, options, optimizer
-        self.factor = options.device_iterations * options.replication_factor * options.Training.gradient_accumulation
-        self.signature = self.device = None
-        self.loaded = False
-        executors.append(self)
+        options._values["frozen"] = True
+        self.model, self.options, self._optimizer = model, options, optimizer
+        self._session = self._inputs = None
+        self._host_weights_are_old = False
+        if optimizer is not None:
+            self.setOptimizer(optimizer)
 
     def compile(self, *inputs):
-        if "compile" in failures:
-            raise failures["compile"]
-        for tensor in inputs:
-            assert self.factor == 1 or len(tensor) % self.factor == 0, "Invalid batch dimension"
-            assert tensor.dtype != torch.bfloat16
-        self.device, self.device_optimizer = copy.deepcopy((self.model, self.optimizer))
-        del _entered[:], _losses[:]
-        copy.deepcopy(self.model)(*self._micro_batches(inputs)[0])
-        self.blocks = dict(_entered)
-        declared = {
-            h.place[0] for m in self.model.modules() for h in m._forward_pre_hooks.values() if isinstance(h, _Block)
-        }
-        if declared - set(self.blocks):
-            raise Error(f"blocks that never run: {declared - set(self.blocks)}")
-        if self.optimizer is not None and len(_losses) != 1:
-            raise Error("Couldn't find a loss in graph")
-        self._check_layout([ipu for ipu, _ in itertools.groupby([0, *(ipu for _, ipu in _entered)])])
-        self.signature = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        if self.options.offline is None:
-            self._attach()
+        self._build(inputs, None)
 
     def save(self, filename, export_model=True, save_rng_state=True):
-        assert self.signature is not None, "Model has not been compiled"
         with open(filename, "wb") as file:
-            pickle.dump(self.signature, file)
+            pickle.dump((self._compiled().export(), self._inputs), file)
 
     def loadExecutable(self, filename):
         with open(filename, "rb") as file:
-            self.compile(*(torch.zeros(shape, dtype=dtype) for shape, dtype in pickle.load(file)))
-        self.loaded = True
-
-    def _check_layout(self, stages):
-        options = self.options
-        if options.strategy.stage is AutoStage.SameAsIpu and stages != sorted(stages):
-            raise Error("a pipeline cannot return to an earlier IPU")
-        if not isinstance(options.strategy, ShardedExecution):
-            training = self.optimizer is not None
-            given = options.Training.gradient_accumulation if training else options.device_iterations
-            if given < (2 * len(stages) - 1 if training else len(stages)):
-                raise Error("it must be at least the number of pipeline stages")
-        self.ipus = (max(stages) + 1) * options.replication_factor
-        if self.ipus > 64:
-            raise Error("Too many IPUs requested")
-        if options.use_model and (options.replication_factor > 1 or options.offline):
-            raise Error("the IPU Model cannot do that")
-        rounded = 1 << (self.ipus - 1).bit_length()
-        if rounded != self.ipus and not options.round_up:
-            raise Error("the number of IPUs must be a power of 2")
-        self.ipus = 0 if options.use_model else rounded
-
-    def _attach(self):
-        if self.ipus + sum(attached.values()) > int(os.environ.get("FAKE_IPUS", "0")):
-            raise Error(f"Failed to acquire {self.ipus} IPU(s)")
-        attached[self] = self.ipus
-        self.copyWeightsToDevice()
-
-    def _micro_batches(self, inputs):
-        inputs = [t.to(_NARROW[t.dtype]).to(t.dtype) if t.dtype in _NARROW else t for t in inputs]
-        return [[t.chunk(self.factor)[i] if self.factor > 1 else t for t in inputs] for i in range(self.factor)]
+            exported, inputs = pickle.load(file)
+        self._build(inputs, exported)
 
     def __call__(self, *inputs):
-        assert self.options.offline is None, "Trying to run a model on an offline device"
-        if [(tensor.shape, tensor.dtype) for tensor in inputs] != self.signature:
+        assert self.options.connection_type == 0, "Trying to run a model on an offline device"
+        if [(each.shape, each.dtype) for each in inputs] != [(each.shape, each.dtype) for each in self._inputs]:
             raise Error("Shape mismatch")
-        if "run" in failures:
-            raise failures["run"]
         if not self.isAttachedToDevice():
-            self._attach()
-        results, per_update = [], self.factor // self.options.device_iterations
-        for count, batch in enumerate(self._micro_batches(inputs), 1):
-            with torch.set_grad_enabled(self.optimizer is not None):
-                results.append(self.device(*batch))
-                if self.optimizer is not None:
-                    (_losses.pop() / per_update).backward()
-            if self.optimizer is not None and count % per_update == 0:
-                self.device_optimizer.step()
-                self.device_optimizer.zero_grad()
-        assert self.options.output_mode in (OutputMode.All, OutputMode.Final), "the double has no other mode"
-        kept = results if self.options.output_mode is OutputMode.All else results[-self.options.replication_factor :]
-        joined = [
-            parts[0] if len(parts) == 1 else torch.cat([torch.atleast_1d(p) for p in parts]) for parts in zip(*kept)
-        ]
-        return tuple(tensor.detach().to(_NARROW.get(tensor.dtype, tensor.dtype)) for tensor in joined)
-
-    def _copy(self, source, destination):
-        if self.device is None:
-            raise Error("Model has not been compiled or has been destroyed.")
-        for name, tensor in _tensors(source).items():
-            _tensors(destination)[name].data.copy_(tensor.data)
+            self.attachToDevice()
+        self._write_optimizer()
+        results = self._session.run(inputs)
+        self._host_weights_are_old = self._optimizer is not None
+        if isinstance(self._optimizer, optim.Optimizer):
+            self._optimizer.host_state_is_dirty = True
+        return tuple(results)
 
     def copyWeightsToDevice(self):
-        self._copy(self.model, self.device)
+        self._host_weights_are_old = False
+        self._read_optimizer()
+        self._compiled().write_weights(self._tensors())
+
+    def copyNamedBuffersToDevice(self):
+        buffers = dict(self.model.named_buffers())
+        self._compiled().write_weights(
+            {name: buffers[name] for name in self.options._values["updatableNamedBuffers"]}, True
+        )
 
     def copyWeightsToHost(self):
-        self._copy(self.device, self.model)
+        self._host_weights_are_old = False
+        self._compiled().read_weights(self._tensors())
 
     def setOptimizer(self, optimizer):
-        for mine, theirs in zip(self.device_optimizer.param_groups, optimizer.param_groups):
-            mine.update({key: value for key, value in theirs.items() if key != "params"})
+        assert optimizer is self._optimizer, "the stand-in keeps one optimizer"
+        if isinstance(optimizer, optim.Optimizer):
+            optimizer.state_dict = lambda: (self._read_optimizer(), optimizer.get_state_dict())[1]
+        self._settings = optim.as_dict(optimizer)
+        if self.isAttachedToDevice():
+            self._session.optimizer.replace(self._settings)
+            self._write_optimizer()
 
     def isAttachedToDevice(self):
-        return self in attached
+        return self._session in attached
+
+    def attachToDevice(self):
+        if self.isAttachedToDevice():
+            raise Error("Device is already attached")
+        self._compiled().attach()
+        self._on_attach()
 
     def detachFromDevice(self):
-        if attached.pop(self, None) is None:
+        if not self.isAttachedToDevice():
             raise Error("Device is not attached")
+        if self._host_weights_are_old:
+            self.copyWeightsToHost()
+        self._read_optimizer()
+        self._session.detach()
 
     def destroy(self):
-        attached.pop(self, None)
-        self.device = None
+        if self.isAttachedToDevice():
+            self.detachFromDevice()
+        self._session = None
+
+    def _build(self, inputs, exported):
+        options = self.options
+        factor = options.device_iterations * options.replication_factor * options.Training.gradient_accumulation
+        assert all(factor == 1 or len(tensor) % factor == 0 for tensor in inputs), "Invalid batch dimension"
+        graph = self._capture([(tensor.chunk(factor)[0] if factor > 1 else tensor).clone() for tensor in inputs])
+        self._session = Session(graph, options._values, self._optimizer and self._settings, exported)
+        self._inputs = inputs
+        if self.isAttachedToDevice():
+            self._on_attach()
+
+    def _capture(self, inputs):
+        graph, tensors = Graph(), self._tensors()
+        names = collections.defaultdict(list)
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            names[id(tensor)].append(name)
+        for first, *others in names.values():
+            if others and not isinstance(tensors[first], torch.nn.Parameter):
+                raise KeyError(first)
+        for tensor in inputs:
+            graph.add_input(tensor)
+        for name, tensor in tensors.items():
+            graph.add_weight(name, tensor)
+        for index, group in enumerate(self._optimizer.param_groups if self._optimizer else ()):
+            graph.add_group(index, group["params"])
+        with contextlib.ExitStack() as stack:
+            for tensor in tensors.values():  # The model's own are not written to while it is captured.
+                stack.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = tensor.data.clone()
+            _ops.capturing.append(graph)
+            stack.callback(_ops.capturing.pop)
+            _ops.Block._stages_manager = _Stages(graph, self.options.strategy)
+            stack.callback(setattr, _ops.Block, "_stages_manager", None)
+            with torch.enable_grad(), IpuArithmetic(), graph:
+                results = self.model(*inputs)
+        for name in (name for name, tensor in tensors.items() if self._tensors().get(name) is not tensor):
+            raise Error(f"Buffer {name} is reassigned within the model when calling the forward method")
+        for result in results:
+            graph.add_output(result)
+        return graph
+
+    def _on_attach(self):
+        self.copyWeightsToDevice()
+        if self._optimizer is not None:
+            self._session.optimizer.replace(self._settings)
+        if isinstance(self._optimizer, optim.Optimizer):
+            self._optimizer.ipu_state_is_dirty = self._optimizer.has_state()
+            self._optimizer.host_state_is_dirty = not self._optimizer.has_state()
+            self._write_optimizer()
+
+    def _read_optimizer(self):
+        if isinstance(self._optimizer, optim.Optimizer) and self._optimizer.host_state_is_dirty:
+            self._optimizer.set_state_dict(self._compiled().read_optimizer())
+            self._optimizer.ipu_state_is_dirty = False
+
+    def _write_optimizer(self):
+        if isinstance(self._optimizer, optim.Optimizer) and self._optimizer.ipu_state_is_dirty:
+            if self._optimizer.has_state():
+                self._session.write_optimizer(self._optimizer.get_state_dict())
+            self._optimizer.ipu_state_is_dirty = False
+
+    def _tensors(self):
+        return {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+
+    def _compiled(self):
+        if self._session is None:
+            raise Error("Model has not been compiled or has been destroyed.")
+        return self._session

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
 from hal import InputError
+from hal_ipu.rehearsing.tracking import Tracker
 
 _INT32 = torch.iinfo(torch.int32)
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -37,35 +36,18 @@ class IpuArithmetic(TorchDispatchMode):
     torch 2.0.1 has no float16 products on the CPU, so each operator is computed in float32.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tracker: Tracker | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[str] = []
-        self.operators: dict[str, list[str]] = {}
-        """The modules in which each operator ran."""
+        self.tracker = tracker or Tracker()
         self.overflow: str | None = None
         """What first outgrew its type, and where."""
-        self._inside = [""]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        """Apply the arithmetic, and follow which of the model's modules is running."""
-        with ExitStack() as stack:
-            for name, module in model.named_modules():
-                stack.callback(module.register_forward_pre_hook(self._entering(name)).remove)
-                stack.callback(module.register_forward_hook(self._leaving).remove)
-            stack.enter_context(_NoFusedLayers())
-            stack.enter_context(self)
-            yield
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        users = self.operators.setdefault(name, [])
-        if self._inside[-1] not in users:
-            users.append(self._inside[-1])
         if any(result.alias_info is not None and not result.alias_info.is_write for result in op._schema.returns):
             return op(*args, **kwargs)  # A view computes nothing.
         leaves = tree_flatten((args, kwargs))[0]
@@ -95,24 +77,7 @@ class IpuArithmetic(TorchDispatchMode):
             extreme = any(((t == _LARGEST_HALF) | (t > 1e30)).any() for t in floats)
             lost = "float16" if floats and not extreme and "fill" not in name else None
         if lost and self.overflow is None:
-            self.overflow = f"{lost} overflows in aten::{name}, in {self._inside[-1] or 'the top module'}"
-
-    def _entering(self, name: str) -> Callable[..., None]:
-        def hook(*arguments: Any) -> None:
-            self._inside.append(name)
-            self.calls.append(name)
-
-        return hook
-
-    def _leaving(self, *arguments: Any) -> None:
-        self._inside.pop()
-
-
-class _NoFusedLayers(TorchFunctionMode):
-    """While any such mode is on, nn.Transformer layers skip their fused kernels, as they do on an IPU."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*args, **(kwargs or {}))
+            self.overflow = f"{lost} overflows in aten::{name}, in {self.tracker.current or 'the top module'}"
 
 
 def _through_float32(op: Any, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> Any:

@@ -1,0 +1,136 @@
+"""Steps that a backend takes by itself."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hal.compiler.selection import Selection
+from hal.compiler.variant import Variant
+from hal.contract.records import Training
+from hal.errors import HalError
+from hal.model.calls import Call
+from hal.model.source import Source
+from hal.model.writes import WriteMarks
+from hal.runtime.program import Program
+from hal.runtime.table import Table
+from hal.runtime.training.resident import Resident
+from hal.runtime.training.stand_in import StandInState
+from hal.runtime.variants import Variants
+from hal.stages import uninterrupted
+
+T = TypeVar("T")
+
+
+class _Holder(NamedTuple):
+    """The variant that has the newest state. `ownership` keeps its executable open."""
+
+    variant: Variant
+    ownership: object
+    training: Training
+    guarded: WriteMarks
+    stand_in: StandInState
+
+
+class BackendResident(Resident):
+    """The state lies in the executable that took the last step. It goes to another by way of the caller's."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, syncs_weights: bool) -> None:
+        super().__init__(model, optimizer, syncs_weights)
+        self._holder: _Holder | None = None
+        self._behind: dict[str, WriteMarks] = {}
+        """The caller's tensors as they were when they fell behind."""
+
+    def step(self, source: Source, variant: Variant, run: Callable[[], T]) -> T:
+        """`run` takes it."""
+        assert source.training is not None
+        optimizer: Any = self.optimizer
+        with self._lock, uninterrupted():
+            if not self._is_held_by(variant):
+                self.sync()
+                if isinstance(optimizer.state, StandInState):  # Another compiled model has stepped with it.
+                    optimizer.state.restored()
+            results, guarded = run(), source.survey.weights
+            if variant.keeps_training_state and self._holder is None:
+                optimizer.state = StandInState(optimizer.state, self.sync)
+                self._holder = _Holder(variant, variant.hold(), source.training, guarded, optimizer.state)
+            if self._holder is not None and not self._behind:
+                self._behind = {name: WriteMarks([tensor]) for name, tensor in source.training.tensors.items()}
+            with self._whole():
+                self._after_step()
+            guarded.marks = guarded.read()  # The step's own writes are no news.
+            return results
+
+    def _is_held_by(self, variant: Variant) -> bool:
+        """`load_state_dict` replaces the optimizer's state, and so the stand-in."""
+        state: Any = self.optimizer.state
+        return self._holder is not None and self._holder.variant is variant and self._holder.stand_in is state
+
+    def _write_weights(self) -> None:
+        """A tensor that the caller has written to meanwhile keeps that value."""
+        holder, behind = self._holder, self._behind
+        if holder is None or not behind:
+            return
+        values, were_guarded = self._from_device(holder.variant.weights), holder.guarded.read() == holder.guarded.marks
+        for name, value in values.items():
+            if behind[name].read() == behind[name].marks:
+                holder.training.tensors[name].copy_(value)
+        self._behind = {}
+        if were_guarded:
+            holder.guarded.marks = holder.guarded.read()
+
+    def _release(self) -> None:
+        holder = self._holder
+        if holder is not None:
+            for name, own in self._from_device(holder.variant.optimizer_state).items():
+                holder.stand_in.state[holder.training.tensors[name]] = dict(own)
+            self._forget(holder)
+
+    def _from_device(self, read: Callable[[], T]) -> T:
+        try:
+            return read()
+        except HalError as error:
+            error.notes.append("what the steps had left on the device is lost: load a checkpoint")
+            assert self._holder is not None
+            self._forget(self._holder)
+            raise
+
+    def _forget(self, holder: _Holder) -> None:
+        optimizer: Any = self.optimizer
+        if optimizer.state is holder.stand_in:
+            optimizer.state = holder.stand_in.state
+        self._holder, self._behind = None, {}
+
+
+class BackendProgram(Program):
+    """Each call is a step."""
+
+    def __init__(self, selection: Selection, source: Source, resident: BackendResident) -> None:
+        super().__init__(selection, source)
+        self.resident = resident
+
+    def change(self, action: Callable[[Variants], T]) -> T:
+        """Whatever is compiled, refreshed or saved starts from the caller's model and optimizer."""
+
+        def after_sync(variants: Variants) -> T:
+            self.resident.sync()
+            return action(variants)
+
+        return super().change(after_sync)
+
+    def _warn_of_lost_gradients(self, table: Table, call: Call) -> None:
+        """A step's inputs are its data."""
+
+    def _execute(self, source: Source, variant: Variant, inputs: list[Tensor]) -> list[Tensor]:
+        execute = super()._execute
+        return self.resident.step(source, variant, lambda: execute(source, variant, inputs))
+
+
+def program_for(selection: Selection, source: Source) -> Program:
+    """A new one, for inference or for a backend that trains by itself."""
+    if source.training is None:
+        return Program(selection, source)
+    resident = BackendResident(source.model, source.training.optimizer, selection.config.sync_weights)
+    return BackendProgram(selection, source, resident)

@@ -1,0 +1,159 @@
+"""One micro-batch on the CPU, which shows what PopTorch will meet when it captures the model."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from hal.plugin import Request
+from hal_ipu.config.settings import Settings
+from hal_ipu.rehearsing.annotations import Annotations, Block
+from hal_ipu.rehearsing.arithmetic import IpuArithmetic
+from hal_ipu.rehearsing.batches import micro_batches
+from hal_ipu.rehearsing.rewriting import Rewrites, Rewriting
+from hal_ipu.rehearsing.tracking import Tracker
+
+_PLAIN = (bool, int, float, complex, str, torch.dtype)
+
+
+class Moment(NamedTuple):
+    """A point in the run: how many modules had been called, and how many of the model's own blocks had begun."""
+
+    calls: int
+    blocks: int
+
+
+@dataclass
+class Rehearsal:
+    """What the run showed. Weights and buffers go by their ids."""
+
+    calls: list[str]
+    direct: set[str]
+    """See `Tracker`."""
+    blocks: list[Block]
+    operators: dict[str, list[str]] = field(default_factory=dict)
+    """The modules in which each operator ran."""
+    first_uses: dict[int, Moment] = field(default_factory=dict)
+    first_uses_of_inputs: list[Moment | None] = field(default_factory=list)
+    written: set[int] = field(default_factory=set)
+    """The buffers that forward changes in place."""
+    temporaries: list[str] = field(default_factory=list)
+    """The names of those that it replaces. The core has made sure that they are no state."""
+    rewrites: Rewrites = field(default_factory=Rewrites)
+    digest: str = ""
+    """Of every constant that would be compiled in."""
+
+
+def rehearse(request: Request, settings: Settings) -> Rehearsal:
+    """Run the request's first micro-batch, and leave no trace."""
+    rehearsal = _rehearse(request, settings, masks=is_half(request.model))
+    return (
+        _rehearse(request, settings, masks=False)
+        if is_half(request.model) and not rehearsal.rewrites.masks
+        else rehearsal
+    )
+
+
+def is_half(model: nn.Module) -> bool:
+    """Whether it computes in float16."""
+    return any(weight.dtype == torch.float16 for weight in model.parameters())
+
+
+def on_the_host(inputs: Sequence[Tensor], precision: str | None) -> list[Tensor]:
+    """Inputs as they are sent. They are converted here, as the device may not have the types that they come in."""
+    dtype = precision and getattr(torch, precision)
+    return [tensor.to("cpu", dtype if tensor.is_floating_point() else None) for tensor in inputs]
+
+
+@contextmanager
+def capturing() -> Iterator[None]:
+    """Libraries such as transformers read a mask's values, to skip work, unless torch says that it is compiling."""
+    compiler: Any = getattr(torch, "compiler", None)
+    with ExitStack() as stack:
+        if hasattr(compiler, "_is_compiling_flag"):
+            stack.callback(setattr, compiler, "_is_compiling_flag", compiler._is_compiling_flag)
+            compiler._is_compiling_flag = True
+        yield
+
+
+def _rehearse(request: Request, settings: Settings, masks: bool) -> Rehearsal:
+    model, module, tracker, annotations = request.model, request.module, Tracker(), Annotations()
+    rehearsal, rewriting = Rehearsal(tracker.calls, tracker.direct, annotations.blocks), Rewriting(masks)
+    inputs = on_the_host(micro_batches(request.inputs or (), settings.batch_factor)[0], request.config.precision)
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    earlier = {id(buffer): buffer.data for buffer in buffers.values()}
+    try:
+        for buffer in buffers.values() if settings.training else ():
+            buffer.data = earlier[id(buffer)].clone()
+        recorder = _Recorder(tracker, rehearsal, [*inputs, *model.parameters(), *buffers.values()])
+        with torch.no_grad(), capturing(), annotations.listening(), tracker.following(model), rewriting, recorder:
+            results = module.compute(inputs)  # type: ignore[operator]
+        for buffer in buffers.values() if settings.training else ():
+            if id(buffer) in recorder.written or not _same(buffer, earlier[id(buffer)]):
+                rehearsal.written.add(id(buffer))
+    finally:
+        for name, buffer in buffers.items():
+            buffer.data = earlier[id(buffer)]
+            owner, _, key = name.rpartition(".")
+            if model.get_submodule(owner)._buffers[key] is not buffer:
+                model.get_submodule(owner)._buffers[key] = buffer
+                rehearsal.temporaries.append(name)
+    rehearsal.first_uses_of_inputs = [rehearsal.first_uses.pop(id(tensor), None) for tensor in inputs]
+    for tensor in constants_of(model, rehearsal).values():
+        recorder.digest.update(_bytes(tensor))
+    rehearsal.rewrites, rehearsal.digest = rewriting.needed(results), recorder.digest.hexdigest()[:24]
+    return rehearsal
+
+
+def constants_of(model: nn.Module, rehearsal: Rehearsal) -> dict[str, Tensor]:
+    """The model's tensors that PopTorch compiles in: those of integers or truth values that forward only reads."""
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    read = rehearsal.first_uses.keys() - rehearsal.written
+    return {name: tensor for name, tensor in tensors.items() if id(tensor) in read and not tensor.is_floating_point()}
+
+
+class _Recorder(IpuArithmetic):
+    """Any tensor is a constant, unless it is one of the `given` or the result of an operator."""
+
+    def __init__(self, tracker: Tracker, rehearsal: Rehearsal, given: Sequence[Tensor]) -> None:
+        super().__init__(tracker)
+        self.digest = hashlib.sha256()
+        self.written: set[int] = set()
+        self._rehearsal, self._given, self._computed = rehearsal, set(map(id, given)), set(map(_address, given))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rehearsal, name = self._rehearsal, op.overloadpacket.__name__
+        users = rehearsal.operators.setdefault(name, [])
+        if self.tracker.current not in users:
+            users.append(self.tracker.current)
+        self.digest.update(name.encode())
+        for leaf in tree_flatten((args, kwargs))[0]:
+            if isinstance(leaf, _PLAIN):
+                self.digest.update(f" {leaf!r}".encode())
+            elif isinstance(leaf, Tensor) and id(leaf) in self._given:
+                rehearsal.first_uses.setdefault(id(leaf), Moment(len(rehearsal.calls), len(rehearsal.blocks)))
+            elif isinstance(leaf, Tensor) and (name == "lift_fresh" or _address(leaf) not in self._computed):
+                self.digest.update(_bytes(leaf))
+        if op._schema.is_mutable and args and isinstance(args[0], Tensor):
+            self.written.update(map(id, (args[0], args[0]._base)))
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        self._computed.update(_address(leaf) for leaf in tree_flatten(result)[0] if isinstance(leaf, Tensor))
+        return result
+
+
+def _address(tensor: Tensor) -> int:
+    return id(tensor) if tensor.is_sparse else tensor.untyped_storage().data_ptr()
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return _bytes(first) == _bytes(second)

@@ -1,0 +1,133 @@
+"""What hal computes in another way on an IPU: fused attention, and the masks of a model in float16."""
+
+from __future__ import annotations
+
+import math
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten
+from torch.utils.weak import WeakIdKeyDictionary
+
+_EXTREME = -6e4
+"""Adding a score to anything lower can overflow float16."""
+FINITE_MASK = -1e4
+_HIDDEN = -3e4
+"""In the place of -inf, which attention tells from a low number. Two of them still have a finite sum."""
+_MAKE_MASKS = {
+    *("tensor", "as_tensor", "scalar_tensor", "full", "full_like", "new_full"),
+    *("fill", "masked_fill", "setitem", "where", "mul", "rmul", "eq", "ne"),
+}
+_END_MASKS = ("softmax", "scaled_dot_product_attention")
+_ZEROES_HIDDEN_ROWS = torch.__version__ >= "2.5"
+
+# torch's own code, run so that the mode sees the calls inside it.
+_multi_head_attention = types.FunctionType(
+    functional.multi_head_attention_forward.__code__,
+    {**vars(functional), "has_torch_function": lambda tensors: False},
+    argdefs=functional.multi_head_attention_forward.__defaults__,
+)
+
+
+class Rewrites(NamedTuple):
+    """Which of them a model needs."""
+
+    attention: bool = False
+    masks: bool = False
+
+
+class Rewriting(TorchFunctionMode):
+    """While it is on, nn.Transformer layers also skip their fused kernels, as they do on an IPU."""
+
+    def __init__(self, masks: bool) -> None:
+        super().__init__()
+        self._rewrites_masks = masks
+        self._saw_attention = self._saw_masks = self._saw_integers = False
+        self._masked: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+    def needed(self, results: Any) -> Rewrites:
+        """After a run. A low number may be changed only if all that it reaches is a softmax, which cannot tell."""
+        shows = self._saw_integers or any(tensor in self._masked for tensor in _tensors(results))
+        return Rewrites(self._saw_attention, self._saw_masks and not shows)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "").strip("_")
+        if name == "multi_head_attention_forward":
+            with self:
+                return _multi_head_attention(*args, **kwargs)
+        if name == "scaled_dot_product_attention":
+            function, self._saw_attention = _attention, True
+        if not self._rewrites_masks:
+            return function(*args, **kwargs)
+        is_made = name in _MAKE_MASKS and any(map(_is_extreme, (*args, *kwargs.values())))
+        if is_made:
+            args, kwargs = [*map(_finite, args)], {key: _finite(value) for key, value in kwargs.items()}
+        result = function(*args, **kwargs)
+        if is_made or any(tensor in self._masked for tensor in _tensors((args, kwargs))):
+            self._note_masked(name, _tensors(args[0] if name == "setitem" else result), is_made)
+        return result
+
+    def _note_masked(self, name: str, tensors: list[Tensor], is_made: bool) -> None:
+        if name in _END_MASKS:
+            self._saw_masks = True
+            return
+        for tensor in tensors:
+            self._saw_integers |= is_made and not (tensor.is_floating_point() or tensor.dtype == torch.bool)
+            self._masked[tensor] = True
+            if is_made and tensor._base is not None:  # It was written through a view.
+                self._masked[tensor._base] = True
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention` in operators that PopTorch has handlers for."""
+    if enable_gqa:
+        key, value = (_for_each_head(each, query.shape[-3]) for each in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    hidden = None
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        hidden = attn_mask.logical_not()
+    elif attn_mask is not None:
+        hidden = attn_mask == -math.inf
+        if scores.dtype == torch.float16:
+            hidden = hidden.logical_or((attn_mask == _HIDDEN).logical_or(attn_mask == 2 * _HIDDEN))
+        scores = scores + attn_mask.masked_fill(hidden, 0)
+    if is_causal:
+        queries, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+        hidden = keys > queries[:, None] if hidden is None else hidden.logical_or(keys > queries[:, None])
+    if hidden is None:
+        return functional.dropout(scores.softmax(-1), dropout_p) @ value
+    lowest = _HIDDEN if scores.dtype == torch.float16 else torch.finfo(scores.dtype).min
+    weights = scores.masked_fill(hidden, lowest).softmax(-1).masked_fill(hidden, 0)
+    if not _ZEROES_HIDDEN_ROWS:  # A query that sees no key gives NaN there.
+        weights = weights / weights.sum(-1, keepdim=True)
+    return functional.dropout(weights, dropout_p) @ value
+
+
+def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
+    *rows, groups, tokens, width = tensor.shape
+    return tensor.unsqueeze(-3).expand(*rows, groups, heads // groups, tokens, width).flatten(-4, -3)
+
+
+def _is_extreme(value: Any) -> bool:
+    return type(value) in (int, float) and value <= _EXTREME
+
+
+def _finite(value: Any) -> Any:
+    return type(value)(_HIDDEN if value == -math.inf else FINITE_MASK) if _is_extreme(value) else value
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)]

@@ -1,0 +1,100 @@
+"""A weight update as the device makes it, in PyTorch; and the optimizer's state in PopART's terms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from hal.plugin import Training
+
+_SEPARATOR = "___"
+_SGD = {"Accl1": "momentum_buffer"}
+_COMBINED_SGD = {"Accl": "momentum_buffer"}
+_ADAM = {"Accl1": "exp_avg", "Accl2": "exp_avg_sq", "Step": "step"}
+_RMSPROP = {"Accl1": "square_avg", "Accl2": "grad_avg", "Accl3": "momentum_buffer"}
+
+
+def update(training: Training, max_grad_norm: float | None) -> None:
+    """Take the optimizer's step, with the gradients that the parameters have."""
+    adopt_checkpoint(training)
+    limit = clipping_of(training.optimizer, max_grad_norm)
+    held = [parameter for group in training.optimizer.param_groups for parameter in group["params"]]
+    gradients = [parameter.grad for parameter in held if parameter.grad is not None]
+    if limit < math.inf and gradients:
+        norm = float(torch.stack([gradient.float().norm() for gradient in gradients]).norm())
+        for gradient in gradients:
+            gradient.mul_(limit / max(norm, limit))
+    training.optimizer.step()
+
+
+def clipping_of(optimizer: Any, max_grad_norm: float | None) -> float:
+    """The option's limit, or else that of one of PopTorch's own optimizers."""
+    return float(max_grad_norm or getattr(optimizer, "max_grad_norm", math.inf))
+
+
+def adopt_checkpoint(training: Training) -> None:
+    """One that PopTorch itself has written has the state under PopART's names. Put it where torch has it."""
+    optimizer: Any = training.optimizer
+    theirs = optimizer.get_state_dict().get("ipu_state") if hasattr(optimizer, "get_state_dict") else None
+    if not theirs:
+        return
+    groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+    for name, own in by_weight(theirs).items():
+        parameter = training.tensors.get(name)
+        if parameter is not None and id(parameter) in groups:
+            optimizer.state[parameter] = from_popart(own, parameter.data, groups[id(parameter)], optimizer)
+    optimizer.set_state_dict({"ipu_state": None, "ipu_param": None})
+
+
+def by_weight(state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """PopART names each tensor of the state for its role and its weight, as in "Accl1___head.bias"."""
+    found: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in state.items():
+        role, _, name = key.partition(_SEPARATOR)
+        found.setdefault(name, {})[role] = tensor
+    return found
+
+
+def from_popart(own: Mapping[str, Tensor], weight: Tensor, group: Mapping[str, Any], optimizer: Any) -> dict[str, Any]:
+    """One weight's state, by role, as torch's optimizer has it."""
+    state: dict[str, Any] = {}
+    for role, key in _roles(optimizer).items():
+        if role in own:
+            scale, offset = _scale_and_offset(weight, group, optimizer)
+            state[key] = (
+                own[role].float().clone() if key == "step" else ((own[role].float() - offset) / scale).to(weight)
+            )
+    if isinstance(optimizer, torch.optim.RMSprop):
+        state["step"] = torch.zeros(())  # torch counts the steps, and has no use for the count.
+    return state
+
+
+def write_popart(
+    own: Mapping[str, Tensor], state: Mapping[str, Any], weight: Tensor, group: Mapping[str, Any], optimizer: Any
+) -> None:
+    """The inverse of `from_popart`, into `own`. What the state lacks is as before the first step."""
+    for role, key in _roles(optimizer).items():
+        if role in own:
+            first = float(key == "square_avg" and getattr(optimizer, "use_tf_variant", False))
+            value = torch.as_tensor(first if state.get(key) is None else state[key]).to("cpu", torch.float32)
+            scale, offset = _scale_and_offset(weight, group, optimizer)
+            own[role].copy_(value * scale + offset)
+
+
+def _roles(optimizer: Any) -> Mapping[str, str]:
+    if isinstance(optimizer, torch.optim.SGD):
+        return _COMBINED_SGD if getattr(optimizer, "use_combined_accum", False) else _SGD
+    return _RMSPROP if isinstance(optimizer, torch.optim.RMSprop) else _ADAM
+
+
+def _scale_and_offset(weight: Tensor, group: Mapping[str, Any], optimizer: Any) -> tuple[float, Any]:
+    """SGD's velocity is scaled. Combined with the accumulator, it has the next step's momentum and decay in it too."""
+    if not isinstance(optimizer, torch.optim.SGD):
+        return 1.0, 0.0
+    if not getattr(optimizer, "use_combined_accum", False):
+        return getattr(optimizer, "loss_scaling", 1.0), 0.0
+    scale = group.get("velocity_scaling", 1.0)
+    return scale * (group["momentum"] or 1.0), scale * (1 - group["dampening"]) * group["weight_decay"] * weight.float()

@@ -1,0 +1,1 @@
+"""Running the rebuilt model with PopTorch."""

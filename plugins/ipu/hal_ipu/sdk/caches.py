@@ -1,0 +1,51 @@
+"""A generation's keys and values, which stay on the device as buffers that each step writes in place."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Sequence
+
+from torch import Tensor, nn
+
+
+class Handle:
+    """Its tensor is on the host, or else the device has it in a buffer."""
+
+    def __init__(self, tensor: Tensor | None = None) -> None:
+        self.tensor = tensor
+
+
+class DeviceCache(nn.Module):
+    """It holds one generation's cache at a time. Another's goes back to the host, if anything still refers to it."""
+
+    def __init__(self, likes: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._dtypes = [like.dtype for like in likes]
+        for index, like in enumerate(likes):
+            self.register_buffer(f"cache_{index}", like.new_zeros(like.shape))
+        self._resident: list[weakref.ref[Handle]] = []
+
+    def load(self, handles: Sequence[Handle], executor: Any) -> None:
+        """Before a step."""
+        if [each() for each in self._resident] == list(handles):
+            return
+        self.evict(executor)
+        for buffer, handle in zip(self.buffers(), handles):
+            assert handle.tensor is not None
+            buffer.copy_(handle.tensor)
+        executor.copyNamedBuffersToDevice()
+
+    def advanced(self) -> list[Handle]:
+        """After a step: handles to what it has written."""
+        handles = [Handle() for _ in self._dtypes]
+        self._resident = [weakref.ref(handle) for handle in handles]
+        return handles
+
+    def evict(self, executor: Any) -> None:
+        """Give the handles their tensors."""
+        handles, self._resident = [each() for each in self._resident], []
+        if any(handles):
+            executor.copyWeightsToHost()
+            for buffer, handle in zip(self.buffers(), handles):
+                if handle is not None:
+                    handle.tensor = buffer.clone()
