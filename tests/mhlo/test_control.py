@@ -125,7 +125,7 @@ def test_updating_a_slice_moves_nothing_else():
     result = lowered(lambda cache, at, new: [cache.index_copy(2, at, new)], cache, torch.tensor([5]), new)
     expect(result.results, [cache.index_copy(2, torch.tensor([5]), new)])
     large = [node.target for node in result.nodes if node.meta["tensor_meta"].shape.numel() == cache.numel()]
-    assert [target.__name__ for target in large[1:]] == ["overwrite"]
+    assert [target.__name__ for target in large[1:]] == ["update_slice"]
 
 
 def test_depth_costs_no_recursion_and_reuse_no_blow_up():

@@ -11,11 +11,11 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from hal.conformance.case import expect
+from hal_mhlo.expansions import convolving
 from hal_mhlo.fusing import attention, images, products, rows
 from hal_mhlo.kernels import formulas, llvm, specs, team
 from hal_mhlo.kernels.formulas import row_mask
 from hal_mhlo.kernels.specs import AVX2, AVX512, NEON, PLAIN, UNCHANGED, Axis, Rows, Step, View
-from hal_mhlo.targets import convolving
 from support.chains import CHAINS, values_along
 from support.commands import run_python
 from support.kernels import run_kernel

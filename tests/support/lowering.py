@@ -7,15 +7,15 @@ import torch
 
 from hal.conformance.case import expect
 from hal_mhlo import rules  # noqa: F401
+from hal_mhlo.expansions.table import expansions_for
+from hal_mhlo.frontend.optimizing import optimize
 from hal_mhlo.lowering import control
 from hal_mhlo.lowering.dispatch import Dispatcher
 from hal_mhlo.lowering.primitives import kernel
 from hal_mhlo.lowering.tracing import Target, Tracer
 from hal_mhlo.mlir.outlining import outline
 from hal_mhlo.options import ROUTES
-from hal_mhlo.passes.pipeline import optimize
 from hal_mhlo.passes.rewriting import live_nodes, shape_of
-from hal_mhlo.targets.expansions import expansions_for
 from support.kernels import run_kernel
 
 

@@ -65,7 +65,7 @@ def hal_assert_available(request: Request) -> None:
         return
     runtimes, machine = [ROUTES[name].runtime for name in routes_for(request)], listing.machine_of(request)
     availability.assert_any_runtime(runtimes or machine.runtimes, compiling=True)
-    if machine.is_target and not availability.trouble("iree-compiler") and "iree" in runtimes:
+    if machine.is_target and not availability.import_error("iree-compiler") and "iree" in runtimes:
         from hal_mhlo.runtimes.iree_compiler import instruction_sets
 
         instruction_sets(machine)
@@ -78,14 +78,14 @@ def hal_routes(request: Request) -> list[str]:
 
 @hookimpl
 def hal_decompositions() -> dict[Any, None]:
-    from hal_mhlo.lowering.interpreter import kept_whole
+    from hal_mhlo.frontend.pipeline import kept_whole
 
     return dict.fromkeys(kept_whole())
 
 
 @hookimpl
 def hal_dry_run(request: Request) -> None:
-    from hal_mhlo.lowering.interpreter import lower_request
+    from hal_mhlo.frontend.pipeline import lower_request
 
     lower_request(request)
 

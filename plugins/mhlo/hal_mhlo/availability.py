@@ -1,4 +1,4 @@
-"""What is installed."""
+"""Whether the packages that the backend needs are installed, and import."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _COMPILERS = {"xla": "kernels", "iree": "iree-compiler"}
 
 
 def assert_any_runtime(runtimes: Sequence[str], compiling: bool = False) -> None:
-    """Raise the first runtime's trouble, unless one of them works."""
+    """Raise the first runtime's error, unless one of them imports."""
     if compiling:
         require("torch-mlir")
     failures = []
     for runtime in runtimes:
-        failure = trouble(runtime) or (trouble(_COMPILERS[runtime]) if compiling else None)
+        failure = import_error(runtime) or (import_error(_COMPILERS[runtime]) if compiling else None)
         if failure is None:
             return
         failures.append(failure)
@@ -34,12 +34,12 @@ def assert_any_runtime(runtimes: Sequence[str], compiling: bool = False) -> None
 
 
 def require(part: str) -> None:
-    """Raise its trouble, if it has any."""
-    if error := trouble(part):
+    """Raise unless the part imports."""
+    if error := import_error(part):
         raise error
 
 
-def trouble(part: str) -> UnavailableError | None:
+def import_error(part: str) -> UnavailableError | None:
     """Why the part does not import, telling a missing package from a broken one."""
     module, attribute, distribution = _PARTS[part]
     try:

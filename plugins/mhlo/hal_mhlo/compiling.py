@@ -9,11 +9,11 @@ from hal.plugin import Background, Executable, Request, Workspace, stage
 from hal_mhlo import availability
 from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.executable import MhloExecutable
+from hal_mhlo.frontend.limits import demands
+from hal_mhlo.frontend.pipeline import lower_request
 from hal_mhlo.interface import Interface
 from hal_mhlo.kernels.specs import Kernels
 from hal_mhlo.lowering.control import control
-from hal_mhlo.lowering.interpreter import lower_request
-from hal_mhlo.lowering.limits import demands
 from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.options import route_of
 from hal_mhlo.runtimes.iree_compiler import instruction_sets
@@ -23,11 +23,11 @@ from hal_mhlo.shipping import NEEDS, Needs, Shipment, check_needs
 
 _BEGUN = "programs that were begun"
 _SEGMENT, _SELDOM_SEGMENT = 2**30, 2**24
-"""The least that a segment reads, as each costs a call 0.1 to 1.2 ms; and the least in a program that runs seldom."""
+"""The fewest bytes that a segment reads, as each adds 0.1 to 1.2 ms to a call; and in a program that runs seldom."""
 
 
 class _Lowered(NamedTuple):
-    """The work in Python is done. `build` does the rest, nearly all of it in child processes."""
+    """A program after the work in Python. `build` does the rest, nearly all of it in child processes."""
 
     interface: Interface
     build: Callable[[Workspace], Code]
@@ -50,12 +50,10 @@ def compile_request(request: Request) -> Executable:
 
 
 def begin_request(request: Request) -> Callable[[], None]:
-    """Lower it now, and have the native tools run beside whatever comes next. The result drops that work."""
+    """Lower the request now, and run the native tools in the background. Returns a function that cancels them."""
     program = _lowered(request)
-    begun, background = (
-        request.shared.setdefault(_BEGUN, {}),
-        Background("the compiler", request.timeout, program.build),
-    )
+    begun = request.shared.setdefault(_BEGUN, {})
+    background = Background("the compiler", request.timeout, program.build)
     begun[_identity(request)] = program, background
 
     def drop() -> None:
@@ -109,9 +107,8 @@ def _lowered(request: Request) -> _Lowered:
     beyond_linalg = any(node.target in (aten.index_put.default, control) for node in graph.nodes)
     # torch-mlir would make a branch of each concatenation, which Mesa's shader compiler gets wrong.
     dialect = route.lowering if route.runtime == "xla" or beyond_linalg or machine.runs_shaders else "linalg"
-    return _Lowered(
-        interface, functools.partial(_native_code, request, texts, schedule, interface.kernels, dialect), needs
-    )
+    build = functools.partial(_native_code, request, texts, schedule, interface.kernels, dialect)
+    return _Lowered(interface, build, needs)
 
 
 def _native_code(
@@ -123,11 +120,8 @@ def _native_code(
     with stage("torch-mlir"):
         modules = [tools.lower(workspace, text, route.lowering, dialect) for text in texts]
     with stage(route.runtime):
-        return (
-            runtime_class(route.runtime)
-            .build(workspace, modules, machine_of(request), kernels)
-            ._replace(schedule=schedule)
-        )
+        code = runtime_class(route.runtime).build(workspace, modules, machine_of(request), kernels)
+    return code._replace(schedule=schedule)
 
 
 def _start(request: Request, interface: Interface, code: Code) -> MhloExecutable:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 
 from hal.plugin import Request, Workspace
+from hal_mhlo.frontend.pipeline import lower_request
 from hal_mhlo.interface import Interface
-from hal_mhlo.lowering.interpreter import lower_request
 from hal_mhlo.options import route_of
 
 
 def emit(request: Request, stage: str) -> str:
-    """It takes the weights as the model has them, so it includes the steps that hal does once, when it reads them."""
+    """The program at this stage. It takes the model's own weights, so it includes the steps that prepare them."""
     from hal_mhlo.mlir import importing, tools
 
     stage = "stablehlo" if stage == "mhlo" else stage

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any, Iterator, Mapping, NamedTuple, NoReturn, Sequence
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -14,10 +12,10 @@ from hal.plugin import Executable, IndexRangeError, Request
 from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
-from hal_mhlo.lowering.preparing import Recipe, follow
 from hal_mhlo.lowering.tracing import from_machine_type, machine_typed
 from hal_mhlo.options import route_of
-from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime, runtime_class
+from hal_mhlo.resident import resident_buffers
+from hal_mhlo.runtimes.runtime import Runtime, runtime_class
 from hal_mhlo.runtimes.schedule import Code
 
 
@@ -31,31 +29,34 @@ class _Handle(NamedTuple):
 
 
 class MhloExecutable(Executable):
-    """It keeps no graph: only what a call needs."""
+    """Runs native code. It keeps no graph, but only what a call needs."""
 
     def __init__(self, request: Request, interface: Interface, code: Code) -> None:
         self._interface, self._code = interface, code
         self._runtime: Runtime | None = None
         """None if every result is empty."""
         self._place: Any = None
+        """The kind of runtime, the device and the threads. A buffer serves only programs of its own place."""
+        self._resident: list[Any] = []
         self._on_cpu = machine_of(request).kind == "cpu"
         self._inputs, self._draws = interface.inputs, interface.draws or ()
         direct = all(result.numel() and machine_typed(result) is result for result in interface.results)
         ordinary = [index for index, tensor in enumerate(request.inputs or ()) if machine_typed(tensor) is tensor]
         taken = len(request.inputs or ()) == len(ordinary) and self._inputs == ordinary
-        self._as_they_are = direct and taken and not (self._draws or interface.checks or request.carried)
+        self._is_direct = direct and taken and not (self._draws or interface.checks or request.carried)
+        """Whether a call's tensors are exactly the program's inputs and results."""
         self._handles, kept = {result for _, result in request.carried}, interface.positions(request.carried).values()
-        self._downloads = [(place, like) for place, like in enumerate(interface.returned()) if place not in kept]
+        self._downloads = [(index, like) for index, like in enumerate(interface.returned()) if index not in kept]
         self._atomic = [result for _, result in request.carried if request.atomic]
-        self._spared: list[_Handle] = []
+        self._recovered: list[_Handle] = []
         graph = request.graph()
         self._weights = graph.weights
-        self._places = graph.places({check.node for check in interface.checks if check.node})
+        self._sources = graph.places({check.node for check in interface.checks if check.node})
         self.refresh(request)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         runtime = self._runtime
-        if self._as_they_are and runtime is not None:
+        if self._is_direct and runtime is not None:
             return runtime.execute(self._resident, inputs)
         fresh = [inputs[index] for index in self._inputs] + [draw().contiguous() for draw in self._draws]
         gpu = runtime and runtime.torch_device
@@ -69,16 +70,16 @@ class MhloExecutable(Executable):
                 self._own(each) if type(each) is _Handle else runtime.upload(machine_typed(each)) for each in fresh
             ]
             results = runtime.execute_buffers(self._resident + buffers)
-            for place, like in self._downloads:
-                results[place] = runtime.download(results[place], like, last_use=True, stays=stays)
+            for index, like in self._downloads:
+                results[index] = runtime.download(results[index], like, last_use=True, stays=stays)
         flags = results.pop().tolist() if self._interface.checks else []
         computed, handles = iter(results), self._handles
         results = [
-            _Handle(next(computed), like, stays, self._place) if place in handles else _result(computed, like)
-            for place, like in enumerate(self._interface.results)
+            _Handle(next(computed), like, stays, self._place) if index in handles else _result(computed, like)
+            for index, like in enumerate(self._interface.results)
         ]
         if not all(flags):
-            self._spared = [results[place] for place in self._atomic]
+            self._recovered = [results[index] for index in self._atomic]
             self._fail(flags)
         return results
 
@@ -100,8 +101,8 @@ class MhloExecutable(Executable):
 
     def recover(self, handles: Sequence[_Handle]) -> Sequence[_Handle] | None:
         """Where a check fails, an atomic program gives back the state that it took."""
-        spared, self._spared = self._spared, []
-        return spared or None
+        recovered, self._recovered = self._recovered, []
+        return recovered or None
 
     def takes_handles_of(self, other: Executable) -> bool:
         return isinstance(other, MhloExecutable) and other._place == self._place
@@ -111,8 +112,8 @@ class MhloExecutable(Executable):
         if self._place != (place := (kind, request.device, machine.threads)):
             self._runtime = kind(self._code, machine, self._interface.returned()) if any(self._code.parts) else None
             self._place, self._resident = place, []
-        runtime, recipes = self._runtime, self._interface.resident
-        self._resident = [self._buffer(runtime, recipe, request) for recipe in recipes] if runtime else []
+        if runtime := self._runtime:
+            self._resident = resident_buffers(request, self._interface, self._weights, runtime, place, self._on_cpu)
         return True
 
     def ir(self, request: Request, stage: str) -> str:
@@ -135,44 +136,11 @@ class MhloExecutable(Executable):
         """Its buffer; or a copy, if the threads have changed since it was made."""
         return (handle if handle.place == self._place else self.put(self.get(handle))).buffer
 
-    def _buffer(self, runtime: Runtime, recipe: Recipe, request: Request) -> Any:
-        """Variants share what they make alike. Unless weights are lent, it is a copy, so that all change at once."""
-        if "kernel" in recipe:
-            return runtime.launch(recipe["kernel"])
-
-        def tensor(kind: str, position: int) -> Tensor:
-            found = self._interface.constants[position] if kind == "constant" else self._weights[position]
-            return machine_typed(
-                (found if isinstance(found, Tensor) else found.read(request.module)).cpu().resolve_conj()
-            )
-
-        def identity(kind: str, position: int) -> Any:
-            if kind == "weight" and self._weights[position].constant is None:
-                return self._weights[position].name
-            values = tensor(kind, position)
-            return (
-                values.dtype,
-                values.shape,
-                hashlib.blake2b(values.flatten().clone().view(torch.uint8).numpy().data).digest(),
-            )
-
-        # Weak, so that what only one variant needs, such as a mask, goes when that variant does.
-        pool = request.shared.setdefault(self._place, WeakValueDictionary())
-        key = repr(follow(recipe, identity, lambda op, args: hashlib.blake2b(f"{op}{args}".encode()).digest()))
-        buffer = pool.get((key, request.lends_weights))
-        if buffer is None:
-            made = follow(recipe, tensor, lambda op, args: op(*args))
-            is_aligned = made.is_contiguous() and not made.data_ptr() % ALIGNMENT
-            in_place = is_aligned and (request.lends_weights or not self._on_cpu)  # Uploading to a GPU copies.
-            made = made if in_place else made.clone(memory_format=torch.contiguous_format)
-            buffer = pool[key, request.lends_weights] = runtime.upload(made)
-        return buffer
-
     def _fail(self, flags: list[int]) -> NoReturn:
         check = self._interface.checks[flags.index(0)]
         raise (IndexRangeError if check.is_index else InputError)(
             check.message,
-            notes=[self._places[check.node]] if check.node in self._places else [],
+            notes=[self._sources[check.node]] if check.node in self._sources else [],
             help="check the inputs' values: eager PyTorch refuses them too",
         )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hal_mhlo.kernels.specs import Kernels
 from hal_mhlo.lowering.preparing import Recipe
-from hal_mhlo.lowering.tracing import machine_typed
+from hal_mhlo.lowering.tracing import dtype_name, machine_typed
 
 
 class Check(NamedTuple):
@@ -59,7 +59,7 @@ class Interface:
             "resident": self.resident,
             "inputs": self.inputs,
             "random": bool(self.draws),
-            "results": [[str(like.dtype).removeprefix("torch."), like.shape] for like in self.results],
+            "results": [[dtype_name(like.dtype), like.shape] for like in self.results],
             "checks": self.checks,
         }
         constants = {str(index): constant for index, constant in enumerate(self.constants)}

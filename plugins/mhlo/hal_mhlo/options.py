@@ -55,7 +55,7 @@ def route_of(request: Request) -> Route:
 
 
 def has_kernels(request: Request) -> bool:
-    """Whether hal's own are used. They are made for the CPU that compiles them."""
+    """Whether hal's own kernels are used. They are made for the CPU that compiles them, and so never for a target."""
     machine = machine_of(request)
     return (
         request.options.kernels

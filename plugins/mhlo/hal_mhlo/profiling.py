@@ -12,8 +12,8 @@ import jax
 
 from hal.plugin import Executable, Request, Workspace
 from hal_mhlo.devices.listing import machine_of
+from hal_mhlo.frontend.pipeline import lower_request
 from hal_mhlo.interface import Interface
-from hal_mhlo.lowering.interpreter import lower_request
 from hal_mhlo.mlir import importing, tools
 from hal_mhlo.runtimes import xla
 from hal_mhlo.runtimes.schedule import Code
@@ -33,11 +33,8 @@ def profile(request: Request, start: Callable[[Request, Interface, Code], Execut
         module = tools.lower(workspace, importing.import_graph(graph, "stablehlo", True), "stablehlo", "stablehlo")
         text = _INLINED.sub(rb"\1", xla.text_of(module, machine, with_places=True))
         code = xla.compile_texts(workspace, [text], machine.name, interface.kernels)
-        executable, inputs, options = (
-            start(request, interface, code),
-            request.inputs or (),
-            jax.profiler.ProfileOptions(),
-        )
+        executable, inputs = start(request, interface, code), request.inputs or ()
+        options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
         executable.run(inputs)
         with jax.profiler.trace(workspace.path, profiler_options=options):

@@ -13,14 +13,14 @@ from hal_mhlo.devices.iree import runtime_tool
 from hal_mhlo.devices.machine import Machine
 from hal_mhlo.devices.targets import target_machine
 from hal_mhlo.emitting import emit
-from hal_mhlo.lowering.limits import Demand
+from hal_mhlo.frontend.limits import Demand
 
 NEEDS = "needs.json"
 _FAMILIES = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
 class Needs(NamedTuple):
-    """Nothing in IREE's code says these, and without them it crashes or is wrong."""
+    """What code for a target needs. IREE does not check these, and without them the code crashes or is wrong."""
 
     target: str
     instruction_sets: Sequence[str]

@@ -30,7 +30,7 @@ _DEVICE_LOCAL = 1
 
 @functools.lru_cache(maxsize=None)
 def probe(kind: str) -> Probe:
-    """A driver that is not installed, or has no device, makes the tool exit with a failure."""
+    """The devices of one kind. If its driver is not installed, or has no device, IREE's tool exits with a failure."""
     try:
         with Workspace(probe_seconds() / len(DRIVERS)) as workspace:
             command = [runtime_tool("iree-run-module"), f"--dump_devices={DRIVERS[kind]}"]
@@ -74,7 +74,7 @@ def runtime_tool(name: str) -> str:
 
 
 def _vulkan(machine: Machine, section: str, facts: dict[str, str], devices: list[dict[str, Any]]) -> list[Found]:
-    """Nothing, for a device that is too old for IREE."""
+    """One device's section of the dump, as a list that is empty if the device is too old for IREE."""
     own = next((device for device in devices if device["name"] == facts["name"]), None)
     if own is None or facts.get("feature_tier[vulkan-1.3]") != "supported":
         return []

@@ -24,7 +24,7 @@ ABSENT = {
 
 
 def devices() -> Iterator[Device]:
-    """XLA's accelerators, the CPU, then IREE's GPUs: so those are looked for only when they are wanted."""
+    """XLA's accelerators, the CPU, then IREE's GPUs, which are probed only if the caller reads that far."""
     if sys.version_info < (3, 11):
         raise UnavailableError(
             f"torch-mlir, jax and IREE need Python 3.11 or later, and this is {sys.version.split()[0]}",
@@ -32,14 +32,14 @@ def devices() -> Iterator[Device]:
             help="install hal on a newer Python",
         )
     availability.assert_any_runtime(HOST.runtimes)
-    trouble, accelerators = availability.trouble("torch-mlir"), pjrt.probe()
+    missing, accelerators = availability.import_error("torch-mlir"), pjrt.probe()
     names = {found.machine.name for found in accelerators.found}
 
     def row(found: Found) -> Device:
         device = Device(found.machine.name, description=found.description, memory=found.memory)
         if found.is_software:
             return replace(device, status="simulated", reason="it is software, on the CPU")
-        return replace(device, status="run-only", reason=trouble.message, help=trouble.help) if trouble else device
+        return replace(device, status="run-only", reason=missing.message, help=missing.help) if missing else device
 
     yield from map(row, accelerators.found)
     if accelerators.fault:
@@ -55,7 +55,7 @@ def devices() -> Iterator[Device]:
 
 
 def machine_of(request: Request) -> Machine:
-    """That of its target or device. One that is absent stands in name alone."""
+    """The machine of a request's target or device. Of a device that is absent, only the name is known."""
     name = request.config.target or (request.device.name if request.device else request.config.device) or "cpu"
     if name == "cpu" or request.config.target:
         return target_machine(name) if request.config.target else HOST._replace(threads=request.threads)
@@ -72,4 +72,4 @@ def found_as(name: str) -> list[Found]:
 
 
 def _iree_probe(kind: str) -> Probe:
-    return iree.probe(kind) if kind in iree.DRIVERS and not availability.trouble("iree") else Probe()
+    return iree.probe(kind) if kind in iree.DRIVERS and not availability.import_error("iree") else Probe()

@@ -16,7 +16,7 @@ class Workgroups(NamedTuple):
     counts: tuple[int, ...] = (65535, 65535, 65535)
     memory: int = 16384
     subgroup: int | None = None
-    """Its size, if that is fixed and its threads can exchange values. Code for another size is silently wrong."""
+    """A subgroup's size, if that is fixed and its threads can exchange values. Code for another is silently wrong."""
 
 
 class Machine(NamedTuple):
@@ -30,11 +30,11 @@ class Machine(NamedTuple):
     architecture: str = ""
     """For IREE's compiler, as in "aarch64:cortex-a76", "sm_80" or "gfx942"."""
     lacks: frozenset[str] = frozenset()
-    """The names of dtypes."""
+    """The names of the dtypes that it cannot compute in."""
     largest_buffer: int | None = None
     workgroups: Workgroups = Workgroups()
     uri: str = ""
-    """By which IREE opens it."""
+    """The name by which IREE opens it."""
     is_target: bool = False
     threads: int = 0
     """Those that a call may use on the CPU."""

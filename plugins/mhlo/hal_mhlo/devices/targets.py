@@ -22,7 +22,7 @@ _SUFFIXES = {"cuda": r":sm_([6-9][0-9]|[1-9][0-9]{2})", "rocm": r":gfx[0-9a-f]{3
 
 
 def target_machine(name: str) -> Machine:
-    """The core has seen to it that the name begins like one of `TARGETS`."""
+    """The core has already checked the part of the name before the colon."""
     family, _, detail = name.partition(":")
     target = next(each for each in TARGETS if each.family == family)
     if not re.fullmatch(family + _SUFFIXES.get(family, _CPU), name):

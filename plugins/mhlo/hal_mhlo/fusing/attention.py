@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.fusing.calls import KernelCall, has_plain_rows
-from hal_mhlo.fusing.layouts import Layout
 from hal_mhlo.kernels.specs import Attention, View
 from hal_mhlo.lowering.primitives import emit
 from hal_mhlo.lowering.tracing import Tracer, Value
+from hal_mhlo.passes.layouts import Layout
 from hal_mhlo.passes.rewriting import rewrite
 
 LEAST_WORK = 2**18
@@ -22,7 +22,7 @@ _WIDEST_HEAD = 256
 
 
 def suits_kernel(query: Tensor, key: Tensor, value: Tensor, batch: Sequence[int]) -> bool:
-    """For operands in their working dtype."""
+    """Whether the kernel takes these operands, which are in their working dtype, and is worth compiling."""
     work = math.prod(batch) * query.shape[-2] * key.shape[-2] * key.shape[-1]
     is_narrow = min(key.shape[-1], value.shape[-1]) > 0 and max(key.shape[-1], value.shape[-1]) <= _WIDEST_HEAD
     is_computed = any(isinstance(x, Value) for x in (query, key, value))
@@ -51,7 +51,7 @@ def fuse_attention(results: Sequence[Value]) -> list[Value]:
 def _fused(
     operands: Sequence[Tensor], mask: Tensor | None, batch: Sequence[int], scale: float, is_causal: bool
 ) -> Tensor:
-    """Its result lies with a token's heads side by side, as the next product wants them."""
+    """The kernel's result has each token's heads side by side in memory, as the next product wants them."""
     call, (rows, keys, columns) = KernelCall(), (operands[0].shape[-2], *operands[2].shape[-2:])
 
     def stacked(x: Tensor, *shape: int) -> Tensor:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import torch
 from torch import Tensor, fx
 
-from hal_mhlo.fusing.layouts import Layout, beneath
 from hal_mhlo.kernels.specs import MOST_BUFFERS, POINTWISE, Spec, Step, View
 from hal_mhlo.lowering.primitives import kernel
-from hal_mhlo.lowering.tracing import Tracer, Value, aten
-from hal_mhlo.passes.rewriting import is_pointwise
+from hal_mhlo.lowering.tracing import Tracer, Value, aten, dtype_name, operator_name
+from hal_mhlo.passes.layouts import Layout, beneath
+from hal_mhlo.passes.rewriting import is_pointwise, rewrite
+
+G = TypeVar("G")
 
 MOST_NODES = MOST_BUFFERS // 2 - 2
-"""In one formula. Each has at most two operands from outside."""
+"""The most in one formula. Each has at most two operands from outside."""
 
 
 class KernelCall:
-    """It gathers operands as views of them are asked for."""
+    """Builds one call of a kernel. Each tensor that a view is asked for becomes an operand."""
 
     def __init__(self, operands: Sequence[Value] = ()) -> None:
         self._tracer = Tracer.current()
@@ -30,33 +32,49 @@ class KernelCall:
         return tuple(self._steps)
 
     def view(self, x: Tensor, suits: Callable[[View], bool] = lambda view: True) -> View:
-        """Of the earliest tensor beneath `x` whose view `suits`; or else of `x`, which XLA then makes."""
+        """`x` as a view of the earliest tensor that it only rearranges, among the views that `suits` accepts.
+
+        If there is none, the view is of `x` itself, which XLA then computes.
+        """
         for base, layout in beneath(self._tracer.node_of(x)):  # noqa: B007
-            if suits(view := View(0, str(x.dtype).removeprefix("torch."), *layout)):
+            if suits(view := View(0, dtype_name(x.dtype), *layout)):
                 break
         if base not in self._operands:
             self._operands.append(base)
         return view._replace(buffer=self._operands.index(base))
 
     def result_view(self, layout: Layout) -> View:
-        """For a kernel that has all of its operands."""
+        """A view of the result, whose buffer comes last: so ask for it after all operands."""
         return View(len(self._operands), "float32", *layout)
 
     def step(self, op: str, *operands: Any) -> int:
-        """Its number in the formula."""
+        """Add a step to the formula, unless it has the same one, and return its number."""
         return self._steps.setdefault(Step(op, operands), len(self._steps))
 
     def load(self, x: Tensor) -> int:
-        """The step that gives a stack of matrices."""
+        """Add a step that reads a stack of matrices, or that is a number if all its elements are."""
         base: Any = beneath(self._tracer.node_of(x))[0][0]
         if base.target is aten.lift_fresh_copy.default and x.dtype == torch.float32:
             return self.step("number", base.args[0].item().hex())
         return self.step("load", self.view(x, has_plain_rows))
 
     def emit(self, spec: Spec, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
-        """Its result."""
+        """Add the call to the graph, and return its result."""
         launch = self._tracer.launch(spec, len(self._operands))
         return self._tracer.record(kernel, (launch, *self._operands), {}, shape, dtype)
+
+
+def replace_groups(
+    results: Sequence[Value], groups: Mapping[fx.Node, G], fuse: Callable[[G, Any], Tensor]
+) -> list[Value]:
+    """Put `fuse(group, arguments)` in the place of each group's last node. `arguments` has each node's new ones."""
+    arguments = {}
+
+    def change(node: fx.Node, args: Any) -> Tensor | None:
+        arguments[node] = args
+        return fuse(groups[node], arguments) if node in groups else None
+
+    return rewrite(results, change)
 
 
 def has_plain_rows(view: View) -> bool:
@@ -64,9 +82,9 @@ def has_plain_rows(view: View) -> bool:
     return view.stride(2) in (0, 1)
 
 
-def operator_of(node: Any) -> str | None:
-    """Its name in a formula, if it can be in one."""
-    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+def formula_operator(node: Any) -> str | None:
+    """The node's operator by its name in a formula; None if no formula can hold the node."""
+    name = operator_name(node)
     if name not in POINTWISE or node.kwargs or not all(isinstance(each, fx.Node) for each in node.args):
         return None
     numbers = node.args[name == "where" :]
@@ -74,5 +92,5 @@ def operator_of(node: Any) -> str | None:
 
 
 def is_float32(node: Any) -> bool:
-    """The one dtype that kernels compute in."""
+    """Whether the node's result is in the one dtype that kernels compute in."""
     return bool(node.meta["tensor_meta"].dtype == torch.float32)

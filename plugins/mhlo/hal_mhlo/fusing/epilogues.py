@@ -6,20 +6,20 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor, fx
 
-from hal_mhlo.fusing.calls import MOST_NODES, KernelCall, is_float32, operator_of
-from hal_mhlo.fusing.layouts import Layout
+from hal_mhlo.fusing.calls import MOST_NODES, KernelCall, formula_operator, is_float32, replace_groups
 from hal_mhlo.kernels.specs import UNCHANGED
 from hal_mhlo.lowering.control import regions_around
 from hal_mhlo.lowering.primitives import kernel, permute, reshape
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
-from hal_mhlo.passes.rewriting import live_nodes, live_users, rewrite, shape_of
+from hal_mhlo.passes.layouts import Layout
+from hal_mhlo.passes.rewriting import live_nodes, live_users, shape_of
 
 Group = dict[fx.Node, Layout]
 """A kernel and then the nodes that follow it, each with its place in the kernel's result."""
 
 
 def fuse_epilogues(results: Sequence[Value]) -> list[Value]:
-    """Each kernel takes in the longest run of them whose inner results nothing else needs."""
+    """Each kernel takes in the longest run of pointwise operators after it, whose inner results nothing else needs."""
     nodes, users = live_nodes(results), live_users(results)
     order, regions = {node: index for index, node in enumerate(nodes)}, regions_around(nodes)
     groups: dict[fx.Node, Group] = {}
@@ -33,17 +33,12 @@ def fuse_epilogues(results: Sequence[Value]) -> list[Value]:
             if layout is None:
                 break
             trial = {**trial, node: layout}
-            if waiting == {node} and operator_of(node) and is_float32(node):
+            if waiting == {node} and formula_operator(node) and is_float32(node):
                 group = trial
         free -= group.keys()
-        groups[list(group)[-1]] = group
-    arguments = {}
-
-    def change(node: fx.Node, args: Any) -> Tensor | None:
-        arguments[node] = args
-        return _fused(groups[node], arguments) if len(groups.get(node, ())) > 1 else None
-
-    return rewrite(results, change)
+        if len(group) > 1:
+            groups[list(group)[-1]] = group
+    return replace_groups(results, groups, _fused)
 
 
 def _spec(node: Any) -> Any:
@@ -54,7 +49,7 @@ def _layout_in(group: Group, node: fx.Node) -> Layout | None:
     layouts = {group[operand] for operand in node.all_input_nodes if operand in group}
     if node.target in (aten.reshape.default, aten.permute.default):
         return layouts.pop().after(node)
-    return layouts.pop() if operator_of(node) and len(layouts) == 1 else None
+    return layouts.pop() if formula_operator(node) and len(layouts) == 1 else None
 
 
 def _fused(group: Group, arguments: Mapping[fx.Node, Any]) -> Tensor:
@@ -68,7 +63,7 @@ def _fused(group: Group, arguments: Mapping[fx.Node, Any]) -> Tensor:
             for old, new in zip(node.args, arguments[node])
             if isinstance(old, fx.Node)
         ]
-        steps[node] = call.step(name, *operands) if (name := operator_of(node)) else operands[0]
+        steps[node] = call.step(name, *operands) if (name := formula_operator(node)) else operands[0]
     sizes, order = _axes_of(group[last])
     result = reshape(call.emit(_spec(head)._replace(formula=call.formula), shape), [sizes[axis] for axis in order])
     return reshape(permute(result, [order.index(axis) for axis in range(len(order))]), shape_of(last))
@@ -80,6 +75,6 @@ def _in_kernel_order(x: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
 
 
 def _axes_of(layout: Layout) -> tuple[list[int], list[int]]:
-    """Their sizes, and their order in memory."""
+    """The sizes of a layout's axes, and their order in memory."""
     axes = layout.axes
     return [axis.size for axis in axes], sorted(range(len(axes)), key=lambda index: -axes[index].stride)

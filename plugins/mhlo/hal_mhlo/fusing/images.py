@@ -18,10 +18,11 @@ _LEAST_CHANNELS, _LEAST_WORK = 8, 2**16
 _MOST_TAPS = 1024
 """More would need a more careful sum."""
 _KERNEL_24THS = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
+"""Winograd's transform of the weights, times 24."""
 
 
 def suits_stencil(x: Tensor, windows: Sequence[Windows]) -> bool:
-    """Whether `slide` takes it, and is worth starting the kernels' compiler for."""
+    """Whether `slide` takes this image, and the work is worth starting the kernels' compiler for."""
     if (
         not isinstance(x, Value)
         or not x.tracer.target.kernels

@@ -9,29 +9,29 @@ import torch
 from torch import Tensor, fx
 
 from hal_mhlo.fusing.calls import KernelCall, is_float32
-from hal_mhlo.fusing.layouts import Layout
 from hal_mhlo.kernels.specs import FEW_ROWS, Axis, Cpu, Product, Rounding, View, rounded_words
 from hal_mhlo.lowering.preparing import is_fixed, prepared
-from hal_mhlo.lowering.primitives import pad, permute, reshape
+from hal_mhlo.lowering.primitives import pad, permute, reshape, with_rank
 from hal_mhlo.lowering.tracing import Target, Tracer, Value, aten, is_fixed_node
+from hal_mhlo.passes.layouts import Layout
 from hal_mhlo.passes.rewriting import is_widened, rewrite, shape_of
 from hal_mhlo.passes.scales import as_stored
 
 LEAST_WEIGHTS, LEAST_WORK = 2**13, 2**22
 """A product with less of both is left to XLA: a kernel would save microseconds, and take 0.3 s to compile."""
 _LONGEST_RUN, _LARGEST_WINDOW = 2**11, 2**14
-"""They must fit on a thread's stack."""
+"""The most elements in a row of a convolution's window, and in all of it. They must fit on a thread's stack."""
 
 
 def fuse_products(results: Sequence[Value], cpu: Cpu) -> list[Value]:
-    """Each that is large enough becomes a kernel."""
+    """Each product that is large enough becomes a kernel."""
 
     def change(node: fx.Node, args: Any) -> Tensor | None:
         if not _is_worth_it(node):
             return None
         if cpu.multiplies_bfloat16 and all(map(is_widened, args)) and args[0].shape[-2] > FEW_ROWS:
             return None
-        call, (a, b) = KernelCall(), (reshape(x, [1] * (3 - x.dim()) + list(x.shape)) for x in args)
+        call, (a, b) = KernelCall(), (with_rank(x, 3) for x in args)
         spec = _product(call, a, b, cpu, Tracer.current().target)
         return reshape(call.emit(spec, [*a.shape[:2], b.shape[2]]), shape_of(node))
 
@@ -65,7 +65,7 @@ def _product(call: KernelCall, a: Tensor, b: Tensor, cpu: Cpu, target: Target) -
 
 
 def _packed(call: KernelCall, weights: Tensor, cpu: Cpu) -> View:
-    """Its view has their shape, but for the stride from layer to layer."""
+    """Weights laid out in panels, ahead of the calls. The view has their own shape, and the packed layers' stride."""
     (layers, depth, columns), width = weights.shape, cpu.panel_width(weights.shape[2])
     room = columns + -columns % width
     panels = reshape(pad(permute(weights, [0, 2, 1]), 1, 0, room - columns, 0), [layers, room // width, width, depth])

@@ -7,12 +7,12 @@ from typing import Any, Mapping, Sequence
 
 from torch import Tensor, fx
 
-from hal_mhlo.fusing.calls import MOST_NODES, KernelCall, is_float32, operator_of
+from hal_mhlo.fusing.calls import MOST_NODES, KernelCall, formula_operator, is_float32, replace_groups
 from hal_mhlo.kernels.specs import REDUCING, Rows
 from hal_mhlo.lowering.control import regions_around
 from hal_mhlo.lowering.primitives import expand, reshape
-from hal_mhlo.lowering.tracing import Tracer, Value, aten, is_fixed_node
-from hal_mhlo.passes.rewriting import live_nodes, live_users, rewrite, shape_of
+from hal_mhlo.lowering.tracing import Tracer, Value, aten, is_fixed_node, operator_name
+from hal_mhlo.passes.rewriting import live_nodes, live_users, shape_of
 
 LEAST_ELEMENTS = 2**15
 """Fewer are not worth starting the kernels' compiler for."""
@@ -28,7 +28,7 @@ def fuse_rows(results: Sequence[Value]) -> list[Value]:
     groups: dict[fx.Node, list[fx.Node]] = {}
     taken: set[fx.Node] = set()
     for last in reversed(nodes):
-        if last in taken or not operator_of(last) or not is_float32(last) or is_fixed_node(last):
+        if last in taken or not formula_operator(last) or not is_float32(last) or is_fixed_node(last):
             continue
         shape = shape_of(last)
         if not shape or shape[-1] not in _LENGTHS or math.prod(shape) < least:
@@ -39,16 +39,10 @@ def fuse_rows(results: Sequence[Value]) -> list[Value]:
             if users[node].issubset(group) and regions[node] == regions[last] and _keeps_rows(node, shape):
                 group.append(node)
                 waiting.update(node.all_input_nodes)
-        if any(_name(node) in REDUCING for node in group):
+        if any(operator_name(node) in REDUCING for node in group):
             groups[last] = group[::-1]
             taken.update(group)
-    arguments = {}
-
-    def change(node: fx.Node, args: Any) -> Tensor | None:
-        arguments[node] = args
-        return _fused(groups[node], arguments) if node in groups else None
-
-    return rewrite(results, change)
+    return replace_groups(results, groups, _fused)
 
 
 def _keeps_rows(node: Any, shape: Sequence[int]) -> bool:
@@ -60,10 +54,10 @@ def _keeps_rows(node: Any, shape: Sequence[int]) -> bool:
         return math.prod(own) == rows or own[-1] == source[-1] == shape[-1]
     if node.target is aten.broadcast_to.default:
         return source == [*own[:-1], 1] and math.prod(source) == rows and own[-1] == shape[-1]
-    if _name(node) in REDUCING:
+    if operator_name(node) in REDUCING:
         is_of_rows = math.prod(own) == rows and source[-1] == shape[-1]
         return is_of_rows and is_float32(node) and node.args[1] == [len(source) - 1]
-    return operator_of(node) is not None
+    return formula_operator(node) is not None
 
 
 def _fused(group: Sequence[fx.Node], arguments: Mapping[fx.Node, Any]) -> Tensor:
@@ -77,9 +71,5 @@ def _fused(group: Sequence[fx.Node], arguments: Mapping[fx.Node, Any]) -> Tensor
         pairs = [(old, new) for old, new in zip(node.args, arguments[node]) if isinstance(old, fx.Node)]
         operands = [steps[old] if old in steps else load(new) for old, new in pairs]
         is_view = node.target in (aten.reshape.default, aten.broadcast_to.default)
-        steps[node] = operands[0] if is_view else call.step(_name(node), *operands)
+        steps[node] = operands[0] if is_view else call.step(operator_name(node), *operands)
     return call.emit(Rows((1, rows, shape[-1]), call.formula), shape)
-
-
-def _name(node: Any) -> str:
-    return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))

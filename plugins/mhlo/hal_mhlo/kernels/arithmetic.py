@@ -31,17 +31,17 @@ _LARGEST = 2**15 - 1
 
 
 class Floats:
-    """Narrower operands are widened."""
+    """Multiplies in float32. Narrower operands are widened."""
 
     word: Any = FLOAT
     per_word = 1
 
     def words(self, source: Pointer, lanes: int, count: Index | None) -> Term:
-        """A vector of them, from the right operand's elements."""
+        """A vector of words, from the right operand's elements."""
         return floats(source.load(lanes, count))
 
     def add_product(self, sums: Term, a: Term, b: Term) -> Term:
-        """Lane by lane."""
+        """`sums + a * b`, lane by lane."""
         return multiply_add(a, b, sums)
 
     def total(self, sums: Term, left: Matrix, row: Index, start: Index) -> Term:
@@ -50,7 +50,7 @@ class Floats:
 
 
 class Pairs(Floats):
-    """The left operand is from a `Rounding`, and the right one is int8."""
+    """Multiplies pairs of 16-bit integers. The left operand is from a `Rounding`, and the right one is int8."""
 
     word = INT32
     per_word = 2
@@ -72,7 +72,7 @@ class Pairs(Floats):
 
 
 def rounding_kernel(spec: Rounding, cpu: Cpu, buffers: list[Pointer], task: Term) -> int:
-    """Write it, and give the number of its tasks. A block that is not finite gets a scale that is not."""
+    """Write the code for one task, and return the number of tasks. NaN and infinity pass on through a scale."""
     _, rows, depth = spec.source.shape
     (pairs, scales), lanes = rounded_words(cpu, depth), 2 * cpu.lanes
     (own, tasks), source = share_of(task, rows, depth), Matrix.of(buffers, spec.source, 0)
@@ -91,7 +91,7 @@ def rounding_kernel(spec: Rounding, cpu: Cpu, buffers: list[Pointer], task: Term
 
 
 def _in_one_run(source: Matrix, row: Index, lanes: int) -> Pointer:
-    """Where it lies; or a copy, if it is a convolution's window."""
+    """The address of a row that is contiguous: its own, or a copy's if it is a convolution's window."""
     if len(source.columns) == 1:
         return source.at(row)
     depth, run = math.prod(axis.size for axis in source.columns), source.columns[-1].size
@@ -103,7 +103,7 @@ def _in_one_run(source: Matrix, row: Index, lanes: int) -> Pointer:
 
 
 def _peak(block: Pointer, count: Index, lanes: int) -> Term:
-    """Sizes are compared as integers, among which NaN is the greatest."""
+    """The largest absolute value. They are compared as integers, among which NaN is the greatest."""
     peak = Variable(term(0, INT32).spread(lanes))
     for column, rest in chunks(count, lanes):
         peak.set(greatest(peak.get(), intrinsic("fabs", floats((block + column).load(lanes, rest))).bits_as(INT32)))

@@ -36,7 +36,7 @@ _HIDDEN = -(2.0**126)
 
 
 def attention_kernel(spec: Attention, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
-    """Write it, and give the number of its tasks."""
+    """Write the code for one task, and return the number of tasks."""
     (layers, rows, depth), (_, keys, columns), lanes = spec.query.shape, spec.value.shape, cpu.lanes
     height, width = evenly(rows, _QUERIES), evenly(keys, _KEYS, cpu.panel_width(keys))
     down, room = -(-rows // height), evenly(columns, columns, cpu.panel_width(columns))
@@ -114,7 +114,7 @@ def _scale_and_mask(
     count: Index,
     lanes: int,
 ) -> Term:
-    """It gives the highest score, and fills the last vector with -inf."""
+    """Scale and mask a row of scores in place, fill up its last vector with -inf, and return its highest."""
     peak = Variable(term(-math.inf).spread(lanes))
     for column, rest in chunks(count, lanes):
         score = (scores + column).load(lanes) * spec.scale
@@ -131,7 +131,7 @@ def _scale_and_mask(
 
 
 def _exponentiate(scores: Pointer, count: Index, shift: Term, lanes: int) -> Term:
-    """It gives their sum."""
+    """Replace each score by exp(score - shift), and return their sum."""
     total = Variable(term(0.0).spread(lanes))
     for column in loop(0, count, lanes):
         power = exp_of_negative((scores + column).load(lanes) - shift)

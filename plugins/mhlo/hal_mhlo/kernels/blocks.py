@@ -22,7 +22,7 @@ _UNROLLED = 48
 
 
 class Multiplier(NamedTuple):
-    """Sums go to a matrix that has room for whole panels."""
+    """Multiplies `left` by `right` into `sums`, which has room for whole panels."""
 
     left: Matrix
     right: Panels
@@ -33,7 +33,7 @@ class Multiplier(NamedTuple):
     """Rows in which it is false may be left unsummed."""
 
     def multiply(self, block: Block, adds: bool = False) -> None:
-        """If it `adds`, it starts from the sums that are there."""
+        """Sum one block. If it `adds`, it starts from the sums that are there."""
         right, step, per_word = self.right, self.right.step, self.right.arithmetic.per_word
         streams = block.height <= FEW_ROWS and right.is_transposed and len(self.left.columns) == 1
         if streams and isinstance(block.depth, int):
@@ -136,7 +136,7 @@ def _prefetch(matrix: Matrix, top: Index, height: int, first: Index, width: int)
 
 
 def _tiles(rows: int, most: int) -> Iterator[tuple[Index, int, Index, int]]:
-    """The number of each, how many there are, its first row and its height. Heights differ by one at most."""
+    """For each tile: its number, the count of tiles, its first row and its height. Heights differ by one at most."""
     tiles = -(-rows // most)
     height, tall = divmod(rows, tiles)
     for tile in loop(0, tall):
@@ -155,6 +155,6 @@ def _turns(size: Index, steps: int) -> Iterator[tuple[Index, int]]:
 
 
 def _parts(size: Index, step: int) -> Iterator[tuple[Any, Any]]:
-    """The start and the length of each."""
+    """A loop over `size` in parts of at most `step`: the start and the length of each."""
     for start in loop(0, size, step):
         yield start, step if isinstance(size, int) and size % step == 0 else least(size - start, step)

@@ -53,7 +53,7 @@ REDUCTIONS: dict[str, tuple[Callable[[Term, Term], Term], float]] = {
 
 
 def rows_kernel(spec: Rows, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
-    """Write it, and give the number of its tasks."""
+    """Write the code for one task, and return the number of tasks."""
     layers, rows, columns = spec.shape
     own, tasks = share_of(task, layers * rows, columns)
     for row in own:
@@ -72,7 +72,7 @@ class Row:
         self._reduced: dict[int, Term] = {}
 
     def write(self, result: Pointer, first: Index, count: Index, lanes: int) -> None:
-        """Some of its columns; or all, if the formula reduces. Each reduction is one more pass over them."""
+        """Write `count` columns from `first`: all of them, if the formula reduces. Each reduction is one more pass."""
         for number, (op, operands) in enumerate(self._formula):
             if op in REDUCTIONS:
                 combine, neutral = REDUCTIONS[op]
@@ -104,7 +104,7 @@ class Row:
 
 
 def row_mask(formula: Formula) -> View | None:
-    """The booleans, one for each row, without which the formula takes nothing from the kernel's own sums."""
+    """A view with a boolean for each row, such that the formula ignores the kernel's sums where it is false."""
     from_own: set[int] = set()
     for number, (op, operands) in enumerate(formula):
         if op == "where" and operands[2] not in from_own and formula[operands[0]].op == "load":

@@ -13,13 +13,13 @@ _ERF_BELOW = (3.87317401e-05, 0.00114552277, 0.0147850843, 0.113129902, 0.499854
 _ERF_IS_ONE = 3.85
 _LOG_2 = (355 / 512, math.log(2) - 355 / 512)
 """In two parts, the first so short that its product with an exponent is exact."""
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 """Adding it leaves the nearest integer in the low bits."""
 
 
 def rounded(x: Term) -> Term:
     """The nearest int32, for a size below 2**22."""
-    return (x + _ROUNDER).bits_as(INT32) - 0x4B400000
+    return (x + _ROUNDER).bits_as(INT32) - _ROUNDER_BITS
 
 
 def exp(x: Term) -> Term:
@@ -57,7 +57,7 @@ def _reduced(x: Term) -> tuple[Term, Term]:
     shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
     for part in _LOG_2:
         x = multiply_add(shifted - _ROUNDER, -part, x)
-    return shifted.bits_as(INT32) - 0x4B400000, multiply_add(_polynomial(x, _EXP), x * x, x)
+    return shifted.bits_as(INT32) - _ROUNDER_BITS, multiply_add(_polynomial(x, _EXP), x * x, x)
 
 
 def _power_of_two(exponent: Term) -> Term:

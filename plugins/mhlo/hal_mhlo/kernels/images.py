@@ -28,13 +28,13 @@ from hal_mhlo.kernels.matrices import Matrix, offset, share_of
 from hal_mhlo.kernels.specs import SPAN, TILE, Cpu, FromTiles, Stencil, ToTiles, View
 
 _CHANNELS = 256
-"""So many are summed before the formula is applied to them."""
+"""So many channels are summed before the formula is applied to them."""
 _LINE = 16
 """Tiles are read and written in many streams, so each step takes a whole line of the cache."""
 
 
 def stencil_kernel(spec: Stencil, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
-    """Write it, and give the number of its tasks."""
+    """Write the code for one task, and return the number of tasks."""
     (batch, height, width, channels), (down, across), lanes = spec.image.shape, spec.windows, 4 * cpu.lanes
     (combine, neutral), sums = REDUCTIONS[spec.reduction], scratch(FLOAT, _CHANNELS)
     pixels, tasks = share_of(task, batch * down.count * across.count, channels * down.taps)
@@ -61,7 +61,7 @@ def stencil_kernel(spec: Stencil, cpu: Cpu, buffers: Sequence[Pointer], task: Te
 
 
 def to_tiles_kernel(spec: ToTiles, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
-    """Write it, and give the number of its tasks."""
+    """Write the code for one task, and return the number of tasks."""
     (batch, height, width, channels), (down, across) = spec.image.shape, spec.windows
     tiles, tasks = share_of(task, batch * down.count * across.count, channels * SPAN**2)
     halfway = Matrix.dense(scratch(FLOAT, SPAN**2 * _LINE), SPAN, SPAN * _LINE)
@@ -83,7 +83,7 @@ def to_tiles_kernel(spec: ToTiles, cpu: Cpu, buffers: Sequence[Pointer], task: T
 
 
 def from_tiles_kernel(spec: FromTiles, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
-    """Write it, and give the number of its tasks."""
+    """Write the code for one task, and return the number of tasks."""
     (_, count, channels), height, width = spec.products.shape, spec.height, spec.width
     tiles, tasks = share_of(task, count, channels * SPAN**2)
     halfway = Matrix.dense(scratch(FLOAT, TILE * SPAN * _LINE), TILE, SPAN * _LINE)
@@ -117,7 +117,7 @@ def _forward(a: Term, b: Term, c: Term, d: Term, e: Term, f: Term) -> list[Term]
 
 
 def _backward(a: Term, b: Term, c: Term, d: Term, e: Term, f: Term) -> list[Term]:
-    """And that of the output."""
+    """Lavin and Gray's transform of the output."""
     near, far = b + c, d + e
     return [
         a + near + far,

@@ -135,12 +135,12 @@ def where(condition: Term | bool, chosen: Number, other: Number) -> Any:
 
 
 def least(a: Number, b: Number) -> Any:
-    """`b`, if either is NaN."""
+    """The smaller; `b`, if either is NaN."""
     return where(a < b, a, b)
 
 
 def greatest(a: Number, b: Number) -> Any:
-    """`b`, if either is NaN."""
+    """The larger; `b`, if either is NaN."""
     return where(a > b, a, b)
 
 
@@ -150,7 +150,7 @@ def lanes_below(count: Index, lanes: int) -> Term:
 
 
 def call(name: str, result: Any, *arguments: Term) -> Term:
-    """A function of LLVM's own, or of the C library."""
+    """Call a function of LLVM's own, or of the C library."""
     module, kind = builder().module, ir.FunctionType(result, [each.value.type for each in arguments])
     if name.startswith("llvm."):  # LLVM mends the suffix, which only has to differ from one type to the next.
         name += "." + str(kind).encode().hex()
@@ -242,13 +242,13 @@ class Variable:
         return Term(builder().load(self._slot))
 
     def set(self, number: Number) -> None:
-        """From here on."""
+        """Change what it holds, from here on."""
         builder().store(term(number).value, self._slot)
 
 
 @contextmanager
 def function(module: Any, name: str, result: Any, *parameters: Any) -> Iterator[list[Term]]:
-    """Write one. It gives the arguments, and returns nothing, or a null pointer."""
+    """Define a function, whose body is what the block writes. It returns nothing, or a null pointer."""
     made = ir.Function(module, ir.FunctionType(result, parameters), name)
     made.attributes.add("nounwind")
     entry, body = made.append_basic_block(), made.append_basic_block()
@@ -292,7 +292,7 @@ def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Any]:
 
 
 def chunks(size: Index, lanes: int, is_even: bool = False) -> Iterator[tuple[Any, Any]]:
-    """The start of each whole vector, with None; and then that of any rest, with its length."""
+    """A loop over `size` elements: the start of each whole vector, with None; then that of any rest, and its length."""
     whole = size // lanes * lanes
     for start in loop(0, whole, lanes):
         yield start, None

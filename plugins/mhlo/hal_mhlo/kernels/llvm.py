@@ -30,7 +30,7 @@ _library_numbers = itertools.count()
 
 
 def kernel_module(kernels: Sequence[tuple[Spec, int]], cpu: Cpu) -> Any:
-    """For each spec with its count of operands, a record named by its number: its function, and its count of tasks."""
+    """For each kernel, the module has a record `hal_kernel_N`: the kernel's function, and its number of tasks."""
     module = ir.Module()
     for number, (spec, operands) in enumerate(kernels):
         with function(module, f"task_{number}", NOTHING, ADDRESS, INDEX) as (addresses, task):
@@ -64,7 +64,7 @@ class Library:
         self.symbols = library.link(_linker(), f"hal_{next(_library_numbers)}")
 
     def address(self, number: int) -> int:
-        """That of a kernel's record."""
+        """The address of a kernel's record."""
         return int(self.symbols[f"hal_kernel_{number}"])
 
 

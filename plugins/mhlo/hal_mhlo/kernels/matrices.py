@@ -12,7 +12,7 @@ _ELEMENTS_PER_TASK = 2**13
 
 
 class Matrix(NamedTuple):
-    """One of a stack."""
+    """The addresses of one matrix's elements."""
 
     first: Pointer
     rows: Sequence[Axis]
@@ -20,7 +20,7 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of(cls, buffers: Sequence[Pointer], view: View, layer: Index) -> Matrix:
-        """That of a view with three dimensions."""
+        """One layer of a view that is a stack of matrices."""
         stack, rows, columns = view.dims
         first = buffers[view.buffer].of(_ELEMENTS[view.dtype]) + view.start + offset(stack, layer)
         return cls(first, rows or [Axis(1, 1)], columns or [Axis(1, 1)])
@@ -50,7 +50,7 @@ class Block(NamedTuple):
 
 
 def offset(axes: Sequence[Axis], index: Index) -> Index:
-    """Of an index in a dimension."""
+    """The distance, in elements, to an index in a dimension of these axes."""
     if len(axes) < 2:
         return index * axes[0].stride if axes else 0
     return offset(axes[:-1], index // axes[-1].size) + index % axes[-1].size * axes[-1].stride

@@ -25,7 +25,7 @@ class Fetch(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Weights may be packed so already. Any other operand is copied, while that panel is needed."""
+    """The operand's panels. Weights may be `packed` as such already; of any other, each is copied when it is needed."""
 
     cpu: Cpu
     arithmetic: Floats
@@ -64,7 +64,7 @@ class Panels(NamedTuple):
         return panel
 
     def fetch(self, start: Index, first: Index, tile: Index, tiles: int) -> Fetch:
-        """One tile's share of a panel. With only one there is no work to hide the wait behind."""
+        """What one of `tiles` tiles prefetches of a panel: nothing if it is alone, with no work to hide the wait."""
         matrix, per_word = self.matrix, self.arithmetic.per_word
         depth = self.step * per_word
         if self.packed:

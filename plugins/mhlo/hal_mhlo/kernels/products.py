@@ -20,7 +20,7 @@ _LEAST_WORK = 2**18
 
 
 def product_kernel(spec: Product, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
-    """Write it, and give the number of its tasks."""
+    """Write the code for one task, and return the number of tasks."""
     (layers, rows, _), (_, depth, columns) = spec.left.shape, spec.right.shape
     panel = cpu.panel_width(columns)
     height = evenly(rows, _ROWS)

@@ -13,7 +13,7 @@ HANDLER = "hal_kernel"
 """What a program calls to run any kernel."""
 MOST_BUFFERS = 128
 FEW_ROWS = 4
-"""Up to so many in a product, memory sets the pace, and the right operand is read as it lies."""
+"""A product with at most so many rows is bound by memory, and reads its right operand as it lies."""
 POINTWISE = {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "rsqrt", "exp", "sigmoid", "tanh", "erf"}
 POINTWISE |= {"lt", "le", "gt", "ge", "eq", "ne", "maximum", "minimum", "where"}
 REDUCING = {"sum", "amax"}
@@ -33,9 +33,9 @@ class Cpu(NamedTuple):
     multiplies_pairs: bool = False
     """Whether one instruction multiplies 16-bit integers and adds them in pairs: twice the work of one on floats."""
     multiplies_bfloat16: bool = False
-    """Whether it has instructions for that, which XLA uses and hal's kernels do not."""
+    """Whether it has instructions for bfloat16 products, which XLA uses and hal's kernels do not."""
     streams: int = 4
-    """From how many places at once a core gets the most from memory. A Zen 3 gains a quarter by four; Zen 4 loses."""
+    """How many streams a core should read from memory at once. Zen 3 gains a quarter by four, and Zen 4 loses."""
 
     def panel_width(self, columns: int) -> int:
         """The columns of a tile, in a product that has so many."""
@@ -97,7 +97,7 @@ UNCHANGED: Formula = (Step("own"),)
 
 
 class Product(NamedTuple):
-    """Of two stacks of matrices. Only the left one's rows and columns may have several axes."""
+    """A product of two stacks of matrices. Only the left one's rows and columns may have several axes."""
 
     left: View
     right: View
@@ -113,7 +113,7 @@ class Rounding(NamedTuple):
 
 
 def rounded_words(cpu: Cpu, depth: int) -> tuple[int, int]:
-    """How many hold a row's pairs, and its scales."""
+    """How many 32-bit words a `Rounding` takes for a row's pairs, and for its scales."""
     return -(-depth // (2 * cpu.lanes)) * cpu.lanes, -(-depth // SCALED_TOGETHER)
 
 
@@ -137,7 +137,7 @@ class Attention(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """Those along one dimension of an image."""
+    """The sliding windows along one dimension of an image."""
 
     count: int  # type: ignore[assignment]
     taps: int
@@ -146,7 +146,7 @@ class Windows(NamedTuple):
     padding: int
 
     def place(self, window: Any, tap: Any) -> Any:
-        """It may be outside the image."""
+        """The pixel under one tap of one window. It may be outside the image."""
         return window * self.stride + tap * self.dilation - self.padding
 
 
@@ -178,4 +178,4 @@ class FromTiles(NamedTuple):
 
 Spec = Union[Product, Rounding, Rows, Attention, Stencil, ToTiles, FromTiles]
 Kernels = Sequence[tuple[Spec, int]]
-"""A program's, each with its count of operands."""
+"""A program's kernels, each with its count of operands."""

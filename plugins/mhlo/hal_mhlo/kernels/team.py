@@ -47,8 +47,8 @@ _TAKEN, _KERNEL, _BUFFERS, _SIZE, _DONE, _FIRST_SEAT = 0, _SEAT, _SEAT + 1, _SEA
 _RUN, _PRESENT = 0, 1
 """A run is one word: the next task, and in the upper half how many are left."""
 _HUGE_PAGE = 2**21
-_PATIENCE = 300
-"""How often an idle helper gives way before it leaves."""
+_IDLE_SPINS = 300
+"""How often an idle helper yields before it leaves."""
 
 
 def team_module() -> Any:
@@ -59,12 +59,12 @@ def team_module() -> Any:
     team = Pointer(Term(memory), INDEX)
     with function(module, "help", NOTHING, INDEX) as (number,):
         idle, seat = Variable(0), _seat(team, number)
-        with repeating(lambda: idle.get() < _PATIENCE):
+        with repeating(lambda: idle.get() < _IDLE_SPINS):
             idle.set(idle.get() + 1)
             with when(_load(seat + _RUN) >> 32 > 0):
                 _work(team, number)
                 idle.set(0)
-            _give_way()
+            _yield_thread()
         _atomic("xchg", seat + _PRESENT, 0)
     with function(module, HANDLER, ADDRESS, ADDRESS) as (address,):
         frame = Pointer(address, INDEX)
@@ -76,11 +76,8 @@ def team_module() -> Any:
 
 
 def _launch(team: Pointer, frame: Pointer) -> None:
-    buffers, count, launch = (
-        scratch(INDEX, MOST_BUFFERS),
-        frame[_OPERAND_COUNT] - 1,
-        _follow(frame, _OPERANDS, 0, _DATA),
-    )
+    buffers, count = scratch(INDEX, MOST_BUFFERS), frame[_OPERAND_COUNT] - 1
+    launch = _follow(frame, _OPERANDS, 0, _DATA)
     for index in loop(0, count):
         buffers[index] = _follow(frame, _OPERANDS, index + 1)[_DATA]
     buffers[count] = _follow(frame, _RESULTS, 0)[_DATA]
@@ -94,17 +91,17 @@ def _launch(team: Pointer, frame: Pointer) -> None:
     with when(size >= 2):
         with repeating(lambda: _atomic("xchg", team + _TAKEN, 1).differs(0)):  # Another call's kernel comes first.
             _work(team, 0)
-            _give_way()
+            _yield_thread()
         team[_KERNEL], team[_BUFFERS] = kernel, _number(buffers.address)
         _atomic("xchg", team + _SIZE, size), _atomic("xchg", team + _DONE, 0)
         for number in loop(0, size):
             first, seat = tasks * number // size, _seat(team, number)
             _atomic("xchg", seat + _RUN, first | tasks * (number + 1) // size - first << 32)
             with when(number > 0), when(_atomic("xchg", seat + _PRESENT, 1).equals(0)):
-                _summon(frame, number)
+                _schedule_helper(frame, number)
         _work(team, 0)
         with repeating(lambda: _load(team + _DONE) < tasks):
-            _give_way()
+            _yield_thread()
         _atomic("xchg", team + _TAKEN, 0)
 
 
@@ -119,7 +116,10 @@ def _ask_for_huge_pages(result: Pointer) -> None:
 
 
 def _work(team: Pointer, own: Index) -> None:
-    """A kernel cannot end before a task that was taken has, so its record is read only after taking one."""
+    """Run the tasks of one's own seat, and then steal the others'.
+
+    The kernel's record is read only after a task is taken: until that task is done, no other kernel can replace it.
+    """
     size = _load(team + _SIZE)
     for turn in loop(0, size):
         place = _seat(team, (turn + own) % size) + _RUN
@@ -132,7 +132,7 @@ def _work(team: Pointer, own: Index) -> None:
             run.set(_load(place))
 
 
-def _summon(frame: Pointer, number: Term) -> None:
+def _schedule_helper(frame: Pointer, number: Term) -> None:
     fields: list[Index] = [40, 0, frame[_CONTEXT], _number(Term(builder().module.globals["help"])), number]
     arguments = scratch(INDEX, len(fields))
     for index, field in enumerate(fields):
@@ -164,9 +164,9 @@ def _load(place: Pointer) -> Term:
 
 
 def _atomic(op: str, place: Pointer, value: Index) -> Term:
-    """It gives what was there."""
+    """An atomic read-modify-write, which returns the old value."""
     return Term(builder().atomic_rmw(op, place.address.value, term(value).value, "acq_rel"))
 
 
-def _give_way() -> None:
+def _yield_thread() -> None:
     call("sched_yield", INT32)

@@ -1,1 +1,1 @@
-"""From a Core ATen graph to the few operators, in one normal form, that every route gets right."""
+"""The primitives: a few operators, in one normal form, that every route gets right; and their tracer."""

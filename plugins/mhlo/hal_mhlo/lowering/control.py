@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from hal_mhlo.lowering.preparing import is_fixed
-from hal_mhlo.lowering.primitives import convert, overwrite, reshape, window
+from hal_mhlo.lowering.primitives import convert, dynamic_slice, reshape, update_slice
 from hal_mhlo.lowering.tracing import Guard, Tracer, Unsupported, Value
 
 State = list[Tensor]
@@ -74,8 +74,8 @@ def scan(
 
     def advance(index: Tensor, carried: State) -> State:
         index = length - 1 - index if reverse else index
-        updated, items = step(carried[:split], [window(sequence, 0, index, 1)[0] for sequence in sequences])
-        return [*updated, *(overwrite(stack, 0, index, item[None]) for stack, item in zip(carried[split:], items))]
+        updated, items = step(carried[:split], [dynamic_slice(sequence, 0, index, 1)[0] for sequence in sequences])
+        return [*updated, *(update_slice(stack, 0, index, item[None]) for stack, item in zip(carried[split:], items))]
 
     final = repeat(length, advance, [*state, *stacks])
     return final[:split], final[split:]
@@ -110,7 +110,7 @@ _PASSED = torch.ones(1, dtype=torch.int32)
 
 
 class _Region:
-    """One loop or branch, while it is traced. Empty tensors go round it."""
+    """One loop or branch, while it is traced. Empty tensors are left out of its state."""
 
     def __init__(self) -> None:
         self.tracer = Tracer.current()
@@ -134,7 +134,7 @@ class _Region:
             raise Unsupported("it draws random numbers inside a loop or a branch")
 
     def close(self, kind: str, operands: State, parameters: State, bodies: list[State], guards: Any) -> State:
-        """The results are like those of the last body, which end with a flag for each guard."""
+        """Add the `control` node, and return its results. After the last body's own comes a flag for each guard."""
         args = (kind, self._number, self._nodes(operands), self._nodes(parameters), [*map(self._nodes, bodies)])
         results = self._numbered(result, self.tracer.record(control, args, {}, (), torch.bool), bodies[-1])
         count = len(results) - len(guards)
@@ -153,7 +153,7 @@ class _Region:
 
 
 def regions_around(nodes: Iterable[fx.Node]) -> dict[fx.Node, frozenset[Any]]:
-    """The numbers of those that each node lies in."""
+    """For each node, the numbers of the regions that it lies in."""
     inside: dict[fx.Node, frozenset[Any]] = {}
     for node in nodes:
         inside[node] = frozenset().union(*(inside[operand] for operand in node.all_input_nodes))

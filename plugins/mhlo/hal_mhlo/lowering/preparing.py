@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from hal_mhlo.lowering.tracing import PREPARABLE, Value, aten, is_fixed_node
+from hal_mhlo.lowering.tracing import PREPARABLE, Value, aten, dtype_name, is_fixed_node
 
 Recipe = Any
 
@@ -50,7 +50,7 @@ def hoist(graph: fx.Graph, sources: Mapping[fx.Node, Recipe], constants: list[Te
 
         def encode(argument: Any) -> Recipe:
             if isinstance(argument, torch.dtype):
-                return {"dtype": str(argument).removeprefix("torch.")}
+                return {"dtype": dtype_name(argument)}
             return (steps.get(argument) or known[argument]) if isinstance(argument, fx.Node) else argument
 
         calls = [{"op": str(node.target), "args": tree_map(encode, list(node.args))} for node in steps]

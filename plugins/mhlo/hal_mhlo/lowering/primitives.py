@@ -90,8 +90,7 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
         return x.expand(tuple(shape))
     if x.numel() == math.prod(shape):
         return reshape(x, shape)
-    x = reshape(x, [1] * (len(shape) - x.dim()) + list(x.shape))
-    return emit(aten.broadcast_to.default, (x, list(shape)), shape, x.dtype)
+    return emit(aten.broadcast_to.default, (with_rank(x, len(shape)), list(shape)), shape, x.dtype)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -103,6 +102,11 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     if x.node.target is aten.reshape.default and "prepared" not in x.node.meta:
         x = source_of(x)
     return x if list(x.shape) == list(shape) else emit(aten.reshape.default, (x, list(shape)), shape, x.dtype)
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """With leading dimensions of size 1, as broadcasting adds them."""
+    return reshape(x, [1] * (rank - x.dim()) + list(x.shape))
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -233,20 +237,20 @@ def put_rows(x: Tensor, index: Tensor, rows: Tensor, accumulate: bool) -> Tensor
     return emit(aten.index_put.default, (x, [index], rows, accumulate), x.shape, x.dtype)
 
 
-def window(x: Tensor, dim: int, start: Tensor, count: int) -> Tensor:
+def dynamic_slice(x: Tensor, dim: int, start: Tensor, count: int) -> Tensor:
     """`count` elements along `dim`, all of them in range, from an int64 `start` that is known at run time."""
     if not isinstance(start, Value) or count == x.shape[dim]:
         return narrow(x, dim, 0 if isinstance(start, Value) else int(start), count)
-    return emit(window, (x, dim, reshape(start, []), count), resized(x, dim, count), x.dtype)
+    return emit(dynamic_slice, (x, dim, reshape(start, []), count), resized(x, dim, count), x.dtype)
 
 
-def overwrite(x: Tensor, dim: int, start: Tensor, part: Tensor) -> Tensor:
-    """`x` with `part` in the place of a `window`. Runtimes do it in place where `x` is not needed again."""
+def update_slice(x: Tensor, dim: int, start: Tensor, part: Tensor) -> Tensor:
+    """`x` with `part` in the place of a `dynamic_slice`. Runtimes do it in place where `x` is not needed again."""
     if part.shape == x.shape or part.numel() == 0:
         return part if part.numel() else x
     if is_constant((x, start, part)):
         return x.slice_scatter(part, dim, int(start), int(start) + part.shape[dim])
-    return emit(overwrite, (x, dim, reshape(start, []), part), x.shape, x.dtype)
+    return emit(update_slice, (x, dim, reshape(start, []), part), x.shape, x.dtype)
 
 
 def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -254,9 +258,9 @@ def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return emit(bitcast, (x, dtype), x.shape, dtype) if isinstance(x, Value) else x.view(dtype)
 
 
-def stored(x: Tensor) -> Tensor:
+def barrier(x: Tensor) -> Tensor:
     """The same values, which XLA computes once, and not again inside each user."""
-    return emit(stored, (x,), x.shape, x.dtype)
+    return emit(barrier, (x,), x.shape, x.dtype)
 
 
 def sort(rows: Tensor) -> Tensor:
@@ -266,10 +270,10 @@ def sort(rows: Tensor) -> Tensor:
     return emit(sort, (rows,), rows.shape, rows.dtype) if rows.shape[1] > 1 else rows
 
 
-def top(rows: Tensor, count: int) -> Tensor:
-    """For each row of a float32 matrix, the int32 places of its largest `ordered_bits`: the first of equals first."""
+def top_k(rows: Tensor, count: int) -> Tensor:
+    """For each row of a float32 matrix, the int32 places of its largest `ordered_bits`. The first of equals wins."""
     if isinstance(rows, Value):
-        return emit(top, (rows, count), [len(rows), count], torch.int32)
+        return emit(top_k, (rows, count), [len(rows), count], torch.int32)
     return ordered_bits(rows).argsort(dim=1, descending=True, stable=True)[:, :count].int()
 
 

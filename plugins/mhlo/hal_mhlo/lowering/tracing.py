@@ -116,7 +116,7 @@ def values_in(arguments: Any) -> list[Value]:
 
 
 def leaves(arguments: Any) -> list[Any]:
-    """Those of nested arguments. It runs for every primitive, for which pytree is too slow."""
+    """The leaves of nested arguments. It runs for every primitive, for which pytree is too slow."""
     if not isinstance(arguments, (tuple, list, dict)):
         return [arguments]
     return [
@@ -160,7 +160,7 @@ class Tracer:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """For rules that start from no value, as a loop may."""
+        """Make it the `current` one, for rules that have no value to find it by, as a loop may not."""
         token = _CURRENT.set(self)
         try:
             yield
@@ -254,6 +254,16 @@ class Tracer:
 def is_fixed_node(node: fx.Node) -> bool:
     """Whether a node depends on weights and constants alone, through `PREPARABLE` primitives."""
     return bool(node.meta.get("fixed"))
+
+
+def operator_name(node: fx.Node) -> str:
+    """Such as "add" for `aten.add.Tensor`. Empty unless the node calls one of torch's operators."""
+    return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Such as "float32"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def machine_typed(tensor: Tensor) -> Tensor:

@@ -65,14 +65,14 @@ def _branch_calls(site: Site, *bodies: str) -> list[str]:
 
 class _Stablehlo:
     @staticmethod
-    def window(site: Site, dim: int, count: int) -> str:
+    def dynamic_slice(site: Site, dim: int, count: int) -> str:
         types = [site.operands[0], *["tensor<i64>"] * site.operands[0].rank]
         return f"""%zero = stablehlo.constant dense<0> : tensor<i64>
         %result = stablehlo.dynamic_slice %arg0, {_at(site, dim, "%arg1", "%zero")}, sizes = {site.results[0].shape}
             : {site._replace(operands=types).type}"""
 
     @staticmethod
-    def overwrite(site: Site, dim: int) -> str:
+    def update_slice(site: Site, dim: int) -> str:
         types = [site.operands[0], site.operands[2], *["tensor<i64>"] * site.operands[0].rank]
         return f"""%zero = stablehlo.constant dense<0> : tensor<i64>
         %result = stablehlo.dynamic_update_slice %arg0, %arg2, {_at(site, dim, "%arg1", "%zero")}
@@ -83,7 +83,7 @@ class _Stablehlo:
         return f"%result = stablehlo.bitcast_convert %arg0 : {site.type}"
 
     @staticmethod
-    def stored(site: Site) -> str:
+    def barrier(site: Site) -> str:
         return f"%result = stablehlo.optimization_barrier %arg0 : {site.operands[0]}"
 
     @staticmethod
@@ -105,7 +105,7 @@ class _Stablehlo:
         }}) : {site.type}"""
 
     @staticmethod
-    def top(site: Site, count: int) -> str:
+    def top_k(site: Site, count: int) -> str:
         rows, (indices,) = site.operands[0], site.results
         values = f"tensor<{rows.shape[0]}x{count}xf32>"
         return f"%values, %result = chlo.top_k(%arg0, k = {count}) : {rows} -> ({values}, {indices})"
@@ -134,14 +134,14 @@ class _Linalg:
         %start = arith.index_cast %number : i64 to index"""
 
     @staticmethod
-    def window(site: Site, dim: int, count: int) -> str:
+    def dynamic_slice(site: Site, dim: int, count: int) -> str:
         whole, part = site.operands[0], site.results[0]
         return f"""{_Linalg._START}
         %result = tensor.extract_slice %arg0[{_at(site, dim, "%start", "0")}] {part.shape} {[1] * part.rank}
             : {whole} to {part}"""
 
     @staticmethod
-    def overwrite(site: Site, dim: int) -> str:
+    def update_slice(site: Site, dim: int) -> str:
         whole, _, part = site.operands
         return f"""{_Linalg._START}
         %result = tensor.insert_slice %arg2 into %arg0[{_at(site, dim, "%start", "0")}] {part.shape} {[1] * part.rank}

@@ -30,7 +30,10 @@ def import_graph(graph: fx.Graph, lowering: str, with_places: bool = False) -> s
 def import_segments(
     graph: fx.Graph, lowering: str, aliases: Mapping[int, int], least_bytes: int
 ) -> tuple[list[str], Schedule]:
-    """The same; or each distinct segment of a deep graph as such. `aliases` lets XLA write results over arguments."""
+    """The text of each distinct segment, and the schedule that calls them; or that of the whole graph alone.
+
+    `aliases` lets XLA write results over arguments.
+    """
     main, controls = outline(graph)
     segments, results = segmented(main, controls, aliases, least_bytes)
     with new_context() as context, ir.Location.unknown():
@@ -92,11 +95,8 @@ class _Importer:
             for node in function.nodes:
                 with self._types.get_node_location(node):
                     self._import(node, values)
-            func.ReturnOp(
-                [*map(values.resolve_node_value, function.results)]
-                if is_main
-                else self._to_builtin(function.results, values)
-            )
+            results = function.results
+            func.ReturnOp([*map(values.resolve_node_value, results)] if is_main else self._to_builtin(results, values))
         return made
 
     def _import(self, node: Any, values: Any) -> None:

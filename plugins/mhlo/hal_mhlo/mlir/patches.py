@@ -11,7 +11,7 @@ _REDUCTIONS = ("stablehlo.reduce", "stablehlo.dot", "stablehlo.dot_general", "li
 
 
 def operations(module: Any, *names: str) -> list[Any]:
-    """Those with these names, at any depth."""
+    """The operations with these names, at any depth."""
     found = []
 
     def visit(operation: Any) -> Any:
@@ -76,7 +76,7 @@ def store_gathered_tables(module: Any) -> None:
 
 
 def store_shared_results(module: Any) -> None:
-    """Those of reductions and of widening conversions, which IREE would put in one shader with their users.
+    """Put a barrier after each reduction and widening conversion, which IREE would fuse with their users.
 
     There they pass through a workgroup's memory, where one thread may read what another has yet to write.
     """

@@ -62,7 +62,7 @@ def segmented(
 
 
 class _Flow:
-    """The nodes that compute, each with those and the arguments that it reads. `FREE` nodes go wherever needed."""
+    """The flow of data between the nodes that compute. `FREE` nodes are looked through: each segment repeats them."""
 
     def __init__(self, main: Function, controls: Mapping[fx.Node, Control]) -> None:
         self._main, self._controls = main, controls

@@ -37,7 +37,7 @@ def new_context() -> Any:
 
 
 def lower(workspace: Workspace, text: str, lowering: str, dialect: str) -> Any:
-    """A module in "stablehlo" or "linalg", from one that was imported for `lowering`."""
+    """Run torch-mlir on a text that was imported for `lowering`, and parse the result: "stablehlo" or "linalg"."""
     pipeline = _PIPELINES[lowering] + (f",{_STABLEHLO_TO_LINALG}" if dialect != lowering else "")
     (workspace.path / "input.mlir").write_text(text)
     tool = Path(_mlir_libs.__file__).with_name("torch-mlir-opt")

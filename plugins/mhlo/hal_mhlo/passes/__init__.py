@@ -1,3 +1,1 @@
 """Rewrites of the graph of primitives. Each takes the program's results and returns their replacements."""
-
-from __future__ import annotations

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from hal_mhlo.lowering.preparing import prepared
 from hal_mhlo.lowering.primitives import convert, permute, reshape, source_of
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.passes.rewriting import again, is_widened, rewrite, shape_of
+from hal_mhlo.passes.rewriting import is_widened, reapply, rewrite, shape_of
 
 
 def multiply_in_bfloat16(results: Sequence[Value], asked: bool) -> list[Value]:
@@ -27,7 +27,7 @@ def multiply_in_bfloat16(results: Sequence[Value], asked: bool) -> list[Value]:
             return None
         if not asked and not all(is_widened(_rearrangements(x)[-1]) for x in args):
             return None
-        return again(node, [convert(_narrowed(operand), torch.float32) for operand in args], shape_of(node))
+        return reapply(node, [convert(_narrowed(operand), torch.float32) for operand in args], shape_of(node))
 
     return rewrite(results, change)
 
@@ -41,7 +41,7 @@ def _rearrangements(x: Value) -> list[Value]:
 
 
 def _narrowed(x: Value) -> Tensor:
-    """Converted before any rearranging, which then moves half the bytes, or folds into the product."""
+    """`x` in bfloat16. It is converted before any rearranging, which then moves half the bytes, or folds away."""
     *later, first = _rearrangements(x)
     result = source_of(first) if is_widened(first) else prepared(convert(first, torch.bfloat16))
     for step in reversed(later):

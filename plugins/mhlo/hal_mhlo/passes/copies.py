@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering import control
-from hal_mhlo.lowering.primitives import narrow, overwrite, reshape, where
+from hal_mhlo.lowering.primitives import narrow, reshape, update_slice, where
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.passes.rewriting import again, live_nodes, rewrite, shape_of
+from hal_mhlo.passes.rewriting import live_nodes, reapply, rewrite, shape_of
 
-_UPDATES = (overwrite, aten.index_put.default)
+_UPDATES = (update_slice, aten.index_put.default)
 _OWNED = (*_UPDATES, control.parameter, control.result)
 _CONSTANTS = (aten.broadcast_to.default, aten.lift_fresh_copy.default)
 
@@ -35,9 +35,9 @@ def copy_before_updates(results: Sequence[Value]) -> list[Value]:
 
     def change(node: Any, args: Any) -> Tensor | None:
         if node.target in _UPDATES:
-            return again(node, [own(node.args[0], args[0]), *args[1:]], shape_of(node))
+            return reapply(node, [own(node.args[0], args[0]), *args[1:]], shape_of(node))
         if node.target is control.control:
-            return again(node, [*args[:2], [*map(own, node.args[2], args[2])], *args[3:]], [])
+            return reapply(node, [*args[:2], [*map(own, node.args[2], args[2])], *args[3:]], [])
         return None
 
     return rewrite(results, change)

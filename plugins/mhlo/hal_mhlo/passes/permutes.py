@@ -6,9 +6,9 @@ from typing import Any, Sequence
 
 from torch import Tensor, fx
 
-from hal_mhlo.lowering.primitives import concatenate, expand, permute, reshape, source_of
+from hal_mhlo.lowering.primitives import concatenate, expand, permute, source_of, with_rank
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.passes.rewriting import CONVERT, REDUCTIONS, again, is_pointwise, kept_dims, rewrite, shape_of
+from hal_mhlo.passes.rewriting import CONVERT, REDUCTIONS, is_pointwise, kept_dims, reapply, rewrite, shape_of
 
 
 def sink_permutes(results: Sequence[Value]) -> list[Value]:
@@ -36,7 +36,7 @@ def _sink(node: fx.Node, args: Any) -> Tensor | None:
         kept = [order[dim] for dim in kept_dims(node)]
         source = source_of(args[0])
         reduced = [source, sorted(order[dim] for dim in args[1]), *args[2:]]
-        result = again(node, reduced, [source.shape[dim] for dim in sorted(kept)])
+        result = reapply(node, reduced, [source.shape[dim] for dim in sorted(kept)])
         return permute(result, [sorted(kept).index(dim) for dim in kept])
     if is_pointwise(node):
         moved = [_unpermuted(arg, back) if isinstance(arg, Value) else arg for arg in args]
@@ -44,15 +44,14 @@ def _sink(node: fx.Node, args: Any) -> Tensor | None:
         moved = [source_of(args[0]), order[args[1]], *args[2:]]
     else:
         return permute(concatenate([_unpermuted(x, back) for x in operands], order[args[1]]), order)
-    return permute(again(node, moved, [shape_of(node)[dim] for dim in back]), order)
+    return permute(reapply(node, moved, [shape_of(node)[dim] for dim in back]), order)
 
 
 def _unpermuted(x: Value, back: list[int]) -> Tensor:
     source = source_of(x)
     if x.node.target is aten.permute.default:
         return source
-    aligned = reshape(source, [1] * (x.dim() - source.dim()) + list(source.shape))
-    return expand(permute(aligned, back), [x.shape[dim] for dim in back])
+    return expand(permute(with_rank(source, x.dim()), back), [x.shape[dim] for dim in back])
 
 
 def _follows_convolution(x: Value) -> bool:

@@ -9,13 +9,13 @@ from torch import Tensor, fx
 from hal_mhlo.lowering.preparing import is_fixed, prepared
 from hal_mhlo.lowering.primitives import convert, elementwise, permute, reduce, reshape, source_of
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.passes.rewriting import again, is_widened, rewrite, shape_of
+from hal_mhlo.passes.rewriting import is_widened, reapply, rewrite, shape_of
 
 _FEW_ROWS = 64
 
 
 def orient_products(results: Sequence[Value]) -> list[Value]:
-    """Weights are held as [out, in]. XLA packs the right operand in every call, so with few rows they go left."""
+    """XLA packs a product's right operand in every call. So with few rows, the weights become the left operand."""
     return rewrite(results, _orient)
 
 
@@ -24,11 +24,11 @@ def _orient(node: fx.Node, args: Any) -> Tensor | None:
         return None
     x, (rows, columns) = args[0], shape_of(node)
     if rows > _FEW_ROWS:
-        return again(node, [x, _transposed(_transposed(args[1], prepared))], [rows, columns])
+        return reapply(node, [x, _transposed(_transposed(args[1], prepared))], [rows, columns])
     weights = _transposed(args[1], prepared)
     if rows == 1 and is_widened(x):  # XLA has no bfloat16 product for one row, and would widen the weights first.
         return reshape(reduce(aten.sum.dim_IntList, elementwise(aten.mul.Tensor, weights, x), [1]), [1, columns])
-    return permute(again(node, [weights, _transposed(x)], [columns, rows]), [1, 0])
+    return permute(reapply(node, [weights, _transposed(x)], [columns, rows]), [1, 0])
 
 
 def _transposed(x: Any, then: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:

@@ -26,7 +26,7 @@ def live_nodes(results: Sequence[Value]) -> list[fx.Node]:
 
 
 def live_users(results: Sequence[Value]) -> dict[fx.Node, set[Any]]:
-    """Those of each live node. None stands for the program's caller."""
+    """The users of each live node. None stands for the program's caller."""
     users: dict[fx.Node, set[Any]] = defaultdict(set, {result.node: {None} for result in results})
     for node in live_nodes(results):
         for operand in node.all_input_nodes:
@@ -50,11 +50,11 @@ def rewrite(results: Sequence[Value], change: Callable[[fx.Node, Any], Tensor | 
         elif all(made[operand].node is operand for operand in node.all_input_nodes):
             made[node] = tracer.value_of(node)
         else:
-            made[node] = again(node, args, shape_of(node))
+            made[node] = reapply(node, args, shape_of(node))
     return [made[result.node] for result in results]
 
 
-def again(node: fx.Node, args: Sequence[Any], shape: Sequence[int]) -> Value:
+def reapply(node: fx.Node, args: Sequence[Any], shape: Sequence[int]) -> Value:
     """The node's operator, on other arguments."""
     return Tracer.current().record(node.target, args, dict(node.kwargs), shape, node.meta["tensor_meta"].dtype)
 
@@ -71,7 +71,7 @@ def is_pointwise(node: fx.Node) -> bool:
 
 
 def is_widened(x: Value) -> bool:
-    """Whether it was converted from bfloat16."""
+    """Whether `x` was converted from bfloat16."""
     return x.node.target is CONVERT and source_of(x).dtype == torch.bfloat16
 
 

@@ -7,17 +7,17 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, fx
 
-from hal_mhlo.fusing.layouts import DEEPEST, beneath
 from hal_mhlo.lowering.preparing import is_fixed
 from hal_mhlo.lowering.primitives import convert, elementwise, matmul, narrow, permute, reshape
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
+from hal_mhlo.passes.layouts import DEEPEST, beneath
 from hal_mhlo.passes.rewriting import CONVERT, rewrite, shape_of
 
 _REARRANGEMENTS = (aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.broadcast_to.default)
 
 
 def scale_after_products(results: Sequence[Value]) -> list[Value]:
-    """A scale along the depth goes to the other operand instead."""
+    """Turn `x @ (int8 * scale)` into `(x @ int8) * scale`; or, for a scale along the depth, `(x * scale) @ int8`."""
 
     def change(node: fx.Node, args: Any) -> Tensor | None:
         if node.target not in (aten.mm.default, aten.bmm.default) or args[0].dtype != torch.float32:
@@ -47,7 +47,7 @@ def is_narrow(x: Tensor) -> bool:
 
 
 def _factors(x: Value, depth: int = DEEPEST) -> tuple[Any, Any]:
-    """Narrow values, and the float32 that multiplies each, if any does. A rounding of that product is left out."""
+    """`x` as int8 or bfloat16 values, and the float32 scale of each, if any. A rounding of their product is ignored."""
     node: Any = x.node
     if not depth or x.dtype == torch.int8 or node.target not in (*_REARRANGEMENTS, CONVERT, aten.mul.Tensor):
         return x, None

@@ -1,4 +1,4 @@
-"""The windows that no kernel reads in place, as copies."""
+"""Copying out a convolution's windows (im2col), where no kernel reads them in place."""
 
 from __future__ import annotations
 

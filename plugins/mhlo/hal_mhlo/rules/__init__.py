@@ -20,9 +20,9 @@ from hal_mhlo.rules import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
-    resizing,
     scans,
     scattering,
     shapes,
     sorting,
+    strides,
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 from hal_mhlo.fusing.attention import attend, suits_kernel
 from hal_mhlo.lowering.control import repeat
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import broadcast_shape, convert, overwrite, source_of, window
+from hal_mhlo.lowering.primitives import broadcast_shape, convert, dynamic_slice, source_of, update_slice, with_rank
 from hal_mhlo.lowering.tracing import Value, aten
 from hal_mhlo.rules.promotion import widen
 
@@ -70,7 +70,7 @@ def _by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
         return query, key, value, mask
     (batch, heads, rows, _), groups = query.shape, keys.shape[1]
     if mask is not None and math.prod(mask.shape[-3:-1]) > 1:
-        mask = mask.reshape([1] * (4 - mask.dim()) + list(mask.shape))
+        mask = with_rank(mask, 4)
         own = groups if mask.shape[1] > 1 else 1
         mask = mask.expand(-1, heads // groups * own, rows, -1).reshape(len(mask), own, -1, mask.shape[-1])
     return query.reshape(batch, groups, -1, query.shape[-1]), keys, values, mask
@@ -128,7 +128,7 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool,
         else:
             state, end = repeat(inner, lambda index, state: step(index, state, False), state), -(-seen // wide)
         _, total, weighted = repeat(end - inner, lambda index, state: step(inner + index, state, True), state)
-        return [overwrite(results[0], 0, index, _normalized(weighted, total)[None])]
+        return [update_slice(results[0], 0, index, _normalized(weighted, total)[None])]
 
     count = batch * heads // group * bands
     (blocks,) = repeat(count, band, [torch.zeros((), dtype=query.dtype).expand(count, group, tall, value.shape[3])])
@@ -155,13 +155,13 @@ def _even_block(size: int) -> int:
 def _block(x: Tensor, *windows: tuple[int, Tensor, int]) -> Tensor:
     """A dimension that broadcasts stays whole."""
     for dim, start, count in windows:
-        x = window(x, dim, start, min(count, x.shape[dim]))
+        x = dynamic_slice(x, dim, start, min(count, x.shape[dim]))
     return x
 
 
 def _by_head(x: Tensor, batch: Sequence[int]) -> Tensor:
     """In four dimensions, with all before the heads merged."""
-    x = x.reshape([1] * (max(len(batch), 2) + 2 - x.dim()) + list(x.shape))
+    x = with_rank(x, max(len(batch), 2) + 2)
     return (x if math.prod(x.shape[:-3]) == 1 else x.expand(*batch[:-1], -1, -1, -1)).flatten(0, -4)
 
 

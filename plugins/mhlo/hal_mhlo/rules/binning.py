@@ -57,6 +57,18 @@ def histogram(x: Tensor, bins: Any, *, range: Sequence[float] | None = None, **w
     return count_between(x, [edges], **weighting), edges
 
 
+@rule(aten.histc.default)
+def count_in_range(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    flat = widen(x).reshape(-1)
+    if low == high:
+        low, high = flat.min(), flat.max()
+        guard(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
+        low, high = low - (low == high).int(), high + (low == high).int()
+    inside = (flat >= low) & (flat <= high)
+    place = torch.where(inside, (flat - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return torch.zeros(bins, dtype=torch.int64).scatter_add(0, place, inside.long()).to(x.dtype)
+
+
 @rule(aten.segment_reduce.default)
 def reduce_segments(
     x: Tensor, reduce: str, *, lengths: Any, indices: None, offsets: Any, axis: int, unsafe: bool, initial: Any

@@ -10,7 +10,7 @@ from torch import Tensor
 from hal_mhlo.lowering.control import loop
 from hal_mhlo.lowering.dispatch import rule
 from hal_mhlo.lowering.preparing import prepared
-from hal_mhlo.lowering.primitives import guard, overwrite, window
+from hal_mhlo.lowering.primitives import dynamic_slice, guard, update_slice
 from hal_mhlo.lowering.tracing import Unsupported, aten
 
 _TALLEST_TILE = 128
@@ -28,11 +28,11 @@ def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor | None, *extras: A
     def step(state: list[Tensor]) -> list[Tensor]:
         done, result = state
         group = (ends > done).int().argmax()
-        top, end = done.clamp(max=rows - tile), torch.minimum(window(ends, 0, group, 1)[0], done + tile)
-        product = window(x, 0, top, tile) @ window(stored, 0, group, 1)[0].t()
+        top, end = done.clamp(max=rows - tile), torch.minimum(dynamic_slice(ends, 0, group, 1)[0], done + tile)
+        product = dynamic_slice(x, 0, top, tile) @ dynamic_slice(stored, 0, group, 1)[0].t()
         row = top + torch.arange(tile)[:, None]
-        merged = torch.where((row >= done) & (row < end), product, window(result, 0, top, tile))
-        return [end, overwrite(result, 0, top, merged)]
+        merged = torch.where((row >= done) & (row < end), product, dynamic_slice(result, 0, top, tile))
+        return [end, update_slice(result, 0, top, merged)]
 
     zeros, last = torch.zeros((), dtype=x.dtype).expand(rows, matrices.shape[2]), ends.max().clamp(max=rows)
     return loop(lambda state: state[0] < last, step, [torch.tensor(0), zeros])[1]

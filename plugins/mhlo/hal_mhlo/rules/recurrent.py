@@ -19,9 +19,9 @@ Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
 
 
 def _lstm(given: Tensor, recurrent: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    admit, forget, candidate, reveal = (given + recurrent).chunk(4, 1)
-    memory = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-    return [reveal.sigmoid() * memory.tanh(), memory]
+    input_gate, forget_gate, candidate, output_gate = (given + recurrent).chunk(4, 1)
+    memory = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return [output_gate.sigmoid() * memory.tanh(), memory]
 
 
 def _gru(given: Tensor, recurrent: Tensor, state: Sequence[Tensor]) -> list[Tensor]:

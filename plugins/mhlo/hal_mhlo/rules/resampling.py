@@ -20,11 +20,8 @@ _LONGEST = 4096
 def _resample(x: Tensor, dim: int, along: Callable[[Tensor], Tensor], nearest: bool) -> Tensor:
     size = x.shape[dim]
     if nearest:
-        return take(
-            x,
-            dim,
-            along(torch.arange(size, dtype=widen(x).dtype if x.is_floating_point() else torch.float32)[None])[0].long(),
-        )
+        dtype = widen(x).dtype if x.is_floating_point() else torch.float32
+        return take(x, dim, along(torch.arange(size, dtype=dtype)[None])[0].long())
     weights = along(torch.eye(size, dtype=x.dtype)).t()
     # Each output's non-zero weights, padded with repeats of the largest that count for nothing.
     order = weights.abs().argsort(dim=1, descending=True, stable=True)[:, : max(int((weights != 0).sum(1).max()), 1)]

@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, expand, guard, overwrite, pad, put_rows, reshape, scalar, take, window
+from hal_mhlo.lowering.primitives import (
+    convert,
+    dynamic_slice,
+    expand,
+    guard,
+    pad,
+    put_rows,
+    reshape,
+    scalar,
+    take,
+    update_slice,
+)
 from hal_mhlo.lowering.tracing import Value, aten
 from hal_mhlo.rules.indexing import corner, flat_places, select, true_places
 from hal_mhlo.rules.promotion import axis, widen
@@ -43,7 +54,8 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     if places.numel() == 1:  # Nothing else is reshaped, or XLA would no longer write in place.
         merged, start = moved.reshape(*before, -1, *after), places.reshape(())
         part = part.reshape(*before, 1, *after)
-        written = overwrite(merged, position, start, window(merged, position, start, 1) + part if accumulate else part)
+        part = dynamic_slice(merged, position, start, 1) + part if accumulate else part
+        written = update_slice(merged, position, start, part)
     else:
         merged = moved.reshape(math.prod(before), -1, math.prod(after))
         part = part.reshape(len(merged), places.numel(), merged.shape[2])
@@ -155,18 +167,6 @@ def embedding_bag(
         bag = torch.where(index == padding, bags, bag).unsqueeze(1).expand(-1, width)
         result = scatter_reduce(result, 0, bag, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return convert(result[:bags], table.dtype), None, None, None
-
-
-@rule(aten.histc.default)
-def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
-    flat = widen(x).reshape(-1)
-    if low == high:
-        low, high = flat.min(), flat.max()
-        guard(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
-        low, high = low - (low == high).int(), high + (low == high).int()
-    inside = (flat >= low) & (flat <= high)
-    place = torch.where(inside, (flat - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
-    return torch.zeros(bins, dtype=torch.int64).scatter_add(0, place, inside.long()).to(x.dtype)
 
 
 @rule(aten.nonzero_static.default)

@@ -10,7 +10,18 @@ from torch import Tensor
 
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import concatenate, convert, expand, narrow, overwrite, reshape, scalar, take, window
+from hal_mhlo.lowering.primitives import (
+    concatenate,
+    convert,
+    dynamic_slice,
+    expand,
+    narrow,
+    reshape,
+    scalar,
+    take,
+    update_slice,
+    with_rank,
+)
 from hal_mhlo.lowering.scalars import as_tensor
 from hal_mhlo.lowering.tracing import Value, aten, is_constant
 from hal_mhlo.rules.indexing import checked, start_of
@@ -96,7 +107,7 @@ def slice_of(x: Tensor, dim: int, start: int | None, end: int | None, step: int)
 @rule(aten.select.int)
 def select(x: Tensor, dim: int, index: Any) -> Tensor:
     if isinstance(index, Value):
-        return window(x, axis(x, dim), checked(index, x.shape[dim], from_end=True), 1).squeeze(dim)
+        return dynamic_slice(x, axis(x, dim), checked(index, x.shape[dim], from_end=True), 1).squeeze(dim)
     return narrow(x, axis(x, dim), index % x.shape[dim], 1).squeeze(dim)
 
 
@@ -127,7 +138,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @rule(aten.repeat.default)
 def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
-    x = reshape(x, [1] * (len(counts) - x.dim()) + list(x.shape))
+    x = with_rank(x, len(counts))
     for dim, count in enumerate(counts):
         copies = expand(x.unsqueeze(dim), [*x.shape[:dim], count, *x.shape[dim:]])
         x = reshape(copies, primitives.resized(x, dim, count * x.shape[dim]))
@@ -186,13 +197,13 @@ def replace_diagonal(x: Tensor, source: Tensor, offset: int, first: int, second:
 def replace_slice(x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     dim = axis(x, dim)
     if step == 1 and not is_constant((start, end)):
-        return overwrite(x, dim, start_of(x.shape[dim], start, end, source.shape[dim]), convert(source, x.dtype))
+        return update_slice(x, dim, start_of(x.shape[dim], start, end, source.shape[dim]), convert(source, x.dtype))
     span = range(x.shape[dim])[start:end:step]
     if not span:
         return x
     source = expand(convert(source, x.dtype), primitives.resized(x, dim, len(span)))
     if step == 1:
-        return overwrite(x, dim, torch.tensor(span.start), source)
+        return update_slice(x, dim, torch.tensor(span.start), source)
     offsets = positions(x, dim) - span.start
     inside = (offsets >= 0) & (offsets % step == 0) & (offsets // step < len(span))
     return primitives.where(inside, take(source, dim, (offsets // step).clamp(0, len(span) - 1).flatten()), x)
@@ -205,4 +216,4 @@ def replace_selection(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor
         convert(source, x.dtype).unsqueeze(axis(x, dim)) if source.dim() else convert(source, x.dtype),
         primitives.resized(x, axis(x, dim), 1),
     )
-    return overwrite(x, axis(x, dim), place, source)
+    return update_slice(x, axis(x, dim), place, source)

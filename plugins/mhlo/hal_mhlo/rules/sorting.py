@@ -62,7 +62,7 @@ def _shortlist(rows: Tensor, count: int, descending: bool) -> Tensor:
     height, size = rows.shape
     grouped = size - size % _GROUP
     best = ordered_bits(_keys(narrow(rows, 1, 0, grouped), descending)).view(height, -1, _GROUP).amax(2)
-    groups = primitives.top(_from_ordered_bits(best), count).long()
+    groups = primitives.top_k(_from_ordered_bits(best), count).long()
     groups = primitives.sort(groups)  # Back in the row's order, which decides among equals.
     members = groups.unsqueeze(2) * _GROUP + torch.arange(_GROUP)
     return torch.cat([members.view(height, -1), torch.arange(grouped, size).expand(height, -1)], 1)
@@ -71,9 +71,9 @@ def _shortlist(rows: Tensor, count: int, descending: bool) -> Tensor:
 def _first(rows: Tensor, count: int, descending: bool) -> Tensor:
     """The start of `order`, for float32."""
     if count * _GROUP * _FEW > rows.shape[1]:
-        return primitives.top(_keys(rows, descending), count).long()
+        return primitives.top_k(_keys(rows, descending), count).long()
     places = _shortlist(rows, count, descending)
-    return _picked(places, primitives.top(_keys(_picked(rows, places), descending), count).long())
+    return _picked(places, primitives.top_k(_keys(_picked(rows, places), descending), count).long())
 
 
 def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool) -> tuple[Tensor, Tensor]:

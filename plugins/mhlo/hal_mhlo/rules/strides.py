@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import math
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
 
-from hal_mhlo.lowering.dispatch import complete
+from hal_mhlo.lowering.dispatch import complete, rule
 from hal_mhlo.lowering.primitives import take
 from hal_mhlo.lowering.tracing import Unsupported, aten
+from hal_mhlo.rules.captured import node_of
 
 OPERATORS = frozenset({aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default})
 
@@ -40,3 +42,13 @@ def _base(node: Any) -> fx.Node:
         node = maker.args[0]
     base: fx.Node = node
     return base
+
+
+@rule(aten.resize.default)
+def resize(x: Tensor, shape: Sequence[int], *, memory_format: torch.memory_format | None) -> Tensor:
+    """Resizing keeps the start of the storage."""
+    node: Any = node_of(aten.resize.default)
+    if node is None or not (node.args[0].meta["val"].is_contiguous() and node.meta["val"].is_contiguous()):
+        raise Unsupported("on a tensor that is not contiguous")
+    count = math.prod(shape)  # What eager leaves uninitialized is zero here.
+    return torch.nn.functional.pad(x.reshape(-1), (0, count - x.numel())).view(tuple(shape))

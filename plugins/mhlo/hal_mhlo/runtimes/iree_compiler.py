@@ -20,7 +20,7 @@ _LEAST_CPUS = {
     "riscv64": ("generic-rv64", tuple("mafdc")),
     "x86_64": ("x86-64", ("sse4.1",)),  # Without it, rounding a float64 calls a library that IREE does not link.
 }
-"""Of each family, with the instruction sets that all of its code takes for granted."""
+"""The oldest CPU of each family, with the instruction sets that all of its code takes for granted."""
 _DETECTABLE = """
 sse3 ssse3 sse4.1 sse4.2 avx fma f16c avx2 avx512f avx512cd avx512vl avx512dq avx512bw avx512ifma avx512vbmi
 avx512vpopcntdq avx512vnni avx512vbmi2 avx512bitalg avx512bf16 avx512fp16 amx-tile amx-int8 amx-bf16
@@ -42,7 +42,7 @@ _TRIAL_SECONDS = 60
 
 
 def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes:
-    """It edits the module."""
+    """IREE's code for a parsed module, which it edits."""
     from hal_mhlo.mlir import patches
 
     patches.narrow_scatter_indices(module)
@@ -66,7 +66,7 @@ def compile_module(workspace: Workspace, module: Any, machine: Machine) -> bytes
 
 @functools.lru_cache(maxsize=None)
 def instruction_sets(target: Machine) -> list[str]:
-    """Those that code for a target's CPU may use. Raises for an unknown name, which LLVM would ignore."""
+    """The instruction sets that code for a target's CPU may use. Raises for an unknown CPU, which LLVM would ignore."""
     with Workspace(_TRIAL_SECONDS) as workspace:
         (workspace.path / "program.mlir").write_text(_TRIAL)
         family, _, cpu = target.architecture.partition(":")
@@ -86,7 +86,7 @@ def instruction_sets(target: Machine) -> list[str]:
 
 
 def _with_ieee_arithmetic(shaders: str, machine: Machine) -> str:
-    """IREE has no flag for it. A Vulkan driver may otherwise reorder sums, and take x - x and x * 0 to be 0."""
+    """Edit shaders so that a driver neither reorders sums nor takes x - x and x * 0 to be 0. IREE has no such flag."""
     widths = [32] if "float64" in machine.lacks else [32, 64]
     modes = "".join(rf'\1 "SignedZeroInfNanPreserve", {width}\n' for width in widths)
     shaders = re.sub(r'(spirv\.ExecutionMode @\S+) "LocalSize"', modes + r"\g<0>", shaders)

@@ -60,7 +60,7 @@ class HostMemory:
 
 
 class DeviceMemory:
-    """A GPU's. Tensors of the same GPU pass by DLPack, and all others are copied."""
+    """A GPU's memory. Tensors of the same GPU pass by DLPack, and all others are copied."""
 
     def __init__(self, device: Any, shared: torch.device | None) -> None:
         self._device, self._shared = device, shared

@@ -36,7 +36,7 @@ class Runtime(Protocol):
         """A buffer for a contiguous tensor. It may use the tensor's memory, and keeps it alive."""
 
     def upload_copy(self, tensor: Tensor) -> Any:
-        """One that programs may write to."""
+        """As `upload`, but with memory of its own, which programs may write to."""
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run on buffers and then tensors. Nothing else refers to the results, which stay on a GPU if an input was."""

@@ -17,7 +17,7 @@ class Schedule(NamedTuple):
     results: Sequence[int] = ()
 
     def joined(self, codes: Sequence[Run]) -> Run:
-        """The whole program."""
+        """The whole program, from its segments' code. It frees each buffer after its last use."""
         if not self.calls:
             return codes[0]
         last_use = {slot: number for number, (_, slots) in enumerate(self.calls) for slot in slots}
@@ -43,7 +43,7 @@ class Code(NamedTuple):
     parts: Sequence[bytes]
     schedule: Schedule = Schedule()
     kernels: bytes = b""
-    """An object file with those of hal's own that the parts call."""
+    """An object file with the kernels that the parts call."""
 
     def to_files(self) -> dict[str, bytes]:
         """The inverse of `from_files`."""

@@ -165,7 +165,7 @@ def optimized_text(code: Code, machine: Machine) -> str:
 
 
 def compile_texts(workspace: Workspace, texts: Sequence[bytes], device: str, kernels: Kernels = ()) -> Code:
-    """In a child process; or in this one, if it holds a device that is open to one process at a time."""
+    """Compile in a child process; or in this one, if it holds a device that is open to one process at a time."""
     sources = [workspace.path / f"program-{number}.mlir" for number in range(len(texts))]
     for source, text in zip(sources, texts):
         source.write_bytes(text)

@@ -20,7 +20,7 @@ from typing import Any, Iterator
 
 HELD = "another process holds the device"
 KERNELS = "kernels"
-"""A file with a pickle of their specs, if there are any. Their machine code takes its place."""
+"""A file with a pickle of the kernels' specs, if there are any. Their machine code takes its place."""
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -33,7 +33,7 @@ def command(*arguments: str) -> tuple[list[str], dict[str, str]]:
 
 
 def clients() -> dict[str, Any]:
-    """By platform. Unless the user says otherwise, a GPU's memory is taken as needed, and not 75% of it at once."""
+    """The accelerators' clients, by platform. By default a GPU's memory is taken as needed, not 75% of it at once."""
     from jax.extend.backend import backends
 
     with _with_variable(_PREALLOCATE, os.environ.get(_PREALLOCATE, "false")):
@@ -82,7 +82,7 @@ def open_device(name: str, threads: int = 0) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def register_kernels() -> None:
-    """Give XLA the handler that calls them. `jax.ffi` does the same, but takes a second and more to import."""
+    """Give XLA the handler that calls kernels. `jax.ffi` does the same, but takes over a second to import."""
     from jaxlib import xla_client
 
     from hal_mhlo.kernels import llvm, specs

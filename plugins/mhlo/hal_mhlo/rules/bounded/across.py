@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, guard, overwrite, take
+from hal_mhlo.lowering.primitives import convert, guard, take, update_slice
 from hal_mhlo.lowering.scalars import as_tensor, storage_offset
 from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.bounded.tensors import RULES, Bounded, among, open_dims
@@ -95,7 +95,7 @@ def cat(expected: Any, parts: Sequence[Any], dim: int) -> Any:
     parts = [x if isinstance(x, Bounded) else Bounded(x, dim, torch.tensor(x.shape[dim])) for x in parts]
     joined, size = torch.cat([part.padded for part in parts], dim), parts[0].size
     for part in parts[1:]:
-        joined, size = overwrite(joined, dim, size, convert(part.padded, joined.dtype)), size + part.size
+        joined, size = update_slice(joined, dim, size, convert(part.padded, joined.dtype)), size + part.size
     return Bounded(joined, dim, size)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import guard, narrow, pad, take, window
+from hal_mhlo.lowering.primitives import dynamic_slice, guard, narrow, pad, take
 from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.bounded.along import SAFE_INDEX, on_padded
 from hal_mhlo.rules.bounded.tensors import RULES, Bounded, among, open_dims
@@ -55,7 +55,7 @@ def slice_of(expected: Any, x: Any, dim: int, start: Any, end: Any, step: int) -
         return NotImplemented
     dim, size = axis(x, dim), x.shape[dim]
     if not open_dims(expected):
-        return window(x, dim, start_of(size, start, end, expected.shape[dim]), expected.shape[dim])
+        return dynamic_slice(x, dim, start_of(size, start, end, expected.shape[dim]), expected.shape[dim])
     first, length = span(size, start, end)
     return Bounded(take(x, dim, (first + torch.arange(size)).clamp(max=size - 1)), dim, length)
 

@@ -52,7 +52,7 @@ class Bounded:
 
 
 def among(arguments: Any) -> list[Bounded]:
-    """Those in nested arguments."""
+    """The bounded tensors in nested arguments."""
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Bounded)]
 
 

@@ -48,9 +48,8 @@ def _iterated(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _upper_for_small(a: Tensor, x: Tensor) -> Tensor:
     """Q for a small a and x < a + 1, where 1 - P has lost its digits."""
-    power = a * (
-        x.log() - polynomial(a, [-1.2020569 / 3, math.pi**2 / 12, -0.5772156649015329])
-    )  # By log gamma(1 + a).
+    # The polynomial is log gamma(1 + a) / a.
+    power = a * (x.log() - polynomial(a, [-1.2020569 / 3, math.pi**2 / 12, -0.5772156649015329]))
     k = torch.arange(1, 18, dtype=torch.float64)
     terms = (k * x.log().unsqueeze(-1) - (k + 1).lgamma()).exp() * (-1) ** k / (a.unsqueeze(-1) + k)
     return -power.expm1() - a * power.exp() * terms.sum(-1)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hal_mhlo.lowering.primitives import window
+from hal_mhlo.lowering.primitives import dynamic_slice
 
 
 def row(matrix: Tensor, index: Tensor) -> Tensor:
     """As a matrix of one row."""
-    return window(matrix, matrix.dim() - 2, index, 1)
+    return dynamic_slice(matrix, matrix.dim() - 2, index, 1)
 
 
 def column(matrix: Tensor, index: Tensor) -> Tensor:
     """As a matrix of one column; or, of a batch of vectors, one element each."""
-    return window(matrix, matrix.dim() - 1, index, 1)
+    return dynamic_slice(matrix, matrix.dim() - 1, index, 1)
 
 
 def rows(matrix: Tensor) -> Tensor:

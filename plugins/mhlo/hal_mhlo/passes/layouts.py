@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         return [axis for axes in self.dims for axis in axes]
 
     def after(self, node: Any) -> Layout | None:
-        """That of a node's result, from its operand's. None unless it is a rearrangement that strides can say."""
+        """The layout of a node's result, if this is its operand's. None unless the node only rearranges, by strides."""
         dims, shape = self.dims, shape_of(node)
         if node.target is aten.permute.default:
             return Layout(tuple(dims[dim] for dim in node.args[1]), self.start)
@@ -73,7 +73,7 @@ class Layout(NamedTuple):
 
 
 def beneath(node: fx.Node, depth: int = DEEPEST) -> list[tuple[fx.Node, Layout]]:
-    """The nodes that this one only rearranges, and how: from the earliest to itself."""
+    """The nodes of which this one is only a rearrangement, each with its layout there: the earliest first."""
     source = node.args[0] if node.target in _REARRANGEMENTS and "prepared" not in node.meta else None
     earlier = beneath(source, depth - 1) if depth and isinstance(source, fx.Node) else []
     found = [(base, own) for base, layout in earlier if (own := layout.after(node))]

@@ -17,7 +17,7 @@ from hal_mhlo.passes.windows import copy_windows
 
 
 def optimize(results: list[Value], target: Target) -> list[Value]:
-    """Run those that suit the target."""
+    """Run the passes that suit the target."""
     results = scale_after_products(results)
     if target.runtime == "xla" and not target.kernels:
         results = join_siblings(results, target.lent)

@@ -7,6 +7,8 @@ import operator
 import torch
 from torch import Tensor, fx
 
+from hal_mhlo.lowering.tracing import operator_name
+
 _JUMPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "fmod", "remainder", "floor_divide"}
 _JUMPS |= {"histc", "histogram"}
 _POLES = frozenset({"reciprocal", "rsqrt", "sqrt", "log", "log2", "log10"})
@@ -16,11 +18,11 @@ SMOOTH = [getattr(torch.ops.aten, name).default for name in _ACTIVATIONS.split()
 
 
 def sensitive_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """All that is compared, rounded or ranked further on; and what is divided by, element for element."""
+    """The nodes whose results are later compared, rounded, ranked or divided by."""
     exact: set[fx.Node] = set()
     divisors: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+        name = operator_name(node)
         if node in exact or _jumps(node, name):
             exact.update([node, *node.all_input_nodes])
         elif name in _POLES or (node in divisors and _keeps_elements(node)):
@@ -31,7 +33,7 @@ def sensitive_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _jumps(node: fx.Node, name: str) -> bool:
-    """An integer or a boolean that is made from floats is a jump, whichever operator makes it. A body may hold one."""
+    """Whether the node is discontinuous, as all are that make integers or booleans. A loop or a branch may be."""
     value = node.meta.get("val")
     if node.target is operator.getitem and not node.users:
         return False

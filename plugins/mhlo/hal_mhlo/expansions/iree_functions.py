@@ -8,11 +8,11 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from hal_mhlo.expansions.iree import is_iree
+from hal_mhlo.expansions.table import expands
 from hal_mhlo.lowering.primitives import convert, elementwise, guard
 from hal_mhlo.lowering.tracing import Tracer, Unsupported, aten
 from hal_mhlo.rules.functions.transcendentals import polynomial
-from hal_mhlo.targets.expansions import expands
-from hal_mhlo.targets.iree import is_iree
 
 # Three parts of pi/2, the first two short enough that their products with a whole number are exact.
 _HALF_PI = (1.570796012878418, 3.139164164167596e-07, 6.223372171896613e-14)

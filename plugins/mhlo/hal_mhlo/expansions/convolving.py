@@ -8,6 +8,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from hal_mhlo.expansions.table import expands
 from hal_mhlo.fusing.images import by_winograd, slide, suits_stencil
 from hal_mhlo.fusing.products import LEAST_WORK
 from hal_mhlo.kernels.specs import TILE, Windows
@@ -16,7 +17,6 @@ from hal_mhlo.lowering.preparing import is_fixed, prepared
 from hal_mhlo.lowering.primitives import matmul, narrow, pad, permute, reshape, windows
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
 from hal_mhlo.passes.scales import is_narrow
-from hal_mhlo.targets.expansions import expands
 
 _SMALL_IMAGE = 256
 """Up to this many output pixels, copying patches costs less than XLA's convolution loses."""

@@ -8,11 +8,11 @@ from typing import Iterator, NamedTuple
 from torch import fx
 
 from hal_mhlo.devices.machine import Machine
-from hal_mhlo.lowering.tracing import aten
+from hal_mhlo.lowering.tracing import aten, dtype_name
 
 
 class Demand(NamedTuple):
-    """That of one tensor."""
+    """The dtype and the size of one tensor."""
 
     dtype: str
     bytes: int
@@ -28,7 +28,7 @@ class Demand(NamedTuple):
 
 
 def demands(graph: fx.Graph) -> list[Demand]:
-    """The largest of each dtype."""
+    """The largest tensor of each dtype."""
     return [Demand(*pair) for pair in dict(sorted(demand for _, demand in _each(graph))).items()]
 
 
@@ -44,7 +44,7 @@ def _each(graph: fx.Graph) -> Iterator[tuple[fx.Node, Demand]]:
     for node in graph.nodes:
         if (meta := node.meta.get("tensor_meta")) and node.users:
             stored = 1 if node.target is aten.broadcast_to.default and _is_inner(node) else math.prod(meta.shape)
-            yield node, Demand(str(meta.dtype).removeprefix("torch."), stored * meta.dtype.itemsize)
+            yield node, Demand(dtype_name(meta.dtype), stored * meta.dtype.itemsize)
 
 
 def _is_inner(node: fx.Node) -> bool:
@@ -52,7 +52,7 @@ def _is_inner(node: fx.Node) -> bool:
 
 
 def _places(node: fx.Node) -> set[fx.Node | None]:
-    """Whoever makes a tensor and whoever takes it. An argument, or a node that a pass made, has no place itself."""
+    """The captured nodes that make or take a tensor. An argument, or a node that a pass made, has none of its own."""
     found, pending = {node.meta.get("place")} - {None}, list(node.users)
     seen = set(pending)
     while pending:

@@ -7,12 +7,12 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from hal_mhlo.expansions.table import expands
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.control import scan
 from hal_mhlo.lowering.primitives import elementwise, narrow, ordered_bits, pad, take
 from hal_mhlo.lowering.tracing import Target, aten
 from hal_mhlo.rules.sorting import order
-from hal_mhlo.targets.expansions import expands
 
 
 def is_iree(target: Target) -> bool:
@@ -37,7 +37,7 @@ def bitonic_sort(rows: Tensor) -> Tensor:
     return narrow(scan(exchange, [padded], [torch.tensor(flips)], [])[0][0], 1, 0, size)
 
 
-@expands(primitives.top, is_iree)
+@expands(primitives.top_k, is_iree)
 def top_by_sorting(rows: Tensor, count: int) -> Tensor:
     return narrow(order(ordered_bits(rows), descending=True), 1, 0, count).int()
 

@@ -1,4 +1,4 @@
-"""Primitives that one runtime or lowering lacks, gets wrong or runs slowly, spelt out in others."""
+"""The table of expansions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _EXPANSIONS: list[tuple[Any, Callable[[Target], bool], Callable[..., Any]]] = []
 
 
 def expands(op: Any, applies: Callable[[Target], bool]) -> Callable[[Expansion], Expansion]:
-    """Register one. It gets the primitive's arguments, and may use that primitive as it is."""
+    """Register an expansion of `op`, for where it `applies`. Inside it, `op` itself is not expanded again."""
 
     def register(function: Expansion) -> Expansion:
         _EXPANSIONS.append((op, applies, function))
@@ -22,5 +22,5 @@ def expands(op: Any, applies: Callable[[Target], bool]) -> Callable[[Expansion],
 
 
 def expansions_for(target: Target) -> dict[Any, Callable[..., Any]]:
-    """By primitive."""
+    """Those that apply, by primitive."""
     return {op: function for op, applies, function in _EXPANSIONS if applies(target)}

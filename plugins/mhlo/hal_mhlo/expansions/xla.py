@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
+from hal_mhlo.expansions.table import expands
 from hal_mhlo.lowering.primitives import elementwise
 from hal_mhlo.lowering.tracing import Value, aten
-from hal_mhlo.targets.expansions import expands
 
 
 @expands(aten.div.Tensor, lambda target: target.runtime == "xla")

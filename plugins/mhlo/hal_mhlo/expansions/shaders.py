@@ -8,11 +8,11 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from hal_mhlo.expansions.table import expands
 from hal_mhlo.lowering import primitives
 from hal_mhlo.lowering.primitives import bitcast, concatenate, elementwise, narrow, pad
 from hal_mhlo.lowering.tracing import Target, Unsupported, Value, aten
 from hal_mhlo.rules.functions.transcendentals import polynomial
-from hal_mhlo.targets.expansions import expands
 
 # Two parts of log(2), the first short enough that its product with an exponent is exact.
 _LOG_2 = (0.6931471803691238, 1.9082149292705877e-10)

@@ -1,0 +1,56 @@
+"""The arguments that stay on the device: weights, constants, and what is prepared from them."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Sequence
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from hal.graph import Weight
+from hal.plugin import Request
+from hal_mhlo.interface import Interface
+from hal_mhlo.lowering.preparing import Recipe, follow
+from hal_mhlo.lowering.tracing import machine_typed
+from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime
+
+
+def resident_buffers(
+    request: Request, interface: Interface, weights: Sequence[Weight], runtime: Runtime, place: Any, on_cpu: bool
+) -> list[Any]:
+    """A buffer for each of the interface's recipes. Variants at the same `place` share those that they make alike.
+
+    Unless weights are lent, each is a copy, so that new values take effect all at once.
+    """
+    # Weak, so that what only one variant needs, such as a mask, goes when that variant does.
+    pool = request.shared.setdefault(place, WeakValueDictionary())
+
+    def tensor(kind: str, position: int) -> Tensor:
+        found = interface.constants[position] if kind == "constant" else weights[position].read(request.module)
+        return machine_typed(found.cpu().resolve_conj())
+
+    def identity(kind: str, position: int) -> Any:
+        if kind == "weight" and weights[position].constant is None:
+            return weights[position].name
+        values = tensor(kind, position)
+        return values.dtype, values.shape, _digest(values.flatten().clone().view(torch.uint8).numpy().data)
+
+    def buffer_for(recipe: Recipe) -> Any:
+        if "kernel" in recipe:
+            return runtime.launch(recipe["kernel"])
+        key = repr(follow(recipe, identity, lambda op, args: _digest(f"{op}{args}".encode()))), request.lends_weights
+        buffer = pool.get(key)
+        if buffer is None:
+            made = follow(recipe, tensor, lambda op, args: op(*args))
+            is_aligned = made.is_contiguous() and not made.data_ptr() % ALIGNMENT
+            in_place = is_aligned and (request.lends_weights or not on_cpu)  # Uploading to a GPU copies.
+            buffer = pool[key] = runtime.upload(made if in_place else made.clone(memory_format=torch.contiguous_format))
+        return buffer
+
+    return list(map(buffer_for, interface.resident))
+
+
+def _digest(data: bytes | memoryview) -> bytes:
+    return hashlib.blake2b(data).digest()
