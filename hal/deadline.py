@@ -24,7 +24,7 @@ REMEDY = "raise `timeout` in the config (--timeout), or compile a smaller part o
 _POLL_SECONDS = 0.005
 _CLEANUP_SECONDS, _IMPORT_SECONDS = 2.0, 30.0
 # Stopping these halfway leaves a patch, a lock or a broken module behind, so they get some seconds to end.
-_PATIENCE = {
+_DELAYS = {
     **dict.fromkeys(["__enter__", "__exit__", "enter_context", "__del__", "logging"], _CLEANUP_SECONDS),
     "importlib._bootstrap": _IMPORT_SECONDS,
 }
@@ -37,7 +37,7 @@ class _Expired(BaseException):
 
 
 class Deadline:
-    """Its `with` block raises `CompileTimeoutError` after `seconds`. Inside another, that one alone counts.
+    """Its `with` block raises `CompileTimeoutError` after `seconds`. Of nested deadlines, only the outermost counts.
 
     Several blocks in turn share the seconds, and the time between them is free.
     """
@@ -85,7 +85,7 @@ class Deadline:
         return left
 
     def _watch(self, thread: int, entry: FrameType) -> None:
-        import_ended = 0.0  # Like `late`, in seconds past the end. A cleanup's patience counts from there.
+        import_ended = 0.0  # Like `late`, in seconds past the end. A cleanup's delay counts from there.
         with self._lock:
             while not self._stopped:
                 late = time.monotonic() - max(self._end, self._quiet_until)
@@ -93,26 +93,26 @@ class Deadline:
                     self._changed.wait(min(-late, threading.TIMEOUT_MAX))
                     continue
                 self.expired_in = self.expired_in or self.stage
-                patience = _patience(thread, entry)
-                if patience is None:
+                delay = _delay_for(thread, entry)
+                if delay is None:
                     return
-                if patience == _IMPORT_SECONDS:
+                if delay == _IMPORT_SECONDS:
                     import_ended = late
-                if late < min(import_ended + patience, _IMPORT_SECONDS) or self._stopped:
+                if late < min(import_ended + delay, _IMPORT_SECONDS) or self._stopped:
                     self._changed.wait(_POLL_SECONDS)
                     continue
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Expired))
                 self._quiet_until = time.monotonic() + _CLEANUP_SECONDS  # Then again, in case it was swallowed.
 
 
-def _patience(thread: int, entry: FrameType) -> float | None:
-    """How long to wait for what a thread is doing, below `entry`. None if it has left that frame."""
+def _delay_for(thread: int, entry: FrameType) -> float | None:
+    """How long to put off interrupting a thread, by its frames below `entry`. None if it has left that frame."""
     seconds = 0.0
     for frame, _ in traceback.walk_stack(sys._current_frames().get(thread)):
         if frame is entry:
             return seconds
         names = frame.f_code.co_name, frame.f_globals.get("__name__", "")
-        seconds = max(seconds, *(_PATIENCE.get(name, 0.0) for name in names))
+        seconds = max(seconds, *(_DELAYS.get(name, 0.0) for name in names))
     return None
 
 
@@ -132,7 +132,10 @@ def at_stage(name: str) -> Iterator[None]:
 
 @contextmanager
 def delegated(counts: bool = True) -> Iterator[float]:
-    """For work that keeps to a limit by itself, such as a child process. Gives the seconds that are left."""
+    """Pause the deadline for work that keeps to a limit by itself, such as a child process.
+
+    It yields the seconds that are left. If the work `counts`, its time is taken from them afterwards.
+    """
     deadline = _unexpired()
     if deadline is None:
         yield math.inf

@@ -10,7 +10,7 @@ import time
 import traceback
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from hal.deadline import at_stage
 from hal.errors import HalError
@@ -72,9 +72,9 @@ def task(noun: str, index: int, count: int) -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Finalizers and native code swallow Ctrl-C, or make another error of it. It is raised again at the next stage."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    """Raise Ctrl-C again at the next stage, since finalizers and native code may swallow it or change its type."""
+    handler = _interrupt_handler()
+    if handler is None:
         yield
         return
     raised: list[BaseException] = []
@@ -104,8 +104,8 @@ def interruptible() -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Ctrl-C waits for the end of the block."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    handler = _interrupt_handler()
+    if handler is None:
         yield
         return
     waiting: list[Any] = []
@@ -116,6 +116,12 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         for arguments in waiting[:1]:
             handler(*arguments)
+
+
+def _interrupt_handler() -> Callable[..., Any] | None:
+    """Python's handler of Ctrl-C, if there is one and this thread may replace it."""
+    handler = signal.getsignal(signal.SIGINT)
+    return handler if threading.current_thread() is threading.main_thread() and callable(handler) else None
 
 
 def _imports_running() -> int:

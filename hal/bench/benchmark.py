@@ -37,7 +37,7 @@ class Measurement:
     median_ms: float | None = None
     p95_ms: float | None = None
     throughput: float | None = None
-    """Samples a second, where a call's samples are its first input's first dimension."""
+    """Samples a second, where a call's samples are the rows of its first input of two dimensions or more."""
     speedup: float | None = None
     slower_than_eager: bool = False
     compile_seconds: float | None = None
@@ -56,7 +56,7 @@ class Measurement:
 
 
 def usable_backends() -> list[str]:
-    """Those that have a real device which is ready."""
+    """The backends that have a real device which is ready."""
     return list(dict.fromkeys(device.backend for device in devices() if device.status == "ready"))
 
 

@@ -30,7 +30,7 @@ _ESTIMATED = (
 
 @dataclass
 class ModuleTime:
-    """With all the modules inside it. The model itself has no name."""
+    """A module's time, with that of all modules inside it. The model itself has an empty name."""
 
     name: str
     type: str
@@ -78,7 +78,7 @@ def profile(
 
 
 def _own_seconds(model: nn.Module, call: Callable[[], object]) -> dict[str, float]:
-    """Of each module, without those that it calls."""
+    """The time in each module, without that in the modules which it calls."""
     seconds: dict[str, float] = defaultdict(float)
     running, since = [""], time.perf_counter()
 
@@ -101,7 +101,7 @@ def _own_seconds(model: nn.Module, call: Callable[[], object]) -> dict[str, floa
 
 
 def _shares(own: Mapping[str, float]) -> dict[str, float]:
-    """Each module's time counts for all that hold it too."""
+    """Each module's share of the time, with that of the modules inside it."""
     shares: dict[str, float] = defaultdict(float)
     total = sum(own.values()) or 1.0
     for name, seconds in own.items():

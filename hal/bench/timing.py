@@ -25,7 +25,7 @@ def interleaved(engines: Mapping[K, Callable[[], object]], rounds: int) -> dict[
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             _wait_for_quiet()
-            if _timed(engines[name]) > 10 * _BURST_SECONDS:  # Waking threads and filling caches is nothing to this.
+            if _timed(engines[name]) > 10 * _BURST_SECONDS:  # One call this long is a burst by itself.
                 samples[name].append(_timed(engines[name]))
                 continue
             burst: list[float] = []
@@ -43,7 +43,7 @@ def _timed(run: Callable[[], object]) -> float:
 
 
 def wait_for_devices() -> None:
-    """Every one that holds tensors. Waiting for any other would start it."""
+    """Wait for each GPU that holds tensors. Waiting for any other would start it."""
     for kind in (getattr(torch, name) for name in ("cuda", "xpu") if hasattr(torch, name)):
         for index in range(kind.device_count()) if kind.is_initialized() else ():
             if kind.memory_reserved(index):

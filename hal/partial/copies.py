@@ -43,7 +43,7 @@ class Copies:
         self.draws = self._generators.drew
 
     def run(self, how: Run, precision: torch.dtype | None = None, in_eval: bool = True) -> Any:
-        """What `how` gives for new copies."""
+        """Call `how` with new copies of the model and the arguments."""
         with isolated():
             model, (args, kwargs) = self._copy(precision)
             reseed(0)
@@ -113,7 +113,7 @@ def lacks_gradients(error: Exception) -> bool:
 
 
 def eagerly(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A plain call."""
+    """Call the model, as a `Run`."""
     return model(*args, **kwargs)
 
 

@@ -86,7 +86,7 @@ class Parts:
                 raise trace.error
 
     def models(self) -> Iterator[CompiledModel]:
-        """Those that the parts have compiled."""
+        """The compiled models of the parts."""
         return (part.runner.compiled for part in self._parts if part.runner and part.runner.compiled is not None)
 
     def release(self) -> None:
@@ -105,7 +105,7 @@ class Parts:
 
 
 class Part:
-    """One graph."""
+    """One of Dynamo's graphs, with what became of it at each set of sizes."""
 
     def __init__(self, graph: fx.GraphModule, parts: Parts) -> None:
         self._graph, self._parts = graph, parts
@@ -200,7 +200,7 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """When Dynamo gives up on a function, as for one kind of layer, it does so for all that have the same code."""
+    """A copy with its own code object: when Dynamo gives up on a function, it does so for all that share that."""
     return FunctionType(function.__code__.replace(), function.__globals__)
 
 
@@ -216,7 +216,10 @@ def _hiding_compiled(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _with_frames(model: nn.Module, forwards: Mapping[type, Callable[..., Any]]) -> Iterator[None]:
-    """Dynamo never starts a graph in torch's own code. So in a loop with a graph break, a Linear would run eagerly."""
+    """Give torch's own layers a `forward` outside torch, since Dynamo never starts a graph in torch's code.
+
+    Otherwise a Linear in a loop with a graph break would run eagerly.
+    """
     layers = [
         module
         for module in model.modules()

@@ -93,7 +93,7 @@ class PartialProgram:
             return plan
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
-        """Run a call. It patches the model, and a tracer in another thread would patch its layers."""
+        """Run a call. It holds `alone()`, as it patches the model, and so would a tracer in another thread."""
         with alone():
             self.check_open()
             cut_off = torch.is_grad_enabled() and not plan.needs_gradients
@@ -128,7 +128,7 @@ class PartialProgram:
             return "// -----\n".join(model.ir(stage) for model in models if model is not None)
 
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
-        """Dynamo and the parts notice most changes themselves. These are for those that leave no mark."""
+        """Take in changes that neither Dynamo nor the parts can see, such as a write through `.data`."""
         with alone():
             if recapture:
                 self._parts.release()
@@ -144,6 +144,11 @@ class PartialProgram:
                 model.close()
             self._parts.release()
 
+    def check_open(self) -> None:
+        """Raise if it was closed."""
+        if self._closed:
+            raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
         trace = Trace(plan.signature, compiling=Deadline(self._timeout, self._blank.backend))
         with evaluating(self.model), torch.set_grad_enabled(plan.needs_gradients):
@@ -151,7 +156,7 @@ class PartialProgram:
         if trace.path not in self._reports:
             with trace.compiling:
                 self._measure_branch(args, kwargs, plan)
-            # If the call has changed the state that chose its way, the copies went another.
+            # If the call has changed the state that it branched on, the copies took another branch.
             alike = self._reports.get(trace.outline) or unmeasured(trace, self._nothing_compiled(plan))
             self._reports.setdefault(trace.path, alike)
         self._publish(self._reports[trace.path])
@@ -186,7 +191,7 @@ class PartialProgram:
     def _measure_branch(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> None:
         try:
             copies = Copies(self.model, args, kwargs)
-        except Exception:  # The call has used up what it needs.
+        except Exception:  # The call has used up an argument, such as an iterator.
             return
         self._measure(copies, plan)
 
@@ -212,11 +217,6 @@ class PartialProgram:
             self._warnings[warning.message] = warning
             warnings.warn(warning, stacklevel=2)
 
-    def check_open(self) -> None:
-        """Raise if it was closed."""
-        if self._closed:
-            raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
-
 
 def _differs_in_training(copies: Copies) -> bool:
     if not any(getattr(module, "training", False) for module in copies.model.modules()):
@@ -228,7 +228,7 @@ def _differs_in_training(copies: Copies) -> bool:
 
 
 def _signature(binder: Binder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    """A looser one than a variant's, which any call has: Dynamo tells the rest apart."""
+    """Looser than a variant's signature, so that any call has one. Dynamo tells the rest apart."""
     given = {**dict(zip(binder.names(len(args)), args)), **kwargs}
     parameters = binder.signature.parameters
     names = [name for name in parameters if name in given and given[name] is not parameters[name].default]

@@ -50,7 +50,10 @@ class DynamoGraph(nn.Module):
 
 
 class Runner:
-    """Symbolic sizes arrive as integers, so each set of sizes is a variant. `pool_for` finds its weights' pool."""
+    """Compiles a graph at its first call. Symbolic sizes arrive as integers, so each set of them is a variant.
+
+    `pool_for` finds the pool in which its weights are shared with other graphs.
+    """
 
     def __init__(
         self, graph: fx.GraphModule, compile: Compiler, pool_for: Pools | None = None, gradients: bool = False

@@ -1,4 +1,4 @@
-"""The code after a graph break may write through a result, or rely on its strides. Compiled results are plain."""
+"""Keeping a graph's views and strides, which the code after a graph break may rely on, and compiled results lack."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Typed calls of one backend's hooks. Results are checked, and nothing is raised bare."""
+"""Typed calls of one backend's hooks. Results are checked, and every exception becomes a `HalError`."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ class Plugin:
                 cleanup.callback(drop)
 
     def toolchain(self, request: Request) -> Toolchain:
-        """The backend's own, with the device and the versions of hal, torch and the plugin."""
+        """The backend's toolchain, with the versions of hal, torch and the plugin added."""
         with self.translating("compile", PluginError):
             own = self._call("hal_toolchain", request=request) or Toolchain({})
             if not isinstance(own, Toolchain):

@@ -34,7 +34,7 @@ def targets() -> list[Target]:
 
 
 def choose_target(plugin: Plugin, name: str) -> Target:
-    """The row that the name belongs to. The backend judges what follows a colon."""
+    """The target whose family the name begins with. The backend itself checks what follows a colon."""
     known, backend = plugin.targets(), plugin.backend.name
     for target in known:
         if target.family == name.partition(":")[0]:

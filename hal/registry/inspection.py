@@ -58,7 +58,7 @@ def inspect_plugin(implementation: object) -> Backend | None:
 
 
 def _does_backend_work(manager: pluggy.PluginManager) -> bool:
-    """A plugin that is no backend may wrap these hooks, but not answer them for every backend."""
+    """Whether it implements a required hook itself. A plugin that is no backend may only wrap those."""
     answers = [impl for name in hooks.REQUIRED_HOOKS for impl in getattr(manager.hook, name).get_hookimpls()]
     return any(not (impl.wrapper or impl.hookwrapper) for impl in answers)
 

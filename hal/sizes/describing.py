@@ -44,7 +44,7 @@ def _treatment(ladder: Ladder, symbolic: SymbolicGraph, symbol: str) -> str:
 
 
 def _limits(symbolic: SymbolicGraph, symbol: str, labels: dict[str, str]) -> list[str]:
-    """Its bounds, where the other sizes are the example's; then any conditions that are not bounds."""
+    """A symbol's bounds, where the other sizes are the example's; then any conditions that are not bounds."""
     own = [each for each in symbolic.domain.constraints if symbol in symbols_in(each.text)]
     start = symbolic.example[symbol]
 

@@ -25,21 +25,21 @@ _MAX_SEARCH = 4096
 
 
 def step_for(length: int) -> int:
-    """1, 2, 4, ... 32, 64, 96, ... 256, and from there four steps to each doubling."""
+    """A length, rounded up to 1, 2, 4, ... 32, 64, 96, ... 256, and from there to four steps in each doubling."""
     power = 1 << (length - 1).bit_length()
     stride = min(power, max(32, power // 8))
     return -(-length // stride) * stride
 
 
 def steps_for_rows(rows: int) -> list[int]:
-    """Those of 1, 4, 16, ... into which the rows split with little padding, largest first."""
+    """The sizes among 1, 4, 16, ... into which the rows split with little padding, largest first."""
     steps = itertools.takewhile(lambda step: step <= 2 * rows, (_ROW_RATIO**power for power in itertools.count()))
     return [step for step in steps if -rows % step <= rows * _ROW_WASTE][::-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Ladder:
-    """For the calls that differ from `example` only in sizes, within the graph's domain."""
+    """It serves the calls that differ from `example` only in sizes, within the graph's domain."""
 
     example: Call
     results: ResultSpec
@@ -58,7 +58,7 @@ class Ladder:
 
     @functools.cached_property
     def signature(self) -> Signature:
-        """Without sizes."""
+        """The example's signature without its sizes."""
         return self.example.signature.sizeless()
 
     @functools.cached_property
@@ -67,7 +67,7 @@ class Ladder:
         return functools.lru_cache(_REMEMBERED)(functools.partial(_rung, self.symbolic, self.mode, self.buckets))
 
     def serves(self, sizeless: Signature, call: Call) -> bool:
-        """`sizeless` is the call's signature without sizes."""
+        """Whether a call belongs here. `sizeless` is its signature without sizes."""
         if sizeless != self.signature:
             return False
         if self.mode == "static":
@@ -87,12 +87,12 @@ class Ladder:
 
 
 def shapes_of(call: Call) -> list[Any]:
-    """Of its flat tensors."""
+    """The shapes of a call's flat tensors."""
     return [tensor.shape for tensor in call.tensors]
 
 
 def rows_of(symbolic: SymbolicGraph, buckets: Mapping[str, Sequence[int]]) -> str | None:
-    """The symbol that is split: a batch, which comes first or after a length. A bucket elsewhere is a limit."""
+    """The symbol along which calls are split: a batch, in dimension 0; or in 1, after a length and with no buckets."""
     for symbol in symbolic.rows:
         index, dim = symbolic.domain.places()[symbol]
         if dim == 0 or (dim == 1 and isinstance(symbolic.domain.shapes[index][0], str) and symbol not in buckets):

@@ -28,7 +28,7 @@ _PRODUCTS = {aten.linear.default: 1, aten.mm.default: 1, aten.addmm.default: 2}
 _LARGE_WEIGHTS = 2**16
 
 
-class Shows(CompileError):
+class PaddingShows(CompileError):
     """The padding of these symbols would show, at this node."""
 
     def __init__(self, symbols: set[str], node: fx.Node) -> None:
@@ -41,7 +41,7 @@ class Rule(NamedTuple):
 
     apply: Callable[..., Any]
     sized: bool = False
-    """Whether it sees to arguments that are padded sizes themselves."""
+    """Whether the rule handles numbers among the arguments that follow a padded size. If not, those are refused."""
 
 
 class Padder:
@@ -56,8 +56,8 @@ class Padder:
         self.mixed: set[str] = set()
         """The symbols along which one element's result depends on others, or on its position."""
         self.layouts: dict[fx.Node, dict[Size, Layout]] = {}
-        """By a dimension's size, for those that have several factors."""
-        self.counts: dict[fx.Node, Size] = {}
+        """For each node, the layouts of its dimensions that have several factors, by their sizes."""
+        self.aranges: dict[fx.Node, Size] = {}
         """The tensors that hold 0, 1, 2, ... up to a padded size."""
         self._lengths: dict[str, fx.Node] = {}
         self._made: dict[Any, fx.Node] = {}
@@ -66,7 +66,7 @@ class Padder:
         self._arguments: list[fx.Node] = []
 
     def run(self, graph: fx.Graph, rule_for: Callable[[fx.Node], Rule | None]) -> list[str]:
-        """Returns the expressions of the new inputs, or raises `Shows`."""
+        """Rewrite the graph, and return the expression for each length that it now takes; or raise `PaddingShows`."""
         self.graph, self._arguments = graph, graph.find_nodes(op="placeholder")
         for node in list(graph.nodes) if self._padded else ():
             self.node, operands = node, node.all_input_nodes
@@ -74,7 +74,7 @@ class Padder:
             if node.op == "output":
                 for result in operands:
                     self._need_one_factor(result, range(len(shape_of(result))))
-                    self.mixed |= symbols_in(self.counts.get(result))
+                    self.mixed |= symbols_in(self.aranges.get(result))
             elif self.is_padded(*sizes) and node not in self._done and not is_number(node):
                 dims = [symbols_in(size) for size in shape_of(node)]
                 self.mixed |= {symbol for symbol in self._padded if sum(symbol in dim for dim in dims) > 1}
@@ -87,31 +87,31 @@ class Padder:
         return not self._padded.isdisjoint(symbols_in(*map(size_of, sizes)))
 
     def padded_dims(self, x: fx.Node, dims: Iterable[int] | None = None) -> list[int]:
-        """Among `dims`, or else among all."""
+        """The dimensions in which `x` is padded: among `dims`, or else among all."""
         shape = shape_of(x)
         every = range(len(shape)) if dims is None or not shape else sorted({dim % len(shape) for dim in dims})
         return [dim for dim in every if self.is_padded(shape[dim])]
 
     def refuse(self, *sizes: Any) -> None:
-        """These must not be padded."""
+        """Raise `PaddingShows` if any of these sizes is padded."""
         if self.is_padded(*sizes):
-            raise Shows(symbols_in(*map(size_of, sizes)) & self._padded, self.node)
+            raise PaddingShows(symbols_in(*map(size_of, sizes)) & self._padded, self.node)
 
-    def whole(self, x: fx.Node, dims: Iterable[int] | None = None) -> None:
-        """These dimensions must not be padded."""
+    def refuse_dims(self, x: fx.Node, dims: Iterable[int] | None = None) -> None:
+        """Raise `PaddingShows` if `x` is padded in any of these dimensions, or else in any at all."""
         self.refuse(*(shape_of(x)[dim] for dim in self.padded_dims(x, dims)))
 
-    def along(self, x: fx.Node, dims: Iterable[int]) -> None:
-        """The operator takes account of positions in these dimensions."""
+    def reads_positions(self, x: fx.Node, dims: Iterable[int]) -> None:
+        """Note that the operator depends on positions in these dimensions, so their real elements must come first."""
         dims = self.padded_dims(x, dims)
         self._need_one_factor(x, dims)
         self.mixed |= symbols_in(*(shape_of(x)[dim] for dim in dims))
 
     def fill(self, x: fx.Node, dims: Iterable[int], value: Any) -> None:
-        """The operator reads across these dimensions, and so gets `value` in their padding."""
+        """Give the operator `value` in the padding of these dimensions, which it reads across."""
         dims = self.padded_dims(x, dims)
         self.mixed |= symbols_in(*(shape_of(x)[dim] for dim in dims))
-        self.swap(x, self.masked(self._operands.get(x, x), self.real(x, dims), value))
+        self.swap(x, self.masked(self._operands.get(x, x), self.real_mask(x, dims), value))
 
     def swap(self, x: fx.Node, new: fx.Node) -> None:
         """Give the operator another operand, which has the same real elements."""
@@ -119,14 +119,14 @@ class Padder:
         self._operands[x] = new
 
     def masked(self, x: fx.Node, real: fx.Node | None, value: Any) -> fx.Node:
-        """With `value` wherever `real` is false."""
+        """`x`, with `value` wherever `real` is false."""
         if real is None:
             return x
         if x.meta["val"].dtype == torch.bool and not value:  # Not every backend can select among booleans.
             return self.emit(aten.logical_and.default, real, x)
         return self.emit(aten.where.self, real, x, self.scalar(value, x.meta["val"]))
 
-    def real(self, x: fx.Node, dims: Iterable[int] | None = None) -> fx.Node | None:
+    def real_mask(self, x: fx.Node, dims: Iterable[int] | None = None) -> fx.Node | None:
         """True at the real elements of these dimensions. It broadcasts to `x`; None if there is no padding."""
         masks = []
         for dim in self.padded_dims(x, dims):
@@ -139,12 +139,12 @@ class Padder:
         return functools.reduce(functools.partial(self.emit, aten.logical_and.default), masks) if masks else None
 
     def layout(self, x: fx.Node, dim: int) -> Layout:
-        """With only padded symbols in it."""
+        """The factors of one dimension, with a number for each symbol that is not padded."""
         size = shape_of(x)[dim]
         return self._layouts(x).get(size) or (self.in_padded_symbols(size),)
 
     def in_padded_symbols(self, size: Size) -> Size:
-        """With a number for each other symbol."""
+        """The size, with a number for each symbol that is not padded."""
         if not self.is_padded(size):
             return self.extent(size)
         return substituted(str(size), {s: s if s in self._padded else value for s, value in self._values.items()})
@@ -167,7 +167,7 @@ class Padder:
         return self.emit(aten.scalar_tensor.default, value, dtype=like.dtype, device=like.device)
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        """A node before the operator's; or the same one from earlier."""
+        """Add a node before the operator's, unless the same one was added earlier."""
         key = repr((op, args, kwargs))
         if key not in self._made:
             examples = fx.node.map_arg((args, kwargs), lambda each: each.meta["val"])
@@ -197,8 +197,8 @@ class Padder:
         except (TypeError, IndexError, RuntimeError):  # A form of the operator that the rule does not know.
             log.debug("the rule for padding %s failed", node.target, exc_info=True)
             return self.refuse(*sizes)
-        if node not in self.counts and node.target is not aten.index.Tensor:  # Otherwise the rule has seen to them.
-            self.mixed |= symbols_in(*map(self.counts.get, operands))
+        if node not in self.aranges and node.target is not aten.index.Tensor:  # Those rules see to aranges.
+            self.mixed |= symbols_in(*map(self.aranges.get, operands))
         if node not in self.layouts:
             self._inherit_layouts(operands)
         if new is None and node.target in _PRODUCTS:
@@ -213,13 +213,9 @@ class Padder:
         """A large product, with zeros in the rows that are padding. That tells a backend not to compute them."""
         node: Any = self.node
         weights = node.args[_PRODUCTS[node.target]].meta["val"]
-        if (
-            weights.dim() != 2
-            or weights.numel() < _LARGE_WEIGHTS
-            or not (real := self.real(node, range(len(shape_of(node)) - 1)))
-        ):
-            return None
-        return self.masked(self.emit(node.target, *node.args, **node.kwargs), real, 0)
+        is_large = weights.dim() == 2 and weights.numel() >= _LARGE_WEIGHTS
+        real = self.real_mask(node, range(len(shape_of(node)) - 1)) if is_large else None
+        return real and self.masked(self.emit(node.target, *node.args, **node.kwargs), real, 0)
 
     def _inherit_layouts(self, operands: Sequence[fx.Node]) -> None:
         """Dimensions of one size may meet in the operator, so they must be laid out alike."""
@@ -232,7 +228,7 @@ class Padder:
                     self.refuse(*layout[1:])
 
     def _may_be_equal(self, first: Size, second: Size) -> bool:
-        """Always, that is, and not just at these sizes."""
+        """Whether two sizes may be equal in every call, and not only at these sizes."""
         if self.extent(first) != self.extent(second):
             return False
         elsewhere = {symbol: 1009 * index + 997 for index, symbol in enumerate(self._values)}

@@ -33,7 +33,7 @@ class Rung(NamedTuple):
 
     @property
     def values(self) -> dict[str, int]:
-        """For a symbolic program, those of the example."""
+        """The size of each symbol; for a symbolic program, the example's."""
         return dict(zip(self.symbolic.example, self.sizes or self.symbolic.example.values()))
 
     def has_room_for(self, real: Values) -> bool:
@@ -52,7 +52,7 @@ class Rung(NamedTuple):
         return self.symbolic.graph if self.sizes is None else self.symbolic.at(self.values, self.padded)
 
     def request(self, request: Request) -> Request:
-        """From the request for a call that it serves, whose graph is the rung's."""
+        """The request for this rung's program, from that for a call which it serves."""
         domain, values = self.symbolic.domain, self.values
         inputs = list(map(resized, request.inputs or (), domain.at(values)))
         if self.sizes is None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class SymbolicGraph:
-    """An artifact stores what the analysis found, so that loading it needs none."""
+    """A graph with its domain, and what `analysed` found. An artifact stores that, so loading needs no analysis."""
 
     graph: Graph
     domain: Domain
@@ -40,19 +40,19 @@ class SymbolicGraph:
 
 
 def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> SymbolicGraph:
-    """For a graph that was restored from its stored form."""
+    """Find which symbols of a restored graph can be padded, by trying to; and along which a call can be split."""
     from hal.graph import describe
     from hal.sizes.layouts import is_multiple
-    from hal.sizes.padder import Shows, shape_of
+    from hal.sizes.padder import PaddingShows, shape_of
 
     exact: dict[str, str] = {}
     while True:
         try:
             mixed = _padded(graph, domain, example, example.keys() - exact.keys())[1].mixed
             break
-        except Shows as shows:
-            where = "a result" if shows.node.op == "output" else str(describe(shows.node))
-            exact.update(dict.fromkeys(shows.symbols, where))
+        except PaddingShows as error:
+            where = "a result" if error.node.op == "output" else str(describe(error.node))
+            exact.update(dict.fromkeys(error.symbols, where))
     nodes = list(graph.module.graph.nodes)
     extents = {size for node in nodes for size in shape_of(node) if isinstance(size, str)}
     outputs: Any = nodes[-1].args[0]
@@ -66,7 +66,7 @@ def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> 
 
 
 def unpadded(graph: Graph, domain: Domain, example: Values) -> SymbolicGraph:
-    """With no analysis, for a graph whose caller does the padding."""
+    """Without the analysis, for a graph whose caller does any padding: a decoder's step."""
     from hal.graph.stored.serializing import result_sizes
 
     results = result_sizes(graph.stored.text)

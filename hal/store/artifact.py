@@ -82,7 +82,7 @@ class SavedVariant(NamedTuple):
 
 
 class Artifact:
-    """With `plain`, its results are built of plain data alone, whatever classes it names."""
+    """With `plain`, results are built of plain data alone, whatever classes the artifact names."""
 
     def __init__(self, bundle: Bundle, plain: bool) -> None:
         self.manifest = manifest = bundle.manifest
@@ -126,7 +126,7 @@ class Artifact:
         return processor_from(self.processor_files) if self.processor_files and not self.plain else None
 
     def generator(self, model: nn.Module) -> Any:
-        """For an artifact that generates, and its saved model: see `skeleton`."""
+        """The stand-in on which transformers' `generate` runs, for an artifact that generates. See `skeleton`."""
         record = self.manifest.model
         assert record.generation is not None and record.config is not None
         if self._generator is None:
@@ -136,10 +136,9 @@ class Artifact:
         return self._generator
 
     def native_ladders(self) -> list[Ladder]:
-        """Those whose graphs are for the backend and precision of its native code."""
-        return [
-            saved.ladder for saved, own in zip(self.ladders, self.manifest.ladders) if saved.ladder and not own.foreign
-        ]
+        """The ladders whose graphs are for the same backend and precision as the native code."""
+        pairs = zip(self.ladders, self.manifest.ladders)
+        return [saved.ladder for saved, record in pairs if saved.ladder and not record.foreign]
 
     def model(self, bundle: Bundle) -> nn.Module:
         """A `SavedModel` with the bundle's weights."""
@@ -170,7 +169,7 @@ class Artifact:
         return next((form for form in forms if self.get(form)), call)
 
     def doubts(self, call: Call, as_saved: Call) -> Iterator[HalWarning]:
-        """Warnings for what a saved graph cannot follow, and there is cause to think that the model did."""
+        """Warnings, where a call differs from the saved one in a way that may have changed the model's answer."""
         help = "it runs as it was saved; to have that followed, make such a call before saving the model"
         if as_saved.spec.context != call.spec.context:
             message = "the artifact was not compiled under this autocast and default dtype"
@@ -183,7 +182,7 @@ class Artifact:
                 yield HalWarning(message, code="context", help=help)
 
     def find(self, call: Call) -> SavedVariant:
-        """As `get`, or an `InputError`."""
+        """As `get`, but it raises an `InputError` that says what the artifact takes."""
         found = self.get(call)
         if found is not None:
             return found

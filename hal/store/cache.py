@@ -138,13 +138,8 @@ def _explain_miss(key: Key) -> str:
     for path in key.path.parent.glob(f"{key.path.name[:8]}-*.zip"):
         with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
             known = json.loads(archive.read(_PARTS))["parts"]
-            differences.append(
-                [
-                    f"{name} is {part}, not {known.get(name)}"
-                    for name, part in key.parts.items()
-                    if part != known.get(name)
-                ]
-            )
+            changed = [name for name, part in key.parts.items() if part != known.get(name)]
+            differences.append([f"{name} is {key.parts[name]}, not {known.get(name)}" for name in changed])
     nearest = min(differences, key=len, default=None)
     return "it has no entry" if nearest is None else f"beside the nearest entry, {'; '.join(nearest)}"
 

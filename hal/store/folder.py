@@ -57,12 +57,8 @@ def write(bundle: Bundle, path: Path) -> None:
             names = sorted(os.listdir(staged), key=MANIFEST.__eq__)
             for name in names:
                 (staged / name).replace(path / name)
-            for file in path.iterdir():
-                if (
-                    file.name not in names
-                    and re.fullmatch(_FILE_NAME, file.name)
-                    and (file.name in old or _is_own(file))
-                ):
+            for file in (each for each in path.iterdir() if each.name not in names):
+                if re.fullmatch(_FILE_NAME, file.name) and (file.name in old or _is_own(file)):
                     file.unlink()
 
 
@@ -159,7 +155,7 @@ def _fill(folder: Path, bundle: Bundle) -> None:
 
 
 def _write_weights(bundle: Bundle, file: Path) -> None:
-    """Generation reads weights where they lie, if they are aligned. Only a first write shows the header's length."""
+    """For generation, pad the header to align the weights for reading in place. A first write shows its length."""
     save_file(bundle.tensors, str(file), {"padding": ""})
     with file.open("rb") as stream:
         padding = -(8 + int.from_bytes(stream.read(8), "little")) % _ALIGNMENT
@@ -190,6 +186,7 @@ def _is_own(file: Path) -> bool:
 
 
 def is_artifact(path: Path) -> bool:
+    """Whether the folder has one of hal's manifests."""
     try:
         return bool(_read_manifest(path))
     except (ArtifactError, ValueError, RecursionError):
@@ -197,7 +194,7 @@ def is_artifact(path: Path) -> bool:
 
 
 def _inside(folder: Path, name: str) -> Path:
-    """A link may lead anywhere, as in the Hugging Face cache: what it leads to is used only if its checksum holds."""
+    """The path of an artifact's file. It may be a link, as in the Hugging Face cache: the checksum covers that."""
     file = folder / name
     if not (name == MANIFEST or re.fullmatch(_FILE_NAME, name)):
         raise _damaged(folder, f"the path {name!r} leaves its folder, or is not one that hal writes")

@@ -12,16 +12,16 @@ from hal.sizes.rungs import Rung
 from hal.sizes.symbolic import SymbolicGraph
 from hal.store.manifest import LadderRecord, RungRecord, SizesRecord
 
-_AS_THEY_ARE = ("example", "results", "extents", "exact", "rows")
+_SHARED_FIELDS = ("example", "results", "extents", "exact", "rows")
 
 
 def encode_sizes(symbolic: SymbolicGraph) -> SizesRecord:
-    """All but the graph."""
-    return SizesRecord(**symbolic.domain._asdict(), **{name: getattr(symbolic, name) for name in _AS_THEY_ARE})
+    """All of a symbolic graph but its nodes, which have a file of their own."""
+    return SizesRecord(**symbolic.domain._asdict(), **{name: getattr(symbolic, name) for name in _SHARED_FIELDS})
 
 
 def decode_ladder(record: LadderRecord, example: Call, results: ResultSpec, graph: Any) -> Ladder:
-    """With the example and the results of the same record."""
+    """`example`, `results` and `graph` have been decoded from the same record."""
     sizes, symbolic = record.sizes, None
     if sizes is not None:
         domain = Domain(sizes.shapes, tuple(Constraint(*each) for each in sizes.constraints), sizes.fixed)
@@ -30,7 +30,7 @@ def decode_ladder(record: LadderRecord, example: Call, results: ResultSpec, grap
         counts = (len(sizes.shapes), len(sizes.results)) == (len(example.tensors), len(results.names))
         if graph is None or not known or not counts or list(domain.places()) != list(sizes.example):
             raise ValueError("its symbolic sizes do not fit its graph")
-        symbolic = SymbolicGraph(graph, domain, **{name: getattr(sizes, name) for name in _AS_THEY_ARE})
+        symbolic = SymbolicGraph(graph, domain, **{name: getattr(sizes, name) for name in _SHARED_FIELDS})
     return Ladder(example, results, record.mode, symbolic, record.buckets, record.why, any_size=record.any_size)
 
 

@@ -20,6 +20,7 @@ from hal.store.stand_ins import _blank_record as _blank_record  # Released pickl
 from hal.store.stand_ins import record_class, tuple_class
 
 _PLAIN_CLASSES = (dict, list, tuple, OrderedDict, deque, SimpleNamespace, torch.Size)
+_SHARED_FIELDS = ("picked", "mutated", "sources", "reads_storage", "loss", "carried")
 
 
 def plain_class(name: str) -> type | None:
@@ -29,7 +30,7 @@ def plain_class(name: str) -> type | None:
 
 
 def encode_signature(signature: Signature) -> SignatureRecord:
-    """It is the same in every process."""
+    """The record is the same in every process."""
     record: SignatureRecord = {
         "arguments": [(name, _encode_node(node)) for name, node in signature.arguments],
         "positions": list(signature.positions),
@@ -44,12 +45,12 @@ def encode_signature(signature: Signature) -> SignatureRecord:
 
 
 def key_of(record: SignatureRecord) -> str:
-    """For looking a signature up."""
+    """A signature's record as a key of a dictionary."""
     return json.dumps(record, sort_keys=True)
 
 
 def encode_layout(call: Call, results: ResultSpec) -> LayoutRecord:
-    """Everything but the example's values."""
+    """How a call and its results are flattened, without the example's values."""
     return LayoutRecord(
         arguments=[(name, _encode_node(node)) for name, node in zip(call.spec.names, call.spec.arguments)],
         keywords=sorted(call.spec.keywords),
@@ -59,7 +60,7 @@ def encode_layout(call: Call, results: ResultSpec) -> LayoutRecord:
         edits=[(number, _encode_node(node)) for number, node in results.edits],
         results=list(zip(results.names, map(name_of_dtype, results.dtypes), map(str, results.devices))),
         cuts=results.trims,
-        **{name: getattr(results, name) for name in _AS_THEY_ARE},
+        **{name: getattr(results, name) for name in _SHARED_FIELDS},
     )
 
 
@@ -72,23 +73,23 @@ def decode_results(layout: LayoutRecord, find: Any) -> ResultSpec:
         dtypes=tuple(torch_constant(dtype) for _, dtype, _ in layout.results),
         devices=tuple(torch.device(device) for _, _, device in layout.results),
         trims=tuple(Trim(*trim) for trim in layout.cuts),
-        **{name: getattr(layout, name) for name in _AS_THEY_ARE},
+        **{name: getattr(layout, name) for name in _SHARED_FIELDS},
     )
 
 
 def sizeless_key(record: SignatureRecord) -> str:
-    """For looking a ladder up."""
+    """As `key_of`, but equal for signatures that differ only in sizes, as those of one ladder do."""
     return key_of({**record, "tensors": [(dtype, [len(shape)], device) for dtype, shape, device in record["tensors"]]})
 
 
 def decode_context(record: VariantRecord) -> Context:
-    """That of its signature."""
+    """The context in a variant's signature."""
     default, autocast = record.signature.get("context", ("float32", []))
     return Context(torch_constant(default), tuple((device, torch_constant(dtype)) for device, dtype in autocast))
 
 
 def decode_call(record: VariantRecord, state: Sequence[str]) -> Call:
-    """With zeros as its tensors, which take no memory."""
+    """A variant's example call. Its tensors are zeros that take no memory."""
     saved, layout = record.signature, record.layout
     shared = (
         layout.positions,
@@ -103,9 +104,6 @@ def decode_call(record: VariantRecord, state: Sequence[str]) -> Call:
         CallSpec(tuple(nodes), tuple(nodes.values()), frozenset(layout.keywords), tuple(state), *shared),
         [torch.zeros((), dtype=torch_constant(dtype)).expand(shape) for dtype, shape, _ in layout.inputs],
     )
-
-
-_AS_THEY_ARE = ("picked", "mutated", "sources", "reads_storage", "loss", "carried")
 
 
 def _encode_node(node: Node) -> Any:

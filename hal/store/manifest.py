@@ -117,7 +117,7 @@ class ModelRecord(_Record):
 
 
 def parameter_records(signature: inspect.Signature) -> list[tuple[str, str, Any]]:
-    """Of the defaults, only those matter that a call may spell out without changing its signature."""
+    """A default is kept only if it is None or a boolean: a call may spell those out, and keep its signature."""
 
     def default(value: Any) -> Any:
         simple = value is None or isinstance(value, bool)

@@ -30,7 +30,7 @@ def encode_config(model: nn.Module) -> ConfigRecord | None:
 
 
 def decode_config(record: ConfigRecord, plain: bool) -> Any:
-    """Unless it is that of transformers, each table in it is a mapping with attribute access."""
+    """transformers' own config class; or else nested mappings with attribute access."""
     own = config_from_json(record.data) if record.transformers and not plain else None
     return _with_attributes(record.data) if own is None else own
 

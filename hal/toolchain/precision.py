@@ -1,4 +1,4 @@
-"""Keeping PyTorch's float32 in float32 on a GPU."""
+"""Keeping a GPU from computing PyTorch's float32 convolutions in TF32."""
 
 from __future__ import annotations
 

@@ -117,7 +117,7 @@ class Workspace:
 
 
 def _ends(stream: IO[bytes]) -> str:
-    """A long log's start and end, which hold the first diagnostic and the last words."""
+    """A long log's start and end, which hold the first diagnostic and the last."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     if size <= _STDERR_BYTES:

@@ -25,10 +25,10 @@ def elementwise(p: Padder, *args: Any, **kwargs: Any) -> fx.Node | None:
     op: Any = p.node.target
     name, like = op.overloadpacket.__name__, p.node.meta["val"]
     sizes = [each for each in p.node.all_input_nodes if is_number(each) and p.is_padded(each)]
-    if adds_zero(p.node) and args[0] in p.counts:
-        p.counts[p.node] = p.counts[args[0]]
+    if adds_zero(p.node) and args[0] in p.aranges:
+        p.aranges[p.node] = p.aranges[args[0]]
     if name in _DIVISIONS and isinstance(args[1], fx.Node) and not (like.is_floating_point() or like.is_complex()):
-        p.swap(args[1], p.masked(args[1], p.real(args[1]), 1))  # Integers raise at a division by zero.
+        p.swap(args[1], p.masked(args[1], p.real_mask(args[1]), 1))  # Integers raise at a division by zero.
     if not sizes:
         return None
     dtypes = [each.meta["val"].dtype for each in p.node.all_input_nodes if not is_number(each)]
@@ -69,6 +69,6 @@ def scalar_tensor(p: Padder, value: Any, **kwargs: Any) -> fx.Node | None:
 def arange(p: Padder, start: Any, end: Any, step: Any = 1, **kwargs: Any) -> None:
     p.refuse(start, step)
     if (start, step) == (0, 1) and p.node.meta["val"].dtype in (torch.int32, torch.int64):
-        p.counts[p.node] = shape_of(p.node)[0]
+        p.aranges[p.node] = shape_of(p.node)[0]
     else:
-        p.along(p.node, [0])
+        p.reads_positions(p.node, [0])

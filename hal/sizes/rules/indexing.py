@@ -26,20 +26,20 @@ def index_select(p: Padder, x: fx.Node, dim: int, index: fx.Node) -> None:
 def gather(p: Padder, x: fx.Node, dim: int, index: fx.Node, **kwargs: Any) -> None:
     for other, (size, taken) in enumerate(zip(shape_of(x), shape_of(index))):
         if size != taken and other != dim % len(shape_of(x)):
-            p.along(x, [other])
-            p.along(index, [other])
+            p.reads_positions(x, [other])
+            p.reads_positions(index, [other])
     p.node.update_arg(2, _safe(p, x, dim, index))
 
 
 @rule(aten.index.Tensor)
 def index(p: Padder, x: fx.Node, indices: Sequence[fx.Node | None]) -> None:
     safe = list(indices)
-    p.mixed |= symbols_in(p.counts.get(x))
+    p.mixed |= symbols_in(p.aranges.get(x))
     for dim, each in enumerate(indices):
         if each is not None and each.meta["val"].dtype in (torch.bool, torch.uint8):
             p.refuse(*shape_of(x), *shape_of(each))
-        if each is not None and (p.counts.get(each), len(p.layout(x, dim))) != (shape_of(x)[dim], 1):
-            p.mixed |= symbols_in(p.counts.get(each))
+        if each is not None and (p.aranges.get(each), len(p.layout(x, dim))) != (shape_of(x)[dim], 1):
+            p.mixed |= symbols_in(p.aranges.get(each))
             safe[dim] = _safe(p, x, dim, each, from_end=True)
     p.node.update_arg(1, safe)
 
@@ -47,7 +47,7 @@ def index(p: Padder, x: fx.Node, indices: Sequence[fx.Node | None]) -> None:
 @rule("scatter scatter_add scatter_reduce")
 def scatter(p: Padder, x: fx.Node, dim: int, index: fx.Node, source: Any, *args: Any, **kwargs: Any) -> None:
     for tensor in (x, index, *([source] if isinstance(source, fx.Node) and shape_of(source) else [])):
-        p.whole(tensor, [dim])
+        p.refuse_dims(tensor, [dim])
         for size, own in zip(shape_of(x), shape_of(tensor)):
             if size != own:
                 p.refuse(size, own)
@@ -55,14 +55,14 @@ def scatter(p: Padder, x: fx.Node, dim: int, index: fx.Node, source: Any, *args:
 
 
 def _safe(p: Padder, x: fx.Node, dim: int, index: fx.Node, from_end: bool = False) -> fx.Node:
-    """Padding among the indices must not be out of range, and a real index that points into padding must be."""
+    """The index, with 0 for its own padding, and out of range where it points into the padding of `x`."""
     safe = index
     if p.padded_dims(x, [dim]):
-        p.along(x, [dim])
+        p.reads_positions(x, [dim])
         size, like = shape_of(x)[dim], index.meta["val"]
         if from_end:
             wrapped = p.emit(aten.add.Tensor, index, p.number(size))
             safe = p.emit(aten.where.self, p.emit(aten.lt.Scalar, index, 0), wrapped, index)
         inside = p.emit(aten.lt.Tensor, safe, p.number(size)), p.emit(aten.ge.Scalar, safe, 0)
         safe = p.emit(aten.where.self, p.emit(aten.logical_and.default, *inside), safe, p.scalar(p.extent(size), like))
-    return p.masked(safe, p.real(index), 0)
+    return p.masked(safe, p.real_mask(index), 0)

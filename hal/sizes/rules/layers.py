@@ -43,11 +43,11 @@ def convolution(
     transposed: bool,
     *_: Any,
 ) -> None:
-    """Even where no real window reaches the padding, a fast algorithm's tiles may."""
+    """The padding is zeroed even where no real window reaches it, since a fast algorithm's tiles may."""
     spatial = range(2, len(shape_of(x)))
-    p.whole(weight)
-    p.whole(x, [1])
-    p.along(x, spatial)
+    p.refuse_dims(weight)
+    p.refuse_dims(x, [1])
+    p.reads_positions(x, spatial)
     if transposed or any(padding) or math.prod(weight.meta["val"].shape[2:]) > 1:
         p.fill(x, spatial, 0)
 
@@ -56,8 +56,8 @@ def convolution(
 def max_pool(p: Padder, x: fx.Node, *args: Any) -> None:
     spatial = _spatial(p)
     if any(user.args[1] == 1 and user.users for user in p.node.users):  # The indices count the padding.
-        p.whole(x, spatial[1:])
-    p.along(x, spatial)
+        p.refuse_dims(x, spatial[1:])
+    p.reads_positions(x, spatial)
     p.fill(x, spatial, neutral(p, x))
 
 
@@ -73,8 +73,8 @@ def average_pool(
     *_: Any,
 ) -> None:
     if ceil or (any(padding) and not full):  # The divisor then depends on where the edge is.
-        p.whole(x, _spatial(p))
-    p.along(x, _spatial(p))
+        p.refuse_dims(x, _spatial(p))
+    p.reads_positions(x, _spatial(p))
     p.fill(x, _spatial(p), 0)
 
 
@@ -84,24 +84,24 @@ def average_pool(
     "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d",
 )
 def resample(p: Padder, x: fx.Node, *args: Any, **kwargs: Any) -> None:
-    p.whole(x, _spatial(p))
+    p.refuse_dims(x, _spatial(p))
 
 
 @rule(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 def recurrent(p: Padder, x: fx.Node, *args: Any) -> None:
     *_, dropout, training, _, batch_first = args
-    p.whole(x, None if dropout and training else [int(batch_first), 2])
+    p.refuse_dims(x, None if dropout and training else [int(batch_first), 2])
 
 
 @rule("native_layer_norm", sized=True)
 def layer_norm(p: Padder, x: fx.Node, shape: Sequence[Any], weight: Any, bias: Any, eps: Any) -> None:
     p.refuse(eps)
-    p.whole(x, range(-len(shape), 0))
+    p.refuse_dims(x, range(-len(shape), 0))
 
 
 @rule("_native_batch_norm_legit_no_training")
 def batch_norm(p: Padder, x: fx.Node, *args: Any) -> None:
-    p.whole(x, [1])
+    p.refuse_dims(x, [1])
 
 
 @rule("native_group_norm", sized=True)
@@ -109,13 +109,13 @@ def group_norm(p: Padder, x: fx.Node, weight: Any, bias: Any, *args: Any) -> tup
     (*_, groups, eps), spatial = args, range(2, len(shape_of(x)))
     p.refuse(shape_of(x)[1], groups, eps)
     if any(user.args[1] and user.users for user in p.node.users):
-        p.whole(x, spatial)
+        p.refuse_dims(x, spatial)
     if not p.padded_dims(x, spatial):
         return None
     shape = list(x.meta["val"].shape)
     grouped = p.emit(aten.view.default, widened(p, x), [shape[0], groups, -1, *shape[2:]])
     count = f"{shape[1] // p.extent(groups)} * {count_of(x, spatial)}"
-    centred, variance, _ = moments(p, grouped, p.real(x, spatial), list(range(2, len(shape) + 1)), count)
+    centred, variance, _ = moments(p, grouped, p.real_mask(x, spatial), list(range(2, len(shape) + 1)), count)
     scale = p.emit(aten.rsqrt.default, p.emit(aten.add.Tensor, variance, eps))
     normed = p.emit(aten.clone.default, p.emit(aten.mul.Tensor, centred, scale), memory_format=torch.contiguous_format)
     result = p.emit(aten.view.default, normed, shape)
@@ -139,14 +139,14 @@ def attention(
     if dropout:
         p.refuse(*shape_of(query), *shape_of(key))
     if causal and shape_of(query)[-2] != shape_of(key)[-2]:
-        p.whole(key, [-2])
+        p.refuse_dims(key, [-2])
     if kwargs.get("enable_gqa"):
         p.refuse(shape_of(query)[-3], shape_of(key)[-3])
-    p.whole(query, [-1])
-    p.along(query, [-2] if causal else [])
+    p.refuse_dims(query, [-1])
+    p.reads_positions(query, [-2] if causal else [])
     p.fill(key, [-2], 0)
     p.fill(value, [-2], 0)
-    real = p.real(key, [-2])
+    real = p.real_mask(key, [-2])
     if real is not None and not causal:  # A causal mask hides the padding from every real query already.
         real = p.emit(aten.view.default, real, [1, -1])
         hidden = False if mask is None or mask.meta["val"].dtype == torch.bool else -math.inf

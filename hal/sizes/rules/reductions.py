@@ -23,15 +23,15 @@ def reduce(p: Padder, x: fx.Node, dim: Any = None, *args: Any, **kwargs: Any) ->
 def reduce_in_order(p: Padder, x: fx.Node, dim: Any = None, *args: Any, **kwargs: Any) -> None:
     """Among equals the first wins, and that is a real one."""
     if dim is None:
-        p.whole(x, range(1, len(shape_of(x))))
-    p.along(x, _dims(x, dim))
+        p.refuse_dims(x, range(1, len(shape_of(x))))
+    p.reads_positions(x, _dims(x, dim))
     reduce(p, x, dim)
 
 
 @rule("linalg_vector_norm")
 def norm(p: Padder, x: fx.Node, order: Any = 2, dim: Any = None, *args: Any, **kwargs: Any) -> None:
     if not isinstance(order, (int, float)) or order < 0:
-        p.whole(x, _dims(x, dim))
+        p.refuse_dims(x, _dims(x, dim))
     p.fill(x, _dims(x, dim), 0)
 
 
@@ -40,29 +40,29 @@ def mean(p: Padder, x: fx.Node, dim: Any = None, keepdim: bool = False, dtype: A
     dims = _dims(x, dim)
     if not p.padded_dims(x, dims):
         return None
-    return _average(p, widened(p, x, dtype), p.real(x, dims), dims, count_of(x, dims), keepdim)
+    return _average(p, widened(p, x, dtype), p.real_mask(x, dims), dims, count_of(x, dims), keepdim)
 
 
 @rule(aten.var.correction, aten.var_mean.correction)
 def variance(p: Padder, x: fx.Node, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
     dims, correction = _dims(x, dim), 1 if correction is None else correction
     if correction not in (0, 1) or x.meta["val"].is_complex():
-        p.whole(x, dims)
+        p.refuse_dims(x, dims)
     if not p.padded_dims(x, dims):
         return None
-    results = moments(p, widened(p, x), p.real(x, dims), dims, count_of(x, dims), int(correction))[1:]
+    results = moments(p, widened(p, x), p.real_mask(x, dims), dims, count_of(x, dims), int(correction))[1:]
     results = tuple(each if keepdim else p.emit(aten.squeeze.dims, each, dims) for each in results)
     return results[0] if p.node.target is aten.var.correction else results
 
 
 @rule(aten.sort.default, aten.sort.stable)
 def sort(p: Padder, x: fx.Node, dim: int = -1, *args: Any, **kwargs: Any) -> None:
-    p.whole(x, [dim])
+    p.refuse_dims(x, [dim])
 
 
 @rule("topk kthvalue")
 def top(p: Padder, x: fx.Node, count: Any, dim: int = -1, *args: Any) -> None:
-    p.whole(x, [dim])
+    p.refuse_dims(x, [dim])
 
 
 def moments(
@@ -82,7 +82,7 @@ def widened(p: Padder, x: fx.Node, dtype: Any = None) -> fx.Node:
 
 
 def count_of(x: fx.Node, dims: Sequence[int]) -> str:
-    """The real elements in these dimensions."""
+    """An expression for the number of real elements in these dimensions."""
     return " * ".join(f"({shape_of(x)[dim]})" for dim in dims)
 
 

@@ -14,14 +14,14 @@ from hal.sizes.rules.table import rule
 
 @rule("alias clone expand permute t transpose unsqueeze", sized=True)
 def rearrange(p: Padder, x: fx.Node, *args: Any, **kwargs: Any) -> None:
-    if x in p.counts:
-        p.counts[p.node] = p.counts[x]
+    if x in p.aranges:
+        p.aranges[p.node] = p.aranges[x]
 
 
 @rule("squeeze")
 def squeeze(p: Padder, x: fx.Node, *args: Any) -> None:
     if len(p.padded_dims(x)) != len(p.padded_dims(p.node)):
-        p.whole(x)
+        p.refuse_dims(x)
 
 
 @rule(aten.view.default, "_unsafe_view reshape", sized=True)
@@ -52,8 +52,8 @@ def slice_(p: Padder, x: fx.Node, dim: int = 0, start: Any = None, end: Any = No
     if start in (None, 0) and step == 1 and shape_of(x) == shape_of(p.node):
         return rearrange(p, x)
     p.refuse(step)
-    p.along(x, [dim])
-    p.along(p.node, [dim])
+    p.reads_positions(x, [dim])
+    p.reads_positions(p.node, [dim])
     p.mixed |= symbols_in(size_of(end))
     if _is_fixed(p, x, dim, start or 0):
         return None
@@ -63,7 +63,7 @@ def slice_(p: Padder, x: fx.Node, dim: int = 0, start: Any = None, end: Any = No
 
 @rule(aten.select.int, sized=True)
 def select(p: Padder, x: fx.Node, dim: int, index: Any) -> fx.Node | None:
-    p.along(x, [dim])
+    p.reads_positions(x, [dim])
     if _is_fixed(p, x, dim, index):
         return None
     position = p.emit(aten.add.Tensor, p.arange(1, x), p.number(_from_start(x, dim, index)))
@@ -72,7 +72,7 @@ def select(p: Padder, x: fx.Node, dim: int, index: Any) -> fx.Node | None:
 
 @rule("flip")
 def flip(p: Padder, x: fx.Node, dims: Sequence[int]) -> fx.Node | None:
-    p.along(x, dims)
+    p.reads_positions(x, dims)
     padded, flipped = p.padded_dims(x, dims), x
     for dim in padded:
         size = shape_of(x)[dim]
@@ -86,7 +86,7 @@ def cat(p: Padder, tensors: Sequence[fx.Node], dim: int = 0) -> fx.Node | None:
     tensors = [x for x in tensors if shape_of(x) != (0,)]  # PyTorch lets these join anything.
     for x in tensors:
         if len(tensors) > 1:
-            p.along(x, [dim])
+            p.reads_positions(x, [dim])
     if not any(p.padded_dims(x, [dim]) for x in tensors[:-1]):
         return None
     places = positions = p.arange(p.extent(shape_of(p.node)[dim]), tensors[0])
@@ -104,26 +104,26 @@ def constant_pad(p: Padder, x: fx.Node, pad: Sequence[Any], value: Any = 0) -> N
     p.refuse(value, *pad[::2])
     for back, (before, after) in enumerate(zip(pad[::2], pad[1::2]), 1):
         if (before, after) != (0, 0):
-            p.along(x, [-back])
-            p.along(p.node, [-back])
+            p.reads_positions(x, [-back])
+            p.reads_positions(p.node, [-back])
             p.fill(x, [-back], value)
 
 
 @rule("split_with_sizes")
 def split(p: Padder, x: fx.Node, sizes: Any, dim: int = 0) -> None:
-    p.whole(x, [dim])
+    p.refuse_dims(x, [dim])
 
 
 @rule("unbind unfold unfold_copy")
 def take_apart(p: Padder, x: fx.Node, dim: int = 0, *args: Any) -> None:
-    p.whole(x, [dim])
+    p.refuse_dims(x, [dim])
 
 
 @rule("select_scatter")
 def select_scatter(p: Padder, x: fx.Node, source: fx.Node, dim: int, index: Any) -> None:
-    p.along(x, [dim])
+    p.reads_positions(x, [dim])
     if not _is_fixed(p, x, dim, index):
-        p.whole(x, [dim])
+        p.refuse_dims(x, [dim])
 
 
 @rule("slice_scatter", sized=True)
@@ -137,7 +137,7 @@ def slice_scatter(
 def _is_fixed(p: Padder, x: fx.Node, dim: int, index: Any) -> bool:
     """Whether an index means the same place with padding as without."""
     if size_of(index) is None:  # It depends on values.
-        p.whole(x, [dim])
+        p.refuse_dims(x, [dim])
         return True
     return not p.is_padded(index) and (p.extent(index) >= 0 or not p.padded_dims(x, [dim]))
 

@@ -12,7 +12,7 @@ RULES: dict[Any, Rule] = {}
 
 
 def rule(*operators: Any, sized: bool = False) -> Callable[[F], F]:
-    """Each operator is one overload; or it is names with spaces between them, which stand for all their overloads."""
+    """Register a rule. An operator is one overload; or names with spaces between, which stand for all overloads."""
 
     def register(function: F) -> F:
         for op in operators:
