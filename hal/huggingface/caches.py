@@ -8,6 +8,7 @@ from typing import Any, Dict, Tuple
 from torch import Tensor
 
 from hal.errors import CompileError
+from hal.huggingface.tuple_caches import TupleCache, uses_tuples
 
 Layers = Dict[int, Tuple[Tensor, Tensor]]
 """Keys and values as [rows, heads, tokens, width], by the number of their layer."""
@@ -49,6 +50,8 @@ def own_part(cache: Any) -> Any:
 def check_cache(cache: Any) -> None:
     """Raise unless it holds keys and values for each token, and nothing else."""
     cache = own_part(cache)
+    if isinstance(cache, TupleCache):
+        return
     if not _is_among(cache, _CACHES) or not hasattr(cache, "layers"):
         raise uncarriable("it returns none" if cache is None else f"it is a {type(cache).__name__}")
     for number, layer in enumerate(cache.layers):
@@ -70,8 +73,20 @@ def tensors_of(layers: Layers) -> list[Tensor]:
     return [tensor for pair in layers.values() for tensor in pair]
 
 
+def as_cache(given: Any) -> Any:
+    """What a model or a caller has given, as an object with layers."""
+    if not uses_tuples() or given is None or isinstance(given, TupleCache):
+        return given
+    try:
+        return TupleCache(given)
+    except (TypeError, ValueError) as error:
+        raise uncarriable(f"it is a {type(given).__name__} of something other than keys and values") from error
+
+
 def new_cache(with_encoder: bool) -> Any:
     """An empty one that keeps every token."""
+    if uses_tuples():
+        return TupleCache(with_encoder=with_encoder)
     from transformers import DynamicCache, EncoderDecoderCache
 
     return EncoderDecoderCache(DynamicCache(), DynamicCache()) if with_encoder else DynamicCache()
@@ -79,6 +94,8 @@ def new_cache(with_encoder: bool) -> Any:
 
 def refill(cache: Any, layers: Layers) -> None:
     """Make it hold just these."""
+    if isinstance(cache, TupleCache):
+        return cache.take([*layers.values()])
     for layer in cache.layers:
         if hasattr(layer, "max_cache_len"):
             layer.reset()

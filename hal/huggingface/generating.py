@@ -13,6 +13,7 @@ from hal.errors import InputError
 from hal.huggingface.caches import (
     CACHE_NAMES,
     Layers,
+    as_cache,
     cache_name,
     check_cache,
     layers_of,
@@ -22,6 +23,7 @@ from hal.huggingface.caches import (
     uncarriable,
 )
 from hal.huggingface.steps import Memory, Tokens
+from hal.huggingface.tuple_caches import TupleCache
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _OUTPUTS = ("output_hidden_states", "output_attentions")
@@ -74,7 +76,7 @@ class CarriedCache:
     is_compileable, is_croppable = False, True
 
     def __init__(self, given: Any, engine: Engine) -> None:
-        self.given, self._engine = given, engine
+        self.given, self._engine = as_cache(given), engine
         self.decoding: Decoding | None = None
         self._is_written = True
 
@@ -120,6 +122,16 @@ class CarriedCache:
             self._is_written = True
         return self.given
 
+    def as_given(self) -> Any:
+        """Likewise, in the form that the library's release has."""
+        return self.written().as_given() if isinstance(self.given, TupleCache) else self.written()
+
+    def __getitem__(self, layer: int) -> tuple[Tensor]:
+        """Older releases read the number of tokens from the shape of the first keys."""
+        if layer:
+            raise IndexError(layer)
+        return (torch.empty(1, 1, self.get_seq_length(), 1, device="meta"),)
+
     def __getattr__(self, name: str) -> Any:
         if name not in ("layers", "self_attention_cache", "cross_attention_cache"):
             raise AttributeError(f"the cache on the device has no {name}")
@@ -155,7 +167,7 @@ class Generation:
                 self._fell_back = True
         if "logits_to_keep" not in self._signature.parameters:
             arguments.pop("logits_to_keep", None)
-        return self.engine.forward(**{**arguments, **({name: cache.given} if name else {})})
+        return self.engine.forward(**{**arguments, **({name: cache.as_given()} if name else {})})
 
     def encode(self, **arguments: Any) -> Any:
         """In the place of the encoder."""
@@ -180,7 +192,8 @@ class Generation:
         prefix = "decoder_" if self._has_encoder else ""
         rest = {name: value for name, value in _given(arguments).items() if name not in _SETTLED}
         tokens = {name: rest.pop(prefix + name) for name in _PER_TOKEN if prefix + name in rest}
-        mask, kept = rest.pop(f"{prefix}attention_mask", None), rest.pop("logits_to_keep", 0)
+        mask = rest.pop(f"{prefix}attention_mask", None)
+        kept = rest.pop("logits_to_keep", rest.pop("num_logits_to_keep", 0))  # The library has renamed it.
         outputs = [name for name in _OUTPUTS if rest.pop(name, False)]
         memory = self._memory(rest) if self._has_encoder else {}
         tokens, mask = _checked(tokens, mask, cache.get_seq_length())
@@ -222,16 +235,22 @@ class Generating:
             generation.active = was_active
             passed, generation.passed = generation.passed, []
         for cache in passed:
-            cache.written()
+            cache.as_given()
         for name in CACHE_NAMES if isinstance(output, dict) else ():
             if name in output and isinstance(output[name], CarriedCache):
-                output[name] = output[name].written()
+                output[name] = output[name].as_given()
         return output
 
     def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
         generation, encoder = self._hal_generation, super().get_encoder(*args, **kwargs)  # type: ignore[misc]
         is_main = generation.active and generation.model.config.is_encoder_decoder and not (args or kwargs)
         return _Encoder(encoder, generation) if is_main else encoder
+
+    def _reorder_cache(self, cache: Any, beams: Tensor) -> Any:
+        if not isinstance(cache, CarriedCache) and hasattr(super(), "_reorder_cache"):
+            return super()._reorder_cache(cache, beams)  # type: ignore[misc]
+        cache.reorder_cache(beams)
+        return cache
 
     def _supports_logits_to_keep(self) -> bool:
         return self._hal_generation.active or bool(super()._supports_logits_to_keep())  # type: ignore[misc]

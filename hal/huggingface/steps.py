@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from hal.huggingface import tuple_caches
 from hal.huggingface.caches import (
     Layers,
+    as_cache,
     cache_name,
     check_cache,
     layers_of,
@@ -18,6 +20,7 @@ from hal.huggingface.caches import (
     tensors_of,
     uncarriable,
 )
+from hal.huggingface.tuple_caches import TupleCache, uses_tuples
 from hal.torch_internals import assume
 
 Tokens = Mapping[str, Tensor]
@@ -37,15 +40,19 @@ def encode(model: Any, **inputs: Any) -> dict[str, Any]:
 
 def project(model: Any, states: Tensor) -> Layers:
     """Cross-attention's keys and values. They come from a first step, of which a compiler keeps no more."""
-    from transformers import EncoderDecoderCache
-
-    from hal.huggingface.fixed_cache import for_first_token
-
-    cache = EncoderDecoderCache(for_first_token(), for_first_token())
+    cache = new_cache(with_encoder=True) if uses_tuples() else _for_first_token()
     tokens = {"input_ids": states.new_zeros((states.shape[0], 1), dtype=torch.long)}
     _forward(model, tokens, None, {"states": states}, cache)
     pairs = ((number, layer) for number, layer in enumerate(cache.cross_attention_cache.layers))
     return {number: (layer.keys.clone(), layer.values.clone()) for number, layer in pairs if layer.keys is not None}
+
+
+def _for_first_token() -> Any:
+    from transformers import EncoderDecoderCache
+
+    from hal.huggingface.fixed_cache import for_first_token
+
+    return EncoderDecoderCache(for_first_token(), for_first_token())
 
 
 def decode(
@@ -62,24 +69,45 @@ def decode(
 
     The mask is as long as the cache. `outputs` names flags such as "output_attentions".
     """
+    first, crossing = next(iter(tokens.values())), memory.get("cache", {})
+    places = start + torch.arange(first.shape[1], device=start.device)
+
+    def forward(mask: Tensor, cache: Any) -> dict[str, Any]:
+        return _forward_at(last, model, tokens, mask, memory, cache, **dict.fromkeys(outputs, True))
+
+    if not uses_tuples():
+        every, written = _step(forward, tokens, places, start, mask, cache, memory)
+    elif "output_attentions" in outputs:
+        raise uncarriable("with this release of transformers, it cannot give attentions")
+    else:
+        every, written = tuple_caches.step(model, forward, places, mask, cache, crossing)
+    asked = tuple(name[len("output_") :] for name in outputs)
+    more = {name: value for name, value in every.items() if name.endswith(asked) and not name.startswith("encoder")}
+    return {"logits": every["logits"], **more}, written, [tensor.clone() for tensor in memory_tensors(memory)]
+
+
+def _step(
+    forward: Callable[[Tensor, Any], dict[str, Any]],
+    tokens: Tokens,
+    places: Tensor,
+    start: Tensor,
+    mask: Tensor,
+    cache: Layers,
+    memory: Memory,
+) -> tuple[dict[str, Any], Layers]:
     from transformers import EncoderDecoderCache
 
     from hal.huggingface.fixed_cache import filled, writable
 
-    first, crossing = next(iter(tokens.values())), memory.get("cache", {})
     _tie([mask, *tokens.values()], 0)
     _tie([*tokens.values()], 1)
     _tie([mask[:, None, :], *tensors_of(cache)], 0, 2)
-    own = given = writable(cache, start + torch.arange(first.shape[1], device=start.device), start, mask.shape[1])
+    own = given = writable(cache, places, start, mask.shape[1])
     if memory:
         _tie([mask, memory["states"]], 0)
-        _tie([memory["states"][:, None], *tensors_of(crossing)], 0, 2)
-        given = EncoderDecoderCache(own, filled(crossing))
-    every = _forward_at(last, model, tokens, mask, memory, given, **dict.fromkeys(outputs, True))
-    asked = tuple(name[len("output_") :] for name in outputs)
-    more = {name: value for name, value in every.items() if name.endswith(asked) and not name.startswith("encoder")}
-    written = {number: (own.layers[number].keys, own.layers[number].values) for number in cache}
-    return {"logits": every["logits"], **more}, written, [tensor.clone() for tensor in memory_tensors(memory)]
+        _tie([memory["states"][:, None], *tensors_of(memory["cache"])], 0, 2)
+        given = EncoderDecoderCache(own, filled(memory["cache"]))
+    return forward(mask, given), {number: (own.layers[number].keys, own.layers[number].values) for number in cache}
 
 
 def at_once(model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Tensor) -> tuple[Tensor, Any]:
@@ -90,7 +118,7 @@ def at_once(model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Te
 
 def own_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
     """The cache that the model makes for itself for one token; or raise, if hal cannot carry it."""
-    cache = _forward(model, tokens, None, memory, None).get(cache_name(model))
+    cache = as_cache(_forward(model, tokens, None, memory, None).get(cache_name(model)))
     check_cache(cache)
     layers = layers_of(own_part(cache))
     if not layers or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in tensors_of(layers)):
@@ -121,8 +149,13 @@ def _forward(model: Any, tokens: Tokens, mask: Tensor | None, memory: Memory, ca
     if cache is not None and _takes(model, "cache_position"):
         first = next(iter(tokens.values()))
         arguments["cache_position"] = cache.get_seq_length() + torch.arange(first.shape[1], device=first.device)
-    given = {name: value for name, value in {**arguments, cache_name(model): cache}.items() if value is not None}
-    return model(**given, **more, use_cache=True, return_dict=True)
+    name = cache_name(model)
+    arguments[name] = cache.tuples() if isinstance(cache, TupleCache) else cache
+    given = {key: value for key, value in arguments.items() if value is not None}
+    results = model(**given, **more, use_cache=True, return_dict=True)
+    if isinstance(cache, TupleCache):
+        cache.take(results[name])
+    return results
 
 
 def _forward_at(wanted: Tensor, model: Any, *arguments: Any, **more: Any) -> dict[str, Any]:

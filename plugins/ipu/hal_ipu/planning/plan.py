@@ -119,7 +119,7 @@ class Plan:
 
 def make_plan(model: nn.Module, settings: Settings, training: Training | None, rehearsal: Rehearsal | None) -> Plan:
     """Plan a model. Raises if names in the config do not exist; other problems go in the plan's `findings`."""
-    options, calls = settings.options, rehearsal and rehearsal.calls
+    options, calls = settings.options, rehearsal.calls if rehearsal else None
     stacks = find_stacks(model, options.layers, calls)
     layers = [layer for stack in stacks for layer in stack.layers]
     modules, annotated = modules_of(model), blocks_of_modules(model)

@@ -67,7 +67,7 @@ def is_half(model: nn.Module) -> bool:
 
 def on_the_host(inputs: Sequence[Tensor], precision: str | None) -> list[Tensor]:
     """Inputs as they are sent. They are converted here, as the device may not have the types that they come in."""
-    dtype = precision and getattr(torch, precision)
+    dtype = getattr(torch, precision) if precision else None
     return [tensor.to("cpu", dtype if tensor.is_floating_point() else None) for tensor in inputs]
 
 

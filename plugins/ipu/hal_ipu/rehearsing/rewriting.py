@@ -47,20 +47,24 @@ class Rewriting(TorchFunctionMode):
         super().__init__()
         self._rewrites_masks = masks
         self._saw_attention = self._saw_masks = self._saw_integers = False
-        self._masked: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._masked: Any = WeakIdKeyDictionary()
 
     def needed(self, results: Any) -> Rewrites:
         """After a run. A low number may be changed only if all that it reaches is a softmax, which cannot tell."""
         shows = self._saw_integers or any(tensor in self._masked for tensor in _tensors(results))
         return Rewrites(self._saw_attention, self._saw_masks and not shows)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "").strip("_")
         if name == "multi_head_attention_forward":
             with self:
                 return _multi_head_attention(*args, **kwargs)
         if name == "scaled_dot_product_attention":
             function, self._saw_attention = _attention, True
+        elif name == "full" and isinstance(args[-1] if args else None, Tensor):
+            function = _full
+        elif name == "isinf" and args and args[0].dtype == torch.float16:
+            function = _isinf
         if not self._rewrites_masks:
             return function(*args, **kwargs)
         is_made = name in _MAKE_MASKS and any(map(_is_extreme, (*args, *kwargs.values())))
@@ -114,6 +118,16 @@ def _attention(
     if not _ZEROES_HIDDEN_ROWS:  # A query that sees no key gives NaN there.
         weights = weights / weights.sum(-1, keepdim=True)
     return functional.dropout(weights, dropout_p) @ value
+
+
+def _full(size: Any, value: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
+    """Causal masks are made so, and torch's own would read the value."""
+    return torch.zeros(size, dtype=dtype or value.dtype, **placement).add_(value)
+
+
+def _isinf(tensor: Tensor) -> Tensor:
+    """Guards against overflow use it, and PopTorch has no handler for it."""
+    return tensor.abs() == math.inf
 
 
 def _for_each_head(tensor: Tensor, heads: int) -> Tensor:

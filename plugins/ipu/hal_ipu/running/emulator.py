@@ -108,7 +108,7 @@ class Emulator(Executable):
             buffer.data = value.clone()
         with torch.enable_grad(), arithmetic:
             outputs = self._prepared.compute(batch)
-            outputs[own.loss].backward()  # type: ignore[no-untyped-call]
+            outputs[own.loss].backward()
         for buffer, value in kept:
             buffer.data = value
         for tensor, name, rows, _ in pieces:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from hal.plugin import Request
@@ -35,7 +36,7 @@ class Captured(nn.Module):
         inputs, buffers, plan = list(streamed), list(self.cache.buffers()), self._prepared.plan
         for (place, _), buffer in zip(self.kept, buffers):
             inputs.insert(place, buffer)
-        with capturing():
+        with capturing(), torch.set_grad_enabled(self._loss is not None):
             results = list(self._prepared.compute(inputs))
         if plan.own_blocks:  # Leaving a `with Block` leaves no block at all.
             self._poptorch.Block.start(*plan.own_blocks[-1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -118,12 +118,13 @@ class PopTorchExecutable(Executable):
     def close(self) -> None:
         with self._turn.lock:
             executor, self._executor = self._executor, None
-            try:
+            with ExitStack() as stack:
+                stack.callback(self._scratch.cleanup)
+                stack.callback(self._turn.give_up)
                 if executor is not None:
-                    executor.destroy()
-            finally:
-                self._turn.give_up()
-                self._scratch.cleanup()
+                    stack.callback(executor.destroy)
+                    if executor.isAttachedToDevice():  # Destroying leaves that to Python's count of references.
+                        executor.detachFromDevice()
 
     def _wrap(self, poptorch: Any, request: Request) -> Any:
         prepared, captured = self._prepared, self._captured

@@ -146,7 +146,7 @@ class Executor:
             stack.callback(_ops.capturing.pop)
             _ops.Block._stages_manager = _Stages(graph, self.options.strategy)
             stack.callback(setattr, _ops.Block, "_stages_manager", None)
-            with torch.enable_grad(), IpuArithmetic(), graph:
+            with IpuArithmetic(), graph:
                 results = self.model(*inputs)
         for name in (name for name, tensor in tensors.items() if self._tensors().get(name) is not tensor):
             raise Error(f"Buffer {name} is reassigned within the model when calling the forward method")

@@ -1,0 +1,99 @@
+"""Caches in the releases of transformers before 4.54, which are the ones that run beside torch 2.0.
+
+Their models take the past as tuples, and append to it. So a cache of fixed size is shown to them with its tokens at the
+end, behind padding that the mask hides: the distances between tokens are then right.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+@functools.lru_cache(maxsize=None)
+def uses_tuples() -> bool:
+    """Whether the installed release is such a one."""
+    import transformers
+
+    return not hasattr(getattr(transformers, "cache_utils", None), "DynamicLayer")
+
+
+class _Layer(NamedTuple):
+    keys: Tensor
+    values: Tensor
+
+    def get_seq_length(self) -> int:
+        return self.keys.shape[2]
+
+
+class TupleCache:
+    """The tuples, behind as much of a newer release's cache as hal uses."""
+
+    def __init__(self, past: Any = None, with_encoder: bool = False) -> None:
+        self.layers: list[_Layer] = []
+        if with_encoder:
+            self.cross_attention_cache = TupleCache()
+        self._given = past
+        self.take(past)
+
+    def as_given(self) -> Any:
+        """Tuples; or the object that some releases make of them, which is brought up to date."""
+        if not hasattr(self._given, "from_legacy_cache"):
+            return self.tuples()
+        vars(self._given).update(vars(self._given.from_legacy_cache(self.tuples())))
+        return self._given
+
+    def take(self, past: Any) -> None:
+        """Hold just this. An encoder-decoder has cross-attention's keys and values after each layer's own."""
+        past = past.to_legacy_cache() if hasattr(past, "to_legacy_cache") else past or ()
+        self.layers = [_Layer(*layer[:2]) for layer in past]
+        if past and len(past[0]) > 2:
+            self.cross_attention_cache = TupleCache([layer[2:4] for layer in past])
+
+    def tuples(self) -> tuple[tuple[Tensor, ...], ...] | None:
+        """As a model takes it."""
+        crossing: Sequence[Any] = getattr(self, "cross_attention_cache", TupleCache()).layers or [()] * len(self.layers)
+        return tuple((*own, *other) for own, other in zip(self.layers, crossing)) or None
+
+    def get_seq_length(self) -> int:
+        """The tokens so far."""
+        return self.layers[0].get_seq_length() if self.layers else 0
+
+
+def step(
+    model: Any,
+    forward: Callable[[Tensor, TupleCache], dict[str, Any]],
+    places: Tensor,
+    mask: Tensor,
+    layers: Mapping[int, Sequence[Tensor]],
+    crossing: Mapping[int, Sequence[Tensor]],
+) -> tuple[dict[str, Any], dict[int, Any]]:
+    """Run `forward` with a mask and a past, for new tokens that go to `places`. Gives its results and the new layers."""
+    count, room = len(places), mask.shape[1] - len(places)
+    earlier = torch.arange(room, device=places.device) + (places[0] - room)
+    is_token, earlier = earlier >= 0, earlier.clamp(min=0)
+    past = [(*(each.index_select(2, earlier) for each in layers[n]), *crossing.get(n, ())) for n in layers]
+    cache = TupleCache(past if room else None)
+    shown = torch.cat([mask.index_select(1, earlier) * is_token, mask.index_select(1, places)], 1)
+    with ExitStack() as stack:
+        table = getattr(model.get_decoder(), "embed_positions", None) if crossing else None
+        if isinstance(table, nn.Embedding):
+            stack.enter_context(table.register_forward_hook(functools.partial(_embed_places, places)))
+        results = forward(shown, cache)
+    written = {
+        n: tuple(
+            torch.ops.aten.index_put(old, [None, None, places], new[:, :, -count:].to(old.dtype))
+            for old, new in zip(layers[n], layer)
+        )
+        for n, layer in zip(layers, cache.layers)
+    }
+    return results, written
+
+
+def _embed_places(places: Tensor, table: nn.Embedding, inputs: Any, output: Tensor) -> Tensor:
+    """Such a decoder takes a token's position from the length of the past, which here has its padding in it."""
+    return nn.functional.embedding(places + getattr(table, "offset", 0), table.weight).expand_as(output)

@@ -1,0 +1,5 @@
+"""Lightning's `Trainer` on hal's backends."""
+
+from hal.lightning.strategy import HalStrategy
+
+__all__ = ["HalStrategy"]
