@@ -95,7 +95,8 @@ def new_cache(with_encoder: bool) -> Any:
 def refill(cache: Any, layers: Layers) -> None:
     """Make it hold just these."""
     if isinstance(cache, TupleCache):
-        return cache.take([*layers.values()])
+        cache.take([*layers.values()])
+        return
     for layer in cache.layers:
         if hasattr(layer, "max_cache_len"):
             layer.reset()

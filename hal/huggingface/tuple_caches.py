@@ -72,7 +72,7 @@ def step(
     layers: Mapping[int, Sequence[Tensor]],
     crossing: Mapping[int, Sequence[Tensor]],
 ) -> tuple[dict[str, Any], dict[int, Any]]:
-    """Run `forward` with a mask and a past, for new tokens that go to `places`. Gives its results and the new layers."""
+    """Run `forward` with a mask and a past, for new tokens that go to `places`. Gives its results and the layers."""
     count, room = len(places), mask.shape[1] - len(places)
     earlier = torch.arange(room, device=places.device) + (places[0] - room)
     is_token, earlier = earlier >= 0, earlier.clamp(min=0)

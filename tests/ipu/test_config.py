@@ -1,11 +1,13 @@
 import json
 
 import pytest
+import transformers
 
 import hal
 from hal.api.configuring import resolve_config
 from hal_ipu import IpuOptions
 from hal_ipu.config.settings import settings_for
+from support.commands import run_hal
 from support.ipu import chain, weightless
 
 PODS = {"pod4": 1, "pod8": 2, "pod16": 4, "pod32": 8, "pod64": 16, "default": 1}
@@ -80,6 +82,36 @@ def test_published_config_plans_for_its_architecture(tmp_path, name):
         else:
             assert report.ok, str(report)
             assert str(content["layers_per_ipu"]) in report.tables[0].title
+
+
+NARROW = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 16}
+SPEECH = {**NARROW, "conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+SPEECH.update(layerdrop=0.0, mask_time_prob=0.0)
+NARROWED = {
+    "vit-base": {**NARROW, "image_size": 16},
+    "hubert-base": SPEECH,
+    "wav2vec2-ctc-base": SPEECH,
+    "whisper-small": {
+        **{f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("attention_heads", "ffn_dim")},
+        "d_model": 8,
+        "vocab_size": 17,
+        "max_source_positions": 4,
+        "pad_token_id": 0,
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name != "wav2vec2-base"])
+def test_published_config_rehearses_at_a_small_width(capfd, tmp_path, name):
+    architecture, sizes, content = PUBLISHED[name]
+    kind = getattr(transformers, architecture)
+    kind(kind.config_class(**{**sizes, **NARROWED.get(name, NARROW)})).save_pretrained(tmp_path)
+    command = ["compile", tmp_path, "--config", write(tmp_path, content), "--device", "emulator", "--json"]
+    few = ["--set", "execution=sharded", "--set", "gradient_accumulation_steps=2", "--set", "device_iterations=1"]
+    assert run_hal(capfd, *command, "--set", "inference_replication_factor=1").json["verified"]
+    trained = run_hal(capfd, *command, *few, "--set", "replication_factor=1", "--training").json
+    assert trained["verified"] or "dropout" in trained["reason"]
 
 
 def test_file_folder_and_hub_read_alike(tmp_path, monkeypatch):

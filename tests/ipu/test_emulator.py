@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import hal
@@ -57,20 +56,6 @@ def test_float16_overflow_is_found_even_if_the_result_is_finite():
         hal.VerificationError
     ):
         emulate(model.eval(), torch.randn(8, 4), precision="float16")
-
-
-@pytest.mark.parametrize("precision", [None, "float16"])
-@pytest.mark.parametrize("architecture", ["BertForMaskedLM", "GPT2LMHeadModel", "T5ForConditionalGeneration"])
-def test_transformers_models(architecture, precision):
-    kind = getattr(transformers, architecture)
-    sizes = {"vocab_size": 32, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
-    model = kind(kind.config_class(**sizes, d_kv=8, d_ff=16, num_decoder_layers=2)).eval()
-    inputs = {"input_ids": tokens(4), "attention_mask": torch.ones(4, 5).long().triu()}
-    inputs.update({"decoder_input_ids": tokens(4)} if model.config.is_encoder_decoder else {})
-    options = {"layers_per_ipu": [-1, -1], "device_iterations": 2, "embedding_serialization_factor": 2}
-    compiled = emulate(model, inputs, options, precision=precision)
-    assert compiled.report.verified
-    assert compiled(**inputs).logits.dtype == torch.float32
 
 
 SERIALIZATIONS = [

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-import hal
 from hal.conformance.case import Function
 from support.commands import run_hal
 from support.ipu import Block, LanguageModel, chain, plan_for, tokens, weightless
+from support.ipu import check_for_ipu as check
 
 SIX = {"num_hidden_layers": 6}
 T5 = {"num_layers": 3, "num_decoder_layers": 3}
@@ -35,6 +35,20 @@ PLACES = [
         {"model.shared": 0, "model.decoder.embed_positions": 0, "model.decoder.layernorm_embedding": 0, "lm_head": 0},
     ),
     ("BartForSequenceClassification", BART, {"model.decoder.layers.0": 2, "classification_head": 2}),
+    ("RobertaForMultipleChoice", SIX, {"roberta.pooler": 2, "classifier": 3}),
+    ("MPNetModel", SIX, {"encoder.relative_attention_bias": 0, "pooler": 0}),
+    ("DebertaForSequenceClassification", SIX, {"pooler": 2, "classifier": 3}),
+    ("DebertaForMaskedLM", SIX, {"cls.predictions.transform": 2, "cls.predictions.decoder": 0}),
+    (
+        "ConvNextForImageClassification",
+        {"depths": [1, 1, 3, 1]},
+        {"convnext.encoder.stages.2.layers.0": 1, "convnext.encoder.stages.2.layers.1": 2, "convnext.layernorm": 3},
+    ),
+    (
+        "LxmertForQuestionAnswering",
+        {"l_layers": 2, "r_layers": 1, "x_layers": 3},
+        {"lxmert.encoder.r_layers.0": 1, "lxmert.encoder.x_layers.0": 2, "lxmert.encoder.visn_fc": 0},
+    ),
     (
         "WhisperForConditionalGeneration",
         BART,
@@ -46,10 +60,6 @@ PLACES = [
 def places(plan):
     assert plan.findings == []
     return {unit.name: unit.ipu for unit in plan.units}
-
-
-def check(model, inputs=None, options=None, **config):
-    return hal.check(model, backend="ipu", device="emulator", inputs=inputs, options=options, **config)
 
 
 @pytest.mark.parametrize(("architecture", "sizes", "expected"), PLACES, ids=[case[0] for case in PLACES])
@@ -86,6 +96,24 @@ def head():
 )
 def test_finds_layers_from_structure(build, layers):
     assert [layer for stack in plan_for(build()).stacks for layer in stack.layers] == layers.split()
+
+
+def test_stacks_count_as_they_run():
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.late, self.early = (nn.Sequential(Block(), Block()) for _ in range(2))
+
+        def forward(self, x):
+            return self.late(self.early(x))
+
+    (table,) = check(Backwards().eval(), "float32[1,8]", {"layers_per_ipu": [2, 2]}).tables
+    assert [row[1] for row in table.rows] == ["early.0-1", "late.0-1"]
+
+
+def test_a_wrapper_has_its_models_hints():
+    wrapped = holder(net=weightless("Wav2Vec2ForCTC"))
+    assert sum(plan_for(wrapped).counts) == 21
 
 
 def test_naming_layers_and_placing_by_name():

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 import hal
 from hal_ipu import IncompatibleIPUConfigError
@@ -35,12 +34,6 @@ def test_outputs_come_back_in_the_models_dtypes(poptorch):
     x = torch.randn(2, 4).double()
     with on_ipu(model.eval(), x, precision="float32") as compiled:
         assert [result.dtype for result in compiled(x)] == [torch.float64, torch.int64]
-
-
-def test_bert(poptorch):
-    config = transformers.BertConfig(vocab_size=12, hidden_size=8, num_hidden_layers=4, num_attention_heads=2)
-    with on_ipu(transformers.BertForMaskedLM(config).eval(), {"input_ids": tokens(2)}, TWO) as compiled:
-        assert compiled.report.verified
 
 
 def test_training_follows_the_scheduler_and_copies_weights_back(poptorch):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Callable, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,34 +20,42 @@ from hal.model.training import detached_loss_error
 from hal.verify.tolerance import TOLERANCES
 from hal.verify.verdict import Verdict
 
-# Adam turns a gradient that is all rounding into a full-sized step, so updates are held less tightly than results.
 _UPDATE_TOLERANCE = 10
+"""Adam magnifies the rounding in a small gradient, so updates are held less tightly than results."""
+_NOISE = 1e-6
+"""As a share of the model's largest gradient."""
 
 
 def verify_step(reference: Reference, training: Training, route: str | None) -> Verdict:
-    """Compile a copy, and train it for one call beside eager."""
-    if reference.run.random:
-        return Verdict(reason="the model is random in training, as with dropout, so steps cannot be compared")
-    if reference.batching and reference.batching.processes > 1:
+    """Compile a copy, and train it for one call beside eager. Of a random one, only shapes and dtypes are compared."""
+    batching, random = reference.batching, reference.run.random
+    if batching and batching.processes > 1:
         return Verdict(reason="a step takes the gradients of other processes too, so it cannot be compared")
     selection, source, call = reference.selection, reference.source, reference.call
     model, expected = _copied(source.reference, training)
+    batches = reference.micro_batches(call.tensors)
     module = source.flat(model, call, reference.results, None)
     with OwnRandomNumbers():
-        results = _eager_steps(module, expected, reference.micro_batches(call.tensors), reference.batching)
-    verifier = reference.verifier(results)
+        if random:
+            parts, noise = [reference.run.results] * len(batches), {}
+        else:
+            parts, noise = _eager_steps(module, expected, batches, batching)
+    verifier = reference.verifier([batching.join(each) if batching else each[0] for each in zip(*parts)])
     model, actual = _copied(source.reference, training)
     request = replace(selection.request(Source(model, actual), call, reference.results), route=route)
     variant = Variant(selection, call, reference.results, selection.plugin.compile(request), request)
     variant.draws = reference.run.drew
     try:
+        if random:
+            verifier.results_of(variant.run_example)
+            return Verdict(reason="the model is random in training, as with dropout, so steps cannot be compared")
         verdict = verifier.verify_once(variant.run_example)
         with torch.no_grad():
             for name, value in variant.weights().items():
                 actual.tensors[name].copy_(value)
     finally:
         variant.retire()
-    _verify_update(training, actual, expected, verifier.coarsest)
+    _verify_update(training, actual, expected, noise, verifier.coarsest)
     return verdict
 
 
@@ -59,10 +67,11 @@ def _copied(model: nn.Module, training: Training) -> tuple[nn.Module, Training]:
 
 def _eager_steps(
     module: FlatModule, training: Training, batches: Sequence[Sequence[Tensor]], batching: Batching | None
-) -> list[Tensor]:
-    """Train in eager PyTorch as one call does, and return that call's results."""
+) -> tuple[list[list[Tensor]], dict[str, Tensor]]:
+    """Train in eager PyTorch as one call does. Gives each micro-batch's results, and where a gradient was noise."""
     size = len(batches) // (batching.updates if batching else 1)
     results = []
+    noise: dict[str, Tensor] = {}
     for start in range(0, len(batches), size):
         training.optimizer.zero_grad(set_to_none=True)
         for batch in batches[start : start + size]:
@@ -72,20 +81,30 @@ def _eager_steps(
                     raise detached_loss_error()
                 (outputs[training.loss] / size).backward()
             results.append([output.detach() for output in outputs])
+        noise = {name: places | noise.get(name, places) for name, places in _noise_in_gradients(training).items()}
         if batching and batching.update:
             batching.update(training)
         else:
             training.optimizer.step()
-    join: Callable[[Sequence[Tensor]], Tensor] = batching.join if batching else lambda parts: parts[0]
-    return [join(parts) for parts in zip(*results)]
+    return results, noise
 
 
-def _verify_update(before: Training, actual: Training, expected: Training, working: torch.dtype) -> None:
+def _noise_in_gradients(training: Training) -> dict[str, Tensor]:
+    """The places whose gradient is all rounding, as for the bias of attention's keys. Adam makes a full step of it."""
+    sizes = {name: each.grad.to_dense().abs() for name, each in training.tensors.items() if each.grad is not None}
+    least = _NOISE * max((float(size.max()) for size in sizes.values() if size.numel()), default=0)
+    return {name: (size > 0) & (size < least) for name, size in sizes.items()}
+
+
+def _verify_update(
+    before: Training, actual: Training, expected: Training, noise: dict[str, Tensor], working: torch.dtype
+) -> None:
     """Raise unless the step moved the parameters as eager's did."""
     names = [name for name, tensor in before.tensors.items() if isinstance(tensor, nn.Parameter)]
 
     def distances(first: Training, second: Training) -> Tensor:
-        return torch.stack([(first.tensors[n].float() - second.tensors[n].float()).norm().cpu() for n in names])
+        differences = {name: first.tensors[name].float() - second.tensors[name].float() for name in names}
+        return torch.stack([(each * ~noise[n] if n in noise else each).norm().cpu() for n, each in differences.items()])
 
     errors, step = distances(actual, expected), float(distances(expected, before).norm())
     rounding = torch.finfo(working).eps * float(torch.stack([before.tensors[n].float().norm() for n in names]).norm())

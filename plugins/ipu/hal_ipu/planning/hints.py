@@ -43,15 +43,17 @@ _HINTS = {
 
 
 def hint_for(model: nn.Module) -> Hint:
-    """The hint for this architecture, or for one that the model wraps; an empty one for most."""
-    for module in (model, *model.children()):
-        classes = [cls.__name__ for cls in type(module).__mro__]
-        for key, hint in _HINTS.items():
-            if any(re.fullmatch(key, name) for name in classes):
-                return hint
-        if "PreTrainedModel" in classes:  # The hint for its base model is not for its head.
-            break
-    return Hint()
+    """The hint for this architecture, or for the one that the model wraps; an empty one for most."""
+    wrapped = [each for each in model.modules() if "PreTrainedModel" in _classes(each)]
+    # A wrapper with weights of its own is another architecture.
+    classes = _classes(
+        wrapped[0] if wrapped and len([*wrapped[0].parameters()]) == len([*model.parameters()]) else model
+    )
+    return next((hint for key, hint in _HINTS.items() if any(re.fullmatch(key, name) for name in classes)), Hint())
+
+
+def _classes(module: nn.Module) -> list[str]:
+    return [cls.__name__ for cls in type(module).__mro__]
 
 
 def ends_with(name: str, pattern: str) -> bool:
