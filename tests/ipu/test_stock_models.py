@@ -29,7 +29,9 @@ def padded(rows):
 
 
 @pytest.mark.parametrize("precision", [None, "float16"])
-@pytest.mark.parametrize("architecture", ["BertForMaskedLM", "GPT2LMHeadModel", "T5ForConditionalGeneration"])
+@pytest.mark.parametrize(
+    "architecture", ["BertForMaskedLM", "GPT2LMHeadModel", "T5ForConditionalGeneration", "BartModel"]
+)
 def test_they_pass_as_they_are(poptorch, architecture, precision):
     model, inputs = small(architecture), padded(4)
     inputs.update({"decoder_input_ids": tokens(4)} if model.config.is_encoder_decoder else {})
@@ -38,7 +40,7 @@ def test_they_pass_as_they_are(poptorch, architecture, precision):
     compiled = on_ipu(model, inputs, options, precision=precision)
     assert compiled.report.verified
     assert {warning.code for warning in compiled.report.warnings} <= {"rewritten"}
-    assert (compiled(**inputs).logits.dtype, model.config.to_dict()) == (torch.float32, before)
+    assert (compiled(**inputs)[0].dtype, model.config.to_dict()) == (torch.float32, before)
 
 
 @pytest.mark.parametrize("mask", [None, "causal", "bool", "float"])
@@ -71,10 +73,9 @@ class Attending(nn.Linear):
 def test_masks_are_finite_in_float16(device):
     """Past the type's lowest value, the row that is all masked would be NaN."""
     model, mask = Attending(lambda scores: scores.softmax(-1)).eval(), torch.ones(3, 4).triu(2)
-    compiled = on_ipu(model, (torch.randn(3, 4), mask), device=device, precision="float16", verify=False)
+    compiled = on_ipu(model, (x := torch.randn(3, 4), mask), device=device, precision="float16", verify=False)
     assert "finite" in compiled.report.warnings[0].message
-    result = compiled(torch.randn(3, 4), mask)
-    assert result.isfinite().all() and result[1].tolist() == [0, 0, 0, 1]
+    torch.testing.assert_close(compiled(x, mask), model(x, mask), rtol=0, atol=0.01)
 
 
 def test_a_low_number_that_shows_in_the_results_stays():

@@ -35,10 +35,10 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
     model, expected = _copied(source.reference, training)
     batches = reference.micro_batches(call.tensors)
     module = source.flat(model, call, reference.results, None)
-    with OwnRandomNumbers():
-        if random:
-            parts, noise = [reference.run.results] * len(batches), {}
-        else:
+    parts = [reference.run.results] * len(batches)
+    noise: dict[str, Tensor] = {}
+    if not random:
+        with OwnRandomNumbers():
             parts, noise = _eager_steps(module, expected, batches, batching)
     verifier = reference.verifier([batching.join(each) if batching else each[0] for each in zip(*parts)])
     model, actual = _copied(source.reference, training)

@@ -91,6 +91,7 @@ def hal_assert_available(request: Request) -> None:
 def hal_known_failures(request: Request) -> dict[str, str]:
     return {
         "op/integers/64_bits": "an IPU has 32-bit integers",
+        "op/empty": "PopTorch takes no tensor without elements",
         "op/float64/*": "an IPU has no float64",
         "op/bfloat16/*": "an IPU has no bfloat16",
     }

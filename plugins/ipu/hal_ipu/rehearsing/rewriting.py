@@ -1,8 +1,9 @@
-"""What hal computes in another way on an IPU: fused attention, and the masks of a model in float16."""
+"""What hal computes in another way on an IPU: fused attention; and in float16, masks and tests for overflow."""
 
 from __future__ import annotations
 
 import math
+import sys
 import types
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 _EXTREME = -6e4
 """Adding a score to anything lower can overflow float16."""
 FINITE_MASK = -1e4
+_LOW = FINITE_MASK / 2
 _HIDDEN = -3e4
 """In the place of -inf, which attention tells from a low number. Two of them still have a finite sum."""
 _MAKE_MASKS = {
     *("tensor", "as_tensor", "scalar_tensor", "full", "full_like", "new_full"),
     *("fill", "masked_fill", "setitem", "where", "mul", "rmul", "eq", "ne"),
 }
+_ON_OVERFLOW = {"isinf": True, "isfinite": False}
 _END_MASKS = ("softmax", "scaled_dot_product_attention")
 _ZEROES_HIDDEN_ROWS = torch.__version__ >= "2.5"
 
@@ -48,6 +51,7 @@ class Rewriting(TorchFunctionMode):
         self._rewrites_masks = masks
         self._saw_attention = self._saw_masks = self._saw_integers = False
         self._masked: Any = WeakIdKeyDictionary()
+        self._guards: Any = WeakIdKeyDictionary()
 
     def needed(self, results: Any) -> Rewrites:
         """After a run. A low number may be changed only if all that it reaches is a softmax, which cannot tell."""
@@ -63,17 +67,44 @@ class Rewriting(TorchFunctionMode):
             function, self._saw_attention = _attention, True
         elif name == "full" and isinstance(args[-1] if args else None, Tensor):
             function = _full
-        elif name == "isinf" and args and args[0].dtype == torch.float16:
-            function = _isinf
+        elif name in _ON_OVERFLOW and args and args[0].dtype == torch.float16:
+            return self._test_for_overflow(name, args[0], sys._getframe(1).f_globals.get("__name__", ""))
+        elif function in (Tensor.any, Tensor.all, Tensor.__bool__) and args and args[0] in self._guards:
+            return self._through_guard(name, function, args, kwargs)
         if not self._rewrites_masks:
             return function(*args, **kwargs)
         is_made = name in _MAKE_MASKS and any(map(_is_extreme, (*args, *kwargs.values())))
         if is_made:
             args, kwargs = [*map(_finite, args)], {key: _finite(value) for key, value in kwargs.items()}
+        if name in ("add", "iadd") and len(args) == 2 and all(isinstance(each, Tensor) for each in args):
+            args = self._absorbing(*args, in_place=function.__name__ in ("add_", "__iadd__"))
         result = function(*args, **kwargs)
         if is_made or any(tensor in self._masked for tensor in _tensors((args, kwargs))):
             self._note_masked(name, _tensors(args[0] if name == "setitem" else result), is_made)
         return result
+
+    def _test_for_overflow(self, name: str, tensor: Tensor, caller: str) -> Tensor:
+        """PopTorch has no handler for these."""
+        result = tensor.abs() == math.inf if name == "isinf" else tensor.abs() < math.inf
+        if caller.startswith("transformers."):
+            self._guards[result] = _ON_OVERFLOW[name]
+        return result
+
+    def _through_guard(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """transformers clamps its values if any has overflowed. An IPU cannot branch so, and always clamps."""
+        if name == "bool":
+            return self._guards[args[0]]
+        result = function(*args, **kwargs)
+        self._guards[result] = self._guards[args[0]]
+        return result
+
+    def _absorbing(self, first: Tensor, second: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
+        """The terms of a sum. In float32 a mask leaves nothing of a score, which shows where a row is all masked."""
+        if second in self._masked:
+            hidden = second <= _LOW
+            hidden = hidden.logical_and(first > _LOW) if first in self._masked else hidden
+            return first.masked_fill_(hidden, 0) if in_place else first * hidden.logical_not(), second
+        return first, second * (first > _LOW) if first in self._masked else second
 
     def _note_masked(self, name: str, tensors: list[Tensor], is_made: bool) -> None:
         if name in _END_MASKS:
@@ -107,6 +138,7 @@ def _attention(
         hidden = attn_mask == -math.inf
         if scores.dtype == torch.float16:
             hidden = hidden.logical_or((attn_mask == _HIDDEN).logical_or(attn_mask == 2 * _HIDDEN))
+            scores = scores * (attn_mask > _LOW)
         scores = scores + attn_mask.masked_fill(hidden, 0)
     if is_causal:
         queries, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
@@ -123,11 +155,6 @@ def _attention(
 def _full(size: Any, value: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
     """Causal masks are made so, and torch's own would read the value."""
     return torch.zeros(size, dtype=dtype or value.dtype, **placement).add_(value)
-
-
-def _isinf(tensor: Tensor) -> Tensor:
-    """Guards against overflow use it, and PopTorch has no handler for it."""
-    return tensor.abs() == math.inf
 
 
 def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
