@@ -148,7 +148,7 @@ def check(
     json: bool = JSON,
     debug: bool = DEBUG,
 ) -> None:
-    """List every problem, with no compilation, SDK or device."""
+    """Look for problems, with no compilation, SDK or device."""
     with Terminal(json, debug) as terminal:
         from hal.cli.jobs import Job
 
