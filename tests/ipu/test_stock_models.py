@@ -12,7 +12,7 @@ from support.ipu import check_for_ipu, on_ipu, tokens
 pytestmark = pytest.mark.filterwarnings("ignore::hal.HalWarning")
 
 SIZES = {"vocab_size": 12, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 8}
-SIZES.update(initializer_range=0.5, init_std=0.5, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+SIZES.update(initializer_range=0.5, init_std=0.2, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 OWN_SIZES = {
     "T5": {"d_kv": 4, "d_ff": 8, "num_decoder_layers": 1, "decoder_start_token_id": 0},
     "Ba": {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8},

@@ -77,7 +77,7 @@ class Rewriting(TorchFunctionMode):
         if is_made:
             args, kwargs = [*map(_finite, args)], {key: _finite(value) for key, value in kwargs.items()}
         if name in ("add", "iadd") and len(args) == 2 and all(isinstance(each, Tensor) for each in args):
-            args = self._absorbing(*args, in_place=function.__name__ in ("add_", "__iadd__"))
+            args = self._absorbing(args[0], args[1], in_place=function.__name__ in ("add_", "__iadd__"))
         result = function(*args, **kwargs)
         if is_made or any(tensor in self._masked for tensor in _tensors((args, kwargs))):
             self._note_masked(name, _tensors(args[0] if name == "setitem" else result), is_made)
