@@ -9,10 +9,10 @@ from typing import Any, Callable, Mapping, Sequence, Union
 from torch import nn
 
 from hal.api.auto import AUTO, Chooser, check_auto
-from hal.compiler.climbing import each_size_warning
 from hal.compiler.refusals import as_refusal
 from hal.compiler.report import Report
 from hal.compiler.selection import select
+from hal.compiler.sizes.rungs import each_size_warning
 from hal.config.schema import Config
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.model.examples import example_arguments

@@ -10,8 +10,8 @@ from torch import nn
 from hal.api.auto import Chooser
 from hal.api.falling_back import Fallback, Whole
 from hal.api.training import Trainable
-from hal.compiler.cross_compiling import graphs_in_pytorch
 from hal.compiler.refusals import as_refusal
+from hal.compiler.targets.cross_compiling import graphs_in_pytorch
 from hal.config.schema import Config
 from hal.decoding.cache import KeyValueCache
 from hal.decoding.sizes import Sizes

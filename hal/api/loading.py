@@ -6,8 +6,8 @@ import logging
 from typing import Any, Mapping
 
 from hal.api.configuring import resolve_config
-from hal.compiler.arrival import synthetic_call
 from hal.compiler.selection import select
+from hal.compiler.targets.load_check import synthetic_call
 from hal.config.schema import Config
 from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.model.isolation import isolated

@@ -7,7 +7,7 @@ import logging
 import math
 from typing import Callable, Mapping, Sequence
 
-from hal.compiler.varying import tensors_named
+from hal.compiler.sizes.varying import tensors_named
 from hal.config.specs import MAX_ELEMENTS
 from hal.errors import ConfigError, InputError, suggest
 from hal.model.calls import Call

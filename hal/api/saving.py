@@ -9,9 +9,9 @@ from typing import Any, Iterable, Iterator
 import cloudpickle
 from torch import nn
 
-from hal.compiler.arrival import NO_INPUT, make_check
 from hal.compiler.report import Report
 from hal.compiler.selection import Selection
+from hal.compiler.targets.load_check import NO_INPUT, make_check
 from hal.compiler.variant import Variant
 from hal.errors import ArtifactError, HalError, HalWarning, summarize
 from hal.huggingface.processors import processor_files

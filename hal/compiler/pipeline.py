@@ -6,14 +6,21 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Callable, Iterable, Iterator, Literal, Sequence
 
-from hal.compiler.climbing import Upcoming, anticipate_rungs, each_size_warning, ladder_findings, on_ladder, one_run_of
-from hal.compiler.padding import check_padding
+from hal.compiler.decoding.reference import StepReference
 from hal.compiler.quantizing import measure_quantization
 from hal.compiler.reference import Reference, simplest
 from hal.compiler.routes import compile_and_verify
 from hal.compiler.selection import Selection
-from hal.compiler.stepping import StepReference
-from hal.compiler.symbolic import capture_ladder, obstacle, wants_ladder
+from hal.compiler.sizes.buckets import check_padding
+from hal.compiler.sizes.rungs import (
+    Upcoming,
+    anticipate_rungs,
+    each_size_warning,
+    ladder_findings,
+    on_ladder,
+    one_run_of,
+)
+from hal.compiler.sizes.symbolic import capture_ladder, obstacle, wants_ladder
 from hal.compiler.variant import Variant
 from hal.contract.records import Finding
 from hal.contract.request import Request

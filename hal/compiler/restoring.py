@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 
-from hal.compiler.arrival import verify_on_arrival
 from hal.compiler.building import restore
 from hal.compiler.report import Report
 from hal.compiler.selection import Selection
+from hal.compiler.targets.load_check import verify_on_arrival
 from hal.compiler.variant import Variant
 from hal.errors import ArtifactError, HalError, UnavailableError, summarize
 from hal.model.calls import Call

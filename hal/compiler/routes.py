@@ -8,10 +8,10 @@ from dataclasses import asdict, replace
 from typing import Any, Sequence
 
 from hal.compiler.building import build
-from hal.compiler.climbing import verify_rung
-from hal.compiler.cross_compiling import CrossCompiled, graphs_in_pytorch
+from hal.compiler.decoding.verifying import verify_decoding
 from hal.compiler.reference import Reference
-from hal.compiler.step_verification import verify_decoding
+from hal.compiler.sizes.rungs import verify_rung
+from hal.compiler.targets.cross_compiling import CrossCompiled, graphs_in_pytorch
 from hal.compiler.training.by_backend import verify_step
 from hal.compiler.training.derived import Derived
 from hal.compiler.variant import Variant

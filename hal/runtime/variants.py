@@ -10,14 +10,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Iterable, Iterator
 
-from hal.compiler.climbing import Upcoming
-from hal.compiler.padding import check_padding
 from hal.compiler.pipeline import run_pipeline
 from hal.compiler.reference import Reference, simplest
 from hal.compiler.report import Candidate, Report
 from hal.compiler.restoring import restore_variant
 from hal.compiler.selection import Selection
-from hal.compiler.symbolic import wants_ladder
+from hal.compiler.sizes.buckets import check_padding
+from hal.compiler.sizes.rungs import Upcoming
+from hal.compiler.sizes.symbolic import wants_ladder
 from hal.compiler.variant import Variant
 from hal.config.schema import first_of
 from hal.contract.records import Finding

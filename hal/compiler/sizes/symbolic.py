@@ -13,8 +13,8 @@ from torch import nn
 from hal import torch_internals
 from hal.compiler.reference import Reference
 from hal.compiler.selection import Selection
-from hal.compiler.small_sizes import Prober
-from hal.compiler.varying import places_of, varying
+from hal.compiler.sizes.small_sizes import Prober
+from hal.compiler.sizes.varying import places_of, varying
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
 from hal.model.calls import Call
 from hal.model.entries import DECODE, ENCODE, PROJECT

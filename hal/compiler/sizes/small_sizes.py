@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Collection, ContextManager, Iterator, Nam
 import torch
 from torch import Tensor, fx, nn
 
-from hal.compiler.paths import Path
 from hal.compiler.reference import Reference
+from hal.compiler.sizes.paths import Path
 from hal.errors import CompileTimeoutError, HalError
 from hal.model.eager import observed
 from hal.model.isolation import OwnRandomNumbers, reseed

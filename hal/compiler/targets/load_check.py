@@ -10,10 +10,10 @@ from typing import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from hal.compiler.decoding.reference import StepReference
+from hal.compiler.decoding.verifying import verify_decoding
 from hal.compiler.reference import Reference
 from hal.compiler.selection import Selection
-from hal.compiler.step_verification import verify_decoding
-from hal.compiler.stepping import StepReference
 from hal.compiler.variant import Variant
 from hal.errors import ExecutionError, InputError, VerificationError
 from hal.model.calls import Call

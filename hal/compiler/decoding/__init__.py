@@ -1,0 +1,1 @@
+"""The eager run and the verification of a decoder's step."""

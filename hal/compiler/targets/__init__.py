@@ -1,0 +1,1 @@
+"""Code for another machine, which is verified where it is loaded."""
