@@ -27,7 +27,8 @@ from hal.errors import (
 )
 from hal.model.calls import Binder
 from hal.model.examples import example_arguments
-from hal.model.isolation import alone, isolated
+from hal.model.isolation import isolated
+from hal.model.locking import alone
 from hal.model.saved import read_source
 from hal.model.shadow import slots
 from hal.registry.discovery import devices

@@ -16,7 +16,8 @@ from hal.compiler.sizes.rungs import each_size_warning
 from hal.config.schema import Config
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.model.examples import example_arguments
-from hal.model.isolation import alone, is_isolated
+from hal.model.isolation import is_isolated
+from hal.model.locking import alone
 from hal.model.saved import SavedModel
 from hal.model.source import unreadable
 from hal.partial.program import PartialProgram

@@ -12,14 +12,13 @@ from hal import torch_internals
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
 from hal.errors import ExecutionError, HalWarning, IncompatibleConfigError
-from hal.model.isolation import alone
+from hal.model.locking import alone
 from hal.model.mapped import align_mapped_parameters
 from hal.model.optimizers import obstacle, rule_of, structure_of
 from hal.model.shadow import slots
-from hal.model.tensors import is_dense
+from hal.model.tensors import checksums, is_dense
 from hal.model.training import optimizer_for
 from hal.runtime.program import Program
-from hal.runtime.state import checksums
 from hal.runtime.training.by_backend import BackendProgram, BackendResident
 from hal.runtime.training.carried import CarriedResident
 from hal.runtime.variants import Variants

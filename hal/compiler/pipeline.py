@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Callable, Iterable, Iterator, Literal, Sequence
 
@@ -31,7 +30,7 @@ from hal.model.calls import Call
 from hal.model.context import current_context
 from hal.model.entries import DECODE
 from hal.model.examples import example_arguments
-from hal.model.isolation import OwnRandomNumbers, isolated
+from hal.model.isolation import isolated, own_numbers_if
 from hal.model.source import Source
 from hal.model.training import DEFAULT_LEARNING_RATE
 from hal.sizes.ladder import Ladder
@@ -72,7 +71,7 @@ def run_pipeline(
         notify([*reference.run.warnings, *reference.source.mode_warnings(reference.example, reference.run)])
         notify(check_padding(reference) if ladder is None or ladder.mode == "static" else [])
         request = reference.request()
-        with OwnRandomNumbers() if reference.run.drew else nullcontext():  # Plugins may run the model too.
+        with own_numbers_if(reference.run.drew):  # Plugins may run the model too.
             notify(selection.validate(request))
             if until == "validate":
                 return reference.source, None

@@ -15,7 +15,7 @@ from hal.model.calls import Call
 from hal.model.context import Context
 from hal.model.eager import observed
 from hal.model.flat import python_state_error
-from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.isolation import own_numbers_if, reseed
 from hal.model.repeatability import left_alone_warning
 from hal.model.saved import SavedModel
 from hal.model.shadow import slots
@@ -94,8 +94,7 @@ class Reference:
 
         def run(watch: bool) -> list[tuple[Tensor, ...]]:
             reseed(0)
-            generators = OwnRandomNumbers() if self.run.drew else nullcontext()
-            with generators, Widening(precision) if precision and finer and watch else nullcontext():
+            with own_numbers_if(self.run.drew), Widening(precision) if precision and finer and watch else nullcontext():
                 return [tuple(map(without_history, module.compute(batch))) for batch in self.micro_batches(inputs)]
 
         results = observed(run)

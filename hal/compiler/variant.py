@@ -29,7 +29,7 @@ from hal.errors import (
 )
 from hal.model.calls import Call, Signature
 from hal.model.guards import Reads
-from hal.model.isolation import OwnRandomNumbers
+from hal.model.isolation import own_numbers_if
 from hal.model.results import ResultSpec
 from hal.model.source import Source
 from hal.registry.calls import Plugin
@@ -155,7 +155,7 @@ class Variant:
         arguments = list(inputs)
         for index, _ in self.results.carried:
             arguments[index] = self.put(inputs[index])
-        with OwnRandomNumbers() if self.draws else contextlib.nullcontext():
+        with own_numbers_if(self.draws):
             results = self.run(arguments, VerificationError)
         for _, index in self.results.carried:
             results[index] = self.get(results[index])

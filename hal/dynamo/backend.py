@@ -16,7 +16,7 @@ from hal.api.compiled import compile
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.config.schema import Config
 from hal.errors import BackendNotFoundError, ConfigError, HalError, HalWarning
-from hal.model.isolation import alone
+from hal.model.locking import alone
 from hal.model.pools import Pool
 from hal.partial.runner import Runner, needs_gradients
 from hal.registry.loading import registry

@@ -8,7 +8,7 @@ from typing import Any, Iterator, NoReturn
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from hal.model.isolation import patched_attributes
+from hal.model.patching import patched_attributes
 
 
 class _Hidden:

@@ -19,7 +19,8 @@ from hal.config.schema import Config
 from hal.errors import HalError, HalWarning
 from hal.lightning.hiding import HIDDEN, trainer_hidden
 from hal.model.calls import has_own_call
-from hal.model.isolation import is_isolated, patched, patched_attributes
+from hal.model.isolation import is_isolated
+from hal.model.patching import patched, patched_attributes
 from hal.torch_internals import COMPILED_CALL, HOOK_TABLES, call_with_hooks
 
 

@@ -22,7 +22,7 @@ from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ConfigError, HalError, HalWarning, IncompatibleConfigError
 from hal.lightning.hiding import HIDDEN, HIDDEN_INDEX, trainer_hidden
-from hal.model.isolation import patched_attributes
+from hal.model.patching import patched_attributes
 from hal.torch_internals import children_of
 
 _TRAINING = "training_step"

@@ -17,7 +17,8 @@ from hal.model.calls import Call, CallSpec
 from hal.model.flat import FlatModule, invoke
 from hal.model.frames import source_of
 from hal.model.guards import EVERY, WATCHED, Reads
-from hal.model.isolation import OwnRandomNumbers, host_draws, patched
+from hal.model.isolation import OwnRandomNumbers, host_draws
+from hal.model.patching import patched
 from hal.model.results import ResultSpec
 from hal.model.shadow import slots
 from hal.model.survey import Field, Root, Survey

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import gc
-import os
 import random
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy
@@ -14,37 +13,14 @@ import torch
 
 from hal import torch_internals
 from hal.model.context import without_autocast
+from hal.model.locking import alone
+from hal.model.patching import patched
 from hal.stages import interruptible
 from hal.toolchain.precision import without_tf32
 
-_lock = threading.RLock()
 _own = threading.local()
-_RETRY_SECONDS = 0.05
 _ALLOCATIONS = 50_000
 _FILLS = ("bernoulli_", "normal_", "uniform_", "exponential_")
-
-
-def alone() -> ContextManager[Any]:
-    """One thread at a time compiles, or runs a model in parts: both patch names that all threads see.
-
-    It comes before a model's own lock, since either may call a compiled model.
-    """
-    return _lock
-
-
-@contextmanager
-def alone_with(lock: threading.RLock) -> Iterator[None]:
-    """Alone, and holding `lock`. Its holder may first need to be alone itself, for a compiled model inside its own."""
-    while True:
-        with alone():
-            if lock.acquire(timeout=_RETRY_SECONDS):
-                try:
-                    yield
-                finally:
-                    lock.release()
-                return
-        with lock:
-            pass
 
 
 @contextmanager
@@ -112,6 +88,11 @@ class OwnRandomNumbers(torch_internals.OperatorMode):
         return op(*args, **kwargs)
 
 
+def own_numbers_if(draws: bool) -> ContextManager[Any]:
+    """`OwnRandomNumbers`, only for code that `draws`, since the mode slows every operator."""
+    return OwnRandomNumbers() if draws else nullcontext()
+
+
 def is_isolated() -> bool:
     """Whether this thread is inside `isolated`."""
     return bool(getattr(_own, "active", False))
@@ -157,40 +138,3 @@ def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> A
         return (replacement if is_isolated() else original)(*args, **kwargs)
 
     return patched(owner, name, dispatch)
-
-
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replace an attribute for a while."""
-    original = vars(owner).get(name)
-    try:
-        setattr(owner, name, value)
-        yield
-    finally:
-        if original is not None:
-            setattr(owner, name, original)
-        elif name in vars(owner):
-            delattr(owner, name)
-
-
-@contextmanager
-def patched_attributes(module: torch.nn.Module, values: dict[str, Any]) -> Iterator[None]:
-    """Likewise, past the module's own `__setattr__`."""
-    attributes = vars(module)
-    originals = {name: attributes[name] for name in values if name in attributes}
-    try:
-        attributes.update(values)
-        yield
-    finally:
-        for name in values.keys() - originals.keys():
-            attributes.pop(name, None)
-        attributes.update(originals)
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,11 +1,11 @@
-"""A tensor beyond its values: its memory, and how it lies there."""
+"""Helpers for tensors: their strides and memory, resizing them, and comparing them."""
 
 from __future__ import annotations
 
 import math
 import mmap
 from operator import attrgetter
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -171,3 +171,22 @@ def agree(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 
         return (a.is_floating_point() or a.is_complex()) and torch.allclose(a, b, tolerance, 0.0, equal_nan=True)
 
     return len(first) == len(second) and all(map(same, first, second))
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Whether two contiguous tensors on one device have the same type and the same bytes."""
+    if type_of(first) != type_of(second):
+        return False
+    words = [_words(tensor) for tensor in (first, second)]
+    return torch.equal(*(words if words[0].dtype == words[1].dtype else (each.view(torch.uint8) for each in words)))
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """A sum of each tensor's bytes. It reveals a write through `.data`, with no copy to compare against."""
+    return [int(total) for total in [_words(plain(tensor)).sum() for tensor in tensors]]
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """Its bytes; in eights where they can be, which is several times quicker."""
+    memory = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return memory if len(memory) % 8 or memory.storage_offset() % 8 or not len(memory) else memory.view(torch.int64)

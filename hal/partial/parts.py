@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from hal.compiler.refusals import as_refusal
 from hal.compiler.report import Report
-from hal.model.isolation import patched
+from hal.model.patching import patched
 from hal.model.tensors import type_of
 from hal.partial.copies import eagerly
 from hal.partial.runner import Compiler, Runner, needs_gradients

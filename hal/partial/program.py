@@ -19,7 +19,7 @@ from hal.deadline import Deadline
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, summarize
 from hal.model.calls import Binder
 from hal.model.context import current_context
-from hal.model.isolation import alone
+from hal.model.locking import alone
 from hal.model.source import eval_mode_warning, is_lazy, no_gradient_warning
 from hal.model.tensors import spec_of
 from hal.partial.copies import Copies, eagerly, evaluating, lacks_gradients, run_copies

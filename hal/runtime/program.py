@@ -14,7 +14,7 @@ from hal.errors import OR_FALL_BACK, OR_IN_PARTS, OR_WITHOUT_EXPORT, ExecutionEr
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.context import without_autocast
-from hal.model.isolation import alone_with
+from hal.model.locking import alone_with
 from hal.model.source import Source, no_gradient_warning
 from hal.model.tensors import is_plain, plain, type_of
 from hal.runtime import forks

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
-import torch
 from torch import Tensor
 
 from hal.compiler.variant import Variant
-from hal.model.tensors import plain, type_of
+from hal.model.tensors import same_bits
 
 
 class CarriedState:
@@ -44,22 +43,3 @@ class CarriedState:
     def clear(self) -> None:
         """Free the handles."""
         self._held = {}
-
-
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    """Of two contiguous tensors on one device."""
-    if type_of(first) != type_of(second):
-        return False
-    words = [_words(tensor) for tensor in (first, second)]
-    return torch.equal(*(words if words[0].dtype == words[1].dtype else (each.view(torch.uint8) for each in words)))
-
-
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """They show a write that leaves no mark, and need no copy to compare with."""
-    return [int(total) for total in [_words(plain(tensor)).sum() for tensor in tensors]]
-
-
-def _words(tensor: Tensor) -> Tensor:
-    """Its bytes; in eights where they can be, which is several times quicker."""
-    memory = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return memory if len(memory) % 8 or memory.storage_offset() % 8 or not len(memory) else memory.view(torch.int64)

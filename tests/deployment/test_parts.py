@@ -18,7 +18,7 @@ import hal
 from hal import deadline, plugin
 from hal.bench.benchmark import benchmark
 from hal.cli import views
-from hal.model.isolation import alone, alone_with
+from hal.model.locking import alone, alone_with
 from support.plugins import Traced
 
 X = torch.linspace(0.1, 1, 24).view(3, 8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
@@ -21,7 +20,7 @@ from hal.huggingface.steps import at_once, most_positions
 from hal.model.calls import Call
 from hal.model.entries import whole
 from hal.model.flat import FlatModule, in_precision
-from hal.model.isolation import OwnRandomNumbers
+from hal.model.isolation import own_numbers_if
 from hal.model.results import ResultSpec
 from hal.model.sizes import Domain
 from hal.model.tensors import padded
@@ -174,7 +173,7 @@ class _Trial:
             for part in (self._tokens, self._real_memory)
         )
         wanted = self._mask.new_tensor(self._ends[1:]) - 1
-        with reference.call.spec.context.applied(True), OwnRandomNumbers() if reference.run.drew else nullcontext():
+        with reference.call.spec.context.applied(True), own_numbers_if(reference.run.drew):
             logits, cache = at_once(whole(model), tokens, self._mask, memory, wanted)
         if precision is None:
             self._layers = _like(self._layers, layers_of(own_part(cache)))
@@ -187,7 +186,7 @@ class _Trial:
         for start, end in zip(self._ends, self._ends[1:]):
             sizes = self._sizes._replace(tokens=self._sizes.tokens or end - start)
             tokens = {name: tensor[:, start:end] for name, tensor in self._tokens.items()}
-            with OwnRandomNumbers() if self._reference.run.drew else nullcontext():
+            with own_numbers_if(self._reference.run.drew):
                 logits.append(cache.advance(step, sizes, tokens, self._mask)["logits"])
         return logits
 

@@ -17,7 +17,7 @@ from hal.compiler.reference import Reference
 from hal.compiler.sizes.paths import Path
 from hal.errors import CompileTimeoutError, HalError
 from hal.model.eager import observed
-from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.isolation import own_numbers_if, reseed
 from hal.model.sizes import Constraint, Domain, Values, evaluate, symbols_in
 from hal.model.tensors import resized, spec_of
 from hal.verify.samples import DRAWS
@@ -171,7 +171,7 @@ class Prober:
 
     def _seeded(self) -> ContextManager[Any]:
         reseed(0)
-        return OwnRandomNumbers() if self._reference.run.drew else nullcontext()
+        return own_numbers_if(self._reference.run.drew)
 
     def _is_about_small_sizes(self, constraint: Constraint) -> bool:
         """As against one such as `size % 4 == 0`."""

@@ -13,7 +13,7 @@ from hal.compiler.reference import Reference
 from hal.errors import CompileError
 from hal.graph.gradients.joint import Joint, trace_joint
 from hal.heap import release_memory
-from hal.model.isolation import OwnRandomNumbers, reseed
+from hal.model.isolation import OwnRandomNumbers, own_numbers_if, reseed
 from hal.model.tensors import plain
 from hal.model.trainable import Function, TrainableSource, plain_kernels
 from hal.verify.gradients import Gradients, verify_gradients
@@ -75,7 +75,7 @@ class AgainstEager:
 
     def own_numbers(self) -> Any:
         """Around a program, which must not draw the caller's."""
-        return OwnRandomNumbers() if self.joint.draws_by_itself else nullcontext()
+        return own_numbers_if(self.joint.draws_by_itself)
 
     def _eager_gradients(
         self,
@@ -93,7 +93,7 @@ class AgainstEager:
         )
         reseed(seed)
         with torch.enable_grad(), plain_kernels():
-            with OwnRandomNumbers() if self.reference.run.drew else nullcontext(), widening or nullcontext():
+            with own_numbers_if(self.reference.run.drew), widening or nullcontext():
                 results = function.bound(primals)()
             outputs, sources = [results[place] for place in cotangents], [primals[place] for place in wanted]
             found = torch.autograd.grad(outputs, sources, [*cotangents.values()], allow_unused=True)

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hal.errors import FAILED_ASSERTION
 from hal.graph.capture.handlers import is_caught
-from hal.model.isolation import patched
+from hal.model.patching import patched
 from hal.torch_internals import assert_at_run_time
 
 _BETWEEN = ("__torch_function__", "handle_torch_function", "__bool__")

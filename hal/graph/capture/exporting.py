@@ -37,7 +37,7 @@ from hal.graph.repeats.unrolling import unroll
 from hal.graph.slices.narrowing import push_slices_back
 from hal.model.eager import observed
 from hal.model.frames import model_frames
-from hal.model.isolation import patched
+from hal.model.patching import patched
 from hal.model.shadow import shadow, slots
 from hal.model.tensors import inner_names, leaves_of, view_of
 

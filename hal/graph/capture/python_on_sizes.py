@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hal.model.frames import is_model_code
-from hal.model.isolation import patched
+from hal.model.patching import patched
 
 _FOR_PEOPLE = re.compile("(?i)assert|check|warn|logg|print|error")
 _ENDS_A_STATEMENT = ("POP_", "STORE_", "RETURN_")

@@ -17,7 +17,7 @@ from hal import torch_internals
 from hal.graph.caches import leaving_no_caches
 from hal.graph.capture.assertions import assertion_at
 from hal.model.int8 import as_floats
-from hal.model.isolation import patched
+from hal.model.patching import patched
 from hal.stages import stage
 
 log = logging.getLogger("hal")

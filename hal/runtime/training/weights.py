@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from hal.compiler.variant import Variant
-from hal.model.tensors import plain, type_of
+from hal.model.tensors import plain, same_bits, type_of
 from hal.model.writes import WriteMarks
-from hal.runtime.state import same_bits
 from hal.runtime.training.held import Held
 
 
