@@ -200,6 +200,11 @@ def _render(severity: str, code: str, message: str, notes: Sequence[str], help: 
     return "\n  ".join([f"{severity}[{code}]: {message}", *(d.replace("\n", "\n        ") for d in details)])
 
 
+def closed_error() -> ExecutionError:
+    """For any use of a compiled model after `close()`."""
+    return ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """Help for an unknown name: the nearest choice, or else all of them."""
     known = sorted(set(choices))

@@ -12,17 +12,17 @@ from typing import Any, Iterator, Mapping, Sequence
 from torch import nn
 
 from hal.bench.timing import interleaved
-from hal.compiler.report import Candidate, Report
+from hal.compiler.report import Candidate, pending_report
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
 from hal.errors import (
     CompileError,
     CompileTimeoutError,
     ConfigError,
-    ExecutionError,
     HalError,
     UnavailableError,
     VerificationError,
+    closed_error,
     suggest,
 )
 from hal.model.calls import Binder
@@ -52,7 +52,7 @@ class Chooser:
         self.model = model
         self.config = config
         self.chosen: Program | None = None
-        self.report = Report(AUTO, "", reason="it compiles at the first call")
+        self.report = pending_report(AUTO)
         self._closed = False
         if config.inputs is not None:
             self.choose(*example_arguments(config.inputs, model, 1))
@@ -61,21 +61,30 @@ class Chooser:
         """Run the chosen program, choosing it first if need be."""
         return (self.chosen or self.choose(args, kwargs)).call(args, kwargs)
 
+    def update(self, **how: bool) -> None:
+        """Tell the chosen program of a change to the model."""
+        if self.chosen is not None:
+            self.chosen.update(**how)
+
     def close(self) -> None:
-        """Refuse later calls."""
+        """Close the chosen program, and refuse to choose one later."""
         self._closed = True
+        if self.chosen is not None:
+            self.chosen.close()
 
     def choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         """The fastest program for a call like this one."""
         with alone():
             if self._closed:
-                raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+                raise closed_error()
             if self.chosen is None:
                 selections, absent = candidates(self.model, self.config)
                 key = self._key(selections, args, kwargs)
-                found = self._remembered(key, selections, args, kwargs) or self._race(selections, absent, args, kwargs)
+                found = self._remembered(key, selections, args, kwargs) or self._fastest(
+                    selections, absent, args, kwargs
+                )
                 self.chosen, rows = found
-                self.chosen.variants.candidates = self.chosen.variants.report.candidates = rows
+                self.chosen.variants.candidates = self.chosen.report.candidates = rows
                 if key is not None:
                     cache.keep(key, {_CHOICE: json.dumps([asdict(row) for row in rows]).encode()})
                 if self._closed:  # Meanwhile.
@@ -92,7 +101,7 @@ class Chooser:
             selection.config = selection.config.model_copy(update={"route": None})
         return program
 
-    def _race(
+    def _fastest(
         self, selections: list[Selection], absent: list[Candidate], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Program, list[Candidate]]:
         """Each candidate meets the best so far, so that only two are in memory at once."""
@@ -108,7 +117,7 @@ class Chooser:
                 with task("candidate", number, len(selections)), contextlib.ExitStack() as undo:
                     program = self._start(selection, args, kwargs)
                     undo.callback(program.close)
-                    mine, theirs = _duel(program, best and best[0])
+                    mine, theirs = _time_against(program, best and best[0])
                     undo.pop_all()
             except HalError as error:
                 if error.stage in ("eager", "inputs") and error.code != "batch-size":  # No backend would do better.
@@ -118,7 +127,7 @@ class Chooser:
                 if isinstance(error, CompileTimeoutError) and not selection.slow_routes:  # Not in a route's own tool.
                     too_slow.add(row.backend)
                 continue
-            # Scaled to the first timing of the best, since the machine's own speed drifts between duels.
+            # Scaled to the first timing of the best, since the machine's own speed drifts between timings.
             row.seconds = mine if best is None else mine / theirs * (best[1].seconds or theirs)
             loser, best = (best, (program, row)) if mine < theirs else ((program, row), best)
             if loser is not None:
@@ -204,9 +213,7 @@ def candidates(model: nn.Module, config: Config) -> tuple[list[Selection], list[
 
 def candidate_of(selection: Selection) -> Candidate:
     """The selection's row in the report."""
-    return Candidate(
-        selection.plugin.backend.name, selection.device.name if selection.device else "", selection.config.route
-    )
+    return Candidate(selection.plugin.backend.name, selection.device_name, selection.config.route)
 
 
 def _by_route(model: nn.Module, config: Config) -> Iterator[Selection]:
@@ -217,7 +224,7 @@ def _by_route(model: nn.Module, config: Config) -> Iterator[Selection]:
         yield replace(selection, config=config.model_copy(update={"route": route}), slow_routes={})
 
 
-def _duel(program: Program, best: Program | None) -> tuple[float, float]:
+def _time_against(program: Program, best: Program | None) -> tuple[float, float]:
     """The median seconds of each. A close result is measured again, for longer."""
     programs = [program] if best is None else [program, best]
     variants = [each.change(Variants.latest) for each in programs]

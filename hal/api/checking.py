@@ -89,7 +89,7 @@ def _check(model: nn.Module, resolved: Config) -> CheckReport:
             return _check_candidates(source_model(model, resolved), resolved)
         selection = select(resolved)
         report.backend = selection.plugin.backend.name
-        report.device = selection.device.name if selection.device else None
+        report.device = selection.device_name or None
         report.record(selection.problems)
         if selection.options is not None:
             _check_selection(source_model(model, resolved), selection, report)

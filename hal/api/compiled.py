@@ -8,7 +8,7 @@ import os
 import pickle
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Mapping, Union
+from typing import Any, Callable, Mapping, Protocol, Sequence
 
 import safetensors.torch
 import torch
@@ -40,8 +40,17 @@ from hal.store import folder
 from hal.store.manifest import Bundle, Manifest
 from hal.torch_internals import GLOBAL_HOOKS, HOOK_TABLES, MODULE_TABLES, call_with_hooks, has_backward_hooks, move_with
 
-Router = Union[Whole, Fallback, Trainable]
-"""What takes a compiled model's calls."""
+
+class Router(Protocol):
+    """Takes a compiled model's calls: a `Program`; or a `Chooser`, `Fallback` or `Trainable`, which picks one."""
+
+    model: nn.Module
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+    def update(self, **how: bool) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CompiledModel:
@@ -88,6 +97,8 @@ def source_model(model: nn.Module, config: Config) -> nn.Module:
 class CompiledModel(nn.Module):
     """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
 
+    _program: Router
+
     def __init__(self, program: Router) -> None:
         super().__init__()
         self.training = False
@@ -104,7 +115,7 @@ class CompiledModel(nn.Module):
     @property
     def report(self) -> Report:
         """The latest compilation: backend, device, verification and times."""
-        return own.variants.report if isinstance(own := self._own, Program) else own.report
+        return self._own.report
 
     @property
     def original(self) -> nn.Module:
@@ -135,8 +146,9 @@ class CompiledModel(nn.Module):
 
         if isinstance(self._own, PartialProgram):
             return self._own.ir(stage)
-        backend = self._decided().selection.plugin.backend
-        text = self._decided().change(emit) if stage.lower() in backend.ir_stages else None
+        program = self._whole_program()
+        backend = program.selection.plugin.backend
+        text = program.change(emit) if stage.lower() in backend.ir_stages else None
         if text is None:
             raise unknown_stage(stage, backend.name, backend.ir_stages)
         return text
@@ -155,11 +167,11 @@ class CompiledModel(nn.Module):
         """
         if generate is not None:
             return compile_generation(self, generate)
-        return precompile(self._decided(), {} if up_to is None else up_to, progress)
+        return precompile(self._whole_program(), {} if up_to is None else up_to, progress)
 
     def refresh(self) -> None:
         """Capture the model again, at the next call. It is for changes that leave no mark, as through `.data`."""
-        self._update(recapture=True)
+        self._program.update(recapture=True)
 
     def save(self, path: str | os.PathLike[str], processor: Any = None) -> None:
         """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket.
@@ -182,8 +194,7 @@ class CompiledModel(nn.Module):
 
     def close(self) -> None:
         """Release the device. Later calls raise."""
-        program = vars(self)["_program"]
-        (program if isinstance(program, (Fallback, Trainable)) else self._own).close()
+        self._program.close()
 
     def sync(self) -> None:
         """With `sync_weights=False`: write the weights that are on the device into the model's parameters."""
@@ -203,7 +214,7 @@ class CompiledModel(nn.Module):
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load weights into the model, and into the compiled program."""
         result = self.original.load_state_dict(state_dict, *args, **kwargs)
-        self._update(new_weights=True)
+        self._program.update(new_weights=True)
         return result
 
     def train(self, mode: bool = True) -> CompiledModel:
@@ -241,7 +252,8 @@ class CompiledModel(nn.Module):
 
     @property
     def _own(self) -> Whole | PartialProgram:
-        given: Router = vars(self)["_program"]
+        """The program that ran last; or a chooser that has not chosen yet."""
+        given: Any = self._program
         program = given.current if isinstance(given, (Fallback, Trainable)) else given
         return program.chosen or program if isinstance(program, Chooser) else program
 
@@ -250,17 +262,11 @@ class CompiledModel(nn.Module):
         given = vars(self).get("_program")
         return given if isinstance(given, Trainable) else None
 
-    def _update(self, **how: bool) -> None:
-        if isinstance(program := vars(self)["_program"], (Fallback, Trainable)):
-            program.update(**how)
-        elif isinstance(self._own, Program):
-            self._own.change(lambda variants: variants.update(**how))
-
     def _bundle(self, **how: Any) -> Bundle:
         make = functools.partial(bundle_of, **how)
-        return self._trainable.saved(make) if self._trainable else self._decided().change(make)
+        return self._trainable.saved(make) if self._trainable else self._whole_program().change(make)
 
-    def _decided(self) -> Program:
+    def _whole_program(self) -> Program:
         if not isinstance(self._own, Program):
             raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
         return self._own
@@ -273,14 +279,14 @@ class CompiledModel(nn.Module):
             return self._trainable.optimizer
         if name in ("generate", "compute_transition_scores") and isinstance(model, SavedModel):
             model = model.generator()
-        return attribute_of(model, name, vars(self)["forward"], self.report.backend, vars(self)["_program"])
+        return attribute_of(model, name, vars(self)["forward"], self.report.backend, self._program)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_program" not in vars(self) or name in vars(self) or name.startswith("_"):
             object.__setattr__(self, name, value)
         else:
             setattr(self.original, name, value)
-            self._update()
+            self._program.update()
 
     def __deepcopy__(self, memo: Any) -> Any:
         if is_isolated():  # hal is copying a model that can reach this one, as through its hook's owner.
@@ -341,6 +347,7 @@ def _named(name: str) -> type[CompiledModel]:
     return type(name, (CompiledModel,), {"__module__": __name__})
 
 
+# Pickles name the next three functions by this module, so they cannot move or be renamed.
 @torch.inference_mode(False)
 def _unpickled(
     manifest: Manifest,

@@ -10,7 +10,7 @@ from torch import nn
 
 from hal.api.auto import AUTO, Chooser, check_auto
 from hal.compiler.refusals import as_refusal
-from hal.compiler.report import Report
+from hal.compiler.report import Report, pending_report
 from hal.compiler.selection import select
 from hal.compiler.sizes.rungs import each_size_warning
 from hal.config.schema import Config
@@ -74,7 +74,7 @@ class Fallback:
         self._config = bare = config.model_copy(update={"inputs": None})
         for_parts = bare.model_copy(update={"recompile": True, "dynamic": False})
         self._parts = PartialProgram(
-            model, bare, _blank(bare), lambda graph: wrap(compile_whole(graph, for_parts)), _timeout(bare)
+            model, bare, _first_report(bare), lambda graph: wrap(compile_whole(graph, for_parts)), _timeout(bare)
         )
         self._whole = whole
         self.current: Whole | PartialProgram = self._parts
@@ -110,9 +110,8 @@ class Fallback:
 
     def update(self, **how: bool) -> None:
         """Tell both of a change to the model."""
-        whole = self._whole.chosen if isinstance(self._whole, Chooser) else self._whole
-        if whole is not None:
-            whole.change(lambda variants: variants.update(**how))
+        if self._whole is not None:
+            self._whole.update(**how)
         self._parts.update(**how)
 
     def close(self) -> None:
@@ -140,14 +139,13 @@ class Fallback:
         return refusal
 
 
-def _blank(config: Config) -> Report:
-    """The config is checked on the way."""
-    reason = "it compiles at the first call"
+def _first_report(config: Config) -> Report:
+    """The report before any call. Raises for a mistake in the config."""
     if config.backend == AUTO:
         check_auto(config)
-        return Report(AUTO, "", reason=reason)
+        return pending_report(AUTO)
     selection = select(config).checked()
-    return Report(selection.plugin.backend.name, selection.device.name if selection.device else "", reason=reason)
+    return pending_report(selection.plugin.backend.name, selection.device_name)
 
 
 def _timeout(config: Config) -> float:

@@ -25,7 +25,7 @@ from hal.model.saved import read_source
 from hal.runtime.decoder import Decoder, cache_layout
 from hal.runtime.program import Program
 
-_RACED_CAPACITY = 32
+_TIMED_CAPACITY = 32
 
 
 class GenerationEngine:
@@ -60,7 +60,7 @@ class GenerationEngine:
             if memory:
                 return {ENTRY: PROJECT, "states": memory["states"]}
             layers = cache_layout(read_source(self._given.model, Config()), (), tokens, {}, None)
-            return KeyValueCache(layers, 1, 0, {}).arguments(Sizes(1, 1, _RACED_CAPACITY), tokens)
+            return KeyValueCache(layers, 1, 0, {}).arguments(Sizes(1, 1, _TIMED_CAPACITY), tokens)
 
         return Decoder(self._program(first_call), tokens, memory, past, length)
 
@@ -76,7 +76,7 @@ class GenerationEngine:
         return True
 
     def _program(self, first_call: Callable[[], Mapping[str, Any]]) -> Program:
-        """With "auto", the backends race on the first call."""
+        """With "auto", the backends are timed on the first call."""
         if isinstance(self._given, Trainable):
             return self._given.inference()
         whole = self._given.whole() if isinstance(self._given, Fallback) else self._given

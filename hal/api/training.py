@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hal import torch_internals
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
-from hal.errors import ExecutionError, HalWarning, IncompatibleConfigError
+from hal.errors import HalWarning, IncompatibleConfigError, closed_error
 from hal.model.locking import alone
 from hal.model.mapped import align_mapped_parameters
 from hal.model.optimizers import obstacle, rule_of, structure_of
@@ -88,7 +88,7 @@ class Trainable:
                 if self._inference is None:
                     self._inference = self._start(select(self.config.model_copy(update=_INFERENCE)).checked())
                 else:
-                    self._inference.change(lambda variants: variants.update(new_weights=True))
+                    self._inference.update(new_weights=True)
                 self._checksums = found
         return self._inference
 
@@ -116,9 +116,9 @@ class Trainable:
                 for program in self._programs.values():
                     program.change(Variants.drop)
             elif self.by_backend and self.training:
-                self._for_training().change(lambda variants: variants.update(**how))
+                self._for_training().update(**how)
             if self._inference is not None:
-                self._inference.change(lambda variants: variants.update(**how))
+                self._inference.update(**how)
 
     def sync_weights(self) -> None:
         """Write the weights that are on the device into the model's parameters."""
@@ -186,7 +186,7 @@ class Trainable:
 
     def _start(self, selection: Selection) -> Program:
         if self._closed:
-            raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+            raise closed_error()
         selection.lasting = self._lasting
         source = selection.read(self.model, optimizer=self.optimizer)
         if selection.differentiates:

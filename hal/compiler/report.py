@@ -152,3 +152,8 @@ class Report:
     def _times(self) -> str:
         stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.times.items() if seconds >= 0.05)
         return f"{sum(self.times.values()):.1f} s" + (f" ({stages})" if stages else "") if self.times else ""
+
+
+def pending_report(backend: str, device: str = "") -> Report:
+    """The report of a model that has compiled nothing yet."""
+    return Report(backend, device, reason="it compiles at the first call")

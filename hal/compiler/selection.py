@@ -73,6 +73,11 @@ class Selection:
         return replace(self, config=config, generates=True)
 
     @property
+    def device_name(self) -> str:
+        """Empty if there is no device."""
+        return self.device.name if self.device else ""
+
+    @property
     def precision(self) -> torch.dtype | None:
         """The dtype that the core converts the model to, if any."""
         precision = self.config.precision

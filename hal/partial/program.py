@@ -16,7 +16,7 @@ from hal.compiler.refusals import explained
 from hal.compiler.report import Report
 from hal.config.schema import Config
 from hal.deadline import Deadline
-from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, summarize
+from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, closed_error, summarize
 from hal.model.calls import Binder
 from hal.model.context import current_context
 from hal.model.locking import alone
@@ -147,7 +147,7 @@ class PartialProgram:
     def check_open(self) -> None:
         """Raise if it was closed."""
         if self._closed:
-            raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+            raise closed_error()
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
         trace = Trace(plan.signature, compiling=Deadline(self._timeout, self._blank.backend))

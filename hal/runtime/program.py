@@ -8,9 +8,10 @@ from typing import Any, Callable, Hashable, Iterator, Mapping, NamedTuple, Seque
 import torch
 from torch import Tensor
 
+from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Retired, Variant
-from hal.errors import OR_FALL_BACK, OR_IN_PARTS, OR_WITHOUT_EXPORT, ExecutionError, HalError
+from hal.errors import OR_FALL_BACK, OR_IN_PARTS, OR_WITHOUT_EXPORT, HalError, closed_error
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.context import without_autocast
@@ -138,13 +139,22 @@ class Program:
         try:
             with alone_with(self.variants.lock):
                 if self.variants.closed:
-                    raise ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
+                    raise closed_error()
                 return action(self.variants)
         except HalError as error:
             error.backend = error.backend or self._backend.name
             if self.selection.differentiates and error.help:
                 error.help = error.help.replace(OR_WITHOUT_EXPORT, OR_IN_PARTS).replace(OR_FALL_BACK, OR_IN_PARTS)
             raise
+
+    @property
+    def report(self) -> Report:
+        """That of the latest compilation."""
+        return self.variants.report
+
+    def update(self, **how: bool) -> None:
+        """Take in a change to the model. See `Variants.update`."""
+        self.change(lambda variants: variants.update(**how))
 
     def close(self) -> None:
         """Calls that are running go on to their end, and the last of them releases the device."""

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Iterator
 
 from hal.compiler.pipeline import run_pipeline
 from hal.compiler.reference import Reference, simplest
-from hal.compiler.report import Candidate, Report
+from hal.compiler.report import Candidate, pending_report
 from hal.compiler.restoring import restore_variant
 from hal.compiler.selection import Selection
 from hal.compiler.sizes.buckets import check_padding
@@ -48,8 +48,7 @@ class Variants:
         self.clock = itertools.count(1)
         self.closed = False
         self.limit = selection.config.max_variants
-        device = selection.device.name if selection.device else ""
-        self.report = Report(selection.plugin.backend.name, device, reason="it compiles at the first call")
+        self.report = pending_report(selection.plugin.backend.name, selection.device_name)
         self.candidates: list[Candidate] = []
         self.native: Artifact | None = None
         """An artifact whose native code fits this machine and this model."""

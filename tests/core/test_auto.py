@@ -58,3 +58,12 @@ def test_bench_times_each_usable_backend_and_names_the_slower_and_the_failed(riv
     assert drowsy["throughput"] == pytest.approx(2000 / drowsy["median_ms"])
     assert "drowsy on chip is slower than eager" in run_hal(capfd, *flags, "--backend", "drowsy").out
     assert run_hal(capfd, *flags, "--backend", "liar").code == 5
+
+
+def test_closing_reaches_the_chosen_program_behind_a_fallback(site, monkeypatch):
+    monkeypatch.setenv("HAL_DISABLE_PLUGINS", "mhlo,torch,ort")
+    site.backend("acme", "@hookimpl\ndef hal_backend(): return Backend('acme', fallback=True)")
+    fast = hal.compile(mlp(), backend="auto", inputs=X, fallback=True)
+    fast.close()
+    with pytest.raises(hal.ExecutionError, match="closed"):
+        fast(X)
