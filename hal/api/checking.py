@@ -83,7 +83,7 @@ def check(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> Chec
 
 
 def _check(model: nn.Module, resolved: Config) -> CheckReport:
-    report = CheckReport()
+    report, selection = CheckReport(), None
     try:
         if resolved.backend == AUTO:
             return _check_candidates(source_model(model, resolved), resolved)
@@ -95,8 +95,9 @@ def _check(model: nn.Module, resolved: Config) -> CheckReport:
             _check_selection(source_model(model, resolved), selection, report)
     except HalError as error:
         report.record([error])
-    for problem in report.problems:
-        problem.backend = problem.backend or report.backend
+    if selection is not None:
+        for problem in report.problems:
+            selection.annotate(problem)
     return report
 
 

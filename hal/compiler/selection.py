@@ -16,7 +16,17 @@ from hal.contract.options import Options, explain, without_mistakes
 from hal.contract.records import Backend, Device, Finding
 from hal.contract.request import LazyGraph, Request
 from hal.deadline import Deadline
-from hal.errors import ConfigError, HalError, HalWarning, PluginError, UnavailableError, suggest
+from hal.errors import (
+    OR_FALL_BACK,
+    OR_IN_PARTS,
+    OR_WITHOUT_EXPORT,
+    ConfigError,
+    HalError,
+    HalWarning,
+    PluginError,
+    UnavailableError,
+    suggest,
+)
 from hal.model.calls import Call
 from hal.model.entries import reads_prompts
 from hal.model.results import ResultSpec
@@ -102,6 +112,12 @@ class Selection:
     def differentiates(self) -> bool:
         """Whether the core takes the model's gradients."""
         return self.config.gradients or (self.config.training and not self.plugin.backend.training)
+
+    def annotate(self, error: HalError) -> None:
+        """Name the backend in the error; and in training, replace any advice that works only for inference."""
+        error.backend = error.backend or self.plugin.backend.name
+        if self.differentiates and error.help:
+            error.help = error.help.replace(OR_WITHOUT_EXPORT, OR_IN_PARTS).replace(OR_FALL_BACK, OR_IN_PARTS)
 
     def refuse_saved(self, model: nn.Module) -> None:
         """Raise if it would have to take those of an artifact."""

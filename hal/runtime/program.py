@@ -11,7 +11,7 @@ from torch import Tensor
 from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.variant import Retired, Variant
-from hal.errors import OR_FALL_BACK, OR_IN_PARTS, OR_WITHOUT_EXPORT, HalError, closed_error
+from hal.errors import HalError, closed_error
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.context import without_autocast
@@ -142,9 +142,7 @@ class Program:
                     raise closed_error()
                 return action(self.variants)
         except HalError as error:
-            error.backend = error.backend or self._backend.name
-            if self.selection.differentiates and error.help:
-                error.help = error.help.replace(OR_WITHOUT_EXPORT, OR_IN_PARTS).replace(OR_FALL_BACK, OR_IN_PARTS)
+            self.selection.annotate(error)
             raise
 
     @property

@@ -277,3 +277,10 @@ def test_only_weights_that_nothing_else_can_see_leave_their_file(tmp_path):
     hal.compile(model, gradients=True, backend="torch")
     assert not model["a"].data_ptr() % 64
     assert (model["b"].data_ptr(), model["array"].data_ptr()) == (alias.data_ptr(), array[1:].ctypes.data)
+
+
+def test_check_does_not_advise_a_fallback_that_training_lacks(plain):
+    model = nn.Linear(2, 2)
+    model.register_forward_hook(lambda module, inputs, result: result if result.sum() > 0 else -result)
+    (problem,) = hal.check(model, backend=plain, gradients=True, inputs=torch.ones(1, 2)).problems
+    assert "torch.compile" in problem.help and "fallback=True" not in problem.help
