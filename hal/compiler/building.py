@@ -79,7 +79,7 @@ def _cached(plugin: Plugin, request: Request) -> tuple[Executable, bool]:
 
 
 def _key(plugin: Plugin, request: Request) -> cache.Key | None:
-    if not request.config.cache or plugin.backend.needs_model or not plugin.implements("hal_load"):
+    if not request.config.cache or not plugin.caches_by_graph:
         return None
     try:
         with plugin.translating("compile", CompileError):

@@ -110,10 +110,17 @@ class Plugin:
                 raise self._breach("hal_known_failures", known, "a mapping from patterns to reasons")
             return known
 
+    @property
+    def caches_by_graph(self) -> bool:
+        """Whether the cache lists its code by the model's graph, so that a model must export to be compiled."""
+        return not self.backend.needs_model and self.implements("hal_load")
+
     def dry_run(self, request: Request) -> None:
         """Raise what compiling would, as far as the backend can tell quickly."""
         with self.translating("compile", CompileError):
             self._call("hal_dry_run", request=request)
+            if self.caches_by_graph and not self.implements("hal_dry_run"):  # Others may need no graph at all.
+                request.graph()
 
     def decompositions(self) -> Mapping[Any, Any]:
         """How the backend wants its graph."""

@@ -5,7 +5,7 @@ import torch
 
 import hal
 from support.commands import run_python
-from support.models import mlp
+from support.models import Function, mlp
 
 FAULTS = {
     "import": ("import no_such_sdk", "no_such_sdk"),
@@ -162,3 +162,11 @@ def test_a_graph_on_an_old_torch_names_the_version(backend, monkeypatch):
     with pytest.raises(hal.UnavailableError, match="graph capture needs torch 99") as caught:
         hal.compile(mlp(), backend=backend(lambda request: request.graph()), inputs="float32[2,4]")
     assert caught.value.code == "sdk-version"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it needs torch.export")
+def test_check_exports_for_a_backend_that_needs_the_graph_and_has_no_dry_run(site):
+    site.backend("acme", "@hookimpl\ndef hal_load(request, files): pass")
+    model, inputs = Function(lambda x: x + 1 if x.sum() > 0 else x - 1), torch.ones(2)
+    assert [problem.code for problem in hal.check(model, backend="acme", inputs=inputs).problems] == ["data-dependent"]
+    assert hal.check(model, backend="torch", inputs=inputs).ok
