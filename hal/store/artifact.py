@@ -195,6 +195,8 @@ class Artifact:
             raise InputError("the artifact only generates", code="signature", help=help, stage="inputs")
         taken = [saved.record.report.get("inputs", {}) for saved in alike if saved.graph is not None]
         given, *others = (", ".join(map("{0[0]}={0[1]}".format, t.items())) for t in (call.describe(), *taken[:8]))
+        if call.lengths:
+            given += f" (the inputs as padded to buckets, from a length of {' and '.join(map(str, call.lengths))})"
         help = "call the model with these too" + ("" if self.ladders else ", or compile it with dynamic=True,")
         raise InputError(
             f"the artifact was not compiled for {given or 'a call with no inputs'}",

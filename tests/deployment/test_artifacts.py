@@ -341,3 +341,10 @@ def test_another_backend_does_not_get_the_saved_one_s_options(tmp_path):
     model, x = mlp(), torch.randn(2, 4)
     hal.compile(model, inputs=x, route="stablehlo-xla", options={"runtime": "xla"}).save(tmp_path / "a")
     torch.testing.assert_close(hal.load(tmp_path / "a", backend="torch")(x), model(x))
+
+
+def test_a_refused_shape_that_buckets_made_is_said_to_be_padded(tmp_path):
+    buckets = {"dims": {"input": 1}, "sizes": [4, 8]}
+    hal.compile(torch.nn.ReLU().eval(), backend="torch", inputs="float32[1,3]", buckets=buckets).save(tmp_path / "a")
+    with pytest.raises(hal.InputError, match=r"float32\[2,8\] .*padded to buckets, from a length of 7"):
+        hal.load(tmp_path / "a")(torch.ones(2, 7))
