@@ -24,6 +24,7 @@ from hal.store.placement import on_cpu
 
 log = logging.getLogger("hal")
 
+_NO_COMPILER = ("sdk-missing", "sdk-broken", "sdk-version")
 _STRANGER_MAY_SET = ("buckets", "dynamic", "precision", "quantize", "fallback")
 """These describe its graphs. The other fields say how far to trust them, and with which tools to run them."""
 
@@ -89,7 +90,7 @@ def _start(variants: Variants) -> UnavailableError | None:
         variants.start()
     except UnavailableError as error:
         device = variants.selection.device
-        if error.code not in ("sdk-missing", "sdk-broken") or device is None or device.status == "unavailable":
+        if error.code not in _NO_COMPILER or device is None or device.status == "unavailable":
             raise
         return error
     return None

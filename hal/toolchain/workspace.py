@@ -35,6 +35,9 @@ class Workspace:
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Workspace:
+        if not hasattr(os, "killpg"):
+            message = "hal runs native tools only on a POSIX system, since it needs /bin/sh and process groups"
+            raise UnavailableError(message, code="sdk-version", help="use Linux or WSL, or another backend")
         self.path = Path(tempfile.mkdtemp(prefix="hal-"))
         try:
             self._watchdog = subprocess.Popen(

@@ -62,3 +62,9 @@ def test_nothing_outlives_the_caller(tmp_path, monkeypatch, ending):
     caller.wait()
     wait_until(lambda: all(is_gone(process.pid) for process in family) and not list(tmp_path.iterdir()))
     assert len(family) >= 2
+
+
+def test_a_system_without_process_groups_is_refused(monkeypatch):
+    monkeypatch.delattr("os.killpg")
+    with pytest.raises(hal.UnavailableError, match="POSIX"), Workspace(60):
+        pass

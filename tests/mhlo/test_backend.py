@@ -186,3 +186,17 @@ def test_a_new_shape_leaves_nothing_in_the_tracer_s_cache():
     before = len(FakeTensorMode.cache)
     hal.compile(torch.nn.Linear(7, 13).eval(), inputs="float32[29,7]")
     assert len(FakeTensorMode.cache) == before
+
+
+@pytest.mark.parametrize("lack", ["POSIX", "torch 2.7"])
+def test_a_system_that_cannot_compile_is_told_why(monkeypatch, lack):
+    hal.devices()  # The probes' answers are remembered, and must be the real ones.
+    if lack == "POSIX":
+        monkeypatch.delattr(os, "killpg")
+    else:
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    (row,) = [row for row in hal.devices() if (row.backend, row.name) == ("mhlo", "cpu")]
+    assert row.status == "run-only" and lack in row.reason
+    with pytest.raises(hal.UnavailableError, match=lack) as caught:
+        hal.compile(mlp())
+    assert caught.value.code == "sdk-version"

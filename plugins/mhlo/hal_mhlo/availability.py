@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import Sequence
 
@@ -18,6 +19,7 @@ _PARTS = {
 }
 _COMPILERS = {"xla": "kernels", "iree": "iree-compiler"}
 """What each runtime needs beside itself, to compile."""
+_OLDEST_TORCH = "2.7"
 
 
 def assert_any_runtime(runtimes: Sequence[str], compiling: bool = False) -> None:
@@ -40,7 +42,9 @@ def require(part: str) -> None:
 
 
 def import_error(part: str) -> UnavailableError | None:
-    """Why the part does not import, telling a missing package from a broken one."""
+    """Why the part cannot be used, telling a missing package from a broken one."""
+    if part == "torch-mlir" and (unsupported := _why_nothing_compiles()):
+        return unsupported
     module, attribute, distribution = _PARTS[part]
     try:
         getattr(import_module(module), attribute)
@@ -53,4 +57,17 @@ def import_error(part: str) -> UnavailableError | None:
         error = UnavailableError(f"{distribution} {message}", code=code, help=f"{help} {distribution}")
         error.__cause__ = cause
         return error
+    return None
+
+
+def _why_nothing_compiles() -> UnavailableError | None:
+    """Neither limit keeps an artifact's native code from running."""
+    import torch
+
+    if not hasattr(os, "killpg"):
+        message = "mhlo compiles only on a POSIX system, since its compilers run in process groups"
+        return UnavailableError(message, code="sdk-version", help='compile on Linux or in WSL, or use backend="torch"')
+    if torch.__version__ < _OLDEST_TORCH:
+        message = f"mhlo needs torch {_OLDEST_TORCH} or later to compile, not {torch.__version__}"
+        return UnavailableError(message, code="sdk-version", help='upgrade torch, or use backend="torch"')
     return None
