@@ -1,4 +1,4 @@
-"""A bundle as a program."""
+"""Loading: from the bundle of an artifact or a pickle to a program."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from hal.store.placement import on_cpu
 log = logging.getLogger("hal")
 
 _NO_COMPILER = ("sdk-missing", "sdk-broken", "sdk-version")
-_STRANGER_MAY_SET = ("buckets", "dynamic", "precision", "quantize", "fallback")
+_UNTRUSTED_MAY_SET = ("buckets", "dynamic", "precision", "quantize", "fallback")
 """These describe its graphs. The other fields say how far to trust them, and with which tools to run them."""
 
 
@@ -33,7 +33,7 @@ def program_from(
     bundle: Bundle, name: str, overrides: Mapping[str, Any], trust: bool, native: bool, plain: bool
 ) -> Program:
     """Variants whose native code fits are ready at once; the others are compiled at their first call."""
-    manifest, stranger = bundle.manifest, not (native or trust)
+    manifest, untrusted = bundle.manifest, not (native or trust)
     if manifest.model.pickle is not None and not trust:
         raise ArtifactError(
             f"{name} holds a pickled model, which its backend needs, and loading a pickle can run any code",
@@ -44,16 +44,8 @@ def program_from(
         model, optimizer = unpickled(bundle)
         artifact = Artifact(bundle if model is not None else on_cpu(bundle), plain)
         model = artifact.model(bundle) if model is None else model
-    fields = {key: value for key, value in manifest.config.items() if not stranger or key in _STRANGER_MAY_SET}
-    has_arrived = fields.pop("target", None)
-    if overrides.get("target") or (
-        has_arrived and overrides.get("backend", fields.get("backend")) != fields.get("backend")
-    ):
-        fields.pop("device", None)
-    made_for = manifest.config.get("backend")
-    if str(overrides.get("backend", made_for)).lower() != made_for:  # They are the old backend's own.
-        fields = {key: value for key, value in fields.items() if key not in ("options", "route")}
-    moved = stranger and "backend" not in overrides and made_for != Config().backend
+    fields, made_for = _saved_fields(manifest, overrides, untrusted), manifest.config.get("backend")
+    moved = untrusted and "backend" not in overrides and made_for != Config().backend
     saved = resolve_config(fields, {"source": name, "optimizer": optimizer, **({"fallback": True} if moved else {})})
     selection = select(resolve_config(saved, overrides)).checked()
     if selection.config.quantize != saved.quantize and isinstance(model, SavedModel):
@@ -84,8 +76,20 @@ def program_from(
     return program
 
 
+def _saved_fields(manifest: Manifest, overrides: Mapping[str, Any], untrusted: bool) -> dict[str, Any]:
+    """The saved config's fields that still apply, on this machine and under these overrides."""
+    fields = {key: value for key, value in manifest.config.items() if not untrusted or key in _UNTRUSTED_MAY_SET}
+    had_target, backend = fields.pop("target", None), fields.get("backend")
+    if overrides.get("target") or (had_target and overrides.get("backend", backend) != backend):
+        fields.pop("device", None)
+    made_for = manifest.config.get("backend")
+    if str(overrides.get("backend", made_for)).lower() != made_for:  # Options and routes belong to one backend.
+        fields = {key: value for key, value in fields.items() if key not in ("options", "route")}
+    return fields
+
+
 def _start(variants: Variants) -> UnavailableError | None:
-    """The error for a compiler that is not installed, which native code can do without."""
+    """Returns the error if only the compiler is missing, since native code may run without it."""
     try:
         variants.start()
     except UnavailableError as error:
@@ -97,7 +101,7 @@ def _start(variants: Variants) -> UnavailableError | None:
 
 
 def _compile_all(variants: Variants, artifact: Artifact) -> None:
-    """For a target, where no first call could."""
+    """For a target: its code cannot be called here, so no first call would compile it."""
     variants.make_room(len(artifact.variants))
     for each in artifact.variants.values():
         call = decode_call(each.record, artifact.manifest.model.state).copied()

@@ -1,10 +1,10 @@
-"""A program as a bundle: for an artifact, or for a pickle."""
+"""Saving: from a program to the bundle of an artifact or a pickle."""
 
 from __future__ import annotations
 
 import logging
-from contextlib import contextmanager
-from typing import Any, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Iterable, Iterator, Sequence
 
 import cloudpickle
 from torch import nn
@@ -13,7 +13,7 @@ from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.targets.load_check import NO_INPUT, make_check
 from hal.compiler.variant import Variant
-from hal.errors import ArtifactError, HalError, HalWarning, summarize
+from hal.errors import ArtifactError, CompileError, HalError, HalWarning, InputError, summarize
 from hal.huggingface.processors import processor_files
 from hal.huggingface.skeletons import generation_settings, library_class, own_generation_code
 from hal.model.constants import encode
@@ -52,55 +52,133 @@ _REPORTED = (
 
 def bundle_of(variants: Variants, with_model: bool, processor: Any = None) -> Bundle:
     """Every variant and the weights; and the pickled model, if the backend needs it or `with_model` asks for it."""
-    compiled, selection, source = variants.every(buckets=not with_model), variants.selection, variants.table.source
-    earlier = source.model.artifact if isinstance(source.model, SavedModel) else None
-    files: dict[str, bytes] = {}
-    table = TensorTable()
-    records: dict[Any, VariantRecord] = {}
-    pickled = _pickled(selection, source) if with_model or selection.plugin.backend.needs_model else None
-    processing = processor_files(processor) if processor is not None else earlier.processor_files if earlier else {}
-    model = ModelRecord(
-        name=type(source.model).__name__,
-        parameters=parameter_records(source.binder.signature),
-        tensors=table.add_model(source.reference if source.quantize and not pickled else source.model),
-        state=list(source.state),
-        mutating=source.mutating,
-        pickle=add_file(files, "model.pickle", pickled) if pickled else None,
-        defaults={name: encode(list(values)) for name, values in source.binder.defaults.items()},
-        config=earlier.manifest.model.config if earlier and earlier.plain else encode_config(source.model),
-        processor={name: add_file(files, "processor", content) for name, content in processing.items()},
-        generation=_generation(variants, earlier, warn=not pickled),
-    )
-    if not compiled and not pickled and source.live:
-        raise ArtifactError("nothing is compiled yet", help="give the config inputs, or call the model, first")
-    ladders = _ladders(
-        [*variants.table.ladders, *(each.ladder for each in compiled)], earlier, bool(pickled), files, table
-    )
-    with isolated():
+    compiled = _every_variant(variants, buckets=not with_model)
+    return _Bundler(variants, with_model).bundle(compiled, processor)
+
+
+class _Bundler:
+    """Makes the records of one manifest, and collects the files and tensors that they name."""
+
+    def __init__(self, variants: Variants, with_model: bool) -> None:
+        self._variants, self._with_model = variants, with_model
+        selection, source = self._selection, self._source = variants.selection, variants.table.source
+        self._earlier = source.model.artifact if isinstance(source.model, SavedModel) else None
+        """The artifact that the model was loaded from, if any."""
+        self._pickled = _pickled(selection, source) if with_model or selection.plugin.backend.needs_model else None
+        self._files: dict[str, bytes] = {}
+        self._tensors = TensorTable()
+
+    def bundle(self, compiled: Sequence[Variant], processor: Any) -> Bundle:
+        selection, model = self._selection, self._model(processor)
+        if not compiled and not self._pickled and self._source.live:
+            raise ArtifactError("nothing is compiled yet", help="give the config inputs, or call the model, first")
+        ladders = self._ladders([*self._variants.table.ladders, *(each.ladder for each in compiled)])
+        with isolated():
+            records = self._records(compiled, list(ladders))
+            toolchain = selection.plugin.toolchain(selection.request(self._source))
+        for key, saved in self._earlier.variants.items() if self._earlier else ():
+            if key not in records and saved.rung is None:
+                records[key] = saved.record.model_copy(update={"native": {}, "check": None, **self._graph(saved.graph)})
+        manifest = Manifest(
+            config={**_config(selection), **({"threads": selection.config.threads} if self._with_model else {})},
+            versions=dict(toolchain.versions),
+            target=toolchain.target,
+            model=model,
+            variants=list(records.values()),
+            ladders=list(ladders.values()),
+        )
+        return Bundle(manifest, self._files, self._tensors.tensors)
+
+    def _model(self, processor: Any) -> ModelRecord:
+        source, earlier, pickled = self._source, self._earlier, self._pickled
+        processing = processor_files(processor) if processor is not None else earlier.processor_files if earlier else {}
+        return ModelRecord(
+            name=type(source.model).__name__,
+            parameters=parameter_records(source.binder.signature),
+            tensors=self._tensors.add_model(source.reference if source.quantize and not pickled else source.model),
+            state=list(source.state),
+            mutating=source.mutating,
+            pickle=add_file(self._files, "model.pickle", pickled) if pickled else None,
+            defaults={name: encode(list(values)) for name, values in source.binder.defaults.items()},
+            config=earlier.manifest.model.config if earlier and earlier.plain else encode_config(source.model),
+            processor={name: add_file(self._files, "processor", content) for name, content in processing.items()},
+            generation=_generation(self._variants, earlier, warn=not pickled),
+        )
+
+    def _ladders(self, used: Iterable[Ladder | None]) -> dict[Ladder, LadderRecord]:
+        """Those in use, and then any others of the artifact that the model came from."""
+        own = [ladder for ladder in used if ladder is not None]
+        inherited = [saved.ladder for saved in self._earlier.ladders if saved.ladder] if self._earlier else []
+        records: dict[Ladder, LadderRecord] = {}
+        for ladder in (*own, *inherited):
+            symbolic = None if ladder.mode == "static" else ladder.symbolic
+            if ladder not in records and not (symbolic and any(symbolic is each.symbolic for each in records)):
+                with _left_out_if(bool(self._pickled)):
+                    records[ladder] = LadderRecord(
+                        signature=encode_signature(ladder.example.signature),
+                        layout=encode_layout(ladder.example, ladder.results),
+                        report={"inputs": ladder.example.describe()},
+                        sizes=encode_sizes(symbolic) if symbolic else None,
+                        foreign=ladder not in own,
+                        **{name: getattr(ladder, name) for name in ("mode", "buckets", "why", "any_size")},
+                        **self._graph(symbolic and symbolic.graph),
+                    )
+        return records
+
+    def _records(self, compiled: Sequence[Variant], ladders: list[Ladder]) -> dict[Any, VariantRecord]:
+        """By rung or signature, as `Artifact.variants` lists them."""
+        config = self._selection.config
+        records: dict[Any, VariantRecord] = {}
         for variant in compiled:
-            with _left_out_if(with_model and bool(pickled)):
-                record = _record(selection, source, variant, bool(pickled), files, table)
-                if selection.config.target and selection.config.verify and not with_model:
-                    record = _with_check(record, variants, variant, f".check.{len(records)}", table)
-                rung = (
-                    encode_rung(variant.rung, list(ladders)) if variant.rung and variant.key is variant.rung else None
-                )
+            with _left_out_if(self._with_model and bool(self._pickled)):
+                record = self._record(variant)
+                if config.target and config.verify and not self._with_model:
+                    record = self._with_check(record, variant, f".check.{len(records)}")
+                rung = encode_rung(variant.rung, ladders) if variant.rung and variant.key is variant.rung else None
                 records[variant.rung if rung else key_of(record.signature)] = record.model_copy(update={"rung": rung})
-        toolchain = selection.plugin.toolchain(selection.request(source))
-    for key, saved in earlier.variants.items() if earlier else ():
-        if key not in records and saved.rung is None:
-            records[key] = saved.record.model_copy(
-                update={"native": {}, "check": None, **_graph(saved.graph, files, table)}
+        return records
+
+    def _record(self, variant: Variant) -> VariantRecord:
+        plugin, pickled = self._selection.plugin, self._pickled
+        if self._source.training and not pickled:
+            raise ArtifactError("a training step cannot be saved on this backend", help="save the model's state_dict")
+        native = plugin.save(variant.executable)
+        needs_graph = not pickled or (bool(native) and not plugin.backend.needs_model)
+        if needs_graph and variant.report.reason == HIDDEN_STATE:
+            raise ArtifactError(
+                "an artifact holds the model's graph, which cannot follow state that hal does not see,"
+                " as in an iterator",
+                help="pass what changes as a tensor",
             )
-    manifest = Manifest(
-        config={**_config(selection), **({"threads": selection.config.threads} if with_model else {})},
-        versions=dict(toolchain.versions),
-        target=toolchain.target,
-        model=model,
-        variants=list(records.values()),
-        ladders=list(ladders.values()),
-    )
-    return Bundle(manifest, files, table.tensors)
+        try:
+            graph = variant.request(self._source).graph() if needs_graph else None
+        except HalError as error:
+            error.notes.append("an artifact holds the model's graph")
+            error.help = "pickle the compiled model instead, or change the model so that it exports"
+            raise
+        return VariantRecord(
+            signature=encode_signature(variant.call.signature),
+            layout=encode_layout(variant.call, variant.results),
+            report={name: getattr(variant.report, name) for name in _REPORTED},
+            native={name: add_file(self._files, name, content) for name, content in native.items()},
+            **self._graph(graph),
+        )
+
+    def _with_check(self, record: VariantRecord, variant: Variant, name: str) -> VariantRecord:
+        check = make_check(self._selection.serving(variant.call), self._source, variant)
+        if check is not None:
+            return record.model_copy(update={"check": check.record(name, self._tensors)})
+        help = "compare its results with eager's on the target"
+        self._variants.notify([HalWarning(NO_INPUT, code="unverified", help=help)])
+        return record.model_copy(update={"report": {**record.report, "reason": NO_INPUT}})
+
+    def _graph(self, graph: Any) -> dict[str, Any]:
+        """Store a graph, and give the fields by which a record names it."""
+        if graph is None:
+            return {}
+        stored, prefix = graph.stored, f".{graph.stored.fingerprint[:16]}"
+        constants = [self._tensors.add(f"{prefix}.{i}", tensor) for i, tensor in enumerate(stored.constants)]
+        return {"graph": add_file(self._files, "program.graph", stored.text), "constants": constants}
 
 
 def unsaveable(report: Report) -> ArtifactError:
@@ -120,6 +198,22 @@ def pickled_source(model: nn.Module) -> bytes:
             f"a model that runs in parts needs its Python code, and this one does not pickle: {summarize(error)}",
             help="remove from the model what cannot be pickled, or compile it in each process",
         ) from error
+
+
+def _every_variant(variants: Variants, buckets: bool) -> list[Variant]:
+    """For the model as it is now: all that were compiled, and perhaps each bucket, even past `max_variants`."""
+    variants.update()
+    found = [variants.provide(variant.call) for variant in variants.table.variants.values()]
+    for old in variants.table.outdated:
+        with suppress(InputError):  # The model may no longer take it.
+            found.append(variants.provide_example(old))
+    if buckets:
+        dynamic = [each for each in variants.table.ladders if variants.selection.serving(each.example).config.dynamic]
+        for gap in (gap for ladder in dynamic for gap in ladder.gaps):
+            with suppress(InputError, CompileError):  # The report says which sizes are left out.
+                found += [variants.provide_example(gap)] if variants.table.ladder(gap) is None else []
+        found += variants.provide_buckets()
+    return list({variant.key: variant for variant in found}.values())
 
 
 def _generation(variants: Variants, earlier: Artifact | None, warn: bool) -> GenerationRecord | None:
@@ -166,75 +260,8 @@ def _left_out_if(can_compile_again: bool) -> Iterator[None]:
         log.info("a program is left out of the pickle, and will be compiled again: %s", error.message)
 
 
-def _ladders(
-    used: Iterable[Ladder | None], earlier: Artifact | None, pickled: bool, files: dict[str, bytes], table: TensorTable
-) -> dict[Ladder, LadderRecord]:
-    """Those in use, and then any others of the artifact that the model came from."""
-    own = [ladder for ladder in used if ladder is not None]
-    records: dict[Ladder, LadderRecord] = {}
-    for ladder in (*own, *(saved.ladder for saved in (earlier.ladders if earlier else ()) if saved.ladder)):
-        symbolic = None if ladder.mode == "static" else ladder.symbolic
-        if ladder not in records and not (symbolic and any(symbolic is each.symbolic for each in records)):
-            with _left_out_if(pickled):
-                records[ladder] = LadderRecord(
-                    signature=encode_signature(ladder.example.signature),
-                    layout=encode_layout(ladder.example, ladder.results),
-                    report={"inputs": ladder.example.describe()},
-                    sizes=encode_sizes(symbolic) if symbolic else None,
-                    foreign=ladder not in own,
-                    **{name: getattr(ladder, name) for name in ("mode", "buckets", "why", "any_size")},
-                    **_graph(symbolic and symbolic.graph, files, table),
-                )
-    return records
-
-
-def _record(
-    selection: Selection, source: Source, variant: Variant, pickled: bool, files: dict[str, bytes], table: TensorTable
-) -> VariantRecord:
-    if source.training and not pickled:
-        raise ArtifactError("a training step cannot be saved on this backend", help="save the model's state_dict")
-    native = selection.plugin.save(variant.executable)
-    needs_graph = not (selection.plugin.backend.needs_model and pickled) and (bool(native) or not pickled)
-    if needs_graph and variant.report.reason == HIDDEN_STATE:
-        raise ArtifactError(
-            "an artifact holds the model's graph, which cannot follow state that hal does not see, as in an iterator",
-            help="pass what changes as a tensor",
-        )
-    try:
-        graph = variant.request(source).graph() if needs_graph else None
-    except HalError as error:
-        error.notes.append("an artifact holds the model's graph")
-        error.help = "pickle the compiled model instead, or change the model so that it exports"
-        raise
-    return VariantRecord(
-        signature=encode_signature(variant.call.signature),
-        layout=encode_layout(variant.call, variant.results),
-        report={name: getattr(variant.report, name) for name in _REPORTED},
-        native={name: add_file(files, name, content) for name, content in native.items()},
-        **_graph(graph, files, table),
-    )
-
-
-def _with_check(
-    record: VariantRecord, variants: Variants, variant: Variant, name: str, table: TensorTable
-) -> VariantRecord:
-    check = make_check(variants.selection.serving(variant.call), variants.table.source, variant)
-    if check is not None:
-        return record.model_copy(update={"check": check.record(name, table)})
-    variants.notify([HalWarning(NO_INPUT, code="unverified", help="compare its results with eager's on the target")])
-    return record.model_copy(update={"report": {**record.report, "reason": NO_INPUT}})
-
-
-def _graph(graph: Any, files: dict[str, bytes], table: TensorTable) -> dict[str, Any]:
-    if graph is None:
-        return {}
-    stored = graph.stored
-    constants = [table.add(f".{stored.fingerprint[:16]}.{i}", tensor) for i, tensor in enumerate(stored.constants)]
-    return {"graph": add_file(files, "program.graph", stored.text), "constants": constants}
-
-
 def _config(selection: Selection) -> dict[str, Any]:
-    """A device that can only compile is not the one to load on."""
+    """The config to load with. It leaves out a device that can only compile."""
     config, device = selection.config.model_dump(exclude=_NOT_SAVED, exclude_defaults=True), selection.device
     real = device is not None and device.status != "compile-only"
     config.update(backend=selection.plugin.backend.name, device=device.name if device and real else None)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import threading
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Iterable, Iterator
 
@@ -21,7 +21,7 @@ from hal.compiler.sizes.symbolic import wants_ladder
 from hal.compiler.variant import Variant
 from hal.config.schema import first_of
 from hal.contract.records import Finding
-from hal.errors import ArtifactError, CompileError, ConfigError, HalError, HalWarning, InputError, UnavailableError
+from hal.errors import ArtifactError, ConfigError, HalError, HalWarning, InputError, UnavailableError
 from hal.model.buckets import Padding
 from hal.model.calls import Call
 from hal.model.guards import Guards, Reads
@@ -145,6 +145,14 @@ class Variants:
             return []
         return list(Padding(buckets, source.binder).every_bucket(self._first))
 
+    def provide_buckets(self) -> Iterator[Variant]:
+        """The variant for each bucket, one at a time."""
+        calls = self.bucket_calls()
+        for number, call in enumerate(calls):
+            with task("bucket", number, len(calls)):
+                variant = self.provide(call)
+            yield variant
+
     def make_room(self, count: int) -> None:
         """For this many variants; or raise, if the config itself allows fewer."""
         if count > self.limit and "max_variants" in self.selection.config.model_fields_set:
@@ -168,20 +176,6 @@ class Variants:
         variant.report.compilations = self.report.compilations
         self._add(self.table.source, variant)
         return variant
-
-    def every(self, buckets: bool) -> list[Variant]:
-        """For the model as it is now: all that were compiled, and perhaps each bucket, even past `max_variants`."""
-        self.update()
-        found = [self.provide(variant.call) for variant in self.table.variants.values()]
-        for old in self.table.outdated:
-            with suppress(InputError):  # The model may no longer take it.
-                found.append(self.provide_example(old))
-        dynamic = [ladder for ladder in self.table.ladders if self.selection.serving(ladder.example).config.dynamic]
-        for gap in (gap for ladder in dynamic if buckets for gap in ladder.gaps):
-            with suppress(InputError, CompileError):  # The report says which sizes are left out.
-                found += [self.provide_example(gap)] if self.table.ladder(gap) is None else []
-        found += self._buckets() if buckets else ()
-        return list({variant.key: variant for variant in found}.values())
 
     def latest(self) -> Variant:
         """The variant that was used last, for the model as it is now."""
@@ -279,7 +273,7 @@ class Variants:
                 message = f"the artifact's program is not verified: {variant.report.reason}"
                 self.notify([HalWarning(message, code="untrusted", help="check its results yourself")])
             if first and not self.selection.config.recompile:
-                list(self._buckets())
+                list(self.provide_buckets())
         return variant
 
     def _add(self, source: Source, variant: Variant) -> None:
@@ -291,13 +285,6 @@ class Variants:
         if not variant.call.spec.entry:
             self._first, self._first_ladder = self._first or variant.call, self._first_ladder or variant.ladder
         self.publish(self.table.on(source, variant.reads).with_variant(variant, self.limit))
-
-    def _buckets(self) -> Iterator[Variant]:
-        calls = self.bucket_calls()
-        for number, call in enumerate(calls):
-            with task("bucket", number, len(calls)):
-                variant = self.provide(call)
-            yield variant
 
     def _check_is_allowed(self, call: Call, ladder: Ladder | None) -> None:
         """Log a new signature, or refuse it. Another bucket of the first call, or rung of a ladder, is not new."""
