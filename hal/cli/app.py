@@ -4,12 +4,15 @@ import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 import typer
 
 import hal
 from hal.cli.terminal import Terminal
+
+if TYPE_CHECKING:
+    from hal.cli.jobs import Job
 
 app = typer.Typer(
     help="Take a PyTorch model to an accelerator: the same answers, or exactly why not.",
@@ -64,6 +67,21 @@ DEBUG = typer.Option(
 )
 
 
+_CONFIG_FIELDS = (
+    *("backend", "device", "target", "route", "precision", "quantize", "threads"),
+    *("fallback", "dynamic", "training", "optimizer", "verify", "timeout"),
+)
+
+
+def _job(context: typer.Context, **more_fields: Any) -> "Job":
+    """From the running command's flags. One that is named like a field of the config sets that field."""
+    from hal.cli.jobs import Job
+
+    flags = context.params
+    fields = {**{name: flags.get(name) for name in _CONFIG_FIELDS}, **more_fields}
+    return Job(flags["model"], flags["config"], flags.get("inputs"), flags["settings"], flags["trust"], fields)
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"hal {hal.__version__}")
@@ -89,6 +107,7 @@ def devices(targets: bool = TARGETS, json: bool = JSON, debug: bool = DEBUG) -> 
 
 @app.command()
 def compile(
+    context: typer.Context,
     model: str = MODEL,
     backend: Optional[str] = BACKEND,
     device: Optional[str] = DEVICE,
@@ -116,17 +135,13 @@ def compile(
 ) -> None:
     """Compile a model, and verify it against eager PyTorch."""
     with Terminal(json, debug) as terminal:
-        from hal.cli.jobs import Job
-
-        fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
-        fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
-        fields.update(quantize=quantize, threads=threads, training=training, optimizer=optimizer)
-        job = Job(model, config, inputs, settings, trust, {**fields, "debug": debug or None})
+        job = _job(context, debug=debug or None)
         terminal.show_compiled(*job.compile(emit, output, up_to or [], generate), output)
 
 
 @app.command()
 def check(
+    context: typer.Context,
     model: str = MODEL,
     backend: Optional[str] = BACKEND,
     device: Optional[str] = DEVICE,
@@ -150,12 +165,7 @@ def check(
 ) -> None:
     """Look for problems, with no compilation, SDK or device."""
     with Terminal(json, debug) as terminal:
-        from hal.cli.jobs import Job
-
-        fields: Dict[str, Any] = {"backend": backend, "device": device, "target": target, "route": route}
-        fields.update(precision=precision, fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout)
-        fields.update(quantize=quantize, threads=threads, training=training, optimizer=optimizer)
-        terminal.show_check(Job(model, config, inputs, settings, trust, fields).check())
+        terminal.show_check(_job(context).check())
 
 
 ARTIFACT = typer.Argument(metavar="ARTIFACT", help="A folder made by `hal compile -o` or by save().")
@@ -191,6 +201,7 @@ CHAT = typer.Option(True, "--chat/--no-chat", help="Apply the tokenizer's chat t
 
 @app.command()
 def generate(
+    context: typer.Context,
     model: str = GENERATOR,
     prompt: str = PROMPT,
     max_new_tokens: int = NEW_TOKENS,
@@ -214,12 +225,8 @@ def generate(
     """Stream a model's answer to a prompt."""
     with Terminal(json, debug) as terminal:
         from hal.cli.answering import answer
-        from hal.cli.jobs import Job
 
-        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
-        fields.update(fallback=fallback, dynamic=dynamic, verify=verify, timeout=timeout, debug=debug or None)
-        fields.update(quantize=quantize, threads=threads)
-        compiled, processor = Job(model, config, None, settings, trust, fields).generator()
+        compiled, processor = _job(context, debug=debug or None).generator()
         with compiled:
             terminal.show_answer(answer(compiled, processor, prompt, max_new_tokens, chat, terminal.stream))
 
@@ -230,6 +237,7 @@ ROUNDS = typer.Option(10, "--rounds", min=1, help="How many turns each engine ge
 
 @app.command()
 def bench(
+    context: typer.Context,
     model: str = MODEL,
     backends: Optional[List[str]] = BACKENDS,
     device: Optional[str] = DEVICE,
@@ -249,11 +257,7 @@ def bench(
 ) -> None:
     """Time eager PyTorch and each backend, in turns."""
     with Terminal(json, debug) as terminal:
-        from hal.cli.jobs import Job
-
-        fields: Dict[str, Any] = {"device": device, "route": route, "precision": precision, "quantize": quantize}
-        fields.update(threads=threads, fallback=fallback, dynamic=dynamic)
-        terminal.show_bench(Job(model, config, inputs, settings, trust, fields).bench(backends or [], rounds))
+        terminal.show_bench(_job(context).bench(backends or [], rounds))
 
 
 TOP = typer.Option(30, "--top", min=1, metavar="N", help="How many modules to show. --json has them all.")
@@ -261,6 +265,7 @@ TOP = typer.Option(30, "--top", min=1, metavar="N", help="How many modules to sh
 
 @app.command()
 def profile(
+    context: typer.Context,
     model: str = MODEL,
     backend: Optional[str] = BACKEND,
     device: Optional[str] = DEVICE,
@@ -281,11 +286,7 @@ def profile(
 ) -> None:
     """Show a call's time by module, beside eager PyTorch's."""
     with Terminal(json, debug) as terminal:
-        from hal.cli.jobs import Job
-
-        fields: Dict[str, Any] = {"backend": backend, "device": device, "route": route, "precision": precision}
-        fields.update(quantize=quantize, threads=threads, fallback=fallback, dynamic=dynamic)
-        terminal.show_profile(Job(model, config, inputs, settings, trust, fields).profile(rounds), top)
+        terminal.show_profile(_job(context).profile(rounds), top)
 
 
 FILTER = typer.Option(None, "--filter", "-k", metavar="TEXT", help="Run the cases whose names hold this. Repeatable.")
