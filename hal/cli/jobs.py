@@ -1,4 +1,4 @@
-"""From flags to calls of the facade."""
+"""What each command does, as calls of `hal.api`."""
 
 from __future__ import annotations
 

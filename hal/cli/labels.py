@@ -19,10 +19,7 @@ _LETTERS = 4
 def with_labels(model: nn.Module, inputs: Any) -> Any:
     """By name, with labels that fit the model's predictions; or as they are, if it takes none or has them already."""
     args, kwargs = example_arguments(inputs, model, 1)
-    given, parameters = (
-        {**dict(zip(Binder(model).names(len(args)), args)), **kwargs},
-        inspect.signature(model.forward).parameters,
-    )
+    given, parameters = Binder(model).named(args, kwargs), inspect.signature(model.forward).parameters
     wanted = [name for name in ("labels", *_SPANS, *_SENTENCES) if name in parameters]
     if not wanted or any(name in given for name in wanted):
         return inputs

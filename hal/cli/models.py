@@ -140,4 +140,4 @@ def _load_exported(path: Path, trust: bool) -> tuple[nn.Module, Any]:
     if program.example_inputs is None:
         return model, None
     args, kwargs = program.example_inputs
-    return model, {**dict(zip(Binder(model).names(len(args)), args)), **kwargs} if kwargs else tuple(args)
+    return model, Binder(model).named(args, kwargs) if kwargs else tuple(args)

@@ -27,7 +27,7 @@ from hal.stages import stage
 from hal.torch_internals import HOOK_TABLES
 from hal.verify.precisions import Widening
 from hal.verify.samples import DRAWS, Sampler
-from hal.verify.tolerance import TOLERANCES, coarsest, compare
+from hal.verify.tolerance import TOLERANCES, coarsest, differs
 from hal.verify.verifier import Verifier
 
 
@@ -192,7 +192,6 @@ def _behave_alike(given: Reference, simple: Reference, places: list[int]) -> boo
             pairs = zip(given.eager(inputs), simple.eager(separate))
         except Exception:  # It refuses the values that were drawn.
             continue
-        for a, b in pairs:
-            if a.shape != b.shape or compare(a, b, TOLERANCES[coarsest([*given.run.dtypes, a.dtype])], None).wrong:
-                return False
+        if any(differs(a, b, TOLERANCES[coarsest([*given.run.dtypes, a.dtype])]) for a, b in pairs):
+            return False
     return True

@@ -85,7 +85,7 @@ def compile_and_verify(
 
 
 def _on_route(reference: Reference, request: Request, refusal: HalError | None, derived: Derived | None) -> Variant:
-    verdict, target = None, request.config.target
+    selection, verdict, target = reference.selection, None, request.config.target
     if not request.config.verify:
         verdict = Verdict.switched_off()
     elif request.device and request.device.status == "compile-only" and not target:
@@ -93,14 +93,12 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None, 
     elif request.training is not None:
         with stage("verify"):
             verdict = verify_step(reference, request.training, request.route)
-    executable, cache_hit = build(reference.selection.plugin, request, refusal)
+    executable, cache_hit = build(selection.plugin, request, refusal)
     runner = CrossCompiled(executable, request) if target else executable
     if derived is None:
-        variant = Variant(reference.selection, reference.call, reference.results, runner, request, reference.rung)
+        variant = Variant(selection, reference.call, reference.results, runner, request, reference.rung, reference)
     else:
         variant = derived.variant(runner, request)
-    variant.reads, variant.draws = reference.run.reads, reference.run.drew
-    variant.expected = reference.outlines
     try:
         with stage("verify"), graphs_in_pytorch() if target else nullcontext():
             verify = verify_decoding if reference.call.spec.entry == DECODE else verify_rung

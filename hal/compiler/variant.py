@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NoReturn, Sequence
 
 from torch import Tensor
 
+from hal.compiler.reference import Reference
 from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.contract.executable import Executable
@@ -65,7 +66,9 @@ class Variant:
         executable: Executable,
         request: Request,
         rung: Rung | None = None,
+        reference: Reference | None = None,
     ) -> None:
+        """A variant that is restored from an artifact has no `reference`, as eager has not run."""
         assert selection.device is not None
         self.call = call
         self.results = results
@@ -74,10 +77,10 @@ class Variant:
         self.ladder: Ladder | None = None
         self.report = Report(selection.device.backend, selection.device.name, request.route, selection.config.precision)
         self.report.quantize = selection.config.quantize
-        self.reads = Reads(None)
-        self.draws = False
+        self.reads = reference.run.reads if reference else Reads(None)
+        self.draws = reference.run.drew if reference else False
         """Whether its calls draw random numbers."""
-        self.expected: Sequence[Tensor] = ()
+        self._expected = reference.outlines if reference else ()
         """Eager's results for the example, without their values."""
         self.padding_checked = True
         self.last_used = 0
@@ -223,7 +226,7 @@ class Variant:
 
     def request(self, source: Source) -> Request:
         """The request that this was compiled for, with the source's weights."""
-        request = self._selection.request(source, self.call, self.results, self._graph, self.expected, self.rung)
+        request = self._selection.request(source, self.call, self.results, self._graph, self._expected, self.rung)
         return replace(request, route=self.report.route)
 
     def ir(self, source: Source, name: str) -> str | None:

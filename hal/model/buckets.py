@@ -81,7 +81,7 @@ class Padding:
 
     def named(self, arguments: Arguments) -> dict[str, Any]:
         """Positional arguments too, by name."""
-        return {**dict(zip(self._binder.names(len(arguments[0])), arguments[0])), **arguments[1]}
+        return self._binder.named(*arguments)
 
 
 def pad_values(tensor: Tensor, dim: int, count: int, value: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hal.errors import OR_FALL_BACK, InputError, suggest
 from hal.huggingface.conventions import keyword_defaults
 from hal.model.context import Context, current_context
-from hal.model.entries import DECODE, ENTRY, summary_of_step
+from hal.model.entries import DECODE, ENTRY, is_saved, summary_of_step
 from hal.model.shadow import Slot
 from hal.model.tensors import Strides, blank, laid_out, plain, spec_of, strides_of, type_of, view_of
 from hal.model.tree import Builder, Flattener, Node, constant, paths
@@ -171,9 +171,8 @@ class Binder:
         hidden = has_own_call(model) or bool(vars(model)[HOOK_TABLES[0]])
         self._implied = {} if hidden else keyword_defaults(model)
         is_wrapped = hidden or (hasattr(model.forward, "__wrapped__") and not self._implied)
-        is_saved = hasattr(type(model), "saved_defaults")
-        self._type_of = _type_on_cpu if is_saved else type_of
-        kinds = (type(None), bool) if is_wrapped or is_saved else _SIMPLE
+        self._type_of = _type_on_cpu if is_saved(model) else type_of
+        kinds = (type(None), bool) if is_wrapped or is_saved(model) else _SIMPLE
         declared = {name: [p.default] for name, p in self.signature.parameters.items() if type(p.default) in kinds}
         self.defaults: dict[str, Sequence[Any]] = getattr(type(model), "saved_defaults", None) or {
             name: [*declared.get(name, ()), *self._implied.get(name, ())] for name in {**declared, **self._implied}
@@ -186,6 +185,10 @@ class Binder:
         named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
         return (named + [f"{rest}[{index}]" for index in range(count)])[:count]
+
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """All arguments by name, the positional ones first."""
+        return {**dict(zip(self.names(len(args)), args)), **kwargs}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Take a call apart."""

@@ -28,9 +28,14 @@ class _Entered(nn.Module):
         return _FUNCTIONS[kwargs.pop(ENTRY)](self.inner, **kwargs)
 
 
+def is_saved(model: nn.Module) -> bool:
+    """Whether it is a `SavedModel`, for the modules that `saved.py` itself imports."""
+    return hasattr(type(model), "saved_defaults")
+
+
 def entered(model: nn.Module, entry: str | None) -> nn.Module:
     """A module whose forward takes calls of this entry. A saved model's takes them all."""
-    takes_it = entry is None or isinstance(model, _Entered) or hasattr(type(model), "saved_defaults")
+    takes_it = entry is None or isinstance(model, _Entered) or is_saved(model)
     return model if takes_it else _Entered(model)
 
 

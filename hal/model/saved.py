@@ -116,7 +116,7 @@ class SavedSource(Source):
     def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
         runner, module = (
             Replay(model, self._saved(call).graph, precision),
-            _FlatGraph(model, call.spec, results, precision),
+            _SavedFlatModule(model, call.spec, results, precision),
         )
         vars(model)["forward"] = lambda *inputs: runner.run(model, inputs)
         module.prepare = lambda inputs: runner.prepare(model, inputs)
@@ -157,7 +157,7 @@ def read_source(model: nn.Module, config: Config, state: Collection[str] = (), m
     return source
 
 
-class _FlatGraph(FlatModule):
+class _SavedFlatModule(FlatModule):
     """Its model takes flat tensors already."""
 
     prepare: Callable[[Sequence[Tensor]], object]

@@ -229,7 +229,7 @@ def _differs_in_training(copies: Copies) -> bool:
 
 def _signature(binder: Binder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """Looser than a variant's signature, so that any call has one. Dynamo tells the rest apart."""
-    given = {**dict(zip(binder.names(len(args)), args)), **kwargs}
+    given = binder.named(args, kwargs)
     parameters = binder.signature.parameters
     names = [name for name in parameters if name in given and given[name] is not parameters[name].default]
     names += sorted(given.keys() - parameters.keys())

@@ -22,7 +22,7 @@ from hal.model.examples import synthetic
 from hal.model.source import Source
 from hal.store.artifact import Check
 from hal.verify.samples import DRAWS, Sampler
-from hal.verify.tolerance import TOLERANCES, coarsest, compare, numbers
+from hal.verify.tolerance import TOLERANCES, coarsest, differs, numbers
 from hal.verify.verdict import Verdict
 from hal.verify.verifier import Verifier
 
@@ -142,4 +142,4 @@ def _tamed(tensor: Tensor, bound: float | None, whole: int | None) -> Tensor:
 def _is_notable(other: Tensor, result: Tensor) -> bool:
     """Whether eager's own rounding is large enough to excuse anything."""
     rtol = TOLERANCES[coarsest([result.dtype])] / 100
-    return other.shape == result.shape and bool(compare(other, result, rtol, None).wrong)
+    return other.shape == result.shape and differs(other, result, rtol)

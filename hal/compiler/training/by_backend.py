@@ -43,8 +43,9 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
     verifier = reference.verifier([batching.join(each) if batching else each[0] for each in zip(*parts)])
     model, actual = _copied(source.reference, training)
     request = replace(selection.request(Source(model, actual), call, reference.results), route=route)
-    variant = Variant(selection, call, reference.results, selection.plugin.compile(request), request)
-    variant.draws = reference.run.drew
+    variant = Variant(
+        selection, call, reference.results, selection.plugin.compile(request), request, reference=reference
+    )
     try:
         if random:
             verifier.results_of(variant.run_example)

@@ -35,7 +35,7 @@ class DerivedVariant(Variant):
 
     def __init__(self, reference: Reference, executable: Executable, request: Request, names: Sequence[str]) -> None:
         results = reference.results._replace(names=tuple(names), carried=request.carried)
-        super().__init__(reference.selection, reference.call, results, executable, request)
+        super().__init__(reference.selection, reference.call, results, executable, request, reference=reference)
         self._own_graph = request.graph()
 
     def request(self, source: Source) -> Request:
