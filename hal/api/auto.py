@@ -87,12 +87,12 @@ class Chooser:
                 self.chosen.variants.candidates = self.chosen.report.candidates = rows
                 if key is not None:
                     cache.keep(key, {_CHOICE: json.dumps([asdict(row) for row in rows]).encode()})
-                if self._closed:  # Meanwhile.
+                if self._closed:  # Another thread closed it while this one chose.
                     self.chosen.close()
             return self.chosen
 
     def _start(self, selection: Selection, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
-        """The route is tried alone; for later signatures it is only the first choice."""
+        """Compile on the selection's one route. Later signatures prefer that route, but may take another."""
         program = Program(selection, read_source(self.model, selection.config))
         program.change(Variants.start)
         program.prepare(args, kwargs)
@@ -104,7 +104,7 @@ class Chooser:
     def _fastest(
         self, selections: list[Selection], absent: list[Candidate], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Program, list[Candidate]]:
-        """Each candidate meets the best so far, so that only two are in memory at once."""
+        """Time each candidate against the best so far, so that only two are in memory at once."""
         best: tuple[Program, Candidate] | None = None
         rows, errors, too_slow = [], [], set()
         for number, selection in enumerate(selections):
@@ -151,7 +151,7 @@ class Chooser:
         return None
 
     def _key(self, selections: list[Selection], args: Sequence[Any], kwargs: Mapping[str, Any]) -> cache.Key | None:
-        """It need not be exact: the remembered choice is compiled and verified like any other."""
+        """The cache's key for the choice. It may be loose, since a remembered choice is still compiled and verified."""
         if not self.config.cache:
             return None
         modules = [(name, type(module).__qualname__) for name, module in self.model.named_modules()]

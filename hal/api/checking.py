@@ -42,7 +42,7 @@ class CheckReport:
         return not self.problems
 
     def record(self, findings: Iterable[Finding]) -> None:
-        """Validation runs without the inputs and then with them, so findings repeat."""
+        """Add findings, each once: validation runs without the inputs and then with them, so they repeat."""
         for finding in findings:
             if isinstance(finding, Table):
                 name = finding.title.partition(":")[0]
@@ -136,7 +136,7 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
 
 
 def _follows_from(doubted: Collection[str], finding: Finding) -> bool:
-    """Whether it names an option that was left out for being wrong, and so may be about that option's default."""
+    """Whether the finding names an invalid option. Its default stood in for it, so the finding may be false."""
     text = finding.title if isinstance(finding, Table) else finding.message
     return not set(doubted).isdisjoint(re.findall(r"\w+", text))
 

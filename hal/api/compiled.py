@@ -334,7 +334,7 @@ def _wrapped(program: Router) -> CompiledModel:
 
 
 def _restored(program: Program) -> CompiledModel:
-    """One that came with its Python code can still fall back."""
+    """Wrap a loaded program. If it came with the model's Python code, it can still train or run in parts."""
     model, config = program.model, program.selection.config
     if config.training or config.gradients:
         return _wrapped(Trainable(model, config, program if program.variants.table.source.training else None))
@@ -343,7 +343,7 @@ def _restored(program: Program) -> CompiledModel:
 
 @functools.lru_cache(maxsize=256)
 def _named(name: str) -> type[CompiledModel]:
-    """Libraries such as transformers tell what a model is for by the name of its class."""
+    """A subclass with the model's name, by which libraries such as transformers tell what a model is for."""
     return type(name, (CompiledModel,), {"__module__": __name__})
 
 

@@ -87,7 +87,7 @@ class Fallback:
                 self._parts.prepare(*example_arguments(config.inputs, model, 1), refusal)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A call that was refused has changed nothing, so it can be made again."""
+        """Try the whole program first. A call that it refuses has changed nothing, so it can then run in parts."""
         if self.current is self._parts and is_isolated():  # hal is studying a model that holds this one.
             return self._parts.call_in_pytorch(args, kwargs)
         plan = self._parts.find(args, kwargs)
@@ -104,18 +104,18 @@ class Fallback:
         return self._parts.call(args, kwargs, plan)
 
     def whole(self) -> Whole:
-        """For a call that has no way to run in parts."""
+        """The whole program, for generation, whose steps cannot run in parts."""
         self.current = whole = self._whole or self._start_whole(self._config)
         return whole
 
     def update(self, **how: bool) -> None:
-        """Tell both of a change to the model."""
+        """Tell both programs of a change to the model."""
         if self._whole is not None:
             self._whole.update(**how)
         self._parts.update(**how)
 
     def close(self) -> None:
-        """Close both."""
+        """Close both programs."""
         self._parts.close()
         if self._whole is not None:
             self._whole.close()

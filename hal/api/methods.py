@@ -101,14 +101,14 @@ class Watch(TorchFunctionMode):
             return (self.generation.forward if self.generation else self._forward)(*args, **kwargs)
 
     def call_forward(self, args: Any, kwargs: Any) -> Any:
-        """That will do for its `forward` only if there is nothing between the two."""
+        """The model's `forward`. The compiled `__call__` can stand for it only if the model has no hooks."""
         if any(vars(self.model)[table] for table in HOOK_TABLES) or has_own_call(self.model):
             problem = "calls forward directly, which skips the model's hooks or __call__, and those are compiled in"
             raise _refusal(self._name, problem, self._backend)
         return self.call(args, kwargs)
 
     def around(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """A generator's code runs after the method has returned."""
+        """Watch a generator that the method returned, since its code runs later."""
         sent = None
         try:
             while True:
@@ -128,7 +128,7 @@ class Watch(TorchFunctionMode):
         self.warn()
 
     def warn(self) -> None:
-        """If some of the work ran in PyTorch."""
+        """Warn if some of the work ran in PyTorch."""
         if self.uncompiled:
             message = f"{self._name}() also computes with weights outside forward, in PyTorch: {self.uncompiled}"
             warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into forward"), stacklevel=4)
@@ -150,7 +150,7 @@ class Watch(TorchFunctionMode):
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    """It runs for each of a method's operators, for which pytree is too slow."""
+    """The tensors in nested containers. This runs for every operator, for which pytree is too slow."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -182,7 +182,7 @@ class _StandIn:
     forward = _Forward()
 
     def __init_subclass__(cls) -> None:
-        """The model's class is not told, since it may keep a registry."""
+        """Skips the hook of the model's class, which may register its subclasses."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._hal_watch.call(args, kwargs)
@@ -191,7 +191,7 @@ class _StandIn:
         return next, (iter([self._hal_watch.model]),)  # A copy is one of the model itself.
 
     def __del__(self) -> None:
-        """The model lives on."""
+        """Skips the model's own finalizer, since the model outlives its stand-in."""
 
 
 def _stand_in(watch: Watch) -> Any:

@@ -27,7 +27,7 @@ MAX_RUNGS = 1024
 
 
 def precompile(program: Program, up_to: Largest, progress: Callable[[int, int], object] | None) -> None:
-    """The lock is free between two compilations, so a call of a new size need not wait for all of them."""
+    """Compile each size in turn. The lock is free in between, so a call of a new size need not wait for them all."""
     if not isinstance(up_to, Mapping) or not (progress is None or callable(progress)):
         message = "precompile takes shapes by name, and for progress a function"
         raise InputError(message, help='write, say, precompile({"input_ids": (32, 256)}, progress=print)')
@@ -41,7 +41,7 @@ def precompile(program: Program, up_to: Largest, progress: Callable[[int, int], 
 
 
 def _examples(up_to: Largest, variants: Variants) -> list[Callable[[], Call]]:
-    """One for each program. They are made one at a time, since the larger ones take much memory."""
+    """For each program, a function that makes its example. Large examples must not all be in memory at once."""
     config, model = variants.selection.config, variants.table.source.model
     artifact = model.artifact if isinstance(model, SavedModel) else None
     for saved in artifact.ladders if artifact else ():  # Where native code does not fit, they are not in the table yet.

@@ -190,7 +190,7 @@ def unsaveable(report: Report) -> ArtifactError:
 
 
 def pickled_source(model: nn.Module) -> bytes:
-    """For a model that runs in parts, which its copy compiles again."""
+    """The pickle of a model that runs in parts. Unpickling compiles it again."""
     try:
         return bytes(cloudpickle.dumps(model))
     except Exception as error:

@@ -30,7 +30,7 @@ _INFERENCE = {"training": False, "gradients": False, "optimizer": None, "sync_we
 
 
 class Trainable:
-    """`current` is the program that ran last. `own` is that of a backend which trains by itself, if it is at hand."""
+    """Holds a program for each set of modes. `current` ran last, and `own` is one that was loaded from an artifact."""
 
     def __init__(self, model: nn.Module, config: Config, own: Program | None = None) -> None:
         self.model, self.config = model, config
@@ -59,7 +59,7 @@ class Trainable:
         return self.flipped is None if self.config.training else self.model.training
 
     def train(self, mode: bool) -> None:
-        """A step goes back to the very modes that it trained in, as with a batch norm that is frozen."""
+        """Set the mode. After `eval()`, a step restores each module's own, so that a frozen batch norm stays so."""
         if not self.config.training:
             self.model.train(mode)
         elif mode:
@@ -93,7 +93,7 @@ class Trainable:
         return self._inference
 
     def saved(self, bundle: Callable[[Variants], T]) -> T:
-        """For inference, with the inputs that trained last; unless the backend trains by itself."""
+        """Bundle the program for inference, for the last inputs; or the step, if the backend trains by itself."""
         if self.by_backend:
             was_training = self.training
             self._flip_back()
@@ -144,7 +144,7 @@ class Trainable:
 
     @property
     def optimizer(self) -> Optimizer | None:
-        """The one that steps use."""
+        """The optimizer that steps use."""
         return self._resident.optimizer if self._resident else None
 
     def _flip_back(self) -> None:
@@ -171,7 +171,7 @@ class Trainable:
         return program
 
     def _arrangement(self) -> Hashable:
-        """What a program is for, and training loops change back and forth. Guards would compile anew each time."""
+        """The key of a program: settings that loops switch back and forth, for which guards would recompile."""
         if self.by_backend:
             return structure_of(self._resident.optimizer)
         key: list[Hashable] = []

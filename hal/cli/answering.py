@@ -33,7 +33,7 @@ class Answer:
 def answer(
     compiled: CompiledModel, processor: Any, prompt: str, most: int, chat: bool, show: Callable[[str], None]
 ) -> Answer:
-    """By the model's own generation config; but with one beam, since beams cannot be streamed."""
+    """Generate by the model's own generation config, but with one beam, since beams cannot be streamed."""
     generate, tokenizer = compiled.generate, tokenizer_of(processor)
     if compiled.main_input_name != "input_ids":
         message = f"the model takes {compiled.main_input_name}, not text"

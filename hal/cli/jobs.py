@@ -195,7 +195,7 @@ def run_artifact(
 
 
 def _generation_dtype(config: Config) -> torch.dtype | None:
-    """Most checkpoints are stored in 16 bits, which CPUs are slow at, and float32 holds exactly."""
+    """The dtype to load in: float32 for a CPU, which is slow at the 16 bits that most checkpoints have."""
     selection = None if config.backend == AUTO else select(config)
     device = selection.device.name if selection and selection.device else "cpu"
     is_cpu = (choose_target(selection.plugin, config.target).device if selection and config.target else device) == "cpu"
@@ -203,7 +203,7 @@ def _generation_dtype(config: Config) -> torch.dtype | None:
 
 
 def _compile_others(compiled: CompiledModel, loaded: Loaded) -> None:
-    """Scripts pass the config's inputs to an artifact, as others pass the processor's."""
+    """Compile the model's other usual inputs too, so that its artifact takes them."""
     for inputs in loaded.other_inputs:
         try:
             args, kwargs = example_arguments(inputs, loaded.model, 1)

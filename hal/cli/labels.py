@@ -17,7 +17,7 @@ _LETTERS = 4
 
 
 def with_labels(model: nn.Module, inputs: Any) -> Any:
-    """By name, with labels that fit the model's predictions; or as they are, if it takes none or has them already."""
+    """The inputs by name, with labels that fit the predictions; unchanged if the model takes none or has them."""
     args, kwargs = example_arguments(inputs, model, 1)
     given, parameters = Binder(model).named(args, kwargs), inspect.signature(model.forward).parameters
     wanted = [name for name in ("labels", *_SPANS, *_SENTENCES) if name in parameters]

@@ -233,7 +233,7 @@ def _dump(data: Any) -> str:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[Callable[[str], None]]:
-    """Models, plugins and native libraries may print; stdout must hold the result alone. This gives a way to it."""
+    """Keep what models and native libraries print out of the result. Yields a writer to the real stdout."""
     sys.stdout.flush()
     saved, stdout = os.dup(1), sys.stdout
 

@@ -105,7 +105,7 @@ def _key(plugin: Plugin, request: Request) -> cache.Key | None:
 
 @functools.lru_cache(maxsize=None)
 def _source_stamp(package: str) -> str:
-    """In an editable install the code changes while the version does not."""
+    """A hash of a package's source: in an editable install, the code changes while the version does not."""
     module = sys.modules.get(package)
     files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
     digest = hashlib.sha256()

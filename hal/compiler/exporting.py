@@ -1,4 +1,4 @@
-"""Holding a captured graph to eager's run. Export can be mistaken, as about `out=` or autocast."""
+"""Checking a captured graph against eager's run. Export can be mistaken, as about `out=` or autocast."""
 
 from __future__ import annotations
 

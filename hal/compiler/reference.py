@@ -37,7 +37,7 @@ class Reference:
     def __init__(self, selection: Selection, source: Source, call: Call) -> None:
         self.selection = selection
         self.rung: Rung | None = None
-        """That of a ladder which is to be compiled for the call."""
+        """The rung to compile for the call, if it has a ladder."""
         self.batching = selection.plugin.batching(selection.request(source))
         refuse_exotic(call)
         with stage("eager"):

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from hal.compiler.building import restore
 from hal.compiler.report import Report
 from hal.compiler.selection import Selection
-from hal.compiler.targets.load_check import verify_on_arrival
+from hal.compiler.targets.load_check import verify_at_load
 from hal.compiler.variant import Variant
 from hal.errors import ArtifactError, HalError, UnavailableError, summarize
 from hal.model.calls import Call
@@ -41,7 +41,7 @@ def restore_variant(selection: Selection, source: Source, call: Call, saved: Sav
             with stage("verify"), ExitStack() as undo:
                 undo.callback(variant.retire)
                 if selection.config.verify:
-                    verdict = verify_on_arrival(selection, source, variant, saved.check)
+                    verdict = verify_at_load(selection, source, variant, saved.check)
                 undo.pop_all()
             variant.report = replace(variant.report, **asdict(verdict))
     return variant

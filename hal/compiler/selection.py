@@ -66,13 +66,13 @@ class Selection:
     """See `Request`."""
 
     def checked(self) -> Selection:
-        """Itself; or raise its problems."""
+        """Raise its problems, if it has any; otherwise return it."""
         if self.problems:
             raise first_of(self.problems)
         return self
 
     def serving(self, call: Call | None) -> Selection:
-        """For this call. What the config says of sizes is about forward: an entry always takes any."""
+        """The selection for this call. The config's sizes apply to forward alone: an entry takes any size."""
         if call is None or call.spec.entry is None:
             return self
         return self.for_generation()
@@ -120,7 +120,7 @@ class Selection:
             error.help = error.help.replace(OR_WITHOUT_EXPORT, OR_IN_PARTS).replace(OR_FALL_BACK, OR_IN_PARTS)
 
     def refuse_saved(self, model: nn.Module) -> None:
-        """Raise if it would have to take those of an artifact."""
+        """Raise if the model is an artifact, and the core would have to take its gradients."""
         if self.differentiates and isinstance(model, SavedModel):
             message = "an artifact holds a graph for inference, which cannot be trained"
             raise ConfigError(message, code="not-supported", help="compile the original model instead")

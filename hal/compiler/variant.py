@@ -99,7 +99,7 @@ class Variant:
         return self.rung if self.rung and self.ladder and self.ladder.mode != "static" else self.call.signature
 
     def set_ladder(self, ladder: Ladder | None) -> None:
-        """The one that it was compiled on."""
+        """Record the ladder that it was compiled on, and report that ladder's sizes."""
         if ladder is not None:
             self.ladder, self.reads = ladder, self.reads.merged(ladder.reads)
             is_told = self._selection.config.dynamic or self.key is self.rung
@@ -263,7 +263,7 @@ def _compile_only(device: str, inputs: Any) -> NoReturn:
 
 
 def _kept_small(graph: Graph | None) -> Callable[[], Graph] | None:
-    """A way to get the graph back. As text it takes a fraction of the memory."""
+    """A function that rebuilds the graph from its text, which takes a fraction of the memory."""
     if graph is None:
         return None
     from hal.graph.stored.serializing import restore

@@ -56,7 +56,7 @@ class KeyValueCache:
         """What one token of one row takes."""
 
     def arguments(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str] = ()) -> dict[str, Any]:
-        """Those of a call of these sizes. They are zeros that take no memory."""
+        """Example arguments for a step of these sizes: zeros that take no memory."""
 
         def like(tensor: Tensor, *lengths: int, dim: int = 1) -> Tensor:
             shape = [sizes.rows, *tensor.shape[1:dim], *lengths, *tensor.shape[dim + len(lengths) :]]
@@ -125,7 +125,7 @@ class KeyValueCache:
         return torch.empty(sizes.rows, like.shape[1], sizes.capacity, like.shape[3], dtype=like.dtype, device="meta")
 
     def _move(self, step: Step, sizes: Sizes, lengthen: Lengthen | None) -> None:
-        """One tensor at a time, so that there is never a second cache."""
+        """Hand the cache to another step or size, one tensor at a time, so that it is never in memory twice."""
         same_shapes = (sizes.rows, sizes.capacity) == (self.sizes.rows, self.sizes.capacity)
         if step is self.step and same_shapes:
             return

@@ -11,7 +11,7 @@ from hal.model.tensors import padded
 
 
 def without_padding(outputs: Mapping[str, Any], rows: int, tokens: int, length: int, memory: int) -> dict[str, Any]:
-    """Beside the logits there may be hidden states and attentions, one of each for each layer."""
+    """Cut a run's outputs to their real sizes: the logits, and any hidden states and attentions of each layer."""
 
     def cut(name: str, tensor: Tensor) -> Tensor:
         if not name.endswith("attentions"):
@@ -25,7 +25,7 @@ def without_padding(outputs: Mapping[str, Any], rows: int, tokens: int, length: 
 
 
 def joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Along the tokens. Only the later parts have logits."""
+    """The outputs of several runs, joined along the tokens. Only the later runs have logits."""
 
     def join(name: str, tensors: Sequence[Tensor]) -> Tensor | None:
         if tensors[0] is None or not name.endswith("attentions"):

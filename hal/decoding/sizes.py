@@ -6,7 +6,7 @@ from typing import Iterator, NamedTuple
 
 _CHUNK, _SYMBOLIC_CHUNK = 64, 256
 _FEW_TOKENS = 4
-"""So many steps take less time than a chunk."""
+"""Up to this many single steps take less time than one chunk."""
 _LEAST_CAPACITY, _SYMBOLIC_STRIDE = 1024, 32
 _ROOMY_BYTES = 2**28
 """The cache of a batch starts smaller, if it would take more."""
@@ -35,15 +35,15 @@ class Planner(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """With padding."""
+        """The number of rows, padding included."""
         return rows_for(self.real_rows, self.symbolic)
 
     def step(self, length: int) -> Sizes:
-        """For one token, in a cache with room for this many."""
+        """The sizes for one token at a time, in a cache with room for `length`."""
         return Sizes(self.rows, 1, self._capacity(length))
 
     def chunk(self, length: int) -> Sizes:
-        """For many."""
+        """The sizes for many tokens at a time, as in a prompt."""
         capacity = self._capacity(length)
         tokens = (_SYMBOLIC_CHUNK if self.symbolic else _CHUNK) if self.has_chunks else 1
         return Sizes(self.rows, min(tokens, capacity), capacity)
@@ -77,7 +77,7 @@ class Planner(NamedTuple):
 
 
 def rows_for(rows: int, symbolic: bool) -> int:
-    """1, 2, 4, 6, 8, 12, 16, 24 and so on."""
+    """The padded number of rows: 1, 2, 4, 6, 8, 12, 16, 24 and so on."""
     power = _doubled(1, rows)
     return rows if symbolic else power * 3 // 4 if 4 < rows <= power * 3 // 4 else power
 

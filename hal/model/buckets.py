@@ -62,7 +62,7 @@ class Padding:
             yield call._replace(lengths=list(map(min, example.lengths or sizes, sizes)))
 
     def lengths(self, arguments: Arguments) -> list[int]:
-        """One for each table."""
+        """The arguments' length in each table of buckets."""
         return [_length(table, self.named(arguments)) for table in self.tables]
 
     def resized(self, arguments: Arguments, sizes: Sequence[int], fill: Fill | None = None) -> Arguments:

@@ -193,7 +193,7 @@ def _has_own_lookup(cls: type) -> bool:
 
 
 def _watch_fast_path(model: nn.Module, stack: ExitStack) -> list[HalWarning]:
-    """The fast path depends on the mask's values and on the caller's grad mode, so no one program follows it."""
+    """Warn where TransformerEncoder may take its fast path, which depends on the mask's values and grad mode."""
     warnings: list[HalWarning] = []
 
     def note(module: nn.Module, args: Any, kwargs: Any) -> None:

@@ -39,7 +39,7 @@ def entered(model: nn.Module, entry: str | None) -> nn.Module:
     return model if takes_it else _Entered(model)
 
 
-def whole(module: nn.Module) -> nn.Module:
+def original_of(module: nn.Module) -> nn.Module:
     """The inverse of `entered`."""
     model: nn.Module = vars(module)["inner"] if isinstance(module, _Entered) else module
     return model

@@ -35,7 +35,7 @@ def source_of(error: BaseException) -> str:
 
 
 def source_at(frame: FrameType | None) -> str:
-    """The same, for a frame that is running."""
+    """As `source_of`, for a frame that is running."""
     return _innermost((each.f_code.co_filename, each.f_lineno) for each in model_callers(frame)[:1]) if frame else ""
 
 
@@ -46,7 +46,7 @@ def module_at(frame: FrameType | None, names: Mapping[int, str]) -> str:
 
 
 def source_in(stack_trace: str) -> str:
-    """The same, from a printed stack such as a graph node keeps."""
+    """As `source_of`, from a printed stack such as a graph node keeps."""
     frames = re.findall(r'File "(.+?)", line (\d+)', stack_trace)
     stack = [traceback.FrameSummary(file, int(line), "", lookup_line=False) for file, line in frames]
     return _innermost((frame.filename, frame.lineno or 0) for frame in model_frames(stack))

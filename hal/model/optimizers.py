@@ -53,7 +53,7 @@ class Rule:
         return [tensor.to(weight.dtype) for tensor in (wide * kept - direction * rate, *new)]
 
     def steps_in(self, state: Mapping[str, Any]) -> int:
-        """As far as a parameter's state tells."""
+        """The number of steps so far, as far as a parameter's state tells."""
         return int(any(state.get(name) is not None for name in self.moments))
 
     def counter(self, steps: int, group: Group, parameter: Tensor) -> dict[str, Tensor]:
@@ -153,7 +153,7 @@ def structure_of(optimizer: Optimizer) -> tuple[Any, ...]:
 
 
 def groups_of(optimizer: Optimizer) -> dict[int, Group]:
-    """By a parameter's identity. Loading a state dict replaces them."""
+    """Each parameter's group, by its id. Do not keep it: loading a state dict replaces the groups."""
     return {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
 
 

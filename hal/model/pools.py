@@ -14,14 +14,14 @@ _POOLS: Any = WeakIdKeyDictionary()
 
 
 class Made(NamedTuple):
-    """By the backend, and by conversion to a precision. Both know a weight by its name."""
+    """What the backend has made of the weights, and their copies in other precisions. Both go by name."""
 
     shared: dict[Any, Any]
     converted: dict[Any, dict[str, Tensor]]
 
 
 class Pool:
-    """Its models have one config, and give each parameter one name."""
+    """Models that share what is made of their weights. They have one config, and one name for each parameter."""
 
     def __init__(self, config: Hashable) -> None:
         self.config = config
@@ -35,17 +35,17 @@ class Pool:
         return any(parameter in self._numbers for parameter in parameters)
 
     def name_of(self, parameter: Tensor) -> str:
-        """They are numbered as they come, so that the names, and with them the cache's keys, are the same each run."""
+        """A parameter's name: its number in order of arrival, so that the cache's keys are the same in each run."""
         if parameter not in self._numbers:
             self._numbers[parameter], self._count = self._count, self._count + 1
         return str(self._numbers[parameter])
 
     def add(self, model: nn.Module) -> None:
-        """All of its tensors must have their names from here."""
+        """Put a model in the pool. All of its tensors must be named by `name_of`."""
         _POOLS[model] = self
 
     def made_for(self, model: nn.Module) -> Made:
-        """It starts afresh when any weight has changed."""
+        """What the pool has made so far; or nothing, if any of the model's weights has changed."""
         marks = {name: WriteMarks([slot.tensor]).marks for name, slot in slots(model).items()}
         if any(self._marks.get(name, mark) != mark for name, mark in marks.items()):
             self._made, self._marks = Made({}, {}), {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hal.errors import CompileError, HalWarning
 from hal.model.eager import EagerRun
-from hal.model.entries import whole
+from hal.model.entries import original_of
 from hal.model.flat import python_state_error
 from hal.model.isolation import OwnRandomNumbers, reseed
 from hal.model.survey import PLAIN, Path, Survey
@@ -20,7 +20,7 @@ _SEEDS = 3
 
 
 def check_randomness(run: EagerRun, inputs: Sequence[Tensor]) -> None:
-    """Drawing numbers need not make a model random: layer drop draws them in eval mode too."""
+    """Set `run.random` by trying other seeds. To draw numbers is not enough: layer drop does so in eval mode."""
     if run.drew or run.drew_on_host:
         run.random = any(_differs(run, inputs, seed) for seed in range(1, 1 + _SEEDS))
     if run.random and run.drew_on_host and not run.written and any(_differs(run, inputs) for _ in range(_SEEDS)):
@@ -29,8 +29,8 @@ def check_randomness(run: EagerRun, inputs: Sequence[Tensor]) -> None:
 
 
 def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, trains: bool) -> None:
-    """What forward sets is harmless as a cache, but not if the next call then differs."""
-    after = Survey(whole(run.module.model))
+    """Raise if attributes that forward sets change its next answer. As a cache they are harmless."""
+    after = Survey(original_of(run.module.model))
     changed = {path for path in after.changed_since(before) if path[0][1] not in MODULE_TABLES or len(path) > 1}
     values = {path: after.entries[path].value for path in changed if path in after.entries}
     if trains:
@@ -45,11 +45,11 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, 
         return
     if _differs(run, inputs):
         raise python_state_error(_names(changed))
-    restless = Survey(whole(run.module.model)).changed_since(after)
+    still_changing = Survey(original_of(run.module.model)).changed_since(after)
     # A number that forward sets only once, such as a default, is still the caller's to change.
-    settled = {path for path, value in values.items() if isinstance(value, PLAIN)} - restless
+    settled = {path for path, value in values.items() if isinstance(value, PLAIN)} - still_changing
     run.reads = run.reads._replace(written=run.reads.written - settled)
-    for path in restless.intersection(values):
+    for path in still_changing.intersection(values):
         if len(path) == 1 and path[0][0] in after.modules and type(values[path]) in (int, float):
             # A count may show only after many calls, as in a warm-up; so try it far ahead.
             attributes = vars(after.modules[path[0][0]])
@@ -57,8 +57,8 @@ def check_python_state(run: EagerRun, inputs: Sequence[Tensor], before: Survey, 
             if _differs(run, inputs):
                 raise python_state_error(_names({path}))
             attributes[path[0][1]] = values[path]
-    restless |= {path for path, value in values.items() if len(path) == 1 and isinstance(value, Tensor)}
-    own = {path for path in restless if not any(isinstance(key, tuple) for key in path[1:])}  # Not a function's.
+    still_changing |= {path for path, value in values.items() if len(path) == 1 and isinstance(value, Tensor)}
+    own = {path for path in still_changing if not any(isinstance(key, tuple) for key in path[1:])}  # Not a function's.
     if own:
         run.warnings.append(left_alone_warning(_names(own)))
 
@@ -83,7 +83,7 @@ def _refuse_escapes(values: Mapping[Path, Any], before: Survey) -> None:
 
 
 def _differs(run: EagerRun, inputs: Sequence[Tensor], seed: int = 0) -> bool:
-    """The first run had the seed 0."""
+    """Whether another run gives other results than the first, which had the seed 0."""
     first = [result.clone() for result in run.results]
     reseed(seed)
     try:

@@ -117,7 +117,7 @@ def on_scratch(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
 
 
 def sparing_parameters(model: nn.Module, attempt: Callable[[WriteGuard | None], T]) -> T:
-    """Parameters are large and seldom written. So `attempt` shares them under a guard; if that fails, it gets none."""
+    """Run `attempt` with a guard, so that it can share the parameters; if that fails, again with None, to copy them."""
     with contextlib.suppress(Exception):
         guard = WriteGuard({storage_of(parameter) for parameter in model.parameters()} - {0})
         result = attempt(guard)

@@ -94,7 +94,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def without_history(tensor: Tensor) -> Tensor:
-    """It keeps no autograd graph alive."""
+    """The tensor, detached if it would keep an autograd graph alive."""
     return tensor if tensor.grad_fn is None else tensor.detach()
 
 

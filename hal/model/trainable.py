@@ -91,7 +91,7 @@ class Function:
 
 @contextmanager
 def plain_kernels() -> Iterator[None]:
-    """A fused layer hides its dropout and has a backward of its own; and checkpointing would draw twice."""
+    """Switch off fused layers, which hide their dropout and backward, and checkpointing, which draws twice."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     with sdpa_kernel(SDPBackend.MATH), torch_internals.without_libraries(), ExitStack() as stack:

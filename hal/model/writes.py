@@ -16,7 +16,7 @@ _last_step: dict[int, int] = {}
 
 
 def note_step(optimizer: Any, *arguments: Any) -> None:
-    """Fused optimizers, and those that write through `.data`, leave the version counters alone."""
+    """Mark an optimizer's parameters as written: fused ones, and writes through `.data`, bump no version."""
     stepped = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
     _last_step.update(dict.fromkeys(stepped, next(_steps)))
 
@@ -25,7 +25,7 @@ register_optimizer_step_post_hook(note_step)
 
 
 class WriteMarks:
-    """Cheap enough to read in every call. A write through `.data` or NumPy leaves no mark."""
+    """Tensors' versions and addresses, cheap to read in every call. Writes through `.data` or NumPy leave no mark."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         tensors = [part for tensor in tensors for part in tensors_in("", tensor).values()]

@@ -104,7 +104,7 @@ class Decoder:
                 self._variants.clear()
 
     def _variant(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str], upcoming: Sizes | None = None) -> Variant:
-        """The model is looked at when a generation first needs a program, and not for each token."""
+        """The step for these sizes. It is remembered, so that the guards are not checked for each token."""
         key = DECODE, sizes, self._cache.describe(tokens), tuple(outputs), current_context()
         if key not in self._variants:
             arguments = functools.partial(self._cache.arguments, tokens=tokens, outputs=outputs)
@@ -122,7 +122,7 @@ class Decoder:
         return modes[0] == "symbolic" if modes else self._program.selection.plugin.backend.symbolic_sizes
 
     def _projected(self, memory: Memory) -> Memory:
-        """Padded, where a mask can hide that, and with cross-attention's keys and values."""
+        """The encoder's memory, padded if a mask can hide that, with cross-attention's keys and values added."""
         symbolic, states = self._is_symbolic(), memory["states"]
         if "mask" in memory and memory["mask"].shape == states.shape[:2]:
             length = memory_length(states.shape[1], symbolic)

@@ -115,7 +115,7 @@ class Program:
         return self.variants.table
 
     def variant(self, key: Hashable, keywords: Keywords, upcoming: Keywords | None = None) -> Variant:
-        """The one for these arguments, which `key` stands for. It is for a caller that owns the carried state."""
+        """The variant for these arguments, remembered under `key`, for a caller that carries the state itself."""
         table = self.current()
         variant: Variant | None = table.direct.get(key)
         if variant is None:
@@ -129,7 +129,7 @@ class Program:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Around such a caller's use of a variant."""
+        """Surrounds a direct run of a variant: it takes the lock if the backend needs that, and stops autocast."""
         with nullcontext() if self._backend.thread_safe else self.variants.lock, without_autocast():
             yield
 

@@ -89,6 +89,6 @@ class Table:
         return next((ladder for ladder in self.ladders if ladder.serves(sizeless, call)), None)
 
     def key(self, call: Call) -> Signature | Rung:
-        """That of the variant for a simplified call."""
+        """The key of the variant for a simplified call."""
         ladder = self.ladder(call)
         return (ladder and ladder.mode != "static" and ladder.rung(*shapes_of(call))) or call.signature

@@ -154,7 +154,7 @@ class Variants:
             yield variant
 
     def make_room(self, count: int) -> None:
-        """For this many variants; or raise, if the config itself allows fewer."""
+        """Lift the limit to this many variants; or raise, if the config itself sets a lower one."""
         if count > self.limit and "max_variants" in self.selection.config.model_fields_set:
             message = f"these sizes need {count} programs, and max_variants is {self.limit}"
             raise ConfigError(message, code="dynamic", help=f"set max_variants to {count}, or give smaller shapes")
@@ -230,7 +230,7 @@ class Variants:
             self.notify([HalWarning(message, code="padding", help="compile the model from its source")])
 
     def _refresh(self, table: Table) -> None:
-        """Publish it once its variants have its source's weights, and today's threads."""
+        """Publish it once its variants have its source's weights, and the current number of threads."""
         # If this is interrupted, nothing with the old weights is left to call.
         self.table = fresh = replace(table.emptied(), ladders=table.ladders)
         with isolated():

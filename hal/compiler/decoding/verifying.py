@@ -18,7 +18,7 @@ from hal.heap import release_memory
 from hal.huggingface.caches import layers_of, own_part, uncarriable
 from hal.huggingface.steps import at_once, most_positions
 from hal.model.calls import Call
-from hal.model.entries import whole
+from hal.model.entries import original_of
 from hal.model.flat import FlatModule, in_precision
 from hal.model.isolation import own_numbers_if
 from hal.model.results import ResultSpec
@@ -82,7 +82,7 @@ class _InPyTorch:
 
 
 class _Trial:
-    """Random tokens: some that the cache holds already, and then `counts` in each run. Of sizes, 0 tokens means any."""
+    """Runs of `counts` random tokens, on a cache that holds some already. `sizes.tokens` is 0 if it may vary."""
 
     def __init__(self, reference: Reference, sizes: Sizes, counts: Sequence[int]) -> None:
         self._reference, self._sizes, self._arguments = reference, sizes, reference.call.arguments()[1]
@@ -174,7 +174,7 @@ class _Trial:
         )
         wanted = self._mask.new_tensor(self._ends[1:]) - 1
         with reference.call.spec.context.applied(True), own_numbers_if(reference.run.drew):
-            logits, cache = at_once(whole(model), tokens, self._mask, memory, wanted)
+            logits, cache = at_once(original_of(model), tokens, self._mask, memory, wanted)
         if precision is None:
             self._layers = _like(self._layers, layers_of(own_part(cache)))
         if precision is None and memory:

@@ -88,7 +88,7 @@ class _Check:
         return "the model reads padded positions, though no sample that hal tried came out wrong" if suspect else None
 
     def _find_masks(self, named: dict[str, Any]) -> set[str]:
-        """Those that look like one; or else, beside other arguments, the last that has only ones and zeros."""
+        """The arguments that look like masks; or else, of several, the last that has only ones and zeros."""
         tensors = {name: named[name] for name in self._table.dims if named.get(name) is not None}
         masks = Sampler(list(tensors.values()), list(tensors), self._reference.source.model).masks
         flags = [

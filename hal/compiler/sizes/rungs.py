@@ -93,7 +93,7 @@ def each_size_warning(why: str) -> HalWarning:
 
 
 def verify_rung(reference: Reference, variant: Variant) -> Verdict:
-    """The first program of a graph meets every further input, and several sizes. A later one meets one of each."""
+    """Verify a variant: a graph's first in full and at several sizes; later ones on the example and one more input."""
     rung, verifier = reference.rung, reference.verifier()
     if rung is None or verifier.random:
         return verifier.verify(variant.run_example)
@@ -114,7 +114,7 @@ def verify_rung(reference: Reference, variant: Variant) -> Verdict:
 
 
 def one_run_of(call: Call, ladder: Ladder | None) -> Call:
-    """Without the rows that would only make its program run again."""
+    """The call, cut to the rows that its program takes in one run."""
     rung = ladder.rung(*shapes_of(call)) if ladder and ladder.mode == "padded" else None
     if ladder is None or rung is None or rung.rows is None:
         return call
@@ -127,7 +127,7 @@ def one_run_of(call: Call, ladder: Ladder | None) -> Call:
 
 
 def _rung(ladder: Ladder | None, reference: Reference) -> Rung | None:
-    """A static ladder's graph, if it has one that takes these sizes, spares an export."""
+    """The call's rung. Even a static ladder has one if its graph takes these sizes, which spares an export."""
     if ladder is None or ladder.symbolic is None:
         return None
     if ladder.mode != "static":
@@ -137,7 +137,7 @@ def _rung(ladder: Ladder | None, reference: Reference) -> Rung | None:
 
 
 def _other_sizes(rung: Rung, given: Values) -> list[Values]:
-    """The least that the program takes, and a batch that is split. A symbolic one also gets each least size alone."""
+    """Sizes to verify at: the smallest, and a batch that is split; or for a symbolic program, each extreme."""
     free = list(given) if rung.sizes is None else sorted(rung.padded)
     least = larger = given
     for symbol in free:

@@ -56,7 +56,7 @@ class Prober:
         """Inputs that the model takes, and on which the graph is not the model."""
 
     def agrees_on_example(self) -> bool:
-        """The least that a graph must do."""
+        """Whether the graph gives eager's results at the example's own sizes."""
         with suppress(_Refused):
             return self._same_results(self._reference.call.tensors, self._example)
         return False
@@ -136,7 +136,7 @@ class Prober:
         return self._reference.run.random or self._verifier.is_near(actual, expected, inputs)
 
     def _eager(self, inputs: Sequence[Tensor], path: Path | None = None) -> Sequence[Tensor] | None:
-        """None if its result has another structure."""
+        """Eager's flat results; None if its result has another structure than the example's."""
 
         def run(watch: bool) -> Sequence[Tensor]:
             with self._seeded(), path if path and watch else nullcontext():
@@ -158,7 +158,7 @@ class Prober:
         return path
 
     def _usual_paths(self, inputs: Sequence[Tensor]) -> list[Path]:
-        """With these values: at the example's sizes, and at others that the graph takes."""
+        """The model's paths on these values: at the example's sizes, and at others that the graph takes."""
         other = dict(self._example)
         for symbol, size in self._example.items():
             sizes = (each for step in range(1, _BEYOND) for each in (size + step, size - step) if each > 1)
@@ -174,7 +174,7 @@ class Prober:
         return own_numbers_if(self._reference.run.drew)
 
     def _is_about_small_sizes(self, constraint: Constraint) -> bool:
-        """As against one such as `size % 4 == 0`."""
+        """Whether it holds at all sizes above the example's, which `size % 4 == 0` does not."""
         larger = itertools.product(symbols_in(constraint.text), range(_BEYOND))
         return all(constraint.holds({**self._example, name: self._example[name] + more}) for name, more in larger)
 

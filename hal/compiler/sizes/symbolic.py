@@ -83,7 +83,7 @@ def capture_ladder(reference: Reference) -> Ladder:
             if symbolic.domain.admits(shapes_of(call)):
                 return _ladder(reference, grown, symbolic, [*gaps, *more])
             gaps.append(grown.call)
-            ones = _blameless(symbolic.domain, call, [place for place in ones if place in dims])
+            ones = _safe_to_grow(symbolic.domain, call, [place for place in ones if place in dims])
     except CompileTimeoutError:
         raise
     except (CompileError, ArtifactError) as error:
@@ -117,7 +117,7 @@ def _exact_ladder(reference: Reference, static: Ladder, saved: SymbolicGraph | N
 
 
 def _is_about_ones(constraint: Constraint, example: Values) -> bool:
-    """Whether it keeps out a size of 1, and none of the next."""
+    """Whether the constraint rules out only sizes of 1."""
     symbols = sorted(symbols_in(constraint.text))
     cases = itertools.product(*({1, 2, 3, example[symbol]} for symbol in symbols))
     broken = [sizes for sizes in cases if not constraint.holds(dict(zip(symbols, sizes)))]
@@ -165,19 +165,19 @@ def _grown(reference: Reference, ones: Sequence[Place], gaps: list[Call]) -> Ref
         if not set(group) <= set(taken):
             with suppress(HalError):
                 other = Reference(reference.selection, reference.source, with_twos([*taken, *group]))
-                if other.source is reference.source and _uncarried(other) == _uncarried(reference):
+                if other.source is reference.source and _result_structure(other) == _result_structure(reference):
                     grown, taken = other, [*taken, *group]
                 else:
                     gaps.append(other.call)
     return grown
 
 
-def _uncarried(reference: Reference) -> object:
+def _result_structure(reference: Reference) -> object:
     return reference.results._replace(carried=())
 
 
-def _blameless(domain: Domain, call: Call, grown: Sequence[Place]) -> list[Place]:
-    """Of the places that were grown, fewer: without those that keep the call itself out of the domain."""
+def _safe_to_grow(domain: Domain, call: Call, grown: Sequence[Place]) -> list[Place]:
+    """The places to grow in the next try: these, without those that kept the call itself out of the domain."""
     if not grown:
         raise CompileError("the symbolic graph does not take its own example")
     values = domain.values(shapes_of(call))
@@ -209,7 +209,7 @@ def _capture(
 
 
 def _within(domain: Domain, outer: Domain) -> Domain:
-    """A saved graph that is traced again takes no more than it did."""
+    """The domain, narrowed to `outer`: a saved graph that is traced again must take no new sizes."""
     renamed = {symbol: f"({domain.shapes[index][dim]})" for symbol, (index, dim) in outer.places().items()}
     pairs = [pair for shapes in zip(domain.shapes, outer.shapes) for pair in zip(*shapes) if isinstance(pair[1], str)]
     ties = [(new, substituted(str(old), renamed)) for new, old in pairs]

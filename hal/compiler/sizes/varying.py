@@ -12,7 +12,7 @@ from hal.model.tensors import spec_of
 
 
 def varying(config: Config, call: Call, binder: Binder) -> list[tuple[int, int]]:
-    """As flat inputs and their dimensions. Those of other inputs that have the same place and size go with them."""
+    """Pairs of a flat input and a dimension that may vary. Other inputs follow where dimension and size are equal."""
     every = [(index, dim) for index, tensor in enumerate(call.tensors) for dim in range(tensor.dim())]
     if config.dynamic is True:
         return every
@@ -42,7 +42,7 @@ def _names(path: str) -> list[str]:
 
 
 def _check(name: str, dims: Sequence[int], call: Call, binder: Binder) -> None:
-    """A call may leave out an argument that forward has."""
+    """Raise unless `dynamic` can apply to this name. It may be an argument that this call leaves out."""
     tensors = [call.tensors[index] for index in tensors_named(call, name)]
     known: Iterable[str] = [
         *binder.signature.parameters,

@@ -30,18 +30,18 @@ NO_INPUT = "eager PyTorch has an answer for none of hal's synthetic inputs, so t
 
 
 def make_check(selection: Selection, source: Source, variant: Variant) -> Check | None:
-    """Of the example it takes the shapes and dtypes, and no value. None if no input that is tried has an answer."""
+    """A synthetic input with eager's answer, so that no user's data is saved. None if eager takes no such input."""
     if variant.call.spec.entry == DECODE:  # Its cache is too large to save, and it has a verification of its own.
         return Check()
     reference, ran = Reference(selection, source, variant.call), []
     for inputs in _candidates(source, variant.call):
         with suppress(Exception):
             results = reference.eager(inputs)
-            ran.append((_worth(results, reference.run.results), inputs, results))
+            ran.append((_usefulness(results, reference.run.results), inputs, results))
             if all(ran[-1][0]):
                 break
-    worth, inputs, results = max(ran, key=lambda each: each[0], default=((False,), (), ()))
-    if not worth[0]:
+    usefulness, inputs, results = max(ran, key=lambda each: each[0], default=((False,), (), ()))
+    if not usefulness[0]:
         return None
     if reference.run.random:
         return Check(inputs, results, computed=None)
@@ -54,7 +54,7 @@ def make_check(selection: Selection, source: Source, variant: Variant) -> Check 
 
 
 def synthetic_call(source: Source, call: Call) -> Call:
-    """With values that the model takes, for a saved signature, which has none."""
+    """Fill a saved signature, which has no values, with some that the model takes."""
     for inputs in _candidates(source, call) if call.spec.entry != DECODE else ():
         with suppress(InputError):
             source.run_eager(filled := call.with_tensors(list(inputs)))
@@ -62,7 +62,7 @@ def synthetic_call(source: Source, call: Call) -> Call:
     return call
 
 
-def verify_on_arrival(selection: Selection, source: Source, variant: Variant, check: Check) -> Verdict:
+def verify_at_load(selection: Selection, source: Source, variant: Variant, check: Check) -> Verdict:
     """Raise `VerificationError` unless the variant gives the saved answer; or, if there is none, the saved graph's."""
     try:
         if variant.call.spec.entry == DECODE:
@@ -113,7 +113,7 @@ def _verify(selection: Selection, source: Source, variant: Variant, check: Check
 
 
 def _candidates(source: Source, call: Call) -> Iterator[Sequence[Tensor]]:
-    """From values that show most faults to those that most models take."""
+    """Synthetic inputs to try: first those that reveal most faults, last those that most models take."""
     names, generator = call.spec.tensor_names(), torch.Generator().manual_seed(0)
     plain = [
         synthetic(name, tensor.shape, tensor.dtype, source.model, generator).to(tensor.device)
@@ -121,22 +121,23 @@ def _candidates(source: Source, call: Call) -> Iterator[Sequence[Tensor]]:
     ]
     yield Sampler(plain, names, source.model).draw(DRAWS[0], 0)
     for bound in (None, 1, 1e3, 1e6):
-        for whole in (None, 0, 1):
-            yield [_tamed(tensor, bound, whole) for tensor in plain]
+        for integer in (None, 0, 1):
+            yield [_restricted(tensor, bound, integer) for tensor in plain]
     yield [torch.ones_like(tensor) for tensor in plain]
 
 
-def _worth(results: Sequence[Tensor], examples: Sequence[Tensor]) -> tuple[bool, ...]:
-    """Whether each result has some finite values, if the example's has; whether all are so; and not all zero."""
+def _usefulness(results: Sequence[Tensor], examples: Sequence[Tensor]) -> tuple[bool, ...]:
+    """A sort key for results: some values are finite, all are, and any is nonzero. The example sets which can be."""
     finite = [numbers(b).isfinite() for a, b in zip(examples, results) if numbers(a).isfinite().any()]
     some, every = (all(map(test, finite)) for test in (torch.any, torch.all))
     return some, every, any(numbers(result).nan_to_num().any() for result in results)
 
 
-def _tamed(tensor: Tensor, bound: float | None, whole: int | None) -> Tensor:
+def _restricted(tensor: Tensor, bound: float | None, integer: int | None) -> Tensor:
+    """Floats between 0 and `bound`, and other values all equal to `integer`. None leaves that kind as it is."""
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor if bound is None else tensor.sigmoid() * bound
-    return tensor if whole is None else torch.full_like(tensor, whole)
+    return tensor if integer is None else torch.full_like(tensor, integer)
 
 
 def _is_notable(other: Tensor, result: Tensor) -> bool:

@@ -46,7 +46,7 @@ class DerivedVariant(Variant):
 def derived_request(
     request: Request, graph: Graph, inputs: Sequence[Tensor] | None, carried: Sequence[tuple[int, int]] = ()
 ) -> Request:
-    """From one that has no inputs yet. Without `inputs`, its examples are blank."""
+    """The request for a derived graph, from one that has no inputs yet. Without `inputs`, the examples are zeros."""
     likes = [node.meta["val"] for node in graph.arguments[len(graph.weights) :]]
     return replace(
         request,

@@ -29,7 +29,7 @@ class BackwardVariant(DerivedVariant):
     backward: Backward
 
     def gradients(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> dict[int, Tensor]:
-        """By the primals' places."""
+        """Run the backward. The gradients are keyed by their primals' places."""
         results = self.run([*(saved[place] for place in self.backward.saved), *cotangents])
         return {primal: results[place] for primal, place in self.backward.gradients.items()}
 
@@ -67,7 +67,7 @@ class ForwardVariant(DerivedVariant):
 
 
 def compile_passes(against: AgainstEager, routes: Routes) -> ForwardVariant:
-    """With the backward that is likeliest to be needed: that of the loss, or else of all results."""
+    """Compile the forward, and the likeliest backward: that of the loss, or else of all results."""
     variant: ForwardVariant = _Forward(against, routes).compile()
     reference = against.reference
     names, differentiable = reference.results.names, against.joint.cotangents

@@ -25,10 +25,10 @@ from hal.verify.tolerance import TOLERANCES, coarsest, numbers
 from hal.verify.verdict import Verdict
 
 _STEPS = 3
-"""The update is verified as if after so many."""
+"""The update is verified as if this many steps had been taken."""
 _SAMPLED = 2**16
 _LEAST_RATE = 0.01
-"""A smaller one would hide the update in the weights' rounding. It is an argument, so any value tells."""
+"""The least learning rate to verify with: a smaller one would hide the update in the weights' rounding."""
 
 
 class StepVariant(DerivedVariant):
@@ -72,7 +72,7 @@ class WholeStep:
         self._step = step
 
     def request(self) -> Request:
-        """Its moments are blank."""
+        """The request to compile the step, with zeros as examples of the moments."""
         reference, step = self._against.reference, self._step
         primals, draws = self._against.arguments(self._against.examples)
         table = settings_table(self._revealing(), [primals[place] for place in step.trained])
@@ -147,7 +147,7 @@ class WholeStep:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """An odd stride keeps it from falling into step with the columns."""
+    """Evenly spaced elements. The stride is odd, so that they do not all come from one column."""
     return tensor.flatten()[:: tensor.numel() // _SAMPLED | 1].clone()
 
 

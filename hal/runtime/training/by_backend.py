@@ -44,7 +44,7 @@ class BackendResident(Resident):
         """The caller's tensors as they were when they fell behind."""
 
     def step(self, source: Source, variant: Variant, run: Callable[[], T]) -> T:
-        """`run` takes it."""
+        """Take a step by calling `run`, and note that the variant now has the newest state."""
         assert source.training is not None
         optimizer: Any = self.optimizer
         with self._lock, uninterrupted():
@@ -58,9 +58,9 @@ class BackendResident(Resident):
                 self._holder = _Holder(variant, variant.hold(), source.training, guarded, optimizer.state)
             if self._holder is not None and not self._behind:
                 self._behind = {name: WriteMarks([tensor]) for name, tensor in source.training.tensors.items()}
-            with self._whole():
+            with self._atomic():
                 self._after_step()
-            guarded.marks = guarded.read()  # The step's own writes are no news.
+            guarded.marks = guarded.read()  # The step's own writes must not trip the guards.
             return results
 
     def _is_held_by(self, variant: Variant) -> bool:
@@ -121,7 +121,7 @@ class BackendProgram(Program):
         return super().change(after_sync)
 
     def _warn_of_lost_gradients(self, table: Table, call: Call) -> None:
-        """A step's inputs are its data."""
+        """No warning: a step's inputs are data, and need no gradient."""
 
     def _execute(self, source: Source, variant: Variant, inputs: list[Tensor]) -> list[Tensor]:
         execute = super()._execute

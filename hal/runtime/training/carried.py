@@ -27,7 +27,7 @@ class CarriedResident(Resident):
 
     def step(self, variant: StepVariant, primals: Sequence[Tensor]) -> list[Tensor]:
         """The model's results. A step that fails changes nothing."""
-        with self._whole():
+        with self._atomic():
             step, ownership, groups = variant.step, variant.hold(), groups_of(self.optimizer)
             read = set(step.read)
 

@@ -18,7 +18,7 @@ from hal.runtime.training.stand_in import StandInState
 
 @dataclass
 class Moments:
-    """One parameter's part of it."""
+    """One parameter's optimizer state."""
 
     parameter: Tensor
     rule: Rule
@@ -27,7 +27,7 @@ class Moments:
 
 
 class DeviceMoments:
-    """While they are there, `optimizer.state` is a stand-in, whose first use calls `sync` to bring them back."""
+    """While moments are on the device, `optimizer.state` is a stand-in whose first use calls `sync` to fetch them."""
 
     def __init__(self, optimizer: Optimizer, sync: Callable[[], None]) -> None:
         self._optimizer, self._sync = optimizer, sync
@@ -36,7 +36,7 @@ class DeviceMoments:
         self._is_lost = False
 
     def of(self, parameter: Tensor, rule: Rule, group: Group, hold: Callable[[Tensor], Held]) -> Moments:
-        """If they are not on the device yet, `hold` takes them there."""
+        """A parameter's moments. If they are not on the device yet, `hold` takes them there."""
         state, moments = self._host_state(), self._moments.get(id(parameter))
         if moments is not None and moments.rule == rule:
             return moments
@@ -59,7 +59,7 @@ class DeviceMoments:
         self._moments.clear()
 
     def lose(self, also_weights: bool) -> None:
-        """After a step that failed, and used up its handles."""
+        """Forget the moments, after a step that failed and used up its handles."""
         self._is_lost = also_weights or any(each.steps and each.held for each in self._moments.values())
         self._moments.clear()
 

@@ -27,14 +27,14 @@ class Resident(ABC):
 
     def sync_weights(self, keeps_hooks: bool = False) -> None:
         """Write those on the device into the model's parameters."""
-        with self._whole():
+        with self._atomic():
             self._write_weights()
             while self._hooks and not keeps_hooks:
                 self._hooks.pop().remove()
 
     def sync(self) -> None:
         """Bring the optimizer's state back too. The next step starts from the caller's."""
-        with self._whole():
+        with self._atomic():
             self.sync_weights()
             self._release()
 
@@ -52,7 +52,7 @@ class Resident(ABC):
             self._hooks = [module.register_state_dict_pre_hook(_Hook(self, module)) for module in self._model.modules()]
 
     @contextmanager
-    def _whole(self) -> Iterator[None]:
+    def _atomic(self) -> Iterator[None]:
         with self._lock, uninterrupted(), torch.inference_mode(False), torch.no_grad():
             yield
 

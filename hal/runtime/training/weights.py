@@ -35,7 +35,7 @@ class _Weight:
         return value is not None and same_bits(value.to(self.tensor.device), plain(self.tensor))
 
     def write_back(self) -> bool:
-        """Returns whether the handle is worth keeping, which it is not if it is itself a tensor beside the caller's."""
+        """Update the caller's tensor. False if the handle is a mere copy on the same device, not worth keeping."""
         visible = self.held.peek()
         value = self.held.get() if visible is None else visible
         self.tensor.copy_(value)
@@ -56,7 +56,7 @@ class DeviceWeights:
         return any(weight.marks for weight in self._weights.values())
 
     def handle(self, tensor: Tensor, variant: Variant, is_spare: bool) -> Any:
-        """For the next step."""
+        """The handle to a weight, for the next step."""
         weight = self._weights.get(id(tensor))
         if weight is not None and weight.is_spare == is_spare and weight.is_valid():
             return weight.held.to(variant)
@@ -64,7 +64,7 @@ class DeviceWeights:
         return variant.put(plain(tensor))
 
     def keep(self, tensor: Tensor, held: Held, is_spare: bool, is_new: bool) -> None:
-        """The handle from a step. Unless it `is_new`, it stands for the one that went in."""
+        """Keep the handle that a step returned. Unless it `is_new`, its value is the one that went in."""
         weight = self._weights.setdefault(id(tensor), _Weight(tensor, held, type_of(tensor), is_spare))
         weight.held = held
         if weight.marks is None and is_new:
