@@ -116,6 +116,11 @@ class _YamlLoader(yaml.SafeLoader):
             raise RecursionError
 
 
+# PyYAML follows YAML 1.1, in which 1e-4 is text.
+_YamlLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
+)
+
 _PARSERS: dict[str, tuple[str, Callable[[str], Any]]] = {
     ".toml": ("TOML", _parse_toml),
     ".json": ("JSON", lambda text: json.loads(text, object_pairs_hook=_unique)),

@@ -52,7 +52,9 @@ def _named_optimizer(described: str | Mapping[str, Any], parameters: list[nn.Par
     settings = {"name": described} if isinstance(described, str) else {str(k).lower(): v for k, v in described.items()}
     classes = (each for each in vars(torch.optim).values() if isinstance(each, type))
     kinds = {kind.__name__.lower(): kind for kind in classes if torch.optim.Optimizer in kind.__mro__[1:]}
-    name = str(settings.pop("name", "sgd")).strip().lower()
+    if "name" not in settings:
+        raise ConfigError("the optimizer's table has no name", code="invalid-value", help='add one, such as "adamw"')
+    name = str(settings.pop("name")).strip().lower()
     if name not in kinds:
         raise ConfigError(
             f"torch.optim has no optimizer {name!r:.100}", code="invalid-value", help=suggest(name, kinds)

@@ -23,7 +23,8 @@ import hal
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, ROUNDS = 128, 7
-PAGE, PAGE_TOKENS = Path(__file__).parents[2] / "docs" / "generation.md", 512
+PAGE, PAGE_TOKENS = "f324d43:README.md", 512
+"""A text that does not change."""
 FORMS = {"float32": (None, "F32"), "int8": ("int8", "Q8_0")}
 
 
@@ -95,7 +96,8 @@ def main(folder):
         for _ in range(ROUNDS)
     ]
     median = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
-    page = AutoTokenizer.from_pretrained(NAME)(PAGE.read_text(), return_tensors="pt").input_ids[:, :PAGE_TOKENS]
+    text = subprocess.check_output(["git", "show", PAGE], cwd=Path(__file__).parent, text=True)
+    page = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids[:, :PAGE_TOKENS]
     engines.print_header("Weights", "hal, tokens/s", "llama.cpp", "Ratio", "Share of bandwidth", "Perplexity")
     for form, (quantize, _) in FORMS.items():
         own, other = median[form, "hal"], median[form, "llama"]

@@ -107,3 +107,9 @@ def test_labels_fit_the_head(architecture, settings):
     sizes = {"vocab_size": 12, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = kind(kind.config_class(**sizes, **settings))
     assert torch.isfinite(model(**with_labels(model, {"input_ids": "int64[2,5]"})).loss)
+
+
+@pytest.mark.parametrize(("table", "code"), [("{name: adam, lr: 1e-4}", 0), ("{lr: 0.1}", 2)])
+def test_an_optimizer_in_yaml(capfd, tmp_path, table, code):
+    (tmp_path / "hal.yaml").write_text(f"{{backend: ipu, training: true, optimizer: {table}}}")
+    assert run_hal(capfd, "check", "hal.demo:transformer", "--config", tmp_path / "hal.yaml").code == code
