@@ -21,6 +21,7 @@ from hal.errors import ConfigError, HalError, HalWarning, UnsupportedOperatorErr
 from hal.model.examples import example_arguments
 from hal.model.isolation import isolated
 from hal.model.source import unreadable
+from hal.model.training import optimizer_for
 from hal.partial.copies import run_copies
 from hal.runtime import forks
 
@@ -104,6 +105,12 @@ def _check(model: nn.Module, resolved: Config) -> CheckReport:
 def _check_selection(model: nn.Module, selection: Selection, report: CheckReport) -> None:
     forks.claim(selection.plugin.backend)
     config, refusal = selection.config, unreadable(model)
+    if config.training and config.optimizer is not None and refusal is None:
+        try:
+            optimizer_for(model, config.optimizer)
+        except ConfigError as error:  # The rest can be checked with another.
+            report.record([error])
+            selection.config = config.model_copy(update={"optimizer": "sgd"})
     source = selection.read(nn.Identity() if refusal else model)
 
     def record(findings: Iterable[Finding]) -> None:

@@ -114,10 +114,12 @@ class Selection:
         return self.config.gradients or (self.config.training and not self.plugin.backend.training)
 
     def annotate(self, error: HalError) -> None:
-        """Name the backend in the error; and in training, replace any advice that works only for inference."""
+        """Name the backend in the error, and replace any advice that does not work for it or for training."""
         error.backend = error.backend or self.plugin.backend.name
         if self.differentiates and error.help:
             error.help = error.help.replace(OR_WITHOUT_EXPORT, OR_IN_PARTS).replace(OR_FALL_BACK, OR_IN_PARTS)
+        elif error.help and not self.plugin.backend.fallback:
+            error.help = error.help.replace(f"; {OR_FALL_BACK}", "")
 
     def refuse_saved(self, model: nn.Module) -> None:
         """Raise if the model is an artifact, and the core would have to take its gradients."""

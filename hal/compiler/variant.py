@@ -202,17 +202,17 @@ class Variant:
     @property
     def keeps_training_state(self) -> bool:
         """Whether its steps leave the weights and the optimizer's state on the device, to be asked for."""
-        return type(self.executable).optimizer_state is not Executable.optimizer_state
+        return type(self.executable).release_optimizer is not Executable.release_optimizer
 
-    def weights(self) -> Mapping[str, Tensor]:
-        """See `Executable.weights`."""
+    def read_weights(self) -> Mapping[str, Tensor]:
+        """See `Executable.read_weights`."""
         with self._selection.plugin.translating("run", ExecutionError):
-            return self.executable.weights()
+            return self.executable.read_weights()
 
-    def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
-        """See `Executable.optimizer_state`."""
+    def release_optimizer(self) -> Mapping[str, Mapping[str, Any]]:
+        """See `Executable.release_optimizer`."""
         with self._selection.plugin.translating("run", ExecutionError):
-            return self.executable.optimizer_state()
+            return self.executable.release_optimizer()
 
     def hold(self) -> object:
         """While the result lives, the executable stays open, so that its handles can be read."""

@@ -117,7 +117,7 @@ class _YamlLoader(yaml.SafeLoader):
 
 
 # PyYAML follows YAML 1.1, in which 1e-4 is text.
-_YamlLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
 )
 

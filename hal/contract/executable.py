@@ -47,14 +47,14 @@ class Executable(ABC):
         """
         return False
 
-    def weights(self) -> Mapping[str, Tensor]:
+    def read_weights(self) -> Mapping[str, Tensor]:
         """For a backend that trains by itself: the new values of what its steps have changed, by name.
 
-        With this and `optimizer_state`, `run` may leave both on the device. The core asks when it needs them.
+        With this and `release_optimizer`, `run` may leave both on the device. The core asks when it needs them.
         """
         return {}
 
-    def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
+    def release_optimizer(self) -> Mapping[str, Mapping[str, Any]]:
         """Likewise, by parameter, each as `torch.optim` has it in `Optimizer.state`.
 
         The first run, and the first after this call, must take the weights and the state from `request.training`.

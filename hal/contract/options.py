@@ -61,7 +61,7 @@ def explain(failure: ValidationError, schema: type[Options], noun: str) -> list[
         else:
             given = "" if detail["type"] == "missing" else f"={reprlib.repr(detail['input'])}"
             hint = f"{key}: {field.description}" if field.description else f"correct {key!r}"
-            if detail["type"] == "literal_error":
+            if detail["type"] == "literal_error" and any(_choices(field.annotation)):
                 hint = suggest(detail["input"], _choices(field.annotation))
             error = ConfigError(f"{noun} {key}{given} is invalid: {reason}", code="invalid-value", help=hint)
         errors.setdefault(key, error)

@@ -131,7 +131,7 @@ class Batching:
 class Training:
     """What a training step works on.
 
-    `Executable.run` takes the step, and writes the new values into `tensors`; or keeps them for `Executable.weights`.
+    `Executable.run` takes the step. It writes the new values into `tensors`, or keeps them for `read_weights`.
     """
 
     optimizer: Optimizer

@@ -7,7 +7,7 @@ from typing import Any, Dict, Tuple
 
 from torch import Tensor
 
-from hal.errors import CompileError
+from hal.errors import OR_FALL_BACK, CompileError
 from hal.huggingface.tuple_caches import TupleCache, uses_tuples
 
 Layers = Dict[int, Tuple[Tensor, Tensor]]
@@ -25,8 +25,7 @@ def uncarriable(problem: str, notes: tuple[str, ...] = ()) -> CompileError:
         f"hal cannot carry this model's cache: {problem}",
         code="unsupported-cache",
         notes=notes,
-        help="set fallback=True (--fallback) to generate with the model's own cache, which compiles each new shape;"
-        " or use .original.generate()",
+        help=f"use .original.generate(); {OR_FALL_BACK}",
     )
 
 

@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
-from lightning.pytorch import LightningModule, Trainer
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
@@ -43,7 +44,7 @@ class _Deferred(nn.Module):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.training, self.number = False, number
-        for method in ("update", "append"):
+        for method in ("update", "append", "extend"):
             setattr(self, method, functools.partial(_defer, number, method))
 
     def forward(self, *args: Any, **kwargs: Any) -> _Later:
@@ -84,6 +85,43 @@ class _Step(nn.Module):
         return results
 
 
+class _Targets:
+    """What a step may hand things to: `log` and `log_dict`, metrics, and the lists that are empty as it first runs."""
+
+    def __init__(self, module: LightningModule) -> None:
+        lists = {name for name, value in vars(module).items() if type(value) is list and not value}
+        self._module, self._metrics = module, list(_metrics_of(module))
+        self._attributes = ["log", "log_dict", *sorted(lists - vars(LightningModule()).keys())]
+        self._stand_ins = [_Deferred(number) for number in range(len(self._attributes) + len(self._metrics))]
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Around the compiled step."""
+        stand_ins = iter(self._stand_ins)
+        with ExitStack() as stack:
+            stack.enter_context(patched_attributes(self._module, dict(zip(self._attributes, stand_ins))))
+            for (owner, name), stand_in in zip(self._metrics, stand_ins):
+                stack.callback(children_of(owner).__setitem__, name, children_of(owner)[name])
+                children_of(owner)[name] = stand_in
+            yield
+
+    def hand_over(self, tensors: Sequence[Tensor], output: Any, calls: Sequence[Any]) -> Any:
+        """A scalar comes back once for each micro-batch that the device returns, and is reduced to one."""
+        targets = [getattr(*place) for place in (*((self._module, name) for name in self._attributes), *self._metrics)]
+        results: list[Any] = []
+
+        def now(later: _Later, reduce: Any = "mean") -> Any:
+            value = {"result": results, "target": targets}.get(later.kind, tensors)[later.number]
+            if later.kind != "scalar" or not value.dim():
+                return value
+            return (getattr(torch, reduce.lower()) if isinstance(reduce, str) else reduce)(value.float())
+
+        for target, method, *arguments in calls:
+            args, kwargs = apply_to_collection(arguments, _Later, now, arguments[1].get("reduce_fx", "mean"))
+            results.append(getattr(targets[target], method)(*args, **kwargs))
+        return apply_to_collection(output, _Later, now)
+
+
 class WholeSteps:
     """The compiled steps of one `LightningModule`."""
 
@@ -93,18 +131,18 @@ class WholeSteps:
         self._compiled: dict[str, CompiledModel] = {}
         self.reports: dict[str, Report] = {}
         """By the names of the steps."""
-        lists = [name for name, value in vars(module).items() if type(value) is list and not value]
-        self._attributes = ["log", "log_dict", *(name for name in lists if not name.startswith("_"))]
-        self._metrics = list(_metrics_of(module))
-        self._stand_ins = [_Deferred(number) for number in range(len(self._attributes) + len(self._metrics))]
+        self._targets: dict[str, _Targets] = {}
 
     def step(self, step: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Take it on the device, and then do what it left for the host."""
         name = step.__name__
         if name != _TRAINING and _TRAINING in self._compiled:
             self._compiled[_TRAINING].sync()
+        if name == _TRAINING and self._module.trainer.accumulate_grad_batches != 1:  # A callback may have set it.
+            raise self._refusal("accumulate_grad_batches")
+        targets = self._targets[name] = self._targets.get(name) or _Targets(self._module)
         try:
-            with self._deferring(), trainer_hidden(self._module):
+            with targets.deferring(), trainer_hidden(self._module):
                 if name not in self._compiled:
                     self._compiled[name] = self._compile(name, takes_index=len(args) > 1)
                 results = self._compiled[name](args[0], *args[2:])
@@ -115,7 +153,9 @@ class WholeSteps:
             help = "do that in a hook, such as on_train_batch_start, and keep what the step needs in a buffer"
             raise IncompatibleConfigError(message, notes=error.notes, help=help, backend=error.backend) from error
         self.reports[name] = self._compiled[name].report
-        return self._hand_over(results["tensors"], *results["rest"])
+        if name == _TRAINING and self._module.trainer.is_last_batch:  # Callbacks read the weights between epochs.
+            self._compiled[name].sync()
+        return targets.hand_over(results["tensors"], *results["rest"])
 
     def backward(self, backward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The step has done it."""
@@ -135,49 +175,29 @@ class WholeSteps:
         """Refuse what would need the gradients on the host."""
         refusals = {
             "manual optimization": not self._module.automatic_optimization or len(trainer.optimizers) != 1,
-            "accumulate_grad_batches": trainer.accumulate_grad_batches != 1,
             "clipping by value": trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value",
         }
         options = select(self._config).plugin.backend.options.model_fields
         refusals["gradient_clip_val"] = trainer.gradient_clip_val and "max_grad_norm" not in options
         for what in (what for what, is_asked in refusals.items() if is_asked):
-            message = f"the {self._config.backend} backend takes each step by itself, so {what} cannot apply"
-            help = "use one optimizer, and set accumulation in the backend's options"
-            raise ConfigError(message, code="not-supported", help=help)
+            raise self._refusal(what)
+        hooked = [(self._module, LightningModule), *((callback, Callback) for callback in trainer.callbacks)]
         own = [
-            name for name in _NEED_GRADIENTS if getattr(type(self._module), name) is not getattr(LightningModule, name)
+            f"{type(owner).__name__}.{name}"
+            for owner, base in hooked
+            for name in _NEED_GRADIENTS
+            if getattr(type(owner), name, None) is not getattr(base, name, None)
         ]
         if own:
-            message = f"the gradients stay on the device, so {', '.join(own)} cannot see or change them"
+            message = f"the gradients stay on the device, so {', '.join(own)} cannot affect a step"
             warnings.warn(HalWarning(message, code="uncompiled-method"), stacklevel=2)
         clipping = {"max_grad_norm": float(trainer.gradient_clip_val)} if trainer.gradient_clip_val else {}
         self._for_training = {"training": True, "optimizer": trainer.optimizers[0], "options": clipping}
 
-    @contextmanager
-    def _deferring(self) -> Iterator[None]:
-        stand_ins = iter(self._stand_ins)
-        with ExitStack() as stack:
-            stack.enter_context(patched_attributes(self._module, dict(zip(self._attributes, stand_ins))))
-            for (owner, name), stand_in in zip(self._metrics, stand_ins):
-                stack.callback(children_of(owner).__setitem__, name, children_of(owner)[name])
-                children_of(owner)[name] = stand_in
-            yield
-
-    def _hand_over(self, tensors: Sequence[Tensor], output: Any, calls: Sequence[Any]) -> Any:
-        """A scalar comes back once for each micro-batch that the device returns, and counts as their mean."""
-        targets = [getattr(*place) for place in (*((self._module, name) for name in self._attributes), *self._metrics)]
-        results: list[Any] = []
-
-        def now(later: _Later) -> Any:
-            value = {"result": results, "target": targets}.get(later.kind, tensors)[later.number]
-            if later.kind != "scalar" or not value.dim():
-                return value
-            return (value if value.is_floating_point() else value.float()).mean()
-
-        for target, method, *arguments in calls:
-            args, kwargs = apply_to_collection(arguments, _Later, now)
-            results.append(getattr(targets[target], method)(*args, **kwargs))
-        return apply_to_collection(output, _Later, now)
+    def _refusal(self, what: str) -> ConfigError:
+        message = f"the {self._config.backend} backend takes each step by itself, so {what} cannot apply"
+        help = "use one optimizer, and set accumulation in the backend's options"
+        return ConfigError(message, code="not-supported", help=help)
 
 
 def _metrics_of(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:

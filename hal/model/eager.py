@@ -90,6 +90,8 @@ def eager_failure(error: Exception, call: Call) -> HalError:
     if "does not require grad" in str(error):
         help = 'hal runs forward without gradients: take them under torch.enable_grad(), and use backend="torch"'
         help += f"; {OR_FALL_BACK}"
+    elif "not implemented for 'Half'" in str(error):
+        help = 'this torch has no float16 on the CPU: leave the model in float32, and set precision="float16"'
     elif any(tensor.dtype == torch.float64 for tensor in call.tensors) and re.search("(?i)double|dtype", str(error)):
         help = 'an input is float64, as NumPy makes them: convert it with array.astype("float32") or tensor.float()'
     return (IndexRangeError if isinstance(error, IndexError) else InputError)(

@@ -150,7 +150,7 @@ def cache_layout(
     for example in (ladder.example for ladder in ladders if ladder.example.spec.entry == DECODE):
         if example.spec.context == current_context() or not source.live:
             return _part(example.arguments()[1]["cache"], 0, 0, None)
-    first = {name: tensor[:1, :1] for name, tensor in tokens.items()}
+    first = {name: tensor[:1, :1] * (name != "position_ids") for name, tensor in tokens.items()}
     row, context = {name: tensor[:1] for name, tensor in memory.items()}, current_context()
     try:
         with isolated(), stage("eager"), OwnRandomNumbers(), context.applied(True):

@@ -72,6 +72,16 @@ def test_all_busy(machine, install):
     assert (error.code, error.message, statuses()["ipu"]) == ("device-busy", "all 8 IPUs are busy", "busy")
 
 
+def test_this_processs_ipus_are_free_only_if_hal_holds_them(machine, install):
+    users = "[{'user process id': str(os.getpid())}] * (held := sum(attached.values())) + [{}] * (8 - held)"
+    source = f"class gcipuinfo:\n    def getDevices(self): return {users}"
+    install("gcipuinfo", f"import os\nfrom ipu_machine import attached\n{source}")
+    machine.attached["an executor of the caller's own"] = 6
+    with hal.compile(chain(4), backend="ipu", inputs="float32[1,4]", options={"layers_per_ipu": [2, 2]}):
+        assert hal.check(chain(4), backend="ipu", options={"layers_per_ipu": [2, 2]}).available
+        assert unavailable(layers_per_ipu=[1] * 4).message == "6 of 8 IPUs are busy, and 4 are needed"
+
+
 def test_probing_leaves_the_process_unchanged(double_on_path):
     hook = sys.excepthook
     (row,) = [device for device in hal.devices() if (device.backend, device.name) == ("ipu", "ipu")]

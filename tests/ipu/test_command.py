@@ -56,13 +56,15 @@ def test_all_of_a_files_mistakes_show_at_once(hal):
         "device_iteration": 2,
         "output_mode": "finl",
         "replication_factor": {"pod4": 1},
-        "inference_embedding_serialization_factor": 7,
+        "embedding_serialization_factor": 7,
         "verify": "perhaps",
+        "training": True,
+        "optimizer": "adma",
     }
     result = hal("check", content)
-    said = ["places 3 layers", "3 entries", "'device_iteration'", "finl", "no entry for", "7 parts", "perhaps"]
+    said = ["places 3 layers", "3 entries", "'device_iteration'", "finl", "no entry for", "7 parts", "perhaps", "adma"]
     assert [text for text in said if text not in result.out] == []
-    assert result.out.splitlines()[-1].startswith("7 problems found")
+    assert result.out.splitlines()[-1].startswith("8 problems found")
 
 
 def test_a_mistake_does_not_bring_others_about(hal):

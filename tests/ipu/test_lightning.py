@@ -19,12 +19,15 @@ class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
-        self.accuracy, self.seen = torchmetrics.Accuracy("multiclass", num_classes=3), []
-        self.smoothing = 0.0
+        self.accuracy, self.smoothing = torchmetrics.Accuracy("multiclass", num_classes=3), 0.0
+
+    def on_validation_epoch_start(self):
+        self.seen = []
 
     def training_step(self, batch, batch_idx):
         loss = F.cross_entropy(logits := self.net(batch[0]), batch[1], label_smoothing=self.smoothing)
         self.log_dict({"loss": loss, "accuracy": self.accuracy(logits, batch[1])})
+        self.log("right", (logits.argmax(1) == batch[1]).float().sum(), reduce_fx="sum")
         return {"loss": loss, "logits": logits}
 
     def on_train_epoch_start(self):
@@ -97,6 +100,7 @@ class WarmingUp(Classifier):
         (Counting, {}, "cannot read the trainer or the batch's index"),
         (WarmingUp, {}, "cannot read the trainer or the batch's index"),
         (Classifier, {"accumulate_grad_batches": 2}, "accumulate_grad_batches cannot apply"),
+        (Classifier, {"callbacks": lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 2})}, "accumulate"),
         (Classifier, {"gradient_clip_algorithm": "value"}, "clipping by value"),
         (Classifier, {"precision": "bf16-mixed"}, "no mixed precision"),
     ],

@@ -242,3 +242,46 @@ def test_tensors_of_size_zero_are_problems():
         "marker has no elements, and PopTorch takes no such tensor",
         "the input input has no elements, and PopTorch takes no such tensor",
     ]
+
+
+class Counted(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.net.register_buffer("calls", torch.tensor(1))
+
+    def forward(self, x):
+        loss = super().forward(x * self.net.calls)[1]
+        self.net.calls.add_(1)
+        return None, loss
+
+
+def test_an_integer_buffer_that_is_used_outside_its_module(device):
+    pair = Pair(Counted(), device=device)
+    pair.train(3)
+    pair.assert_alike()
+    options = {"layers_per_ipu": [1, 1], "execution": "sharded"}
+    (problem,) = check_for_ipu(Counted(), torch.randn(2, 4), options, training=True).problems
+    assert "across several IPUs" in problem.message
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 1)
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+def test_a_backward_of_ones_own_is_warned_of():
+    report = check_for_ipu(Regressor(Function(Reversed.apply)), torch.randn(2, 4), training=True, optimizer="sgd")
+    assert ["Reversed.forward" in warning.message for warning in report.warnings] == [True]
+
+
+def test_a_warm_up_does_not_blind_verification(machine):
+    model = Regressor(Function(Reversed.apply))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+    with pytest.raises(hal.VerificationError, match="training step"):
+        on_ipu(model, torch.randn(2, 4), training=True, optimizer=optimizer)
+
+
+def test_dampening_is_refused():
+    report = check_for_ipu(Regressor(), training=True, optimizer={"name": "sgd", "momentum": 0.9, "dampening": 0.5})
+    assert "dampens" in report.problems[0].message

@@ -19,9 +19,9 @@ OWN_SIZES = {
 }
 
 
-def small(architecture):
+def small(architecture, **sizes):
     kind = getattr(transformers, architecture)
-    return kind(kind.config_class(**SIZES, **OWN_SIZES.get(architecture[:2], {}))).eval()
+    return kind(kind.config_class(**{**SIZES, **sizes}, **OWN_SIZES.get(architecture[:2], {}))).eval()
 
 
 def padded(rows):
@@ -78,8 +78,17 @@ def test_masks_are_finite_in_float16(device):
     torch.testing.assert_close(compiled(x, mask), model(x, mask), rtol=0, atol=0.01)
 
 
-def test_a_low_number_that_shows_in_the_results_stays():
-    model = Attending(lambda scores: (scores.softmax(-1), scores + 30)).eval()
+@pytest.mark.parametrize(
+    "ends",
+    [
+        lambda scores: (scores.softmax(-1), scores + 30),
+        lambda scores: (scores / 5000).softmax(-1),
+        lambda scores: (each := scores.masked_fill(scores < 0, -torch.inf).softmax(-1)).masked_fill(each.isnan(), 0),
+    ],
+    ids=["returned", "scaled", "NaN"],
+)
+def test_a_low_number_that_would_show_in_the_results_stays(ends):
+    model = Attending(ends).eval()
     assert check_for_ipu(model, (torch.randn(3, 4), torch.ones(3, 4)), precision="float16").warnings == []
 
 
@@ -109,12 +118,20 @@ def test_a_generation_goes_on_past_its_cache_and_after_losing_its_ipus(poptorch,
             return scores
 
     monkeypatch.setenv("FAKE_IPUS", "1")
-    model, other = small("GPT2LMHeadModel"), on_ipu(nn.Linear(4, 4).eval())
+    model, other = small("GPT2LMHeadModel", num_hidden_layers=6), on_ipu(nn.Linear(4, 4).eval())
     compiled = on_ipu(model, cache_length=6)
     assert generates_alike(
         compiled, model, **padded(2), logits_processor=transformers.LogitsProcessorList([Interrupting()])
     )
     assert compiled.report.compilations == 2
+
+
+def test_a_prompt_may_begin_with_padding(poptorch):
+    model, prompt = (
+        small("LlamaForCausalLM", num_hidden_layers=1),
+        {name: each.flip(0) for name, each in padded(2).items()},
+    )
+    assert generates_alike(on_ipu(model, cache_length=8), model, **prompt)
 
 
 def test_an_encoder_decoder_generates(device):

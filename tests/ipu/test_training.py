@@ -84,12 +84,62 @@ def test_scaled_velocities_and_a_checkpoint_from_poptorch_itself(machine, poptor
     torch.testing.assert_close(
         pair.optimizer.state[pair.model.net[0].weight]["momentum_buffer"], velocities["net.0.weight"]
     )
-    theirs = {"ipu_state": {f"Accl1___{name}": each * 64 for name, each in velocities.items()}, "ipu_param": {}}
+    theirs = {"ipu_state": {f"Accl1___wrapped.{name}": each * 64 for name, each in velocities.items()}, "ipu_param": {}}
     pair.optimizer = make(pair.model.parameters())
     pair.optimizer.load_state_dict({**pair.optimizer.state_dict(), **theirs})
     pair.compile()
     pair.train(2)
     pair.assert_alike()
+
+
+def test_a_checkpoint_of_another_model_is_refused(poptorch):
+    model = Regressor()
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer.set_state_dict({"ipu_state": {"Accl1___other.scale": torch.ones(1)}, "ipu_param": {}})
+    with pytest.raises(hal.ConfigError, match="for other weights"):
+        on_ipu(model, torch.randn(2, 4), training=True, optimizer=optimizer)
+
+
+def test_a_checkpoint_does_not_round_the_run(machine):
+    results = []
+    for checkpoints in (False, True):
+        torch.manual_seed(0)
+        model, batches = Regressor().bfloat16(), torch.randn(4, 6, 4).bfloat16()
+        step = on_ipu(model, training=True, optimizer="adam", precision="float32", verify=False)
+        for x in batches:
+            step(x)
+            assert not checkpoints or step.optimizer.state_dict()
+        results.append(machine.sessions[-1].weights)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sync_weights", [True, False])
+def test_two_steps_train_one_model(device, sync_weights):
+    pair = Pair(Regressor(), OPTIMIZERS["adam"], device=device, sync_weights=sync_weights)
+    other = copy.copy(pair)
+    other.optimizer, other.twin_optimizer = (
+        torch.optim.SGD(each.parameters(), 0.1) for each in (pair.model, pair.twin)
+    )
+    other.compile()
+    for each in (pair, other, pair, other):
+        each.train(2)
+    pair.assert_alike()
+
+
+def test_a_weight_may_be_clamped_through_its_data(device):
+    pair = Pair(Regressor(), OPTIMIZERS["adam"], device=device)
+    for _ in range(3):
+        pair.train()
+        for each in (pair.model, pair.twin):
+            each.net[0].weight.data.clamp_(-0.1, 0.1)
+    pair.assert_alike()
+
+
+def test_evaluating_does_not_call_the_keys_for_training_unapplied():
+    options = {"gradient_accumulation_steps": 2}
+    step = on_ipu(Regressor(), None, options, device="emulator", training=True, optimizer="sgd").eval()
+    step(torch.randn(2, 4))
+    assert step.report.warnings == []
 
 
 def test_a_scheduler_may_change_any_setting_and_does_not_warn(device):

@@ -22,8 +22,10 @@ from hal.verify.verdict import Verdict
 
 _UPDATE_TOLERANCE = 10
 """Adam magnifies the rounding in a small gradient, so updates are held less tightly than results."""
-_NOISE = 1e-6
-"""As a share of the model's largest gradient."""
+_LEAST_EPS = 1e-5
+"""With less, Adam makes a full step of a gradient that is all rounding, as that of the bias of attention's keys is."""
+_RATE = 1e-3
+"""For an optimizer whose own rate is 0."""
 
 
 def verify_step(reference: Reference, training: Training, route: str | None) -> Verdict:
@@ -36,10 +38,9 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
     batches = reference.micro_batches(call.tensors)
     module = source.flat(model, call, reference.results, None)
     parts = [reference.run.results] * len(batches)
-    noise: dict[str, Tensor] = {}
     if not random:
         with OwnRandomNumbers():
-            parts, noise = _eager_steps(module, expected, batches, batching)
+            parts = _eager_steps(module, expected, batches, batching)
     verifier = reference.verifier([batching.join(each) if batching else each[0] for each in zip(*parts)])
     model, actual = _copied(source.reference, training)
     request = replace(selection.request(Source(model, actual), call, reference.results), route=route)
@@ -52,27 +53,32 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
             return Verdict(reason="the model is random in training, as with dropout, so steps cannot be compared")
         verdict = verifier.verify_once(variant.run_example)
         with torch.no_grad():
-            for name, value in variant.weights().items():
+            for name, value in variant.read_weights().items() if variant.keeps_training_state else ():
                 actual.tensors[name].copy_(value)
     finally:
         variant.retire()
-    _verify_update(training, actual, expected, noise, verifier.coarsest)
+    _verify_update(training, actual, expected, verifier.coarsest)
     return verdict
 
 
 def _copied(model: nn.Module, training: Training) -> tuple[nn.Module, Training]:
-    """A model and an optimizer that share nothing with the caller's."""
+    """A model and an optimizer that share nothing with the caller's, with settings under which an update tells."""
     twin = shadow(model, lambda _, tensor: tensor.clone())
-    return twin, training.over({name: slot.tensor for name, slot in slots(twin).items()})
+    copy = training.over({name: slot.tensor for name, slot in slots(twin).items()})
+    for group in copy.optimizer.param_groups:
+        if "lr" in group:  # A warm-up begins with a step of nothing.
+            group["lr"] = max(group["lr"], group.get("initial_lr", 0)) or _RATE
+        if isinstance(group.get("eps"), float):
+            group["eps"] = max(group["eps"], _LEAST_EPS)
+    return twin, copy
 
 
 def _eager_steps(
     module: FlatModule, training: Training, batches: Sequence[Sequence[Tensor]], batching: Batching | None
-) -> tuple[list[list[Tensor]], dict[str, Tensor]]:
-    """Train in eager PyTorch as one call does. Gives each micro-batch's results, and where a gradient was noise."""
+) -> list[list[Tensor]]:
+    """Train in eager PyTorch as one call does, and return each micro-batch's results."""
     size = len(batches) // (batching.updates if batching else 1)
     results = []
-    noise: dict[str, Tensor] = {}
     for start in range(0, len(batches), size):
         training.optimizer.zero_grad(set_to_none=True)
         for batch in batches[start : start + size]:
@@ -82,36 +88,27 @@ def _eager_steps(
                     raise detached_loss_error()
                 (outputs[training.loss] / size).backward()
             results.append([output.detach() for output in outputs])
-        noise = {name: places | noise.get(name, places) for name, places in _noise_in_gradients(training).items()}
         if batching and batching.update:
             batching.update(training)
         else:
             training.optimizer.step()
-    return results, noise
+    return results
 
 
-def _noise_in_gradients(training: Training) -> dict[str, Tensor]:
-    """The places whose gradient is all rounding, as for the bias of attention's keys. Adam makes a full step of it."""
-    sizes = {name: each.grad.to_dense().abs() for name, each in training.tensors.items() if each.grad is not None}
-    least = _NOISE * max((float(size.max()) for size in sizes.values() if size.numel()), default=0)
-    return {name: (size > 0) & (size < least) for name, size in sizes.items()}
-
-
-def _verify_update(
-    before: Training, actual: Training, expected: Training, noise: dict[str, Tensor], working: torch.dtype
-) -> None:
+def _verify_update(before: Training, actual: Training, expected: Training, working: torch.dtype) -> None:
     """Raise unless the step moved the parameters as eager's did."""
     names = [name for name, tensor in before.tensors.items() if isinstance(tensor, nn.Parameter)]
 
     def distances(first: Training, second: Training) -> Tensor:
-        differences = {name: first.tensors[name].float() - second.tensors[name].float() for name in names}
-        return torch.stack([(each * ~noise[n] if n in noise else each).norm().cpu() for n, each in differences.items()])
+        return torch.stack([(first.tensors[n].float() - second.tensors[n].float()).norm().cpu() for n in names])
 
     errors, step = distances(actual, expected), float(distances(expected, before).norm())
     rounding = torch.finfo(working).eps * float(torch.stack([before.tensors[n].float().norm() for n in names]).norm())
     if not errors.norm() <= _UPDATE_TOLERANCE * TOLERANCES[working] * step + rounding:
+        is_coarse = TOLERANCES[working] > TOLERANCES[torch.float32]
+        remedy = "use a wider precision or loss scaling" if is_coarse else "see the warnings of hal check"
         raise VerificationError(
             f"a training step differs from eager PyTorch's by {float(errors.norm()):.3g}, in a step of size {step:.3g}",
             notes=[f"most of all in {names[int(errors.nan_to_num(torch.inf).argmax())]}"],
-            help="use a wider precision or loss scaling; or, if this is expected, set verify=False",
+            help=f"{remedy}; or, if this is expected, set verify=False",
         )

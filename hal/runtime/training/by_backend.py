@@ -13,6 +13,7 @@ from hal.contract.records import Training
 from hal.errors import HalError
 from hal.model.calls import Call
 from hal.model.source import Source
+from hal.model.tensors import checksums, is_dense
 from hal.model.writes import WriteMarks
 from hal.runtime.program import Program
 from hal.runtime.table import Table
@@ -42,11 +43,14 @@ class BackendResident(Resident):
         self._holder: _Holder | None = None
         self._behind: dict[str, WriteMarks] = {}
         """The caller's tensors as they were when they fell behind."""
+        self._checksums: list[int] = []
+        """Those of the caller's tensors as they last caught up."""
 
     def step(self, source: Source, variant: Variant, run: Callable[[], T]) -> T:
         """Take a step by calling `run`, and note that the variant now has the newest state."""
         assert source.training is not None
         optimizer: Any = self.optimizer
+        self.take_over()
         with self._lock, uninterrupted():
             if not self._is_held_by(variant):
                 self.sync()
@@ -64,27 +68,32 @@ class BackendResident(Resident):
             return results
 
     def _is_held_by(self, variant: Variant) -> bool:
-        """`load_state_dict` replaces the optimizer's state, and so the stand-in."""
-        state: Any = self.optimizer.state
-        return self._holder is not None and self._holder.variant is variant and self._holder.stand_in is state
+        """Not if the caller has since loaded another optimizer state, or written to a weight through `.data`."""
+        holder: Any = self._holder
+        if holder is None or holder.variant is not variant or holder.stand_in is not self.optimizer.state:
+            return False
+        return bool(self._behind) or _checksums_of(holder.training) == self._checksums
 
     def _write_weights(self) -> None:
         """A tensor that the caller has written to meanwhile keeps that value."""
         holder, behind = self._holder, self._behind
         if holder is None or not behind:
             return
-        values, were_guarded = self._from_device(holder.variant.weights), holder.guarded.read() == holder.guarded.marks
+        values, were_guarded = (
+            self._from_device(holder.variant.read_weights),
+            holder.guarded.read() == holder.guarded.marks,
+        )
         for name, value in values.items():
             if behind[name].read() == behind[name].marks:
                 holder.training.tensors[name].copy_(value)
-        self._behind = {}
+        self._behind, self._checksums = {}, _checksums_of(holder.training)
         if were_guarded:
             holder.guarded.marks = holder.guarded.read()
 
     def _release(self) -> None:
         holder = self._holder
         if holder is not None:
-            for name, own in self._from_device(holder.variant.optimizer_state).items():
+            for name, own in self._from_device(holder.variant.release_optimizer).items():
                 holder.stand_in.state[holder.training.tensors[name]] = dict(own)
             self._forget(holder)
 
@@ -104,6 +113,10 @@ class BackendResident(Resident):
         self._holder, self._behind = None, {}
 
 
+def _checksums_of(training: Training) -> list[int]:
+    return checksums(tensor for tensor in training.tensors.values() if is_dense(tensor))
+
+
 class BackendProgram(Program):
     """Each call is a step."""
 
@@ -115,6 +128,7 @@ class BackendProgram(Program):
         """Whatever is compiled, refreshed or saved starts from the caller's model and optimizer."""
 
         def after_sync(variants: Variants) -> T:
+            self.resident.take_over()
             self.resident.sync()
             return action(variants)
 

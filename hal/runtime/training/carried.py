@@ -27,6 +27,7 @@ class CarriedResident(Resident):
 
     def step(self, variant: StepVariant, primals: Sequence[Tensor]) -> list[Tensor]:
         """The model's results. A step that fails changes nothing."""
+        self.take_over()
         with self._atomic():
             step, ownership, groups = variant.step, variant.hold(), groups_of(self.optimizer)
             read = set(step.read)

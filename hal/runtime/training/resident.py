@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from contextlib import contextmanager
 from typing import Any, Iterator
@@ -15,6 +16,9 @@ from hal.model.isolation import is_isolated
 from hal.stages import uninterrupted
 from hal.torch_internals import mark_stepped
 
+_latest: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Resident]] = weakref.WeakKeyDictionary()
+"""For each model, the resident that trained it last."""
+
 
 class Resident(ABC):
     """One compiled model's weights and optimizer state, while the device has newer ones than the caller."""
@@ -24,6 +28,13 @@ class Resident(ABC):
         self._model, self._is_lazy = model, not syncs_weights
         self._lock = threading.RLock()
         self._hooks: list[Any] = []
+
+    def take_over(self) -> None:
+        """Before a step: another compiled form of the model must first write back what it has trained."""
+        latest = _latest.get(self._model)
+        other, _latest[self._model] = latest and latest(), weakref.ref(self)
+        if isinstance(other, Resident) and other is not self:
+            other.sync_weights()
 
     def sync_weights(self, keeps_hooks: bool = False) -> None:
         """Write those on the device into the model's parameters."""

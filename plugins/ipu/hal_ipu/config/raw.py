@@ -16,6 +16,7 @@ _HALS_OWN = {
     "enableExecutableCaching": "executable_cache_dir",
     "cachePath": "executable_cache_dir",
     "enableEngineCaching": "executable_cache_dir",
+    "_Popart.set": "popart",
     "useIpuModel": "device",
     "useOfflineIpuTarget": "device",
 }
@@ -37,6 +38,8 @@ def as_json(name: str, value: Any) -> Any:
     """For an artifact. A member of one of PopTorch's enums is text, such as "SyncPattern.Full"."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
+    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        return str(value)
     if isinstance(value, (list, tuple)):
         return [as_json(name, item) for item in value]
     if isinstance(value, Mapping):

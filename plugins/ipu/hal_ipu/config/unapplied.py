@@ -49,12 +49,13 @@ class Circumstances(NamedTuple):
     recomputes: bool
 
 
-def unapplied(settings: Settings, circumstances: Circumstances) -> list[HalWarning]:
-    """One warning that lists them by reason, or none."""
+def unapplied(settings: Settings, circumstances: Circumstances, other_mode: bool) -> list[HalWarning]:
+    """One warning that lists them by reason, or none. Keys for the `other_mode` count only if that is true."""
     options = settings.options
     by_reason = defaultdict(list)
     for key in (key for key in IpuOptions.model_fields if key in options.model_fields_set):
-        if reason := _other_mode(key, settings) or _reason(key, settings, circumstances):
+        mode = _other_mode(key, settings)
+        if (reason := mode or _reason(key, settings, circumstances)) and (other_mode or not mode):
             by_reason[reason].append(key)
     for key in options.unused_keys:
         by_reason[UNUSED_KEYS.get(key, "no IPU setting has that name")].append(key)

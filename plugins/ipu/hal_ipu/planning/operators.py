@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping
+from typing import Iterable, Iterator, Mapping
 
 from hal import HalWarning
 
@@ -51,3 +51,10 @@ def unhandled(uses: Mapping[str, list[str]]) -> Iterator[HalWarning]:
             shown = "scaled_dot_product_attention" if "scaled_dot_product" in name or name == "_safe_softmax" else name
             message = f"PopTorch has no handler for aten::{shown}, used in {where}"
         yield HalWarning(message, code="no-handler", help="compilation may fail there; rewrite it with other operators")
+
+
+def own_backwards(functions: Iterable[str]) -> Iterator[HalWarning]:
+    """A warning for each of these classes of `torch.autograd.Function`."""
+    for name in functions:
+        message = f"PopTorch differentiates the operators in {name}.forward, and does not run its backward"
+        yield HalWarning(message, code="no-handler", help="if the two differ, write it with detach() instead")

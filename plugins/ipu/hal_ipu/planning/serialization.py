@@ -79,8 +79,8 @@ def _cuts(found: list[_Found], kind: type[nn.Module], asked: Serialization, hint
         mode = "ReducingDim" if rows % asked.factor else "OutputChannels"
         return [Cut(head.name, head.unit.name, asked.factor, mode, home) for head in heads]
     for entry in sharing:
-        if getattr(entry.module, "max_norm", None) is not None:
-            raise _problem(f"{asked.key} cannot cut {entry.name}, which has a max_norm", "remove one or the other")
+        for setting in (each for each in ("max_norm", "scale_grad_by_freq") if getattr(entry.module, each, None)):
+            raise _problem(f"{asked.key} cannot cut {entry.name}, which has {setting} set", "remove one or the other")
     if spread and target.name != target.unit.name:
         raise _problem(
             f"{asked.key} spreads {target.name} over several IPUs, apart from the rest of {target.unit.name}",

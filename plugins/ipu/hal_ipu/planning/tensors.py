@@ -6,18 +6,19 @@ from collections import defaultdict
 from typing import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hal import HalError, HalWarning
 from hal.plugin import Request
 from hal_ipu.errors import IncompatibleIPUConfigError
+from hal_ipu.planning.plan import Plan
 from hal_ipu.rehearsing.arithmetic import out_of_range
-from hal_ipu.rehearsing.rehearsal import Rehearsal
+from hal_ipu.rehearsing.rehearsal import Rehearsal, changing_integers, tensors_of
 
 
 def tensor_problems(request: Request) -> Iterator[HalError]:
     """Those of the weights, the buffers and the inputs."""
-    tensors: dict[str, Tensor] = {**dict(request.model.named_parameters()), **dict(request.model.named_buffers())}
+    tensors = tensors_of(request.model)
     inputs = {f"the input {name}": tensor for name, tensor in zip(request.input_names, request.inputs or ())}
     refused: dict[torch.dtype, str] = {}
     for name, tensor in {**tensors, **inputs}.items():
@@ -53,3 +54,15 @@ def shared_buffers(model: nn.Module, rehearsal: Rehearsal | None) -> Iterator[Ha
         else:
             message = f"{shared}, which PopTorch cannot share, so hal's own copy of the model has one for each"
             yield HalWarning(message, code="rewritten")
+
+
+def spread_integers(model: nn.Module, plan: Plan, rehearsal: Rehearsal) -> Iterator[HalError]:
+    """Such a buffer is read as its module begins, and written as it ends, which must be on one IPU."""
+    for name, user in changing_integers(model, rehearsal).items():
+        inside = [unit for unit in plan.units if not user or f"{unit.name}.".startswith(f"{user}.")]
+        if len({ipu for unit in inside for ipu in plan.ipus_of(unit)}) > 1:
+            message = (
+                f"{name} holds integers that change, and is used in {user or 'the top module'}, across several IPUs"
+            )
+            help = "keep all uses of it inside one layer, or make it a buffer of floats"
+            yield IncompatibleIPUConfigError(message, code="placement", help=help)

@@ -16,9 +16,9 @@ from hal_ipu.config.settings import Settings, device_of, inconsistencies, settin
 from hal_ipu.config.unapplied import Circumstances, unapplied
 from hal_ipu.errors import IncompatibleIPUConfigError
 from hal_ipu.planning.memory import capacity, in_mib
-from hal_ipu.planning.operators import unhandled
+from hal_ipu.planning.operators import own_backwards, unhandled
 from hal_ipu.planning.plan import Plan, make_plan
-from hal_ipu.planning.tensors import shared_buffers, tensor_problems
+from hal_ipu.planning.tensors import shared_buffers, spread_integers, tensor_problems
 from hal_ipu.rehearsing.rehearsal import is_half, rehearse
 from hal_ipu.rehearsing.rewriting import FINITE_MASK, Rewrites
 
@@ -41,7 +41,10 @@ def validate(request: Request) -> Iterator[Finding]:
     rehearsal = rehearse(request, settings) if request.inputs is not None and not refused else None
     plan = make_plan(request.model, _repaired(settings), request.training, rehearsal)
     facts = is_half(request.model), bool(plan.own_blocks), plan.recomputes
-    yield from unapplied(settings, Circumstances(request.config, device, *facts))
+    trains_too = request.lasting.setdefault("trains", settings.training)  # A step's evaluation comes after it.
+    yield from unapplied(
+        settings, Circumstances(request.config, device, *facts), other_mode=settings.training or not trains_too
+    )
     yield from plan.findings
     yield from _size_problems(plan, device)
     if not any(finding.code == "layers-per-ipu" and isinstance(finding, HalError) for finding in plan.findings):
@@ -52,6 +55,8 @@ def validate(request: Request) -> Iterator[Finding]:
     if rehearsal is not None:
         yield from _rewrite_warnings(rehearsal.rewrites)
         yield from unhandled(rehearsal.operators)
+        yield from own_backwards(rehearsal.functions)
+        yield from spread_integers(request.model, plan, rehearsal)
 
 
 def _rewrite_warnings(rewrites: Rewrites) -> Iterator[HalWarning]:
@@ -86,6 +91,9 @@ def _optimizer_problems(training: Training, settings: Settings) -> Iterator[HalE
     if settings.options.max_grad_norm and (isinstance(optimizer, torch.optim.RMSprop) or kind.__name__ == "LAMB"):
         message = f"PopTorch's {kind.__name__} cannot clip gradients"
         yield ConfigError(message, code="not-supported", help="remove max_grad_norm, or use SGD, Adam or AdamW")
+    if any(group.get("dampening") and group.get("momentum") for group in optimizer.param_groups):
+        message = "PopTorch dampens SGD's first step too, which torch does not"
+        yield ConfigError(message, code="not-supported", help="remove dampening from the optimizer")
     for setting in ("amsgrad", "maximize"):
         if any(group.get(setting) for group in optimizer.param_groups):
             yield ConfigError(

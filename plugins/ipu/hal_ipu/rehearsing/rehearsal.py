@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from operator import eq
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
@@ -41,6 +43,10 @@ class Rehearsal:
     """The modules in which each operator ran."""
     first_uses: dict[int, Moment] = field(default_factory=dict)
     first_uses_of_inputs: list[Moment | None] = field(default_factory=list)
+    scopes: dict[int, list[str]] = field(default_factory=dict)
+    """For each, the modules that were running at every one of its uses, from the outermost on."""
+    functions: list[str] = field(default_factory=list)
+    """In training, the classes of `torch.autograd.Function` that the results depend on."""
     written: set[int] = field(default_factory=set)
     """The buffers that forward changes in place."""
     temporaries: list[str] = field(default_factory=list)
@@ -92,8 +98,10 @@ def _rehearse(request: Request, settings: Settings, masks: bool) -> Rehearsal:
         for buffer in buffers.values() if settings.training else ():
             buffer.data = earlier[id(buffer)].clone()
         recorder = _Recorder(tracker, rehearsal, [*inputs, *model.parameters(), *buffers.values()])
-        with torch.no_grad(), capturing(), annotations.listening(), tracker.following(model), rewriting, recorder:
+        gradients = torch.enable_grad() if settings.training else torch.no_grad()
+        with gradients, capturing(), annotations.listening(), tracker.following(model), rewriting, recorder:
             results = module.compute(inputs)  # type: ignore[operator]
+        rehearsal.functions = _functions_behind(results)
         for buffer in buffers.values() if settings.training else ():
             if id(buffer) in recorder.written or not _same(buffer, earlier[id(buffer)]):
                 rehearsal.written.add(id(buffer))
@@ -111,10 +119,32 @@ def _rehearse(request: Request, settings: Settings, masks: bool) -> Rehearsal:
     return rehearsal
 
 
+def _functions_behind(results: Sequence[Tensor]) -> list[str]:
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+    classes = {getattr(node, "_forward_cls", None) for node in seen}
+    return sorted(cls.__name__ for cls in classes if cls and not cls.__module__.startswith("torch."))
+
+
+def tensors_of(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
+    """Its parameters and buffers."""
+    parameters = model.named_parameters(remove_duplicate=remove_duplicate)
+    return {**dict(parameters), **dict(model.named_buffers(remove_duplicate=remove_duplicate))}
+
+
+def changing_integers(model: nn.Module, rehearsal: Rehearsal) -> dict[str, str]:
+    """The buffers of integers that forward writes to, each with the innermost module around all its uses."""
+    written = {name: each for name, each in model.named_buffers() if id(each) in rehearsal.written}
+    return {name: rehearsal.scopes[id(each)][-1] for name, each in written.items() if not each.is_floating_point()}
+
+
 def constants_of(model: nn.Module, rehearsal: Rehearsal) -> dict[str, Tensor]:
     """The model's tensors that PopTorch compiles in: those of integers or truth values that forward only reads."""
-    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    read = rehearsal.first_uses.keys() - rehearsal.written
+    tensors, read = tensors_of(model), rehearsal.first_uses.keys() - rehearsal.written
     return {name: tensor for name, tensor in tensors.items() if id(tensor) in read and not tensor.is_floating_point()}
 
 
@@ -138,6 +168,8 @@ class _Recorder(IpuArithmetic):
                 self.digest.update(f" {leaf!r}".encode())
             elif isinstance(leaf, Tensor) and id(leaf) in self._given:
                 rehearsal.first_uses.setdefault(id(leaf), Moment(len(rehearsal.calls), len(rehearsal.blocks)))
+                both = zip(rehearsal.scopes.get(id(leaf), self.tracker.inside), self.tracker.inside)
+                rehearsal.scopes[id(leaf)] = [own for own, _ in itertools.takewhile(lambda pair: eq(*pair), both)]
             elif isinstance(leaf, Tensor) and (name == "lift_fresh" or _address(leaf) not in self._computed):
                 self.digest.update(_bytes(leaf))
         if op._schema.is_mutable and args and isinstance(args[0], Tensor):

@@ -25,6 +25,7 @@ _MAKE_MASKS = {
     *("fill", "masked_fill", "setitem", "where", "mul", "rmul", "eq", "ne"),
 }
 _ON_OVERFLOW = {"isinf": True, "isfinite": False}
+_SCALE = ("mul", "rmul", "imul", "div", "truediv", "itruediv")
 _END_MASKS = ("softmax", "scaled_dot_product_attention")
 _ZEROES_HIDDEN_ROWS = torch.__version__ >= "2.5"
 
@@ -49,13 +50,13 @@ class Rewriting(TorchFunctionMode):
     def __init__(self, masks: bool) -> None:
         super().__init__()
         self._rewrites_masks = masks
-        self._saw_attention = self._saw_masks = self._saw_integers = False
+        self._saw_attention = self._saw_masks = self._saw_infinity = self._shows = False
         self._masked: Any = WeakIdKeyDictionary()
         self._guards: Any = WeakIdKeyDictionary()
 
     def needed(self, results: Any) -> Rewrites:
-        """After a run. A low number may be changed only if all that it reaches is a softmax, which cannot tell."""
-        shows = self._saw_integers or any(tensor in self._masked for tensor in _tensors(results))
+        """After a run. A low number may be changed only if it reaches nothing but a softmax, and that unscaled."""
+        shows = self._shows or any(tensor in self._masked for tensor in _tensors(results))
         return Rewrites(self._saw_attention, self._saw_masks and not shows)
 
     def __torch_function__(self, function: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,10 +76,15 @@ class Rewriting(TorchFunctionMode):
             return function(*args, **kwargs)
         is_made = name in _MAKE_MASKS and any(map(_is_extreme, (*args, *kwargs.values())))
         if is_made:
+            self._saw_infinity |= any(_is_extreme(each) and math.isinf(each) for each in (*args, *kwargs.values()))
             args, kwargs = [*map(_finite, args)], {key: _finite(value) for key, value in kwargs.items()}
         if name in ("add", "iadd") and len(args) == 2 and all(isinstance(each, Tensor) for each in args):
             args = self._absorbing(args[0], args[1], in_place=function.__name__ in ("add_", "__iadd__"))
         result = function(*args, **kwargs)
+        # A row that is all -inf gives NaN, which the model may go on to replace.
+        self._shows |= name in ("isnan", "nan_to_num") and self._saw_masks and self._saw_infinity
+        if name in _SCALE and not is_made and any(each in self._masked for each in _tensors(args)):
+            self._shows |= all(getattr(each, "dtype", None) != torch.bool for each in args)
         if is_made or any(tensor in self._masked for tensor in _tensors((args, kwargs))):
             self._note_masked(name, _tensors(args[0] if name == "setitem" else result), is_made)
         return result
@@ -111,7 +117,7 @@ class Rewriting(TorchFunctionMode):
             self._saw_masks = True
             return
         for tensor in tensors:
-            self._saw_integers |= is_made and not (tensor.is_floating_point() or tensor.dtype == torch.bool)
+            self._shows |= is_made and not (tensor.is_floating_point() or tensor.dtype == torch.bool)
             self._masked[tensor] = True
             if is_made and tensor._base is not None:  # It was written through a view.
                 self._masked[tensor._base] = True

@@ -16,12 +16,13 @@ class Tracker:
         self.calls: list[str] = []
         self.direct: set[str] = set()
         """Those whose `forward` was called directly, which runs none of their hooks."""
-        self._inside = [""]
+        self.inside = [""]
+        """The modules that are running, from the outermost on."""
 
     @property
     def current(self) -> str:
         """The innermost module that is running."""
-        return self._inside[-1]
+        return self.inside[-1]
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
@@ -35,11 +36,11 @@ class Tracker:
             yield
 
     def _enter(self, name: str, *arguments: Any) -> None:
-        self._inside.append(name)
+        self.inside.append(name)
         self.calls.append(name)
 
     def _leave(self, *arguments: Any) -> None:
-        self._inside.pop()
+        self.inside.pop()
 
     def _forward(self, name: str, forward: Callable[[], Any]) -> Any:
         if self.current == name:

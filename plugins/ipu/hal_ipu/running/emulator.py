@@ -60,11 +60,11 @@ class Emulator(Executable):
         self._training = request.training
         return True
 
-    def weights(self) -> Mapping[str, Tensor]:
+    def read_weights(self) -> Mapping[str, Tensor]:
         own, callers = self._own.tensors if self._own else {}, self._training.tensors if self._training else {}
         return {name: tensor.detach() for name, tensor in own.items() if not tensor.equal(callers[name].cpu())}
 
-    def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
+    def release_optimizer(self) -> Mapping[str, Mapping[str, Any]]:
         own, self._own = self._own, None
         if own is None:
             return {}

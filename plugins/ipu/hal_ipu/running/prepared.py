@@ -11,7 +11,7 @@ from hal.plugin import Request, Training
 from hal_ipu.config.settings import settings_of
 from hal_ipu.planning.plan import make_plan
 from hal_ipu.rehearsing.arithmetic import out_of_range
-from hal_ipu.rehearsing.rehearsal import constants_of, on_the_host, rehearse
+from hal_ipu.rehearsing.rehearsal import changing_integers, constants_of, on_the_host, rehearse, tensors_of
 from hal_ipu.rehearsing.rewriting import Rewriting
 from hal_ipu.running import integers
 from hal_ipu.running.parts import Product, apply_cuts
@@ -44,15 +44,12 @@ class Prepared:
         for name in rehearsal.temporaries:  # PopTorch lets no buffer be replaced.
             owner, key = _owner(model, name)
             vars(owner)[key] = owner._buffers.pop(key)
-        tensors = _tensors(model)
+        tensors = tensors_of(model)
         if request.training is not None:
             _freeze_the_rest(tensors, request.training)
         for tensor in tensors.values():  # PopTorch reads each from its address, as if it had no strides.
             tensor.data = tensor.data.contiguous()
-        changing = [
-            name for name, each in tensors.items() if id(each) in rehearsal.written and not each.is_floating_point()
-        ]
-        held = integers.hold_as_floats(model, {name: self._user_of(name) for name in changing})
+        held = integers.hold_as_floats(model, changing_integers(model, rehearsal))
         parts = apply_cuts(model, self.plan.cuts, product)
         self.pieces = [Piece(floats, name, holds_integers=True) for name, floats in held]
         for name, tensor in ((name, tensor) for name, tensor in tensors.items() if tensor.is_floating_point()):
@@ -66,12 +63,12 @@ class Prepared:
 
     def has_constants_of(self, model: nn.Module) -> bool:
         """Whether a newer copy of the model has the values that were compiled in."""
-        tensors = _tensors(model)
+        tensors = tensors_of(model)
         return all(tensors[name].equal(constant) for name, constant in self._constants.items())
 
     def point_at(self, model: nn.Module) -> None:
         """Use the memory of a newer copy of the model."""
-        tensors = _tensors(model, remove_duplicate=False)
+        tensors = tensors_of(model, remove_duplicate=False)
         for piece in self.pieces:
             piece.tensor.data = piece.part_of(tensors[piece.name]).contiguous()
 
@@ -80,10 +77,12 @@ class Prepared:
         for piece in self.pieces:
             piece.tensor.data = piece.tensor.data.clone()
 
-    def copy_from(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take private copies of these tensors, in this model's precision."""
+    def copy_from(self, tensors: Mapping[str, Tensor], keeps_precision: bool = False) -> None:
+        """Take private copies of these tensors, in this model's precision; but perhaps not of its own, rounded."""
         for piece in self.pieces:
             value = piece.part_of(tensors[piece.name])
+            if keeps_precision and piece.tensor.data.to(value).equal(value):
+                continue
             piece.tensor.data = value.to("cpu", piece.tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def changes_from(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -113,12 +112,6 @@ class Prepared:
         """Results in the model's own dtypes, in memory of their own."""
         return [result.detach().to(dtype, copy=True) for result, dtype in zip(results, self._dtypes)]
 
-    def _user_of(self, name: str) -> str:
-        """The innermost module around a tensor that is called."""
-        while name and name not in self.rehearsal.calls:
-            name = name.rpartition(".")[0]
-        return name
-
     def _unshare_buffers(self) -> None:
         """PopTorch fails on a buffer that has two names in the state dict, and moves only one of two that are not."""
         pieces, seen = {id(piece.tensor): piece for piece in self.pieces}, set()
@@ -141,8 +134,3 @@ def _freeze_the_rest(tensors: Mapping[str, Tensor], training: Training) -> None:
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, key = name.rpartition(".")
     return model.get_submodule(path), key
-
-
-def _tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
-    parameters = model.named_parameters(remove_duplicate=remove_duplicate)
-    return {**dict(parameters), **dict(model.named_buffers(remove_duplicate=remove_duplicate))}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 
+from hal import ConfigError
 from hal.plugin import Training
 
 _SEPARATOR = "___"
@@ -27,6 +29,10 @@ def update(training: Training, max_grad_norm: float | None) -> None:
         norm = float(torch.stack([gradient.float().norm() for gradient in gradients]).norm())
         for gradient in gradients:
             gradient.mul_(limit / max(norm, limit))
+    for parameter, state in training.optimizer.state.items():
+        state.update(
+            {key: each.to(parameter) for key, each in state.items() if key != "step" and torch.is_tensor(each)}
+        )
     training.optimizer.step()
 
 
@@ -42,11 +48,26 @@ def adopt_checkpoint(training: Training) -> None:
     if not theirs:
         return
     groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
-    for name, own in by_weight(theirs).items():
-        parameter = training.tensors.get(name)
-        if parameter is not None and id(parameter) in groups:
-            optimizer.state[parameter] = from_popart(own, parameter.data, groups[id(parameter)], optimizer)
+    held, state = [name for name, each in training.tensors.items() if id(each) in groups], by_weight(theirs)
+    for name, own in zip(_matched(list(state), held), state.values()):
+        parameter = training.tensors[name]
+        optimizer.state[parameter] = from_popart(own, parameter.data, groups[id(parameter)], optimizer)
     optimizer.set_state_dict({"ipu_state": None, "ipu_param": None})
+
+
+def _matched(theirs: list[str], ours: list[str]) -> list[str]:
+    """Our name for each of theirs. Either side may have had the model inside wrappers, as one that adds the loss."""
+    depths = (range(min(name.count(".") for name in names) + 1) for names in (theirs, ours))
+    for their_depth, our_depth in sorted(itertools.product(*depths), key=sum):
+        known = {name.split(".", our_depth)[-1]: name for name in ours}
+        found = [known.get(name.split(".", their_depth)[-1], "") for name in theirs]
+        if all(found) and len(known) == len(ours) and len(set(found)) == len(found):
+            return found
+    raise ConfigError(
+        f"the optimizer's checkpoint is for other weights, such as {theirs[0]}, and this model has {ours[0]}",
+        code="invalid-value",
+        help="load one that was made with this model",
+    )
 
 
 def by_weight(state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -54,19 +75,15 @@ def by_weight(state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     found: dict[str, dict[str, Tensor]] = {}
     for key, tensor in state.items():
         role, _, name = key.partition(_SEPARATOR)
-        found.setdefault(name, {})[role] = tensor
+        if name:  # Automatic loss scaling has a tensor that is no weight's.
+            found.setdefault(name, {})[role] = tensor
     return found
 
 
 def from_popart(own: Mapping[str, Tensor], weight: Tensor, group: Mapping[str, Any], optimizer: Any) -> dict[str, Any]:
-    """One weight's state, by role, as torch's optimizer has it."""
-    state: dict[str, Any] = {}
-    for role, key in _roles(optimizer).items():
-        if role in own:
-            scale, offset = _scale_and_offset(weight, group, optimizer)
-            state[key] = (
-                own[role].float().clone() if key == "step" else ((own[role].float() - offset) / scale).to(weight)
-            )
+    """One weight's state, by role, in torch's form; but always in float32, which keeps small moments."""
+    scale, offset = _scale_and_offset(weight, group, optimizer)
+    state = {key: (own[role].float() - offset) / scale for role, key in _roles(optimizer).items() if role in own}
     if isinstance(optimizer, torch.optim.RMSprop):
         state["step"] = torch.zeros(())  # torch counts the steps, and has no use for the count.
     return state

@@ -20,9 +20,8 @@ class DeviceCache(nn.Module):
 
     def __init__(self, likes: Sequence[Tensor]) -> None:
         super().__init__()
-        self._dtypes = [like.dtype for like in likes]
-        for index, like in enumerate(likes):
-            self.register_buffer(f"cache_{index}", like.new_zeros(like.shape))
+        for index, like in enumerate(likes):  # PopTorch uploads them in the order of their names.
+            self.register_buffer(f"cache_{index:06}", like.new_zeros(like.shape))
         self._resident: list[weakref.ref[Handle]] = []
 
     def load(self, handles: Sequence[Handle], executor: Any) -> None:
@@ -37,7 +36,7 @@ class DeviceCache(nn.Module):
 
     def advanced(self) -> list[Handle]:
         """After a step: handles to what it has written."""
-        handles = [Handle() for _ in self._dtypes]
+        handles = [Handle() for _ in self.buffers()]
         self._resident = [weakref.ref(handle) for handle in handles]
         return handles
 

@@ -80,13 +80,13 @@ class PopTorchExecutable(Executable):
         assert handle.tensor is not None
         return handle.tensor.clone()
 
-    def weights(self) -> Mapping[str, Tensor]:
+    def read_weights(self) -> Mapping[str, Tensor]:
         if self._training is None or not self._has_state:
             return {}
         self._if_attached(self._executor.copyWeightsToHost)  # Detaching has copied them.
         return self._prepared.changes_from(self._training.tensors)
 
-    def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
+    def release_optimizer(self) -> Mapping[str, Mapping[str, Any]]:
         had_state, self._has_state = self._has_state, False
         if self._training is None or not had_state:
             return {}
@@ -150,7 +150,7 @@ class PopTorchExecutable(Executable):
 
     def _before_step(self, training: Training) -> None:
         if not self._has_state:
-            self._prepared.copy_from(training.tensors)
+            self._prepared.copy_from(training.tensors, keeps_precision=True)
             self._executor.copyWeightsToDevice()
             self._optimizer.upload(training, self._executor)
         self._optimizer.follow(training, self._executor)

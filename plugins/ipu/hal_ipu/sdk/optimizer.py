@@ -73,8 +73,8 @@ class DeviceOptimizer:
     def download(self, training: Training) -> dict[str, dict[str, Any]]:
         """The device's state in torch's form, by parameter."""
         parts = defaultdict(list)
-        for own, parameter, piece, group in self._each(training, self.twin.state_dict()):
-            parts[piece.name].append(from_popart(own, piece.tensor.data.to(parameter), group, self.twin))
+        for own, _, piece, group in self._each(training, self.twin.state_dict()):
+            parts[piece.name].append(from_popart(own, piece.tensor.data, group, self.twin))
         return {
             name: {
                 key: torch.cat([each[key] for each in states]) if _has_rows(value) else value

@@ -79,11 +79,12 @@ def batching_options(poptorch: Any, settings: Settings) -> Any:
 
 
 def _call(poptorch: Any, options: Any, name: str, value: Any) -> None:
-    """A list is the arguments. Text such as "SyncPattern.Full" names a member of one of PopTorch's enums."""
+    """A list is the arguments. Text such as "SyncPattern.Full" or "torch.float16" is that value."""
 
     def argument(given: Any) -> Any:
         kind, _, member = given.partition(".") if isinstance(given, str) else ("", "", "")
-        members = getattr(getattr(poptorch, kind, None), "__members__", {})
+        dtypes = {"float16": torch.float16, "float32": torch.float32}
+        members = dtypes if kind == "torch" else getattr(getattr(poptorch, kind, None), "__members__", {})
         return members.get(member, given)
 
     group, _, method = name.rpartition(".")

@@ -50,13 +50,19 @@ class Session:
         programs[f"exported {id(self)}"] = self.graph
         return f"exported {id(self)}"
 
-    def write_weights(self, tensors, only_buffers=False):
-        """With all the weights goes the optimizer's state, as the host last saw it."""
-        self._transfer("buffers to device" if only_buffers else "weights to device")
-        for name in self.weights.keys() & tensors.keys() if only_buffers else self.weights:
-            self.weights[name].data.copy_(_by_pointer(tensors[name]))
-        for name, tensor in {} if only_buffers else self._host_state.items():
+    def write_weights(self, tensors):
+        """With the weights goes the optimizer's state, as the host last saw it."""
+        self._transfer("weights to device")
+        for name, weight in self.weights.items():
+            weight.data.copy_(_by_pointer(tensors[name]))
+        for name, tensor in self._host_state.items():
             self.optimizer.state[name].copy_(tensor)
+
+    def write_buffers(self, tensors):
+        """The core pairs their addresses, sorted by name, with the buffers in the model's order."""
+        self._transfer("buffers to device")
+        for name, given in zip((name for name in self.weights if name in tensors), sorted(tensors)):
+            self.weights[name].data.copy_(_by_pointer(tensors[given]))
 
     def read_weights(self, tensors):
         self._transfer("weights to host")

@@ -75,9 +75,7 @@ class Executor:
 
     def copyNamedBuffersToDevice(self):
         buffers = dict(self.model.named_buffers())
-        self._compiled().write_weights(
-            {name: buffers[name] for name in self.options._values["updatableNamedBuffers"]}, True
-        )
+        self._compiled().write_buffers({name: buffers[name] for name in self.options._values["updatableNamedBuffers"]})
 
     def copyWeightsToHost(self):
         self._host_weights_are_old = False
