@@ -92,7 +92,7 @@ def _check(model: nn.Module, resolved: Config) -> CheckReport:
         report.backend = selection.plugin.backend.name
         report.device = selection.device_name or None
         report.record(selection.problems)
-        if selection.options is not None:
+        if selection.options is not None and not (resolved.training and resolved.gradients):  # Else the job is unknown.
             _check_selection(source_model(model, resolved), selection, report)
     except HalError as error:
         report.record([error])

@@ -19,6 +19,7 @@ from hal_mhlo.runtimes.iree_compiler import compile_module
 from hal_mhlo.runtimes.iree_memory import Buffer, DeviceMemory, HostMemory
 from hal_mhlo.runtimes.runtime import Runtime
 from hal_mhlo.runtimes.schedule import Code, Run
+from hal_mhlo.runtimes.spinning import spinners_yielding
 
 
 class IreeRuntime(Runtime):
@@ -86,7 +87,8 @@ def _context_of(machine: Machine) -> Callable[[], ContextManager[None]]:
 def _open_device(uri: str, threads: int) -> Any:
     """The CPU's driver reads its number of workers from a flag, as it is made."""
     if not threads:
-        return rt.get_device(uri)
+        with spinners_yielding():
+            return rt.get_device(uri)
     parse_flags(f"--task_topology_group_count={threads}")
     return create_hal_driver(uri if threads > 1 else "local-sync").create_default_device()
 
