@@ -78,6 +78,19 @@ def test_masks_are_finite_in_float16(device):
     torch.testing.assert_close(compiled(x, mask), model(x, mask), rtol=0, atol=0.01)
 
 
+@pytest.mark.parametrize("add", [torch.add, lambda scores, mask: mask + scores, torch.Tensor.add_])
+def test_a_stored_infinite_mask_adds_to_a_finite_one(device, add):
+    class Causal(nn.Linear):
+        def forward(self, x, mask):
+            scores = super().forward(x) + self.later
+            return add(scores, (1 - mask) * torch.finfo(x.dtype).min).softmax(-1)
+
+    model, inputs = Causal(4, 4).eval(), (torch.randn(4, 4), torch.tensor([[1.0, 1, 0, 0]] * 4))
+    model.register_buffer("later", torch.full((4, 4), -torch.inf).triu(1))
+    compiled = on_ipu(model, inputs, device=device, precision="float16", verify=False)
+    torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize(
     "ends",
     [

@@ -9,7 +9,7 @@ from torch import nn
 import hal
 from hal_ipu import IpuOptions
 from hal_ipu.config.settings import settings_for
-from hal_ipu.planning.plan import make_plan
+from hal_ipu.planning.planner import make_plan
 
 
 class Block(nn.Module):

@@ -76,7 +76,7 @@ def hal_batching(request: Request) -> Batching | None:
 
 @hookimpl
 def hal_assert_available(request: Request) -> None:
-    from hal_ipu.planning.plan import make_plan
+    from hal_ipu.planning.planner import make_plan
 
     settings = settings_of(request)
 

@@ -17,10 +17,12 @@ from hal_ipu.config.unapplied import Circumstances, unapplied
 from hal_ipu.errors import IncompatibleIPUConfigError
 from hal_ipu.planning.memory import capacity, in_mib
 from hal_ipu.planning.operators import own_backwards, unhandled
-from hal_ipu.planning.plan import Plan, make_plan
+from hal_ipu.planning.plan import Plan
+from hal_ipu.planning.planner import make_plan
 from hal_ipu.planning.tensors import shared_buffers, spread_integers, tensor_problems
+from hal_ipu.rehearsing.masks import FINITE_MASK
 from hal_ipu.rehearsing.rehearsal import is_half, rehearse
-from hal_ipu.rehearsing.rewriting import FINITE_MASK, Rewrites
+from hal_ipu.rehearsing.rewriting import Rewrites
 
 _ESTIMATE = "A lower bound: code, activations and temporaries come on top, so it can prove a 'no' but never a 'yes'."
 _OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)

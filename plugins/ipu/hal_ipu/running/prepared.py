@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hal.plugin import Request, Training
 from hal_ipu.config.settings import settings_of
-from hal_ipu.planning.plan import make_plan
+from hal_ipu.planning.planner import make_plan
 from hal_ipu.rehearsing.arithmetic import out_of_range
 from hal_ipu.rehearsing.rehearsal import changing_integers, constants_of, on_the_host, rehearse, tensors_of
 from hal_ipu.rehearsing.rewriting import Rewriting
