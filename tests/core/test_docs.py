@@ -109,7 +109,10 @@ if sys.version_info >= (3, 11):
         "page",
         [
             "README.md",
-            *(f"docs/{name}.md" for name in ("serving", "artifacts", "sizes", "devices", "quantization", "training")),
+            *(
+                pytest.param(f"docs/{name}.md", marks=pytest.mark.slow)
+                for name in ("serving", "artifacts", "sizes", "devices", "quantization", "training")
+            ),
         ],
     )
     def test_example_runs(page, tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ def test_the_remainder_is_exact(a, b):
     assert_close(result, a.double().fmod(b.double()).float(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @given(floats(min_value=-800, max_value=800), floats())
 def test_exp_and_log_in_float64(a, b):
     a, b = (torch.tensor(values, dtype=torch.float64) for values in (a, b))

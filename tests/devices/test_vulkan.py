@@ -25,6 +25,7 @@ def agrees(function, *inputs, **config):
     return fast
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_what_iree_or_the_driver_would_get_wrong(route):
     def function(image, kernel, edges, index):

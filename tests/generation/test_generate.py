@@ -123,6 +123,7 @@ def test_new_weights_are_followed_even_between_two_tokens(fast, model):
     assert fast.report.compilations == before
 
 
+@pytest.mark.slow
 def test_an_artifact_generates_for_any_prompt_and_so_does_a_pickle(fast, model, tmp_path):
     fast.save(tmp_path / "chat.hal", tokenizer())
     loaded = hal.load(tmp_path / "chat.hal")

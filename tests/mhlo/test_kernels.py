@@ -50,6 +50,7 @@ def sizes(*edges):
     return st.one_of(st.integers(1, 20), st.sampled_from(edges))
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(
     CPUS,
@@ -158,6 +159,7 @@ def test_pooling(cpu, taps, stride, ceil_mode, channels, pool):
     assert result.kernels == ["Stencil"]
 
 
+@pytest.mark.slow
 @few
 @given(
     CPUS,

@@ -80,6 +80,7 @@ def test_bins_and_segments():
     agrees(binned, torch.randn(20, 2).double().round(decimals=1), torch.tensor([3, 0, 17]))
 
 
+@pytest.mark.slow
 def test_large_sizes_and_bits_through_the_toolchain():
     def function(a, signal, x):
         positive = a @ a.mT + torch.eye(len(a))

@@ -56,6 +56,7 @@ def test_every_convolution_algorithm(taps, stride, padding, dilation, kind, size
     checked(lambda x, w, b: [F.conv2d(x, w, b, stride, padding, dilation, groups)], *shapes, weights=2)
 
 
+@pytest.mark.slow
 def test_winograd_leaves_what_is_compared_rounded_or_divided_by():
     def forward(self, mask):
         box, *others = self.ones

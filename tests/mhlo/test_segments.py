@@ -50,7 +50,8 @@ def deep(odd_one=None):
     return Parts(forward, layers=nn.ModuleList(Layer() for _ in range(DEPTH)))
 
 
-@pytest.mark.parametrize("route", ["stablehlo-xla", pytest.param("linalg-iree", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["stablehlo-xla", "linalg-iree"])
 def test_segments_keep_state_results_and_checks(route, light_layers_too, tmp_path):
     model, rows = deep(odd_one=8), torch.tensor([2, 0])
     eager, fast = copy.deepcopy(model), hal.compile(model, route=route, cache=False)

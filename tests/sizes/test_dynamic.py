@@ -34,7 +34,7 @@ def pooling():
     return Parts(lambda self, x: self.layer(x).mean(1), layer=nn.Linear(4, 3))
 
 
-@pytest.mark.parametrize("name", ["graphs", "mhlo", "torch"])
+@pytest.mark.parametrize("name", ["graphs", pytest.param("mhlo", marks=pytest.mark.slow), "torch"])
 def test_a_transformer_is_exported_once_from_a_single_token(name, graphs, exports):
     model = tiny_bert()
     fast = hal.compile(model, backend=graphs if name == "graphs" else name, dynamic=True, inputs=tokens(1, 1))

@@ -102,8 +102,13 @@ def check_drawn_sizes(model, fast, examples):
     check()
 
 
+SLOW = ("encoder", "attention", "additive mask")
+
+
 @pytest.mark.filterwarnings("error::hal.HalWarning")
-@pytest.mark.parametrize("name", PADDED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in PADDED]
+)
 def test_padding_does_not_show(name, graphs):
     model = spoilt(PADDED[name])
     fast = hal.compile(model, backend=graphs, dynamic=True, verify=False)  # Nothing is to rest on verification.

@@ -176,7 +176,8 @@ def test_a_plain_config_is_kept_if_it_has_json(graphs, tmp_path):
         assert not hasattr(loaded, "tokenizer")
 
 
-@pytest.mark.parametrize("flags", [pytest.param(["--dynamic", "--up-to", "input_ids=1,2"], marks=pytest.mark.slow), []])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--dynamic", "--up-to", "input_ids=1,2"], []])
 def test_a_checkpoint_s_artifact_takes_its_tokenizer_s_output_and_text(flags, checkpoint, tmp_path, capfd):
     saved, texts = tmp_path / "saved", ["a model", "the one call"] if flags else ["a model"]
     report = run_hal(capfd, "compile", checkpoint, *flags, "-o", saved, "--json").json

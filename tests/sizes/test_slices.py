@@ -30,6 +30,7 @@ def test_any_backend_gets_products_of_only_the_token_that_is_used(token, dynamic
     assert rows and all(each == [4, 4] for each in rows)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(CHAINS, CHAINS)
 def test_slices_move_through_any_chain(steps, others):
