@@ -299,9 +299,13 @@ def wrapper_tensor(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
 
 
 def unwrap_in_control_flow(cls: type, unwrap: Callable[[Any], Any]) -> None:
-    """Have torch.cond and the loops take a wrapper subclass in eager, as `unwrap` of it."""
+    """Have torch.cond and the loops take a wrapper subclass, as `unwrap` of it."""
     for op in CONTROL_FLOW:
+        from torch._subclasses.functional_tensor import FunctionalTensor
+
         op.py_impl(cls)(lambda *args, op=op, **kwargs: op(*tree_map(unwrap, args), **kwargs))
+        # torch 2.16 asks each argument's class in turn while it exports, and raises at the first that has no rule.
+        op.python_key_table.setdefault(FunctionalTensor, lambda *args, **kwargs: NotImplemented)
 
 
 CONTROL_FLOW: list[Any] = [

@@ -2,6 +2,7 @@ import ctypes
 import gc
 import logging
 import os
+import signal
 import sys
 
 # Before torch loads. OpenMP's idle threads would spin, on the core that another test process needs.
@@ -62,6 +63,14 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("HAL_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def sigint_handler():
+    """Python's own answer to Ctrl-C, which a shell's background job starts without."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield signal.default_int_handler
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture

@@ -128,16 +128,8 @@ def test_a_running_call_ends_well_and_then_closes_and_others_do_not_wait_for_a_c
         assert running.result(60)[0].equal(X * 0) and made[0].closed
 
 
-@pytest.fixture
-def handler():
-    """Python's own answer to Ctrl-C, which a shell's background job starts without."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield signal.default_int_handler
-    signal.signal(signal.SIGINT, inherited)
-
-
 @pytest.mark.parametrize("becomes", [None, RuntimeError])
-def test_ctrl_c_that_a_compiler_swallows_or_rewords_still_stops_the_compilation(backend, handler, becomes):
+def test_ctrl_c_that_a_compiler_swallows_or_rewords_still_stops_the_compilation(backend, sigint_handler, becomes):
     made = []
 
     def build(request):
@@ -151,5 +143,5 @@ def test_ctrl_c_that_a_compiler_swallows_or_rewords_still_stops_the_compilation(
 
     with pytest.raises(KeyboardInterrupt):
         hal.compile(Pair(), backend=backend(build, routes=["a", "b"]), inputs=X)
-    assert signal.getsignal(signal.SIGINT) is handler and all(executable.closed for executable in made)
+    assert signal.getsignal(signal.SIGINT) is sigint_handler and all(executable.closed for executable in made)
     assert hal.compile(Pair(), backend="torch", inputs=X).report.verified

@@ -200,7 +200,7 @@ def test_state_that_a_failure_has_used_up_is_not_passed_off_as_fresh(remote):
     pair.run(1)
 
 
-def test_ctrl_c_lets_the_step_end(backend):
+def test_ctrl_c_lets_the_step_end(backend, sigint_handler):
     class Interrupted(OnDevice):
         def run(self, inputs):
             if interrupts:

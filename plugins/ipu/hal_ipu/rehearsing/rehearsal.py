@@ -82,7 +82,9 @@ def capturing() -> Iterator[None]:
     """Libraries such as transformers read a mask's values, to skip work, unless torch says that it is compiling."""
     compiler: Any = getattr(torch, "compiler", None)
     with ExitStack() as stack:
-        if hasattr(compiler, "_is_compiling_flag"):
+        if hasattr(compiler, "_compile_session_context"):
+            stack.enter_context(compiler._compile_session_context())
+        elif hasattr(compiler, "_is_compiling_flag"):
             stack.callback(setattr, compiler, "_is_compiling_flag", compiler._is_compiling_flag)
             compiler._is_compiling_flag = True
         yield
