@@ -107,7 +107,8 @@ def test_published_config_rehearses_at_a_small_width(capfd, tmp_path, name):
     architecture, sizes, content = PUBLISHED[name]
     kind = getattr(transformers, architecture)
     kind(kind.config_class(**{**sizes, **NARROWED.get(name, NARROW)})).save_pretrained(tmp_path)
-    command = ["compile", tmp_path, "--config", write(tmp_path, content), "--device", "emulator", "--json"]
+    # The transformers of PopTorch's time saves a pickle, which needs trust.
+    command = ["compile", tmp_path, "--trust", "--config", write(tmp_path, content), "--device", "emulator", "--json"]
     few = ["--set", "execution=sharded", "--set", "gradient_accumulation_steps=2", "--set", "device_iterations=1"]
     assert run_hal(capfd, *command, "--set", "inference_replication_factor=1").json["verified"]
     trained = run_hal(capfd, *command, *few, "--set", "replication_factor=1", "--training").json

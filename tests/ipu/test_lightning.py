@@ -19,19 +19,19 @@ class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
-        self.accuracy, self.smoothing = torchmetrics.Accuracy("multiclass", num_classes=3), 0.0
+        self.accuracy, self.temperature = torchmetrics.Accuracy("multiclass", num_classes=3), 1.0
 
     def on_validation_epoch_start(self):
         self.seen = []
 
     def training_step(self, batch, batch_idx):
-        loss = F.cross_entropy(logits := self.net(batch[0]), batch[1], label_smoothing=self.smoothing)
+        loss = F.cross_entropy((logits := self.net(batch[0])) / self.temperature, batch[1])
         self.log_dict({"loss": loss, "accuracy": self.accuracy(logits, batch[1])})
         self.log("right", (logits.argmax(1) == batch[1]).float().sum(), reduce_fx="sum")
         return {"loss": loss, "logits": logits}
 
     def on_train_epoch_start(self):
-        self.smoothing = 0.1 * min(self.current_epoch, 1)
+        self.temperature = 2.0 if self.current_epoch else 1.0
 
     def validation_step(self, batch, batch_idx):
         self.seen.append(logits := self.net(batch[0]))
