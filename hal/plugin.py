@@ -13,7 +13,7 @@ from hal.stages import stage
 from hal.store.cache import cache_folder
 from hal.toolchain.background import Background
 from hal.toolchain.host import host_cpu, installed
-from hal.toolchain.precision import without_tf32
+from hal.toolchain.precision import eager_backward, without_tf32
 from hal.toolchain.workspace import Workspace
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "Workspace",
     "cache_folder",
     "disable",
+    "eager_backward",
     "eager_errors",
     "hookimpl",
     "host_cpu",

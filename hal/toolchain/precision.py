@@ -1,10 +1,13 @@
-"""Keeping a GPU from computing PyTorch's float32 convolutions in TF32."""
+"""Keeping the libraries under eager PyTorch from spoiling its results."""
 
 from __future__ import annotations
 
 import threading
-from contextlib import contextmanager, suppress
-from typing import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Iterator
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _lock = threading.Lock()
 _users, _was_allowed = 0, False
@@ -31,3 +34,11 @@ def without_tf32() -> Iterator[None]:
             _users -= 1
             if _was_allowed and not _users:
                 torch.backends.cudnn.allow_tf32 = True
+
+
+def eager_backward(loss: Tensor) -> None:
+    """`loss.backward()`. On torch 2.0 it avoids oneDNN, whose GELU makes garbage of a transposed gradient."""
+    import torch
+
+    with torch.backends.mkldnn.flags(enabled=False) if torch.__version__ < "2.1" else nullcontext():
+        loss.backward()

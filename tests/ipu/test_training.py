@@ -237,3 +237,24 @@ def test_a_failed_step_does_not_keep_the_ipus(machine):
         pair.train()
     pair.step.close()
     assert machine.attached == {}
+
+
+class Speech(nn.Module):
+    """Begins as Whisper does. On torch 2.0, eager's own float32 gradients of it are wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.head = nn.Conv1d(8, 8, 1), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return None, self.head(nn.functional.gelu(self.convolution(x)).transpose(1, 2) + 1).square().mean()
+
+
+def test_gelu_before_a_transpose_has_the_right_gradient(device):
+    model, x = Speech(), torch.randn(2, 8, 4)
+    exact = copy.deepcopy(model).double()
+    train_in_eager(exact, torch.optim.SGD(exact.parameters(), 0.1), [x.double()])
+    step = on_ipu(model, device=device, training=True, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    step(x)
+    assert step.report.verified
+    torch.testing.assert_close(model.state_dict(), exact.float().state_dict())

@@ -17,6 +17,7 @@ from hal.model.isolation import OwnRandomNumbers
 from hal.model.shadow import shadow, slots
 from hal.model.source import Source
 from hal.model.training import detached_loss_error
+from hal.toolchain.precision import eager_backward
 from hal.verify.tolerance import TOLERANCES
 from hal.verify.verdict import Verdict
 
@@ -86,7 +87,7 @@ def _eager_steps(
                 outputs = module.compute(batch)
                 if not outputs[training.loss].requires_grad:
                     raise detached_loss_error()
-                (outputs[training.loss] / size).backward()
+                eager_backward(outputs[training.loss] / size)
             results.append([output.detach() for output in outputs])
         if batching and batching.update:
             batching.update(training)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hal import HalWarning
-from hal.plugin import Executable, Request, Training, eager_errors
+from hal.plugin import Executable, Request, Training, eager_backward, eager_errors
 from hal_ipu.rehearsing.arithmetic import IpuArithmetic
 from hal_ipu.rehearsing.batches import join, micro_batches
 from hal_ipu.running.prepared import Prepared
@@ -108,7 +108,7 @@ class Emulator(Executable):
             buffer.data = value.clone()
         with torch.enable_grad(), arithmetic:
             outputs = self._prepared.compute(batch)
-            outputs[own.loss].backward()
+            eager_backward(outputs[own.loss])
         for buffer, value in kept:
             buffer.data = value
         for tensor, name, rows, _ in pieces:

@@ -2,6 +2,7 @@
 
 import torch
 
+from hal.plugin import eager_backward
 from hal_ipu.rehearsing.arithmetic import IpuArithmetic
 from ipu_machine import Error, attached, failures, ipu_count, programs, sessions, transfers
 from ipu_machine.optimizers import Optimizer
@@ -98,7 +99,7 @@ class Session:
                 outputs, losses = self.graph.run(batch, weights, self.optimizer is not None)
                 results.append([output.detach().clone() for output in outputs])
                 for loss in losses[-1:] if self.optimizer else ():
-                    loss.backward()
+                    eager_backward(loss)
             for name, weight in self.weights.items():
                 if weight.grad is not None:
                     gradients[name], weight.grad = gradients.get(name, 0) + weight.grad.float() / per_update, None
