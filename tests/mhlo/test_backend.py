@@ -200,3 +200,11 @@ def test_a_system_that_cannot_compile_is_told_why(monkeypatch, lack):
     with pytest.raises(hal.UnavailableError, match=lack) as caught:
         hal.compile(mlp())
     assert caught.value.code == "sdk-version"
+
+
+def test_true_and_false_stay_apart():
+    flags = Function(lambda x: (x.new_full((), True), x.new_full((2, 3), False)))
+    # torch-mlir takes one for the other only if it gets the other's address, which is a matter of chance.
+    for _ in range(12):
+        true, false = hal.compile(flags, verify=False, cache=False)(torch.ones(2, dtype=torch.bool))
+        assert true.all() and not false.any()

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 from torch import fx
 from torch_mlir import ir
 from torch_mlir.dialects import func
-from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
+from torch_mlir.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks, GraphNodeImporter
 
 from hal_mhlo.lowering.control import control, result
 from hal_mhlo.mlir.definitions import Site, define
@@ -70,12 +70,23 @@ class _Types(ContextCache):  # type: ignore[misc]
         return ir.Location.name(PLACE + place.name) if place else ir.Location.unknown()
 
 
+class _KeepLiterals(FxImporterHooks):  # type: ignore[misc]
+    """torch-mlir caches literals by address, even its passing copy of a boolean, whose address the next may get."""
+
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+
+    def resolve_literal(self, gni: Any, literal: Any, info: Any) -> None:
+        self._kept.append(literal)
+
+
 class _Importer:
     """torch-mlir imports ATen's operators. Any other primitive is a call of its definition, on builtin tensors."""
 
     def __init__(self, controls: Mapping[fx.Node, Control], lowering: str, context: Any) -> None:
         self._controls, self._lowering = controls, lowering
-        self._torch, self._types, self._context = FxImporter(context=context), _Types(context), context
+        self._torch = FxImporter(context=context, hooks=_KeepLiterals())
+        self._types, self._context = _Types(context), context
         self.module = self._torch.module
         self.definitions: list[str] = []
         self._numbers = itertools.count()
