@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 import hal
-from hal.bench.memory import _read
 
 _HUB = runpy.run_path(str(Path(__file__).parents[1] / "support" / "hub.py"))
 MODELS, MLP = _HUB["TEXT_MODELS"] + _HUB["IMAGE_MODELS"], "mlp"
@@ -113,4 +112,6 @@ def print_row(*cells):
 
 def peak_bytes():
     """The most that this process has had resident. `ru_maxrss` would start at its parent's."""
+    from hal.bench.memory import _read  # The older checkouts that some benchmarks run on lack it.
+
     return _read("VmHWM") * 2**20
