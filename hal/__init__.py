@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from hal.api.checking import CheckReport, check
     from hal.api.compiled import CompiledModel, compile, load
     from hal.api.configuring import read_config
-    from hal.compiler.report import Report
     from hal.config.schema import Config
     from hal.contract.records import Device
-    from hal.dynamo.backend import dynamo_backend
+    from hal.integrations.dynamo import dynamo_backend
     from hal.registry.discovery import devices, targets
+    from hal.report import Report
 
 __version__ = "0.2.0"
 
@@ -74,15 +74,15 @@ _LAZY = {
     "CompiledModel": "hal.api.compiled",
     "Config": "hal.config.schema",
     "Device": "hal.contract.records",
-    "Report": "hal.compiler.report",
+    "Report": "hal.report",
     "check": "hal.api.checking",
     "compile": "hal.api.compiled",
     "devices": "hal.registry.discovery",
-    "dynamo_backend": "hal.dynamo.backend",
+    "dynamo_backend": "hal.integrations.dynamo",
     "load": "hal.api.compiled",
     "read_config": "hal.api.configuring",
     "targets": "hal.registry.discovery",
-    "Candidate": "hal.compiler.report",
+    "Candidate": "hal.report",
     "_unpickled": "hal.api.compiled",
 }
 # Released pickles of compiled models and reports name these modules.

@@ -9,8 +9,8 @@ from typing import Any, Callable, TypeVar
 
 import torch
 
+from hal._torch.eager import NATIVE_LIBRARY
 from hal.cpus import within_quota
-from hal.torch_internals import NATIVE_LIBRARY
 
 T = TypeVar("T")
 

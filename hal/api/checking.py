@@ -8,22 +8,22 @@ from typing import Any, Collection, Iterable
 
 from torch import nn
 
-from hal.api.auto import AUTO, candidates, check_auto
 from hal.api.compiled import source_model
 from hal.api.configuring import ConfigLike, salvage_config
-from hal.api.falling_back import check_parts, may_run_in_parts
 from hal.compiler.pipeline import run_pipeline
-from hal.compiler.refusals import as_refusal, explained
 from hal.compiler.selection import Selection, select
 from hal.config.schema import Config
 from hal.contract.records import Finding, Table
 from hal.errors import ConfigError, HalError, HalWarning, UnsupportedOperatorError
-from hal.model.context import current_context
-from hal.model.examples import example_arguments
-from hal.model.isolation import isolated
-from hal.model.source import unreadable
-from hal.model.training import optimizer_for
-from hal.partial.copies import run_copies
+from hal.frontend.context import current_context
+from hal.frontend.examples import example_arguments
+from hal.frontend.isolation import isolated
+from hal.frontend.source import unreadable
+from hal.jobs.auto import AUTO, candidates, check_auto
+from hal.jobs.partial.copies import run_copies
+from hal.jobs.partial.refusals import as_refusal, explained
+from hal.jobs.partial.router import check_parts, may_run_in_parts
+from hal.jobs.train.setup import optimizer_for
 from hal.runtime import forks
 from hal.stages import interruptible
 

@@ -16,40 +16,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from hal.api.auto import Chooser
+from hal._torch.eager import GLOBAL_HOOKS, MODULE_TABLES, call_with_hooks, hook_tables_in, move_with
 from hal.api.closing import close_when_idle, refusing
 from hal.api.configuring import ConfigLike, read_config
-from hal.api.falling_back import Fallback, Whole, compile_whole, may_run_in_parts
-from hal.api.generating import compile_generation, prepare_generation
 from hal.api.loading import program_from, trust_for
 from hal.api.methods import attribute_of
 from hal.api.precompiling import Largest, precompile
 from hal.api.saving import bundle_of, pickled_source, refuse_own_generation, unsaveable
-from hal.api.training import Trainable
-from hal.compiler.report import Report
 from hal.config.schema import Config
+from hal.dispatch.dispatcher import Dispatcher
+from hal.dispatch.variants import Variants
 from hal.errors import ConfigError, HalError, HalWarning, InputError, suggest
-from hal.huggingface.generating import generates
-from hal.model.calls import Binder
-from hal.model.isolation import is_isolated, isolated
-from hal.model.lost_gradients import note_call_with_gradients_on, set_to_eval
-from hal.model.modes import trained_by_hand
-from hal.model.saved import SavedModel
-from hal.model.shadow import own_attributes
-from hal.model.source import unreadable, unwrapped
-from hal.partial.program import PartialProgram
-from hal.runtime.program import Program
-from hal.runtime.variants import Variants
+from hal.frontend.calls import Binder
+from hal.frontend.isolation import is_isolated, isolated
+from hal.frontend.modes import trained_by_hand
+from hal.frontend.saved import SavedModel
+from hal.frontend.shadow import own_attributes
+from hal.frontend.source import unreadable, unwrapped
+from hal.integrations.transformers.engine import compile_generation, prepare_generation
+from hal.integrations.transformers.generating import generates
+from hal.jobs.auto import Chooser
+from hal.jobs.forward.lost_gradients import note_call_with_gradients_on, set_to_eval
+from hal.jobs.partial.program import PartialProgram
+from hal.jobs.partial.router import Fallback, Whole, compile_whole, may_run_in_parts
+from hal.jobs.train.router import Trainable
+from hal.report import Report
 from hal.stages import interruptible
 from hal.store import folder
 from hal.store.artifact import Trust
 from hal.store.manifest import Bundle, Manifest
 from hal.store.stripping import stripped
-from hal.torch_internals import GLOBAL_HOOKS, MODULE_TABLES, call_with_hooks, hook_tables_in, move_with
 
 
 class Router(Protocol):
-    """Takes a compiled model's calls: a `Program`; or a `Chooser`, `Fallback` or `Trainable`, which picks one."""
+    """Takes a compiled model's calls: a `Dispatcher`; or a `Chooser`, `Fallback` or `Trainable`, which picks one."""
 
     model: nn.Module
 
@@ -192,7 +192,7 @@ class CompiledModel(nn.Module):
         """
         try:
             folder.check_destination(Path(path).expanduser())
-            pickles = isinstance(self._own, Program) and self._own.selection.plugin.backend.needs_model
+            pickles = isinstance(self._own, Dispatcher) and self._own.selection.plugin.backend.needs_model
             if generates(self.original) and not (self.report.inputs or pickles):  # A pickle needs no program.
                 refuse_own_generation(self.original)
                 prepare_generation(self, processor)
@@ -285,8 +285,8 @@ class CompiledModel(nn.Module):
         make = functools.partial(bundle_of, **how)
         return self._trainable.saved(make) if self._trainable else self._whole_program().change(make)
 
-    def _whole_program(self) -> Program:
-        if not isinstance(self._own, Program):
+    def _whole_program(self) -> Dispatcher:
+        if not isinstance(self._own, Dispatcher):
             raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
         return self._own
 
@@ -353,7 +353,7 @@ def _wrapped(program: Router) -> CompiledModel:
     return _named(type(program.model).__name__)(program)
 
 
-def _restored(program: Program) -> CompiledModel:
+def _restored(program: Dispatcher) -> CompiledModel:
     """Wrap a loaded program. If it came with the model's Python code, it can still train or run in parts."""
     model, config = program.model, program.selection.config
     if config.training or config.gradients:

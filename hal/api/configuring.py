@@ -7,12 +7,12 @@ from typing import Any, Mapping, Union
 
 from pydantic import ValidationError
 
-from hal.api.auto import AUTO, check_auto
 from hal.compiler.selection import select
 from hal.config.files import read_mapping
 from hal.config.schema import Config, config_errors
 from hal.contract.options import without_mistakes
 from hal.errors import ConfigError, HalError, PluginError
+from hal.jobs.auto import AUTO, check_auto
 from hal.registry.loading import registry
 
 ConfigLike = Union[Config, Mapping[str, Any], str, "os.PathLike[str]", None]

@@ -9,13 +9,13 @@ from hal.api.configuring import resolve_config
 from hal.compiler.selection import select
 from hal.compiler.targets.load_check import synthetic_call
 from hal.config.schema import Config
+from hal.dispatch.dispatcher import Dispatcher
+from hal.dispatch.variants import Variants
 from hal.errors import ArtifactError, HalWarning, UnavailableError
-from hal.model.isolation import isolated
-from hal.model.saved import SavedModel, requantizing_error
+from hal.frontend.isolation import isolated
+from hal.frontend.saved import SavedModel, requantizing_error
+from hal.jobs.train.by_backend.dispatcher import program_for
 from hal.registry.loading import registry
-from hal.runtime.program import Program
-from hal.runtime.training.by_backend import program_for
-from hal.runtime.variants import Variants
 from hal.stages import stage, timed
 from hal.store.artifact import Artifact, Trust, unpickled
 from hal.store.folder import reading
@@ -45,7 +45,7 @@ def trust_for(bundle: Bundle, name: str, trust: bool, native: bool) -> Trust:
     )
 
 
-def program_from(bundle: Bundle, name: str, overrides: Mapping[str, Any], trust: Trust) -> Program:
+def program_from(bundle: Bundle, name: str, overrides: Mapping[str, Any], trust: Trust) -> Dispatcher:
     """Variants whose native code is trusted and fits are ready at once; the others are compiled at their first call."""
     with timed() as times, stage("load"), isolated(), reading(name):
         bundle = screened(bundle) if trust.screened else bundle
@@ -158,7 +158,7 @@ def _restore(variants: Variants, artifact: Artifact, name: str) -> None:
     for each in list(artifact.variants.values())[-variants.limit :]:
         with reading(name):
             call = decode_call(each.record, artifact.manifest.model.state)
-            if variants.table.source.live and each.rung is None:  # Signatures once held more defaults.
+            if variants.table.source.live and each.bucket is None:  # Signatures once held more defaults.
                 call = variants.table.source.binder.rebind(call, *call.copied().arguments())
         variants.restore(call, each)
 

@@ -12,19 +12,19 @@ from typing import Any, Callable, ContextManager, Generator, Iterable
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hal._torch.eager import HOOK_TABLES, without_function_mode
 from hal.api.closing import kept_open
-from hal.api.generating import GenerationEngine
 from hal.api.reaching import may_reach_forward
-from hal.api.training import Trainable
 from hal.errors import HalWarning, UncompiledMethodError
-from hal.huggingface.generating import Generating, Generation, generates, is_loop_helper
-from hal.model.calls import has_own_call
-from hal.model.shadow import slots
-from hal.model.tensors import storage_of
-from hal.model.tree import slot_names
+from hal.frontend.calls import has_own_call
+from hal.frontend.shadow import slots
+from hal.frontend.tensors import storage_of
+from hal.frontend.tree import slot_names
+from hal.integrations.transformers.engine import GenerationEngine
+from hal.integrations.transformers.generating import Generating, Generation, generates, is_loop_helper
+from hal.jobs.train.router import Trainable
 from hal.stages import interruptible
 from hal.threads import on_threads
-from hal.torch_internals import HOOK_TABLES, without_function_mode
 
 _DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
 _ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__", "__get__")

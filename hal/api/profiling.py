@@ -10,13 +10,13 @@ from torch import nn
 from hal.api.compiled import compile, source_model
 from hal.bench.profiling import Profile, profile
 from hal.config.schema import Config
+from hal.dispatch.dispatcher import Dispatcher
+from hal.dispatch.variants import Variants
 from hal.errors import ExecutionError
-from hal.model.examples import example_arguments
-from hal.model.isolation import isolated
-from hal.model.shadow import in_eval
-from hal.model.source import unreadable
-from hal.runtime.program import Program
-from hal.runtime.variants import Variants
+from hal.frontend.examples import example_arguments
+from hal.frontend.isolation import isolated
+from hal.frontend.shadow import in_eval
+from hal.frontend.source import unreadable
 from hal.stages import stage
 
 
@@ -25,7 +25,7 @@ def profile_model(model: nn.Module, config: Config, inputs: Any, rounds: int) ->
     model = source_model(model, config)
     args, kwargs = example_arguments(inputs, model, 1)
     with compile(model, config, inputs=tuple(args) or kwargs) as compiled:
-        traced = compiled._own.change(_traced) if isinstance(compiled._own, Program) else None
+        traced = compiled._own.change(_traced) if isinstance(compiled._own, Dispatcher) else None
         eager = model.eval() if unreadable(model) else in_eval(model)
         return profile(eager, compiled, (args, kwargs), compiled.report, traced, rounds)
 

@@ -9,23 +9,22 @@ from typing import Any, Iterable, Iterator, Sequence
 import cloudpickle
 from torch import nn
 
-from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.targets.load_check import NO_INPUT, make_check
-from hal.compiler.variant import Variant
+from hal.dispatch.variants import Variants
 from hal.errors import ArtifactError, CompileError, HalError, HalWarning, InputError, summarize
-from hal.huggingface.processors import processor_files
-from hal.huggingface.skeletons import generation_settings, library_class, own_generation_code
-from hal.model.constants import encode
-from hal.model.entries import DECODE
-from hal.model.isolation import isolated
-from hal.model.saved import SavedModel
-from hal.model.source import Source
+from hal.frontend.constants import encode
+from hal.frontend.entries import DECODE
+from hal.frontend.isolation import isolated
+from hal.frontend.saved import SavedModel
+from hal.frontend.source import Source
+from hal.integrations.transformers.processors import processor_files
+from hal.integrations.transformers.skeletons import generation_settings, library_class, own_generation_code
 from hal.registry.discovery import choose_target
-from hal.runtime.variants import Variants
-from hal.sizes.ladder import Ladder
+from hal.report import Report
+from hal.runtime.variant import Variant
+from hal.sizes.plan import SizePlan
 from hal.store.artifact import Artifact
-from hal.store.ladders import encode_rung, encode_sizes
 from hal.store.layouts import alias_key, encode_layout, encode_signature, key_of
 from hal.store.manifest import (
     Bundle,
@@ -38,6 +37,7 @@ from hal.store.manifest import (
     parameter_records,
 )
 from hal.store.settings import encode_config
+from hal.store.size_plans import encode_bucket, encode_sizes
 from hal.store.weights import TensorTable, pickle_model
 from hal.verify.verifier import HIDDEN_STATE
 
@@ -72,12 +72,12 @@ class _Bundler:
         selection, model = self._selection, self._model(processor)
         if not compiled and not self._pickled and self._source.live:
             raise ArtifactError("nothing is compiled yet", help="give the config inputs, or call the model, first")
-        ladders = self._ladders([*self._variants.table.ladders, *(each.ladder for each in compiled)])
+        plans = self._plans([*self._variants.table.plans, *(each.plan for each in compiled)])
         with isolated():
-            records = self._records(compiled, list(ladders))
+            records = self._records(compiled, list(plans))
             toolchain = selection.plugin.toolchain(selection.request(self._source))
         for key, saved in self._earlier.variants.items() if self._earlier else ():
-            if key not in records and saved.rung is None:
+            if key not in records and saved.bucket is None:
                 records[key] = saved.record.model_copy(update={"native": {}, "check": None, **self._graph(saved.graph)})
         manifest = Manifest(
             config={**_config(selection), **({"threads": selection.config.threads} if self._with_model else {})},
@@ -85,7 +85,7 @@ class _Bundler:
             target=toolchain.target,
             model=model,
             variants=list(records.values()),
-            ladders=list(ladders.values()),
+            ladders=list(plans.values()),
             aliases=self._aliases(),
             foreign=bool(self._earlier and self._earlier.trust.screened),
         )
@@ -120,30 +120,30 @@ class _Bundler:
             generation=_generation(self._variants, earlier, has_code=bool(pickled)),
         )
 
-    def _ladders(self, used: Iterable[Ladder | None]) -> dict[Ladder, LadderRecord]:
+    def _plans(self, used: Iterable[SizePlan | None]) -> dict[SizePlan, LadderRecord]:
         """Those in use, and then any others of the artifact that the model came from."""
-        own = [ladder for ladder in used if ladder is not None]
-        inherited = [saved.ladder for saved in self._earlier.ladders if saved.ladder] if self._earlier else []
-        records: dict[Ladder, LadderRecord] = {}
-        for ladder in (*own, *inherited):
-            symbolic = None if ladder.mode == "static" else ladder.symbolic
-            if self._pickled and ladder.results.writes:  # The pickled model has to find its effects again.
+        own = [plan for plan in used if plan is not None]
+        inherited = [saved.plan for saved in self._earlier.plans if saved.plan] if self._earlier else []
+        records: dict[SizePlan, LadderRecord] = {}
+        for plan in (*own, *inherited):
+            symbolic = None if plan.mode == "static" else plan.symbolic
+            if self._pickled and plan.results.writes:  # The pickled model has to find its effects again.
                 continue
-            if ladder not in records and not (symbolic and any(symbolic is each.symbolic for each in records)):
+            if plan not in records and not (symbolic and any(symbolic is each.symbolic for each in records)):
                 with _left_out_if(bool(self._pickled)):
-                    records[ladder] = LadderRecord(
-                        signature=encode_signature(ladder.example.signature),
-                        layout=encode_layout(ladder.example, ladder.results),
-                        report={"inputs": ladder.example.describe()},
+                    records[plan] = LadderRecord(
+                        signature=encode_signature(plan.example.signature),
+                        layout=encode_layout(plan.example, plan.results),
+                        report={"inputs": plan.example.describe()},
                         sizes=encode_sizes(symbolic) if symbolic else None,
-                        foreign=ladder not in own,
-                        **{name: getattr(ladder, name) for name in ("mode", "buckets", "why", "any_size")},
+                        foreign=plan not in own,
+                        **{name: getattr(plan, name) for name in ("mode", "buckets", "why", "any_size")},
                         **self._graph(symbolic and symbolic.graph),
                     )
         return records
 
-    def _records(self, compiled: Sequence[Variant], ladders: list[Ladder]) -> dict[Any, VariantRecord]:
-        """By rung or signature, as `Artifact.variants` lists them."""
+    def _records(self, compiled: Sequence[Variant], plans: list[SizePlan]) -> dict[Any, VariantRecord]:
+        """By bucket or signature, as `Artifact.variants` lists them."""
         config = self._selection.config
         records: dict[Any, VariantRecord] = {}
         for variant in (each for each in compiled if not (self._pickled and each.results.writes)):
@@ -151,8 +151,12 @@ class _Bundler:
                 record = self._record(variant)
                 if config.target and config.verify and not self._with_model:
                     record = self._with_check(record, variant, f".check.{len(records)}")
-                rung = encode_rung(variant.rung, ladders) if variant.rung and variant.key is variant.rung else None
-                records[variant.rung if rung else key_of(record.signature)] = record.model_copy(update={"rung": rung})
+                bucket = (
+                    encode_bucket(variant.bucket, plans) if variant.bucket and variant.key is variant.bucket else None
+                )
+                records[variant.bucket if bucket else key_of(record.signature)] = record.model_copy(
+                    update={"rung": bucket}
+                )
         return records
 
     def _record(self, variant: Variant) -> VariantRecord:
@@ -238,10 +242,10 @@ def _every_variant(variants: Variants, buckets: bool) -> list[Variant]:
         under_no_grad = call.spec.context._replace(ordinary_encoders=())  # As an artifact is usually called.
         found += [variants.provide(call.with_fields(context=under_no_grad))] if variants.table.source.live else []
     if buckets:
-        dynamic = [each for each in variants.table.ladders if variants.selection.serving(each.example).config.dynamic]
-        for gap in (gap for ladder in dynamic for gap in ladder.gaps):
+        dynamic = [each for each in variants.table.plans if variants.selection.serving(each.example).config.dynamic]
+        for gap in (gap for plan in dynamic for gap in plan.gaps):
             with suppress(InputError, CompileError):  # The report says which sizes are left out.
-                found += [variants.provide_example(gap)] if variants.table.ladder(gap) is None else []
+                found += [variants.provide_example(gap)] if variants.table.plan(gap) is None else []
         found += variants.provide_buckets()
     return list({variant.key: variant for variant in found}.values())
 

@@ -17,10 +17,10 @@ from hal.bench.memory import PeakMemory
 from hal.bench.timing import interleaved
 from hal.config.schema import Config
 from hal.errors import HalError, eager_errors
-from hal.model.examples import example_arguments
-from hal.model.shadow import in_eval
-from hal.model.source import unreadable
-from hal.model.tree import Flattener
+from hal.frontend.examples import example_arguments
+from hal.frontend.shadow import in_eval
+from hal.frontend.source import unreadable
+from hal.frontend.tree import Flattener
 from hal.registry.discovery import devices
 from hal.stages import stage, task
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from hal.bench.timing import interleaved, wait_for_devices
-from hal.compiler.report import Report
+from hal.report import Report
 from hal.stages import stage
 
 _EAGER_CALLS = 5

@@ -8,8 +8,8 @@ from typing import Any, Callable
 
 from hal.api.compiled import CompiledModel
 from hal.errors import InputError
-from hal.huggingface.processors import tokenizer_of
-from hal.huggingface.prompts import prompt_inputs, text_streamer
+from hal.integrations.transformers.processors import tokenizer_of
+from hal.integrations.transformers.prompts import prompt_inputs, text_streamer
 
 
 @dataclass

@@ -14,11 +14,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal.api.auto import AUTO
 from hal.api.checking import CheckReport, check
 from hal.api.compiled import CompiledModel, compile, load, source_model, unknown_stage
 from hal.api.configuring import read_config, resolve_config, salvage_config
-from hal.api.generating import prepare_generation
 from hal.api.profiling import profile_model
 from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.bench.profiling import Profile
@@ -27,17 +25,19 @@ from hal.cli.labels import with_labels
 from hal.cli.models import Loaded, load_model
 from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
 from hal.cli.texts import with_texts
-from hal.compiler.report import Report
 from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ConfigError, HalError, InputError, ModelLoadError, eager_errors
-from hal.huggingface.generating import generates
-from hal.model.calls import Binder
-from hal.model.context import Context
-from hal.model.examples import Defaults, example_arguments
-from hal.model.isolation import isolated
-from hal.model.saved import SavedModel
+from hal.frontend.calls import Binder
+from hal.frontend.context import Context
+from hal.frontend.examples import Defaults, example_arguments
+from hal.frontend.isolation import isolated
+from hal.frontend.saved import SavedModel
+from hal.integrations.transformers.engine import prepare_generation
+from hal.integrations.transformers.generating import generates
+from hal.jobs.auto import AUTO
 from hal.registry.discovery import choose_target
+from hal.report import Report
 from hal.stages import stage
 from hal.store.folder import check_destination, is_artifact
 from hal.threads import on_threads

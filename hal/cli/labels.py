@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hal.model.calls import Binder
-from hal.model.examples import example_arguments
+from hal.frontend.calls import Binder
+from hal.frontend.examples import example_arguments
 
 _SPANS = ("start_positions", "end_positions")
 _SENTENCES = ("next_sentence_label", "sentence_order_label")

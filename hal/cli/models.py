@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from hal.errors import HalError, ModelLoadError, suggest, summarize
-from hal.huggingface.inputs import default_inputs
-from hal.huggingface.loading import load_pretrained
-from hal.huggingface.processors import find_processor
-from hal.model.calls import Binder
-from hal.model.frames import source_of
+from hal.frontend.calls import Binder
+from hal.frontend.frames import source_of
+from hal.integrations.transformers.inputs import default_inputs
+from hal.integrations.transformers.loading import load_pretrained
+from hal.integrations.transformers.processors import find_processor
 from hal.stages import stage
 
 _KINDS = "MODEL is file.py:name, package.module:name, hf:ID[@REVISION], a Hugging Face model folder or a .pt2 file"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hal.errors import ArtifactError
-from hal.model.tree import Flattener, paths
+from hal.frontend.tree import Flattener, paths
 from hal.store.places import copy_access
 
 

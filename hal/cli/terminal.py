@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from hal.bench.benchmark import Measurement
     from hal.bench.profiling import Profile
     from hal.cli.answering import Answer
-    from hal.compiler.report import Report
     from hal.conformance import Result, SuiteReport
     from hal.contract.records import Device, Target
+    from hal.report import Report
 
 _INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance", "inputs", "run"}
 _PIPED_WIDTH = 160

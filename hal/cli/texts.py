@@ -7,8 +7,8 @@ from typing import Any, Mapping, Sequence
 from torch import nn
 
 from hal.errors import InputError
-from hal.huggingface.processors import tokenized
-from hal.model.saved import SavedModel
+from hal.frontend.saved import SavedModel
+from hal.integrations.transformers.processors import tokenized
 
 
 def with_texts(model: nn.Module, texts: Sequence[str], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def with_texts(model: nn.Module, texts: Sequence[str], named: Mapping[str, Any])
     if not lengths:
         message = "the artifact takes no text, as its model takes no input_ids"
         raise InputError(message, help="pass tensors with --input", stage="inputs")
-    varies = manifest.config.get("buckets") or any(ladder.sizes for ladder in manifest.ladders)
+    varies = manifest.config.get("buckets") or any(plan.sizes for plan in manifest.ladders)
     tokens = tokenized(model.tokenizer, texts, None if varies else max(lengths))
     inputs = {**{name: tensor for name, tensor in tokens.items() if any(name in form for form in forms)}, **named}
     missing = min((form.keys() - inputs.keys() for form in forms), key=len)

@@ -16,7 +16,7 @@ import hal
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import ArtifactError, CompileError, HalError, UnavailableError, UnsupportedOperatorError
-from hal.model.tensors import spec_of
+from hal.frontend.tensors import spec_of
 from hal.registry.calls import Plugin
 from hal.stages import stage
 from hal.store import cache

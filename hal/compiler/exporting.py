@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 from torch import Tensor
 
 from hal.errors import OR_FALL_BACK, CompileError
-from hal.model.tensors import spec_of
+from hal.frontend.tensors import spec_of
 
 if TYPE_CHECKING:
     from hal.graph import Graph

@@ -8,14 +8,14 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
-from hal.compiler.decoding.reference import StepReference
-from hal.compiler.decoding.verifying import logits_of_random_tokens
 from hal.compiler.reference import Reference
-from hal.compiler.report import Report
 from hal.errors import HalWarning, InputError
-from hal.model.int8 import Int8Weight
-from hal.model.shadow import slots
-from hal.model.tensors import leaves_of
+from hal.frontend.int8 import Int8Weight
+from hal.frontend.shadow import slots
+from hal.frontend.tensors import leaves_of
+from hal.jobs.generate.jobs import StepReference
+from hal.jobs.generate.trials import logits_of_random_tokens
+from hal.report import Report
 from hal.stages import stage
 from hal.verify.samples import DRAWS
 from hal.verify.tolerance import is_ordinary, numbers

@@ -8,24 +8,24 @@ from typing import Any, Collection, Sequence
 import torch
 from torch import Tensor
 
+from hal._torch.eager import HOOK_TABLES
 from hal.compiler.selection import Selection
 from hal.contract.request import Request
 from hal.errors import HalError, IncompatibleConfigError, InputError
-from hal.huggingface.caches import uncarriable
-from hal.model.calls import Call
-from hal.model.context import Context
-from hal.model.eager import observed
-from hal.model.effects import CACHE, Effect, names_of, python_state_error, recorded_slots
-from hal.model.entries import DECODE, PROJECT
-from hal.model.isolation import fused_attention, own_numbers_if, reseed
-from hal.model.saved import SavedModel
-from hal.model.shadow import slots
-from hal.model.source import Source, refuse_exotic
-from hal.model.tensors import plain, spec_of, without_history
-from hal.model.training import find_loss
-from hal.sizes.rungs import Rung
+from hal.frontend.calls import Call
+from hal.frontend.context import Context
+from hal.frontend.eager import observed
+from hal.frontend.effects import CACHE, Effect, names_of, python_state_error, recorded_slots
+from hal.frontend.entries import DECODE, PROJECT
+from hal.frontend.isolation import fused_attention, own_numbers_if, reseed
+from hal.frontend.saved import SavedModel
+from hal.frontend.shadow import slots
+from hal.frontend.source import Source, refuse_exotic
+from hal.frontend.tensors import plain, spec_of, without_history
+from hal.integrations.transformers.caches import uncarriable
+from hal.jobs.train.setup import find_loss
+from hal.sizes.buckets import Bucket
 from hal.stages import stage
-from hal.torch_internals import HOOK_TABLES
 from hal.verify.precisions import Widening
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, coarsest, differs
@@ -40,8 +40,8 @@ class Reference:
 
     def __init__(self, selection: Selection, source: Source, call: Call) -> None:
         self.selection = selection
-        self.rung: Rung | None = None
-        """The rung to compile for the call, if it has a ladder."""
+        self.bucket: Bucket | None = None
+        """The bucket to compile for the call, if it has a plan."""
         self.batching = selection.plugin.batching(selection.request(source))
         refuse_exotic(call)
         rounds = 0
@@ -70,7 +70,7 @@ class Reference:
 
     def request(self) -> Request:
         """A request to compile this signature."""
-        return self.selection.request(self.source, self.call, self.results, expected=self.outlines, rung=self.rung)
+        return self.selection.request(self.source, self.call, self.results, expected=self.outlines, bucket=self.bucket)
 
     def sampler(self, examples: Sequence[Tensor], masks: Collection[str] = ()) -> Sampler:
         """For further inputs like these."""

@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 
 from hal.compiler.building import restore
-from hal.compiler.report import Report
 from hal.compiler.selection import Selection
 from hal.compiler.targets.load_check import verify_at_load
-from hal.compiler.variant import Variant
 from hal.errors import ArtifactError, HalError, UnavailableError, summarize
-from hal.model.calls import Call
-from hal.model.isolation import isolated
-from hal.model.source import Source
+from hal.frontend.calls import Call
+from hal.frontend.isolation import isolated
+from hal.frontend.source import Source
+from hal.report import Report
+from hal.runtime.variant import Variant
 from hal.stages import stage, timed
 from hal.store.artifact import SavedVariant
 from hal.verify.verdict import Verdict
@@ -25,7 +25,7 @@ def restore_variant(selection: Selection, source: Source, call: Call, saved: Sav
     with timed() as times, isolated():
         try:
             graph = saved.graph and (lambda: saved.graph)
-            request = selection.request(source, call, saved.results, graph, rung=saved.rung)
+            request = selection.request(source, call, saved.results, graph, bucket=saved.bucket)
             report = Report("", "", **saved.record.report)
             request = replace(request, route=report.route)
             executable = restore(selection.plugin, request, saved.native, in_pieces=bool(report.fallback_ops))
@@ -33,9 +33,9 @@ def restore_variant(selection: Selection, source: Source, call: Call, saved: Sav
             raise
         except Exception as error:
             raise ArtifactError(error.message if isinstance(error, HalError) else summarize(error)) from error
-        variant = Variant(selection, call, saved.results, executable, request, saved.rung)
+        variant = Variant(selection, call, saved.results, executable, request, saved.bucket)
         variant.report = replace(variant.report, **saved.record.report, times=times)
-        variant.set_ladder(saved.ladder)
+        variant.set_plan(saved.plan)
         if saved.check is not None:
             verdict = Verdict.switched_off()
             with stage("verify"), ExitStack() as undo:

@@ -8,13 +8,9 @@ from dataclasses import asdict, replace
 from typing import Any, Sequence
 
 from hal.compiler.building import build
-from hal.compiler.decoding.verifying import verify_decoding
 from hal.compiler.reference import Reference
-from hal.compiler.sizes.rungs import verify_rung
+from hal.compiler.sizes.specializing import verify_bucket
 from hal.compiler.targets.cross_compiling import CrossCompiled, graphs_in_pytorch
-from hal.compiler.training.by_backend import verify_step
-from hal.compiler.training.derived import Derived
-from hal.compiler.variant import Variant
 from hal.contract.request import Request
 from hal.deadline import delegated, renew
 from hal.errors import (
@@ -28,9 +24,13 @@ from hal.errors import (
     VerificationError,
     summarize,
 )
-from hal.model.entries import DECODE
-from hal.model.flat import python_random_error
-from hal.model.isolation import global_generator_states, host_draws
+from hal.frontend.entries import DECODE
+from hal.frontend.flat import python_random_error
+from hal.frontend.isolation import global_generator_states, host_draws
+from hal.jobs.generate.trials import verify_decoding
+from hal.jobs.train.by_backend.verifying import verify_step
+from hal.jobs.train.derived import Derived
+from hal.runtime.variant import Variant
 from hal.stages import stage
 from hal.verify.samples import DRAWS
 from hal.verify.verdict import Verdict
@@ -78,8 +78,8 @@ def compile_and_verify(
         first.notes.append(f"on the route {first_route}")
         first.notes += [f"{name} failed too: {e.message}" for name, e in others if e.message != first.message]
     suspicious = isinstance(first, (VerificationError, CompilerCrashError)) or first.code == "compiler-failed"
-    # After a rung, the plain graph is tried too.
-    if request._captured and suspicious and reference.rung is None and not selection.config.target:
+    # After a bucket, the plain graph is tried too.
+    if request._captured and suspicious and reference.bucket is None and not selection.config.target:
         _investigate(first, reference, replace(request, route=first_route))
     if selection.config.fallback and isinstance(first, ExecutionError):  # Code that never ran is as good as refused.
         raise CompileError(first.message, notes=first.notes, help=first.help, stage=first.stage) from first
@@ -98,14 +98,14 @@ def _on_route(reference: Reference, request: Request, refusal: HalError | None, 
     executable, cache_hit = build(selection.plugin, request, refusal)
     runner = CrossCompiled(executable, request) if target else executable
     if derived is None:
-        variant = Variant(selection, reference.call, reference.results, runner, request, reference.rung, reference)
+        variant = Variant(selection, reference.call, reference.results, runner, request, reference.bucket, reference)
     else:
         variant = derived.variant(runner, request)
     try:
         with stage("verify"), graphs_in_pytorch() if target else nullcontext():
             if reference.results.draws_in_python and not _draws_in_python(variant):
                 raise python_random_error()
-            verify = verify_decoding if reference.call.spec.entry == DECODE else verify_rung
+            verify = verify_decoding if reference.call.spec.entry == DECODE else verify_bucket
             verdict = verdict or (derived.verify(variant) if derived else verify(reference, variant))
     except BaseException:
         variant.retire()

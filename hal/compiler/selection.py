@@ -10,6 +10,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from hal._torch.tracing import require_graphs
 from hal.compiler.exporting import check_export
 from hal.config.schema import Config, first_of, from_source
 from hal.contract.options import Options, explain, without_mistakes
@@ -27,19 +28,18 @@ from hal.errors import (
     UnavailableError,
     suggest,
 )
-from hal.model.calls import Call
-from hal.model.effects import Effect
-from hal.model.entries import reads_prompts
-from hal.model.results import ResultSpec
-from hal.model.saved import SavedModel, read_source
-from hal.model.source import Source
-from hal.model.trainable import TrainableSource
-from hal.model.training import optimizer_for
+from hal.frontend.calls import Call
+from hal.frontend.effects import Effect
+from hal.frontend.entries import reads_prompts
+from hal.frontend.results import ResultSpec
+from hal.frontend.saved import SavedModel, read_source
+from hal.frontend.source import Source
+from hal.jobs.train.setup import optimizer_for
+from hal.jobs.train.source import TrainableSource
 from hal.registry.calls import Plugin
 from hal.registry.discovery import assert_usable, choose_device, choose_target
 from hal.registry.loading import registry
-from hal.sizes.rungs import Rung
-from hal.torch_internals import require_graphs
+from hal.sizes.buckets import Bucket
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -151,12 +151,12 @@ class Selection:
         results: ResultSpec | None = None,
         graph: Any = None,
         expected: Sequence[Tensor] = (),
-        rung: Rung | None = None,
+        bucket: Bucket | None = None,
     ) -> Request:
         """A request over a new shadow of the source, with a call if one is known.
 
-        `graph` spares a capture. A captured graph must have results like the `expected` ones. With a `rung`, the
-        request is for that rung's program, which serves the call.
+        `graph` spares a capture. A captured graph must have results like the `expected` ones. With a `bucket`, the
+        request is for that bucket's program, which serves the call.
         """
         model = source.converted(self.precision)
         request = Request(model, self.config, self.options, self.device, self.timeout, training=source.training)
@@ -183,11 +183,11 @@ class Selection:
             shared=source.shared,
             carried=results.carried,
             lends_weights=call.spec.entry is not None or self.config.quantize is not None,
-            runs_seldom=reads_prompts(call.spec.entry, call.tensors) and not (rung and rung.sizes is None),
+            runs_seldom=reads_prompts(call.spec.entry, call.tensors) and not (bucket and bucket.sizes is None),
             _module=module,
-            _graph=LazyGraph(graph or (rung.graph if rung else capture)),
+            _graph=LazyGraph(graph or (bucket.graph if bucket else capture)),
         )
-        return rung.request(request) if rung else request
+        return bucket.request(request) if bucket else request
 
     def routes(self, request: Request) -> Sequence[str | None]:
         """The routes to try. A backend that has only one has no name for it."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from hal.api.compiled import CompiledModel, compile
 from hal.errors import summarize
-from hal.model.tensors import spec_of
-from hal.model.tree import Flattener, paths
+from hal.frontend.tensors import spec_of
+from hal.frontend.tree import Flattener, paths
 from hal.verify.ties import settle
 from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_rounding, numbers
 

@@ -13,7 +13,6 @@ from typing import Any, Callable, Sequence
 
 from torch import nn
 
-from hal.api.auto import AUTO
 from hal.compiler.selection import select
 from hal.config.schema import Config, first_of
 from hal.conformance.case import Case
@@ -21,7 +20,8 @@ from hal.conformance.cases import all_cases
 from hal.conformance.outcomes import Result, judge
 from hal.conformance.worker import Worker
 from hal.errors import ConfigError, HalError, suggest
-from hal.model.source import Source
+from hal.frontend.source import Source
+from hal.jobs.auto import AUTO
 
 DEFAULT_TIMEOUT = 120.0
 

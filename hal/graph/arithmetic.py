@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
-from hal.model.isolation import for_this_thread
-from hal.torch_internals import OperatorMode, OpOverload, run_kernel, tree_flatten, tree_map
+from hal._torch.eager import OperatorMode, OpOverload, run_kernel, tree_flatten, tree_map
+from hal.frontend.isolation import for_this_thread
 
 _PRODUCTS = r"linear|attention|conv|matmul|einsum|rnn|lstm|gru|(mm|mv|dot)\b"
 _BUILT_IN = ("aten", "prim", "profiler", "quantized", "_quantized")

@@ -6,13 +6,13 @@ import linecache
 from contextlib import contextmanager
 from typing import Iterator
 
-from hal import torch_internals
+from hal._torch.tracing import tracer_caches
 
 
 @contextmanager
 def leaving_no_caches() -> Iterator[None]:
     """Tracing adds fake results and generated source to caches that never shrink: 250 kB for each new shape."""
-    caches = _, sources = torch_internals.tracer_caches()
+    caches = _, sources = tracer_caches()
     known = [set(cache) for cache in caches]
     try:
         yield

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import torch
 
-from hal.torch_internals import named_arguments
+from hal._torch.eager import named_arguments
 
 _SHAPED = {"rand_like", "randn_like", "randint_like", "uniform", "normal_functional", "random"}
 _SHAPED |= {"exponential", "cauchy", "geometric", "log_normal"}

@@ -8,7 +8,7 @@ from typing import Any, Collection, Iterable
 import torch
 from torch import Tensor, fx, nn
 
-from hal.torch_internals import tree_flatten
+from hal._torch.eager import tree_flatten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

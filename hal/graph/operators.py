@@ -6,13 +6,13 @@ from typing import Mapping
 
 from torch import Tensor, fx
 
+from hal._torch.eager import OpOverload
 from hal.errors import Operator, UnsupportedOperatorError
+from hal.frontend.frames import source_in
 from hal.graph.nodes import (
     SYMBOLIC,
     examples_of,
 )
-from hal.model.frames import source_in
-from hal.torch_internals import OpOverload
 
 _PLACES_SHOWN = 3
 

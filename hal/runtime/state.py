@@ -7,8 +7,8 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
-from hal.compiler.variant import Variant
-from hal.model.tensors import same_bits
+from hal.frontend.tensors import same_bits
+from hal.runtime.variant import Variant
 
 
 class CarriedState:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Mapping, Sequence
 
-from hal.compiler.variant import Variant
-from hal.model.calls import Call, Signature
-from hal.model.guards import Guards, Reads
-from hal.model.source import Source
-from hal.sizes.ladder import Ladder, shapes_of
-from hal.sizes.rungs import Rung
+from hal.frontend.calls import Call, Signature
+from hal.frontend.guards import Guards, Reads
+from hal.frontend.source import Source
+from hal.runtime.variant import Variant
+from hal.sizes.buckets import Bucket
+from hal.sizes.plan import SizePlan, shapes_of
 
 _MAX_ALIASES = 1024
-_MIN_LADDERS = 8
+_MIN_PLANS = 8
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Table:
     source: Source
     guards: Guards
     reads: Reads = field(default_factory=Reads)
-    variants: Mapping[Signature | Rung, Variant] = field(default_factory=dict)
-    ladders: Sequence[Ladder] = ()
+    variants: Mapping[Signature | Bucket, Variant] = field(default_factory=dict)
+    plans: Sequence[SizePlan] = ()
     """The newest first."""
     aliases: Mapping[Signature, Call] = field(default_factory=dict)
     """For a call that a simpler signature's variant serves, that variant's example. Sizes may be left out."""
@@ -44,12 +44,12 @@ class Table:
         """Past the limit, those that were used least recently go."""
         by_age = sorted({**self.variants, variant.key: variant}.items(), key=lambda v: v[1].last_used)
         outdated = [call for call in self.outdated if call.signature != variant.call.signature]
-        ladders = self.ladders
-        if variant.ladder is not None and variant.ladder not in ladders:
+        plans = self.plans
+        if variant.plan is not None and variant.plan not in plans:
             # One with the same example is what it was before its mode had to change.
-            ladders = [variant.ladder, *(each for each in ladders if each.example is not variant.ladder.example)]
-            ladders = ladders[: max(limit, _MIN_LADDERS)]
-        return replace(self, variants=dict(by_age[-limit:]), ladders=ladders, outdated=outdated[-limit:])
+            plans = [variant.plan, *(each for each in plans if each.example is not variant.plan.example)]
+            plans = plans[: max(limit, _MIN_PLANS)]
+        return replace(self, variants=dict(by_age[-limit:]), plans=plans, outdated=outdated[-limit:])
 
     def with_alias(self, signature: Signature, simple: Call) -> Table:
         """See `aliases`."""
@@ -60,7 +60,7 @@ class Table:
         """With every variant outdated."""
         by_age = sorted(self.variants.values(), key=lambda variant: variant.last_used)
         outdated = [*self.outdated, *(variant.call for variant in by_age)]
-        return replace(self, variants={}, ladders=(), aliases={}, outdated=outdated)
+        return replace(self, variants={}, plans=(), aliases={}, outdated=outdated)
 
     def find(self, call: Call) -> tuple[Call, Variant | None]:
         """The call in the form that its variant takes; and that variant, if it is ready."""
@@ -84,12 +84,12 @@ class Table:
         signature = simple.signature._replace(types=call.signature.types)
         return call._replace(signature=signature, spec=simple.spec, tensors=tensors)
 
-    def ladder(self, call: Call) -> Ladder | None:
+    def plan(self, call: Call) -> SizePlan | None:
         """The one that serves a simplified call."""
-        sizeless = call.signature.sizeless() if self.ladders else call.signature
-        return next((ladder for ladder in self.ladders if ladder.serves(sizeless, call)), None)
+        sizeless = call.signature.sizeless() if self.plans else call.signature
+        return next((plan for plan in self.plans if plan.serves(sizeless, call)), None)
 
-    def key(self, call: Call) -> Signature | Rung:
+    def key(self, call: Call) -> Signature | Bucket:
         """The key of the variant for a simplified call."""
-        ladder = self.ladder(call)
-        return (ladder and ladder.mode != "static" and ladder.rung(*shapes_of(call))) or call.signature
+        plan = self.plan(call)
+        return (plan and plan.mode != "static" and plan.bucket(*shapes_of(call))) or call.signature

@@ -1,20 +1,20 @@
-"""A ladder, for people: what each dimension may be, why, and how its sizes are compiled."""
+"""A plan, for people: what each dimension may be, why, and how its sizes are compiled."""
 
 from __future__ import annotations
 
-from hal.model.sizes import Constraint, substituted, symbols_in
-from hal.sizes.ladder import Ladder, rows_of
+from hal.graph.domain import Constraint, substituted, symbols_in
+from hal.sizes.plan import SizePlan, rows_of
 from hal.sizes.symbolic import SymbolicGraph
 
 _FAR = 2**31
 _CONDITIONS_SHOWN = 3
 
 
-def describe_sizes(ladder: Ladder) -> dict[str, str]:
+def describe_sizes(plan: SizePlan) -> dict[str, str]:
     """By dimension, such as "input_ids[1]"."""
-    symbolic, names = ladder.symbolic, ladder.example.spec.tensor_names()
-    if symbolic is None or ladder.mode == "static":
-        return {"all": f"each size is exported and compiled by itself: {ladder.why}"} if ladder.why else {}
+    symbolic, names = plan.symbolic, plan.example.spec.tensor_names()
+    if symbolic is None or plan.mode == "static":
+        return {"all": f"each size is exported and compiled by itself: {plan.why}"} if plan.why else {}
     domain = symbolic.domain
     labels = {symbol: f"{names[index]}[{dim}]" for symbol, (index, dim) in domain.places().items()}
     fixed = {(index, dim): why for index, dim, why in domain.fixed}
@@ -24,7 +24,7 @@ def describe_sizes(ladder: Ladder) -> dict[str, str]:
         for dim, size in enumerate(shape):
             label = f"{names[index]}[{dim}]"
             if label in symbols:
-                parts = [_treatment(ladder, symbolic, symbols[label]), *_limits(symbolic, symbols[label], labels)]
+                parts = [_treatment(plan, symbolic, symbols[label]), *_limits(symbolic, symbols[label], labels)]
                 found[label] = "; ".join(parts)
             elif isinstance(size, str):
                 found[label] = f"equals {substituted(size, labels)}"
@@ -33,14 +33,14 @@ def describe_sizes(ladder: Ladder) -> dict[str, str]:
     return found
 
 
-def _treatment(ladder: Ladder, symbolic: SymbolicGraph, symbol: str) -> str:
-    if ladder.mode == "symbolic":
+def _treatment(plan: SizePlan, symbolic: SymbolicGraph, symbol: str) -> str:
+    if plan.mode == "symbolic":
         return "varies, in one program"
-    if ladder.mode == "exact":
-        return f"varies, and each size is compiled: {ladder.why}"
+    if plan.mode == "exact":
+        return f"varies, and each size is compiled: {plan.why}"
     if symbol in symbolic.exact:
         return f"varies, and each size is compiled, as padding could show in {symbolic.exact[symbol]}"
-    return f"varies, {'split and padded' if symbol == rows_of(symbolic, ladder.buckets) else 'padded'} to a few sizes"
+    return f"varies, {'split and padded' if symbol == rows_of(symbolic, plan.buckets) else 'padded'} to a few sizes"
 
 
 def _limits(symbolic: SymbolicGraph, symbol: str, labels: dict[str, str]) -> list[str]:

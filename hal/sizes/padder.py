@@ -14,10 +14,10 @@ from typing import Any, Callable, Collection, Iterable, NamedTuple, Sequence
 import torch
 from torch import fx
 
+from hal._torch.eager import tree_flatten
 from hal.errors import CompileError
-from hal.model.sizes import Size, Values, evaluate, substituted, symbols_in
+from hal.graph.domain import Size, Values, evaluate, substituted, symbols_in
 from hal.sizes.layouts import Layout
-from hal.torch_internals import tree_flatten
 
 log = logging.getLogger("hal")
 

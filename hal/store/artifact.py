@@ -11,19 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from hal.errors import ArtifactError, InputError, summarize
-from hal.huggingface.processors import processor_from
-from hal.huggingface.skeletons import skeleton
-from hal.model.calls import Call, Signature
-from hal.model.context import Context
-from hal.model.entries import ENTRY
-from hal.model.results import ResultSpec
-from hal.model.saved import saved_model
-from hal.model.tensors import name_of_dtype
+from hal.frontend.calls import Call, Signature
+from hal.frontend.context import Context
+from hal.frontend.entries import ENTRY
+from hal.frontend.results import ResultSpec
+from hal.frontend.saved import saved_model
+from hal.frontend.tensors import name_of_dtype
+from hal.integrations.transformers.processors import processor_from
+from hal.integrations.transformers.skeletons import skeleton
+from hal.sizes.buckets import Bucket
 from hal.sizes.describing import describe_sizes
-from hal.sizes.ladder import Ladder, shapes_of
-from hal.sizes.rungs import Rung
+from hal.sizes.plan import SizePlan, shapes_of
 from hal.sizes.symbolic import SymbolicGraph
-from hal.store.ladders import decode_ladder, decode_rung
 from hal.store.layouts import (
     Classes,
     alias_key,
@@ -38,6 +37,7 @@ from hal.store.layouts import (
 from hal.store.manifest import Bundle, CheckRecord, SignatureRecord, VariantRecord
 from hal.store.screening import constant_class, data_class
 from hal.store.settings import decode_config
+from hal.store.size_plans import decode_bucket, decode_plan
 from hal.store.weights import TensorTable, restore_tensor, restore_tensors, unpickle_model
 
 log = logging.getLogger("hal")
@@ -71,7 +71,7 @@ class Check(NamedTuple):
 
 
 class SavedVariant(NamedTuple):
-    """One signature, one rung or one ladder of an artifact."""
+    """One signature, one bucket or one plan of an artifact."""
 
     record: VariantRecord
     results: ResultSpec
@@ -79,8 +79,8 @@ class SavedVariant(NamedTuple):
     """None where the model itself is pickled."""
     native: dict[str, bytes]
     check: Check | None = None
-    ladder: Ladder | None = None
-    rung: Rung | None = None
+    plan: SizePlan | None = None
+    bucket: Bucket | None = None
 
 
 class Trust(NamedTuple):
@@ -122,17 +122,17 @@ class Artifact:
             check = Check.restored(record.check, bundle.tensors) if record.check else None
             return SavedVariant(record, results, graphs.get(name), native, check)
 
-        self.ladders: list[SavedVariant] = []
+        self.plans: list[SavedVariant] = []
         for own in manifest.ladders:
             saved, example = decode(own), decode_call(own, manifest.model.state)
-            self.ladders.append(saved._replace(ladder=decode_ladder(own, example, saved.results, saved.graph)))
-        self.variants: dict[str | Rung, SavedVariant] = {}
+            self.plans.append(saved._replace(plan=decode_plan(own, example, saved.results, saved.graph)))
+        self.variants: dict[str | Bucket, SavedVariant] = {}
         for saved in map(decode, manifest.variants):
             if saved.record.rung is not None:
-                ladder: Any = self.ladders[saved.record.rung.ladder].ladder
-                saved = saved._replace(ladder=ladder, rung=decode_rung(saved.record.rung, ladder))
-            self.variants[saved.rung or key_of(saved.record.signature)] = saved
-        self._by_signature = [saved for saved in (*self.variants.values(), *self.ladders) if saved.rung is None]
+                plan: Any = self.plans[saved.record.rung.ladder].plan
+                saved = saved._replace(plan=plan, bucket=decode_bucket(saved.record.rung, plan))
+            self.variants[saved.bucket or key_of(saved.record.signature)] = saved
+        self._by_signature = [saved for saved in (*self.variants.values(), *self.plans) if saved.bucket is None]
 
     @cached_property
     def config(self) -> Any:
@@ -154,17 +154,17 @@ class Artifact:
             self._generator = skeleton(own.architecture, record.config.data, own.settings, type(model).forward, like)
         return self._generator
 
-    def native_ladders(self) -> list[Ladder]:
-        """The ladders whose graphs are for the same backend and precision as the native code."""
-        pairs = zip(self.ladders, self.manifest.ladders)
-        return [saved.ladder for saved, record in pairs if saved.ladder and not record.foreign]
+    def native_plans(self) -> list[SizePlan]:
+        """The plans whose graphs are for the same backend and precision as the native code."""
+        pairs = zip(self.plans, self.manifest.ladders)
+        return [saved.plan for saved, record in pairs if saved.plan and not record.foreign]
 
     def model(self, bundle: Bundle) -> nn.Module:
         """A `SavedModel` with the bundle's weights."""
         return saved_model(self, restore_tensors(self.manifest.model.tensors, bundle.tensors))
 
     def get(self, call: Call) -> SavedVariant | None:
-        """What is saved for exactly this call's signature; or else a ladder whose graph takes it."""
+        """What is saved for exactly this call's signature; or else a plan whose graph takes it."""
         with contextlib.suppress(ArtifactError):
             signature, shapes = encode_signature(call.signature), shapes_of(call)
             return self.variants.get(key_of(signature)) or next(
@@ -172,10 +172,10 @@ class Artifact:
             )
         return None
 
-    def compiled(self, key: Signature | Rung) -> SavedVariant | None:
+    def compiled(self, key: Signature | Bucket) -> SavedVariant | None:
         """The variant that a table would list under this key."""
         with contextlib.suppress(ArtifactError):
-            return self.variants.get(key if isinstance(key, Rung) else key_of(encode_signature(key)))
+            return self.variants.get(key if isinstance(key, Bucket) else key_of(encode_signature(key)))
         return None
 
     def as_saved(self, call: Call) -> Call:
@@ -221,7 +221,7 @@ class Artifact:
         found = self.get(call)
         if found is not None:
             return found
-        limits = [describe_sizes(saved.ladder) for saved, _ in self._ladders_for(call) if saved.ladder]
+        limits = [describe_sizes(saved.plan) for saved, _ in self._plans_for(call) if saved.plan]
         notes = [f"{name}: {text}" for sizes in limits[:2] for name, text in sizes.items()]
         notes += ["no size may be 0"] * bool(notes and any(0 in tensor.shape for tensor in call.tensors))
         alike = [saved for saved in self._by_signature if _entry_of(saved.record.signature) == call.spec.entry]
@@ -232,7 +232,7 @@ class Artifact:
         given, *others = (", ".join(map("{0[0]}={0[1]}".format, t.items())) for t in (call.describe(), *taken[:8]))
         if call.lengths:
             given += f" (the inputs as padded to buckets, from a length of {' and '.join(map(str, call.lengths))})"
-        help = "call the model with these too" + ("" if self.ladders else ", or compile it with dynamic=True,")
+        help = "call the model with these too" + ("" if self.plans else ", or compile it with dynamic=True,")
         raise InputError(
             f"the artifact was not compiled for {given or 'a call with no inputs'}",
             code="signature",
@@ -243,16 +243,14 @@ class Artifact:
             stage="inputs",
         )
 
-    def _ladders_for(self, call: Call) -> list[tuple[SavedVariant, SymbolicGraph]]:
+    def _plans_for(self, call: Call) -> list[tuple[SavedVariant, SymbolicGraph]]:
         with contextlib.suppress(ArtifactError):
             return self._alike(encode_signature(call.simplified(self.manifest.model.mutating).signature))
         return []
 
     def _alike(self, signature: SignatureRecord) -> list[tuple[SavedVariant, SymbolicGraph]]:
-        """The ladders that have a graph, and whose signatures differ from this one in sizes alone."""
-        with_graphs = [
-            (saved, saved.ladder.symbolic) for saved in self.ladders if saved.ladder and saved.ladder.symbolic
-        ]
+        """The plans that have a graph, and whose signatures differ from this one in sizes alone."""
+        with_graphs = [(saved, saved.plan.symbolic) for saved in self.plans if saved.plan and saved.plan.symbolic]
         return [pair for pair in with_graphs if sizeless_key(pair[0].record.signature) == sizeless_key(signature)]
 
 

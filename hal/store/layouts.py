@@ -9,12 +9,12 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 
-from hal.model.calls import Call, CallSpec, Signature
-from hal.model.constants import decode, encode, imported, name_of, torch_constant
-from hal.model.context import Context
-from hal.model.results import ResultSpec, Trim
-from hal.model.tensors import Strides, name_of_dtype
-from hal.model.tree import TENSOR, Keys, Node, constant, is_container
+from hal.frontend.calls import Call, CallSpec, Signature
+from hal.frontend.constants import decode, encode, imported, name_of, torch_constant
+from hal.frontend.context import Context
+from hal.frontend.results import ResultSpec, Trim
+from hal.frontend.tensors import Strides, name_of_dtype
+from hal.frontend.tree import TENSOR, Keys, Node, constant, is_container
 from hal.store.manifest import LayoutRecord, NodeRecord, SignatureRecord, VariantRecord
 from hal.store.stand_ins import _blank_record as _blank_record  # Released pickles of results name it here.
 from hal.store.stand_ins import record_class, tuple_class
@@ -88,7 +88,7 @@ def decode_results(layout: LayoutRecord, find: Classes) -> ResultSpec:
 
 
 def sizeless_key(record: SignatureRecord) -> str:
-    """As `key_of`, but equal for signatures that differ only in sizes, as those of one ladder do."""
+    """As `key_of`, but equal for signatures that differ only in sizes, as those of one plan do."""
     return key_of({**record, "tensors": [(dtype, [len(shape)], device) for dtype, shape, device in record["tensors"]]})
 
 

@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 from hal.contract.options import Options, literal_choices
 from hal.errors import ArtifactError
-from hal.model.constants import imported
+from hal.frontend.constants import imported
 from hal.store.layouts import plain_class
 from hal.store.manifest import Bundle
 

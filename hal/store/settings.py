@@ -9,8 +9,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from torch import nn
 
-from hal.huggingface.conventions import config_as_json, config_from_json
-from hal.model.tree import is_container
+from hal.frontend.tree import is_container
+from hal.integrations.transformers.conventions import config_as_json, config_from_json
 from hal.store.manifest import ConfigRecord
 from hal.store.stand_ins import record_class
 

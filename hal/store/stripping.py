@@ -39,8 +39,8 @@ def _without_sources(bundle: Bundle) -> Bundle:
 
     def record_without_sources(record: VariantRecord) -> VariantRecord:
         report = {name: value for name, value in record.report.items() if name != "dynamic"}  # Loading remakes it.
-        ladder = _ladder_fields(record) if isinstance(record, LadderRecord) else {}
-        return record.model_copy(update={"graph": graphs[record.graph], "report": report, **ladder})
+        plan = _plan_fields(record) if isinstance(record, LadderRecord) else {}
+        return record.model_copy(update={"graph": graphs[record.graph], "report": report, **plan})
 
     changes = {
         "model": model.model_copy(update={"processor": processor, **_settings_fields(model)}),
@@ -50,8 +50,8 @@ def _without_sources(bundle: Bundle) -> Bundle:
     return bundle._replace(manifest=manifest.model_copy(update=changes), files=files)
 
 
-def _ladder_fields(record: LadderRecord) -> dict[str, Any]:
-    """A ladder explains each limit on a size by a line of the model, or else in words."""
+def _plan_fields(record: LadderRecord) -> dict[str, Any]:
+    """A plan explains each limit on a size by a line of the model, or else in words."""
 
     def words(text: str, otherwise: str = "") -> str:
         return otherwise if _LOCATION.search(text) else text

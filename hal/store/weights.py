@@ -10,11 +10,11 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from hal._torch.eager import buffers_of, unsaved_buffers_of
 from hal.errors import ArtifactError
-from hal.model.shadow import slots
-from hal.model.tensors import leaves_of, plain, storage_of, view_of
+from hal.frontend.shadow import slots
+from hal.frontend.tensors import leaves_of, plain, storage_of, view_of
 from hal.store.manifest import TensorRecord
-from hal.torch_internals import buffers_of, unsaved_buffers_of
 
 
 class TensorTable:

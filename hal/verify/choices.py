@@ -7,7 +7,8 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hal.torch_internals import OperatorMode, arguments_of, is_tracing
+from hal._torch.eager import OperatorMode, arguments_of
+from hal._torch.tracing import is_tracing
 from hal.verify.origins import Hint, Origins, Site
 
 _SELECTING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hal.errors import VerificationError
-from hal.model.tensors import name_of_dtype, spec_of
+from hal.frontend.tensors import name_of_dtype, spec_of
 from hal.verify.precisions import RoundedActivations
 from hal.verify.samples import Sampler
 from hal.verify.ties import settle

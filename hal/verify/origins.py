@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from hal.torch_internals import arguments_of, storage_identity, tree_flatten, tree_map
+from hal._torch.eager import arguments_of, storage_identity, tree_flatten, tree_map
 
 _COPYING = ("clone", "_to_copy", "copy")
 _REARRANGING = ("cat", "stack", "flip", "roll", "repeat", "slice_scatter", "select_scatter")

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import torch
 
-from hal.torch_internals import OperatorMode, tree_map
+from hal._torch.eager import OperatorMode, tree_map
 from hal.verify.tolerance import TOLERANCES
 
 _ACTIVATIONS = {

@@ -7,7 +7,7 @@ from typing import Collection, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal.model.examples import end_token, index_bound, with_ends
+from hal.frontend.examples import end_token, index_bound, with_ends
 from hal.verify.tolerance import numbers, scale_of
 
 _HOLES = 0.4

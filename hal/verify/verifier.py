@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hal.errors import FAILED_ASSERTION, OR_FALL_BACK, CompileError, HalError, PluginError, VerificationError, summarize
-from hal.model.isolation import generator_states, reseed
-from hal.model.tensors import agree
+from hal.frontend.isolation import generator_states, reseed
+from hal.frontend.tensors import agree
 from hal.verify.distributions import OWN_NUMBERS, compare_distributions
 from hal.verify.judge import NOTABLE, TIED, Judge
 from hal.verify.samples import DRAWS, Draw

@@ -16,9 +16,9 @@ import torch
 import transformers
 
 import hal
-from hal.huggingface.inputs import specs_from_config
-from hal.huggingface.loading import load_pretrained
-from hal.model.examples import example_arguments
+from hal.frontend.examples import example_arguments
+from hal.integrations.transformers.inputs import specs_from_config
+from hal.integrations.transformers.loading import load_pretrained
 
 DEPTHS = ["6 layers", "60 layers"]
 

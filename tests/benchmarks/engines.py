@@ -36,9 +36,9 @@ def load(name, batch):
         layers = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)]
         return nn.Sequential(*layers).eval(), (torch.randn(batch, 64),)
     # Not above: call_path.py runs the MLP on releases that lack these.
-    from hal.huggingface.inputs import specs_from_config
-    from hal.huggingface.loading import load_pretrained
-    from hal.model.examples import example_arguments
+    from hal.frontend.examples import example_arguments
+    from hal.integrations.transformers.inputs import specs_from_config
+    from hal.integrations.transformers.loading import load_pretrained
 
     model = load_pretrained(name, trust=False)
     specs = specs_from_config(model)

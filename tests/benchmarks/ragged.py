@@ -12,7 +12,7 @@ import psutil
 import torch
 
 import hal
-from hal.huggingface.loading import load_pretrained
+from hal.integrations.transformers.loading import load_pretrained
 from hal_mhlo.executable import MhloExecutable
 
 ENCODER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"

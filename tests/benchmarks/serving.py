@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import hal
 import hal.demo
-from hal.huggingface.loading import load_pretrained
+from hal.integrations.transformers.loading import load_pretrained
 
 IDS = torch.arange(1000, 1128).view(1, 128)
 

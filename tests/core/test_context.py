@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal.model.tensors import laid_out, strides_of
+from hal.frontend.tensors import laid_out, strides_of
 from support.models import Function, Parts, mlp
 
 X = torch.linspace(-1, 1, 8).view(2, 4)

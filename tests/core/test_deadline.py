@@ -15,7 +15,7 @@ from torch import nn
 
 import hal
 from hal import deadline, plugin
-from hal.model.isolation import isolated
+from hal.frontend.isolation import isolated
 from support.models import Function, mlp
 
 X = torch.ones(2, 4)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import hal
-from hal.compiler.report import Report
+from hal.report import Report
 from support.commands import run_hal, run_python
 from support.models import mlp
 from support.plugins import Traced

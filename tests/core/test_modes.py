@@ -145,7 +145,7 @@ def test_an_artifact_keeps_both_of_an_encoder_s_answers(tmp_path):
 
 @needs_graphs
 def test_verification_s_reference_takes_the_encoder_s_real_fast_path(monkeypatch):
-    monkeypatch.setattr("hal.model.encoders._zero_padding", lambda *arguments: None)
+    monkeypatch.setattr("hal.frontend.encoders._zero_padding", lambda *arguments: None)
     with pytest.raises(hal.VerificationError):
         hal.compile(encoder(), backend="torch", inputs=(TOKENS, MASKS[1]), rtol=1e-3, atol=1e-3)
 

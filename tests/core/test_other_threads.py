@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import hal
-from hal.torch_internals import OLDEST_FOR_GRAPHS, is_tracing
+from hal._torch.tracing import OLDEST_FOR_GRAPHS, is_tracing
 from support.plugins import Interpreted
 
 pytestmark = pytest.mark.skipif(torch.__version__ < OLDEST_FOR_GRAPHS, reason="nothing is traced")

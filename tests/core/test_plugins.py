@@ -158,7 +158,7 @@ def test_import_and_help_load_no_torch():
 
 
 def test_a_graph_on_an_old_torch_names_the_version(backend, monkeypatch):
-    monkeypatch.setattr("hal.torch_internals.OLDEST_FOR_GRAPHS", "99.0")
+    monkeypatch.setattr("hal._torch.tracing.OLDEST_FOR_GRAPHS", "99.0")
     with pytest.raises(hal.UnavailableError, match="graph capture needs torch 99") as caught:
         hal.compile(mlp(), backend=backend(lambda request: request.graph()), inputs="float32[2,4]")
     assert caught.value.code == "sdk-version"

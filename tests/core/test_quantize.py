@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal.model.int8 import Int8Weight, quantized
-from hal.model.shadow import slots
+from hal.frontend.int8 import Int8Weight, quantized
+from hal.frontend.shadow import slots
 from support.models import Parts
 from support.plugins import Traced
 

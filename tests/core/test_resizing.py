@@ -24,7 +24,7 @@ RESIZES = {
 
 @pytest.mark.parametrize("resize", RESIZES)
 def test_a_weight_can_be_resized_and_written_after_compiling(traced, resize, monkeypatch):
-    monkeypatch.setattr("hal.model.watching._SMALL_BYTES", 0)
+    monkeypatch.setattr("hal.frontend.watching._SMALL_BYTES", 0)
     model, x = nn.Linear(4, 4).eval(), torch.ones(2, 4)
     fast = hal.compile(model, backend=traced, inputs=x)
     RESIZES[resize](model.weight)

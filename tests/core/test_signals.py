@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import hal
 from hal import stages
-from hal.model.isolation import isolated
+from hal.frontend.isolation import isolated
 from support.plugins import Interpreted, Traced
 
 X = torch.ones(2, 4)

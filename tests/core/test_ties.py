@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import hal
 from hal import plugin
+from hal._torch.eager import OperatorMode, arguments_of, tree_flatten
 from hal.conformance.case import Subject, Wrong
-from hal.torch_internals import OperatorMode, arguments_of, tree_flatten
 from hal.verify.ties import settle
 from hal.verify.tolerance import compare
 from support.models import Function

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import hal
-from hal.huggingface.caches import cache_name
-from hal.huggingface.loading import load_pretrained
+from hal.integrations.transformers.caches import cache_name
+from hal.integrations.transformers.loading import load_pretrained
 from support.generation import causal, llama, prompt
 
 

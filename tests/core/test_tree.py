@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hal
-from hal.model.tree import Builder, Flattener
+from hal.frontend.tree import Builder, Flattener
 
 Point = collections.namedtuple("Point", "x y")
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal.model import watching
-from hal.model.tensors import checksum
+from hal.frontend import watching
+from hal.frontend.tensors import checksum
 from support.models import Parts, mlp
 from support.plugins import Traced
 

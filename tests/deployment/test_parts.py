@@ -18,7 +18,7 @@ import hal
 from hal import deadline, plugin
 from hal.bench.benchmark import benchmark
 from hal.cli import views
-from hal.model.locking import alone, alone_with
+from hal.frontend.locking import alone, alone_with
 from support.plugins import Traced
 
 X = torch.linspace(0.1, 1, 24).view(3, 8)
@@ -169,7 +169,7 @@ def test_shares_are_of_the_whole_call(config, make, x, share):
 
 
 def test_sizes_that_keep_changing_end_up_in_pytorch_and_are_reported(config, monkeypatch):
-    monkeypatch.setattr("hal.partial.parts.MAX_SIZES", 1)
+    monkeypatch.setattr("hal.jobs.partial.parts.MAX_SIZES", 1)
     model = Net(lambda model, x: model.layer(x[x[:, 0] > 0]).tolist())
     fast = hal.compile(model, config, verify=False)
     for rows in (2, 3, 4):

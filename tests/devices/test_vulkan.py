@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import hal
 from hal.conformance.case import Function, expect
 from hal.conformance.cases.operators import EDGES
-from hal.decoding import sizes
+from hal.jobs.generate import sizes
 from hal_mhlo.devices.machine import Workgroups
 from support.devices import count_transfers, lesser_vulkan, narrow_gpt2
 from support.generation import assert_generates_alike

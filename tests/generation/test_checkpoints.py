@@ -14,7 +14,7 @@ import transformers
 
 import hal
 from hal.cli.models import load_model
-from hal.huggingface.loading import load_pretrained
+from hal.integrations.transformers.loading import load_pretrained
 from support.generation import assert_generates_alike, llama, prompt, tokenizer
 
 OLD, NEW = "1" * 40, "2" * 40

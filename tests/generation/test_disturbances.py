@@ -16,8 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal.huggingface.caches import cache_name
-from hal.huggingface.generating import CarriedCache
+from hal.integrations.transformers.caches import cache_name
+from hal.integrations.transformers.generating import CarriedCache
 from support.generation import OnDevice, assert_generates_alike, bart, causal, llama, prompt
 from support.plugins import Interpreted
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import hal
-from hal.decoding.sizes import Planner
+from hal.jobs.generate.sizes import Planner
 from support.generation import OnDevice, assert_generates_alike, bart, llama, prompt, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::hal.HalWarning")

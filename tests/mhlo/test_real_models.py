@@ -5,7 +5,7 @@ from PIL import Image
 
 import hal
 from hal.conformance.case import expect
-from hal.huggingface.loading import load_pretrained
+from hal.integrations.transformers.loading import load_pretrained
 from support.commands import run_hal, run_python
 from support.hub import IMAGE_MODELS, MORE_MODELS, TEXT_MODELS
 
@@ -59,7 +59,7 @@ def test_a_dynamic_artifact_is_right_on_other_sizes_in_another_process(name, arg
     done = run_python(
         f"""
         import torch, hal
-        from hal.huggingface.loading import load_pretrained
+        from hal.integrations.transformers.loading import load_pretrained
 
         torch.manual_seed(0)
         loaded, model = hal.load({str(tmp_path / "m.hal")!r}), load_pretrained({name!r}, False)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import hal
-from hal.sizes.ladder import step_for, steps_for_rows
+from hal.sizes.plan import step_for, steps_for_rows
 from support.models import Parts
 
 WIDTH = 4

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hal
-from hal.graph.gradients.backward_rules import backward_rules
-from hal.torch_internals import OperatorMode
+from hal._torch.eager import OperatorMode
+from hal.jobs.train.graphs.backward_rules import backward_rules
 from support.models import Function, Parts
 from support.plugins import Interpreted
 from support.training import Classifier, Pair, assert_same_gradients, batch

@@ -17,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal.model.optimizers import rule_of
+from hal.jobs.train.optimizers import rule_of
 from support.generation import OnDevice
 from support.plugins import Interpreted
 from support.training import Classifier, Pair, adamw, batch, eager_step, sgd

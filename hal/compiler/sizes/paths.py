@@ -10,8 +10,8 @@ from typing import Any, Sequence
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hal.model.frames import is_model_code
-from hal.torch_internals import tree_flatten
+from hal._torch.eager import tree_flatten
+from hal.frontend.frames import is_model_code
 
 
 class Path(TorchFunctionMode):

@@ -16,10 +16,10 @@ from torch import Tensor, fx, nn
 from hal.compiler.reference import Reference
 from hal.compiler.sizes.paths import Path
 from hal.errors import CompileTimeoutError, HalError
-from hal.model.eager import observed
-from hal.model.isolation import own_numbers_if, reseed
-from hal.model.sizes import Constraint, Domain, Values, evaluate, symbols_in
-from hal.model.tensors import resized, spec_of
+from hal.frontend.eager import observed
+from hal.frontend.isolation import own_numbers_if, reseed
+from hal.frontend.tensors import resized, spec_of
+from hal.graph.domain import Constraint, Domain, Values, evaluate, symbols_in
 from hal.verify.samples import DRAWS
 
 if TYPE_CHECKING:

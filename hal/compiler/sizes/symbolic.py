@@ -1,4 +1,4 @@
-"""Capturing a model once, with symbolic sizes, as a ladder."""
+"""Capturing a model once, with symbolic sizes, as a plan."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Sequence, Tuple
 import torch
 from torch import nn
 
-from hal import torch_internals
+from hal._torch.tracing import OLDEST_FOR_GRAPHS
 from hal.compiler.reference import Reference
 from hal.compiler.selection import Selection
 from hal.compiler.sizes.small_sizes import Prober
 from hal.compiler.sizes.varying import places_of, varying
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
-from hal.model.calls import Call
-from hal.model.entries import DECODE, ENCODE, PROJECT
-from hal.model.saved import SavedSource
-from hal.model.sizes import Constraint, Domain, Values, substituted, symbols_in
-from hal.model.source import Source
-from hal.model.tensors import blank, resized
-from hal.sizes.ladder import Ladder, Mode, rows_of, shapes_of
+from hal.frontend.calls import Call
+from hal.frontend.entries import DECODE, ENCODE, PROJECT
+from hal.frontend.saved import SavedSource
+from hal.frontend.source import Source
+from hal.frontend.tensors import blank, resized
+from hal.graph.domain import Constraint, Domain, Values, substituted, symbols_in
+from hal.sizes.plan import Mode, SizePlan, rows_of, shapes_of
 from hal.sizes.symbolic import SymbolicGraph, analysed, unpadded
 from hal.stages import stage
 
@@ -46,12 +46,12 @@ def obstacle(selection: Selection, source: Source) -> str | None:
         return "training has no symbolic sizes"
     if selection.plugin.implements("hal_batching"):
         return f"the {backend.name} backend splits batches itself"
-    if torch.__version__ < torch_internals.OLDEST_FOR_GRAPHS:
-        return f"symbolic sizes need torch {torch_internals.OLDEST_FOR_GRAPHS} or later"
+    if torch.__version__ < OLDEST_FOR_GRAPHS:
+        return f"symbolic sizes need torch {OLDEST_FOR_GRAPHS} or later"
     return None if selection.device else "there is no device"
 
 
-def wants_ladder(selection: Selection, source: Source, call: Call) -> bool:
+def wants_plan(selection: Selection, source: Source, call: Call) -> bool:
     """Whether the call is to be captured with symbolic sizes."""
     config = selection.config
     if not (config.dynamic or config.buckets) or obstacle(selection, source):
@@ -59,13 +59,13 @@ def wants_ladder(selection: Selection, source: Source, call: Call) -> bool:
     return source.live or (isinstance(source, SavedSource) and source.symbolic(call) is not None)
 
 
-def capture_ladder(reference: Reference) -> Ladder:
-    """A ladder that serves the reference's call. It is static if no symbolic graph does."""
-    static = Ladder(reference.call, reference.results, "static", reads=reference.run.reads)
+def capture_plan(reference: Reference) -> SizePlan:
+    """A plan that serves the reference's call. It is static if no symbolic graph does."""
+    static = SizePlan(reference.call, reference.results, "static", reads=reference.run.reads)
     call, carried = reference.call, [index for index, _ in reference.results.carried]
     saved = reference.source.symbolic(call) if isinstance(reference.source, SavedSource) else None
     if call.spec.entry in (PROJECT, DECODE):
-        return _exact_ladder(reference, static, saved)
+        return _exact_plan(reference, static, saved)
     if saved is not None:
         shapes = saved.domain.shapes
         places = [(i, dim) for i, shape in enumerate(shapes) for dim, size in enumerate(shape) if isinstance(size, str)]
@@ -81,7 +81,7 @@ def capture_ladder(reference: Reference) -> Ladder:
                 return replace(static, gaps=gaps, any_size=False)
             symbolic, more = _capture(grown, dims, [place for place in places if place not in dims], saved)
             if symbolic.domain.admits(shapes_of(call)):
-                return _ladder(reference, grown, symbolic, [*gaps, *more])
+                return _plan(reference, grown, symbolic, [*gaps, *more])
             gaps.append(grown.call)
             ones = _safe_to_grow(symbolic.domain, call, [place for place in ones if place in dims])
     except CompileTimeoutError:
@@ -90,7 +90,7 @@ def capture_ladder(reference: Reference) -> Ladder:
         return replace(static, why=error.message)
 
 
-def _exact_ladder(reference: Reference, static: Ladder, saved: SymbolicGraph | None) -> Ladder:
+def _exact_plan(reference: Reference, static: SizePlan, saved: SymbolicGraph | None) -> SizePlan:
     """For an entry whose caller pads, and keeps to a few sizes. Each is verified, so sizes of 1 need no probe."""
     call = reference.call
     dims = [(0, 2) if tensor.dim() == 4 else (0, 1) if tensor.dim() > 1 else () for tensor in call.tensors]
@@ -218,7 +218,7 @@ def _within(domain: Domain, outer: Domain) -> Domain:
     return domain._replace(constraints=(*constraints, *domain.constraints), fixed=outer.fixed)
 
 
-def _ladder(reference: Reference, grown: Reference, symbolic: SymbolicGraph, gaps: Sequence[Call]) -> Ladder:
+def _plan(reference: Reference, grown: Reference, symbolic: SymbolicGraph, gaps: Sequence[Call]) -> SizePlan:
     config, call, domain = reference.selection.config, reference.call, symbolic.domain
     named = [
         (table, place) for table in config.buckets for item in table.dims.items() for place in places_of(call, *item)
@@ -234,7 +234,7 @@ def _ladder(reference: Reference, grown: Reference, symbolic: SymbolicGraph, gap
         (index, result) for index, result in grown.results.carried if not symbols_in(*symbolic.results[result])
     )
     reads = reference.run.reads.merged(grown.run.reads)
-    return Ladder(call, grown.results._replace(carried=carried), mode, symbolic, buckets, reads=reads, gaps=gaps)
+    return SizePlan(call, grown.results._replace(carried=carried), mode, symbolic, buckets, reads=reads, gaps=gaps)
 
 
 def _needs_masks(symbolic: SymbolicGraph, buckets: dict[str, list[int]]) -> bool:

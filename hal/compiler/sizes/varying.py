@@ -7,8 +7,8 @@ from typing import Iterable, Sequence
 
 from hal.config.schema import Config
 from hal.errors import IncompatibleConfigError, suggest
-from hal.model.calls import Binder, Call
-from hal.model.tensors import spec_of
+from hal.frontend.calls import Binder, Call
+from hal.frontend.tensors import spec_of
 
 
 def varying(config: Config, call: Call, binder: Binder) -> list[tuple[int, int]]:

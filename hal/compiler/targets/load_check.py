@@ -10,16 +10,16 @@ from typing import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hal.compiler.decoding.reference import StepReference
-from hal.compiler.decoding.verifying import verify_decoding
 from hal.compiler.reference import Reference
 from hal.compiler.selection import Selection
-from hal.compiler.variant import Variant
 from hal.errors import ExecutionError, InputError, VerificationError
-from hal.model.calls import Call
-from hal.model.entries import DECODE
-from hal.model.examples import synthetic
-from hal.model.source import Source
+from hal.frontend.calls import Call
+from hal.frontend.entries import DECODE
+from hal.frontend.examples import synthetic
+from hal.frontend.source import Source
+from hal.jobs.generate.jobs import StepReference
+from hal.jobs.generate.trials import verify_decoding
+from hal.runtime.variant import Variant
 from hal.store.artifact import Check
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, coarsest, differs, numbers

@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from hal._torch.eager import operator_database, tree_flatten, tree_unflatten
 from hal.conformance.case import Case, Excluded, Function, Subject, Wrong, expect, tensors_of
 from hal.conformance.cases.training import exclude_without_graphs, gradients_of
 from hal.errors import (
@@ -22,7 +23,6 @@ from hal.errors import (
     suggest,
     summarize,
 )
-from hal.torch_internals import operator_database, tree_flatten, tree_unflatten
 
 SAMPLES = 5
 _RESIDUE = 1e-5

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hal._torch.tracing import OLDEST_FOR_GRAPHS
 from hal.conformance.case import Case, Excluded, Function, Subject, expect, tensors_of
 from hal.conformance.cases.inputs import Maker, floats, integers
 from hal.registry.loading import registry
-from hal.torch_internals import OLDEST_FOR_GRAPHS
 
 CASES: list[Case] = []
 

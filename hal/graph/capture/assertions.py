@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from hal._torch.eager import assert_at_run_time
+from hal._torch.patches import patched
 from hal.errors import FAILED_ASSERTION
 from hal.graph.capture.handlers import is_caught
-from hal.model.patching import patched
-from hal.torch_internals import assert_at_run_time
 
 _BETWEEN = ("__torch_function__", "handle_torch_function", "__bool__")
 _PREFIXES = ("TO_BOOL", "EXTENDED_ARG")

@@ -12,8 +12,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hal import torch_internals
+from hal._torch.eager import OpOverload
+from hal._torch.patches import patched
+from hal._torch.tracing import FRAME_FILTER, stop_caching_results
 from hal.errors import CompileTimeoutError, summarize
+from hal.frontend.confining import confined_library_switches
+from hal.frontend.eager import observed
+from hal.frontend.frames import model_frames
+from hal.frontend.shadow import shadow, slots
+from hal.frontend.tensors import inner_names, leaves_of, view_of
 from hal.graph.capture.assertions import asserting_on_numbers
 from hal.graph.capture.refusals import OWN_GENERATOR, explaining_failures, export_refusal, unfollowable_write
 from hal.graph.capture.stand_ins import restore_operators, stand_ins, traceable_methods
@@ -35,12 +42,6 @@ from hal.graph.repeats.layers import repeated_layers
 from hal.graph.repeats.templates import Repeats
 from hal.graph.repeats.unrolling import unroll
 from hal.graph.slices.narrowing import push_slices_back
-from hal.model.confining import confined_library_switches
-from hal.model.eager import observed
-from hal.model.frames import model_frames
-from hal.model.patching import patched
-from hal.model.shadow import shadow, slots
-from hal.model.tensors import inner_names, leaves_of, view_of
 
 log = logging.getLogger("hal")
 
@@ -77,7 +78,7 @@ def _fits(saved: Graph, module: nn.Module, table: Any) -> bool:
     """Whether a saved graph has these dtypes and decompositions. It may be for another backend or precision."""
     dtypes = all(node.meta["val"].dtype == w.read(module).dtype for node, w in zip(saved.arguments, saved.weights))
     operators = {node.target for part in graph_modules(saved.module) for node in part.graph.nodes} - _ABOUT_SIZES
-    return dtypes and not any(op in table for op in operators if isinstance(op, torch_internals.OpOverload))
+    return dtypes and not any(op in table for op in operators if isinstance(op, OpOverload))
 
 
 class _Nameless(nn.Module):
@@ -95,7 +96,7 @@ def _decomposed(module: nn.Module, inputs: Sequence[Tensor], mode: Tracing, symb
     """Export with each repeated layer traced once. If that fails, trace every layer, which works or says why not."""
 
     def export(mode: Tracing | None, once: bool = False) -> Any:
-        with patched(*torch_internals.FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
+        with patched(*FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
             return _export(module, inputs, mode, symbols, once)
 
     if any(repeated_layers(module)):
@@ -118,7 +119,7 @@ def _export(
 
     def traceable(*inputs: Tensor) -> Any:
         if once and symbols and len(inputs) > _MANY_INPUTS:  # As with a decoder's cache: few results recur.
-            torch_internals.stop_caching_results(inputs[0])
+            stop_caching_results(inputs[0])
         watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))
         with watching or nullcontext(), mode or nullcontext(), asserting_on_numbers(), traceable_methods():
             return forward(*inputs)

@@ -10,7 +10,7 @@ import linecache
 from types import FrameType
 from typing import Any, Iterator, Sequence
 
-from hal.model.frames import model_callers
+from hal.frontend.frames import model_callers
 
 
 def is_caught(frame: FrameType, raising: Sequence[dis.Instruction]) -> bool:

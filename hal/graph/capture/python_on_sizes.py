@@ -14,8 +14,8 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from hal.model.frames import is_model_code
-from hal.model.patching import patched
+from hal._torch.patches import patched
+from hal.frontend.frames import is_model_code
 
 _FOR_PEOPLE = re.compile("(?i)assert|check|warn|logg|print|error")
 _ENDS_A_STATEMENT = ("POP_", "STORE_", "RETURN_")

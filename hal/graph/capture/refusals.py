@@ -9,7 +9,7 @@ from typing import Iterator, Sequence
 from torch import nn
 
 from hal.errors import OR_FALL_BACK, OR_WITHOUT_EXPORT, CompileError, HalError, summarize
-from hal.model.frames import source_of
+from hal.frontend.frames import source_of
 
 OWN_GENERATOR = "it draws from a torch.Generator of its own", "draw without generator=..."
 """A cause, and its remedy."""

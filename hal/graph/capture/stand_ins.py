@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributions import constraints
 
+from hal._torch.eager import grouped_product, schema_of, tree_map
+from hal._torch.tracing import CAUSAL_MASK_DETECTION, BatchNorm, size_hint
+from hal.frontend.isolation import for_this_thread
 from hal.graph.nodes import (
     graph_modules,
 )
-from hal.model.isolation import for_this_thread
-from hal.torch_internals import CAUSAL_MASK_DETECTION, BatchNorm, grouped_product, schema_of, size_hint, tree_map
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")

@@ -10,16 +10,17 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor, fx, nn
 
+from hal._torch.eager import scalar_assertion
+from hal._torch.tracing import assume, expression_of, size_hint, watch_size_guards
 from hal.errors import ArtifactError
+from hal.frontend.frames import source_at
 from hal.graph.capture.python_on_sizes import sizes_as_numbers
+from hal.graph.domain import Constraint, Domain
 from hal.graph.nodes import (
     SYMBOLIC,
     adds_zero,
 )
 from hal.graph.stored.printing import SizePrinter
-from hal.model.frames import source_at
-from hal.model.sizes import Constraint, Domain
-from hal.torch_internals import assume, expression_of, scalar_assertion, size_hint, watch_size_guards
 
 aten = torch.ops.aten
 _VIEWS = (aten.unsqueeze.default, aten.view.default, aten.slice.Tensor, aten.expand.default, aten.alias.default)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from hal import torch_internals
+from hal._torch.eager import tree_map, without_operator_modes
+from hal._torch.patches import patched
+from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, export_savings
+from hal.frontend.confining import confined_tracer
+from hal.frontend.int8 import as_floats
 from hal.graph.caches import leaving_no_caches
 from hal.graph.capture.assertions import assertion_at
-from hal.model.confining import confined_tracer
-from hal.model.int8 import as_floats
-from hal.model.patching import patched
 from hal.quiet import ignoring_logs, ignoring_warnings, redirecting_stderr
 from hal.stages import stage
 
@@ -73,8 +74,8 @@ class Tracing(TorchFunctionMode):
             with torch.no_grad():
                 args[0].copy_(args[1])
             return None
-        if any(function is op for op in torch_internals.CONTROL_FLOW):
-            args = torch_internals.tree_map(as_floats, args)
+        if any(function is op for op in CONTROL_FLOW):
+            args = tree_map(as_floats, args)
         with patched(self, "in_torch", True):
             return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
 
@@ -83,7 +84,7 @@ class Tracing(TorchFunctionMode):
 def export_stage(inputs: Sequence[Tensor], symbolic: bool) -> Iterator[None]:
     """The stage "export", under the patches that spare the tracer needless work."""
     with stage("export"), ExitStack() as patches:
-        for patch in torch_internals.export_savings(symbolic, all(tensor.is_cpu for tensor in inputs)):
+        for patch in export_savings(symbolic, all(tensor.is_cpu for tensor in inputs)):
             patches.enter_context(patched(*patch))
         yield
 
@@ -99,8 +100,8 @@ def undisturbed() -> Iterator[None]:
         stack.callback(lambda: log.debug("torch.export printed: %s", chatter.getvalue() or "nothing"))
         stack.enter_context(ignoring_warnings())
         stack.enter_context(redirecting_stderr(chatter))
-        stack.enter_context(ignoring_logs(torch_internals.TRACER_LOGGERS))
+        stack.enter_context(ignoring_logs(TRACER_LOGGERS))
         stack.enter_context(confined_tracer())
         stack.enter_context(leaving_no_caches())
-        stack.enter_context(torch_internals.without_operator_modes())
+        stack.enter_context(without_operator_modes())
         yield

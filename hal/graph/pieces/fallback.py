@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import UnsupportedOperatorError, eager_errors
+from hal.frontend.tensors import Strides, laid_out, plain, storage_of, strides_of
 from hal.graph.arithmetic import arithmetic
 from hal.graph.graph import Graph
 from hal.graph.nodes import (
@@ -23,7 +24,6 @@ from hal.graph.nodes import (
 from hal.graph.operators import describe
 from hal.graph.pieces.partitioning import Piece, partition
 from hal.graph.pieces.running import evaluate_all, request_for
-from hal.model.tensors import Strides, laid_out, plain, storage_of, strides_of
 
 _UNSUPPORTED = "unsupported.json"
 

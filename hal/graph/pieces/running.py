@@ -8,9 +8,9 @@ from typing import Any, Sequence
 from torch import Tensor, fx
 
 from hal.contract.request import LazyGraph, Request
+from hal.frontend.tensors import plain
 from hal.graph.graph import Graph
 from hal.graph.pieces.partitioning import Piece
-from hal.model.tensors import plain
 
 
 def evaluate_all(graph: Graph, request: Request, inputs: Sequence[Tensor]) -> dict[fx.Node, Any]:

@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 from torch import nn
 
-from hal.model.shadow import slots
+from hal.frontend.shadow import slots
 
 _FEWEST = 3
 _SETTINGS = (bool, int, float, str, type(None))

@@ -16,23 +16,21 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from hal.graph.nodes import (
-    SYMBOLIC,
-)
-from hal.graph.repeats.layers import repeated_layers
-from hal.graph.repeats.unrolling import Diverged, mark, repeat
-from hal.model.tree import constant
-from hal.torch_internals import (
-    Placeholder,
+from hal._torch.eager import (
     any_autocast,
-    expression_of,
-    is_traced_without_value,
     storage_identity,
     tree_flatten,
     tree_unflatten,
     version_and_shape_of,
     without_function_mode,
 )
+from hal._torch.tracing import Placeholder, expression_of, is_traced_without_value
+from hal.frontend.tree import constant
+from hal.graph.nodes import (
+    SYMBOLIC,
+)
+from hal.graph.repeats.layers import repeated_layers
+from hal.graph.repeats.unrolling import Diverged, mark, repeat
 
 _FEWEST_RESULTS = 3
 """A smaller layer is traced as quickly as a `repeat`."""

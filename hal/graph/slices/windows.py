@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from hal._torch.eager import SOFTMAXES
 from hal.graph.nodes import (
     is_pointwise,
 )
-from hal.torch_internals import SOFTMAXES
 
 aten = torch.ops.aten
 

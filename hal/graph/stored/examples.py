@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hal._torch.tracing import assume, fake_tensors
+from hal.frontend.constants import decode, encode, torch_constant
+from hal.graph.domain import Size, Values, evaluate
 from hal.graph.nodes import (
     SYMBOLIC,
 )
 from hal.graph.stored.printing import SizePrinter
-from hal.model.constants import decode, encode, torch_constant
-from hal.model.sizes import Size, Values, evaluate
-from hal.torch_internals import assume, fake_tensors
 
 FakeTensor, FakeTensorMode = fake_tensors()
 

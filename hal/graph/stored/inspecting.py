@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any, Iterator
 
+from hal._torch.eager import OpOverload, is_mutable, schema_of
 from hal.graph.stored.serializing import every_node, operator_named
-from hal.torch_internals import OpOverload, is_mutable, schema_of
 
 # These address memory without a check of its bounds, or act on the process.
 _UNSAFE = re.compile(

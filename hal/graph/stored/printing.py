@@ -1,4 +1,4 @@
-"""The tracer's symbolic sizes as text, in the grammar of `hal.model.sizes`."""
+"""The tracer's symbolic sizes as text, in the grammar of `hal.graph.domain`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from hal._torch.tracing import as_python, expression_of
+from hal.graph.domain import parsed
 from hal.graph.nodes import SYMBOLIC
-from hal.model.sizes import parsed
-from hal.torch_internals import as_python, expression_of
 
 
 class SizePrinter:

@@ -13,14 +13,14 @@ from typing import Any, Callable, Collection, Iterator, Sequence
 import torch
 from torch import Tensor, fx
 
+from hal._torch.eager import OpOverload
 from hal.errors import ArtifactError, Operator, summarize
+from hal.frontend.constants import decode, encode
+from hal.graph.domain import Values
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
 from hal.graph.stored.examples import Examples, encode_example, sizes_of
 from hal.graph.stored.printing import SizePrinter
-from hal.model.constants import decode, encode
-from hal.model.sizes import Values
-from hal.torch_internals import OpOverload
 
 _OPERATORS = "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ not_ eq ne lt le gt ge lshift rshift"
 _SYMBOLIC = "sym_not sym_float sym_int sym_max sym_min sym_ite sym_sqrt sym_sum"

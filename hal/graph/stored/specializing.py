@@ -7,12 +7,12 @@ from typing import Callable
 from torch import fx
 
 from hal.graph.caches import leaving_no_caches
+from hal.graph.domain import Values
 from hal.graph.graph import Graph
 from hal.graph.nodes import (
     graph_modules,
 )
 from hal.graph.stored.serializing import decode_at
-from hal.model.sizes import Values
 
 
 @leaving_no_caches()

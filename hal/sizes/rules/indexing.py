@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import fx
 
-from hal.model.sizes import symbols_in
+from hal.graph.domain import symbols_in
 from hal.sizes.padder import Padder, aten, shape_of
 from hal.sizes.rules.table import rule
 

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from torch import fx
 
-from hal.model.sizes import Size, symbols_in
+from hal.graph.domain import Size, symbols_in
 from hal.sizes.layouts import regrouped
 from hal.sizes.padder import Padder, aten, shape_of, size_of
 from hal.sizes.rules.table import rule

@@ -1,0 +1,131 @@
+"""Private names of autograd and of optimizers."""
+
+from __future__ import annotations
+
+import re
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from hal._torch.eager import is_mutable
+from hal._torch.tracing import fake_tensors
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether autograd calls anything around this module's part of the backward."""
+    return bool(module._backward_pre_hooks or module._backward_hooks)
+
+
+def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: Any) -> tuple[Any, int, int]:
+    """AOT autograd's graph, from primals and cotangents to results and gradients; and the counts of what comes first.
+
+    Those are tokens for side effects, on both sides; and then, among the results, the primals that were written to.
+    """
+    from torch._export.utils import _compiling_state_context
+    from torch._functorch.aot_autograd import _aot_export_function
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = fake_tensors()[1](shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    fakes = tuple(mode.from_tensor(tensor, static_shapes=True) for tensor in primals)
+    with _compiling_state_context(), torch.fx.traceback.preserve_node_meta(), torch.enable_grad():
+        module, facts, *_ = _aot_export_function(function, fakes, decompositions=table, trace_joint=True)
+    return module, len(facts.tokens), len(facts.mutated_inp_runtime_indices)
+
+
+def is_backward(node: Any) -> bool:
+    """Whether autograd made this node of a joint graph."""
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
+def backward_decompositions() -> dict[Any, Any]:
+    """All of PyTorch's own for backward operators; and that for a batch norm in training, which is not in Core ATen."""
+    from torch._decomp import decomposition_table
+
+    wanted = re.compile("backward|batch_norm_legit_functional")
+    return {op: rule for op, rule in decomposition_table.items() if wanted.search(str(op)) and not is_mutable(op)}
+
+
+def checkpoint_stand_ins() -> Iterator[tuple[Any, str, Any]]:
+    """Patches under which activation checkpointing is a plain call."""
+    from torch.utils import checkpoint
+
+    yield checkpoint.CheckpointFunction, "apply", lambda function, keeps_seed, *args: function(*args)
+    yield checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: iter([None])
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Those of the caller, as inside its activation checkpoint."""
+    autograd, popped = torch._C._autograd, []
+    while hooks := getattr(autograd, "_top_saved_tensors_default_hooks", lambda always: None)(True):
+        popped.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Whether autograd calls anything with its gradient."""
+    return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
+def current_backward() -> int:
+    """A number for the run of autograd's engine that this thread works for."""
+    return int(torch._C._current_graph_task_id())
+
+
+def is_selective_backward() -> bool:
+    """Whether that run takes the gradients of chosen tensors, as `autograd.grad` and `backward(inputs=...)` do."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """Have that run call this at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def function_of(node: Any) -> Any:
+    """The subclass of `torch.autograd.Function` that made this node of autograd's graph."""
+    return node._forward_cls
+
+
+def gradient_hooks_of(tensor: Tensor) -> dict[int, Any]:
+    """The table that `register_hook` adds to, in the order of calling. It outlives the tensor."""
+    handle = tensor.register_hook(id)
+    handle.remove()
+    hooks: dict[int, Any] = tensor._backward_hooks  # type: ignore[assignment]
+    return hooks
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """The optimizer's own hooks around a step."""
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+
+
+def global_step_hooks() -> list[Any]:
+    """Those around every optimizer's."""
+    return [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+
+
+def has_own_step(optimizer: Any) -> bool:
+    """Whether something other than a scheduler has replaced `step` on the instance."""
+    step = vars(optimizer).get("step")
+    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Tell its schedulers, which warn if they step first."""
+    optimizer._opt_called = True
+    if hasattr(optimizer, "_step_count"):  # Before torch 2.4, they count.
+        optimizer._step_count += 1
+
+
+def is_inside_ddp() -> bool:
+    """Whether `DistributedDataParallel` is calling its module."""
+    return getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None) is not None

@@ -1,0 +1,234 @@
+"""Private names of export and its tracers."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, ContextManager, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _pop_mode, _push_mode
+from torch.utils._pytree import tree_map
+
+from hal.errors import UnavailableError
+
+OLDEST_FOR_GRAPHS = "2.6"
+
+
+def is_tracing() -> bool:
+    """Whether this thread's operators run on fake tensors."""
+    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
+    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None
+
+
+def require_graphs(instead: str) -> None:
+    """Raise if this torch is too old to trace with."""
+    if torch.__version__ < OLDEST_FOR_GRAPHS:
+        raise UnavailableError(
+            f"graph capture needs torch {OLDEST_FOR_GRAPHS} or later, not {torch.__version__}",
+            code="sdk-version",
+            help=f"upgrade torch, or {instead}",
+        )
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    """The dispatch keys that this thread includes, but for those of Python's modes; and those that it excludes."""
+    included, keys = torch._C._dispatch_tls_local_include_set(), torch._C.DispatchKey
+    for key in (keys.Python, keys.PythonTLSSnapshot):
+        included = included - torch._C.DispatchKeySet(key)
+    return included, torch._C._dispatch_tls_local_exclude_set()
+
+
+@contextmanager
+def outside_tracers(keys: tuple[Any, Any]) -> Iterator[None]:
+    """Run operators on real tensors, at any point of a trace. `keys` are the `dispatch_keys` from before the trace."""
+    native: Any = torch._C
+    has_guard = torch.__version__ >= OLDEST_FOR_GRAPHS
+    with ExitStack() as stack:
+        if has_guard:  # Pushing the modes back sets keys too, so the keys are restored last.
+            now = native._dispatch_tls_local_include_set(), native._dispatch_tls_local_exclude_set()
+            stack.enter_context(native._ForceDispatchKeyGuard(*now))
+        while native._len_torch_function_stack():
+            stack.callback(native._push_on_torch_function_stack, native._pop_torch_function_stack())
+        while native._len_torch_dispatch_stack():
+            stack.callback(_push_mode, _pop_mode())
+        if has_guard:  # Tracers also set keys, such as Meta and Functionalize.
+            stack.enter_context(native._ForceDispatchKeyGuard(*keys))
+        yield
+
+
+def fake_tensors() -> tuple[Any, Any]:
+    """The classes `FakeTensor` and `FakeTensorMode`."""
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    return FakeTensor, FakeTensorMode
+
+
+def is_traced_without_value(tensor: Tensor) -> bool:
+    """Whether it is a fake tensor, and not one of the small constants whose values the tracer follows."""
+    if hasattr(type(tensor), "__tensor_flatten__"):  # Its attributes would each add a node to the graph.
+        return all(is_traced_without_value(inner) for inner in vars(tensor).values() if isinstance(inner, Tensor))
+    return type(tensor) is fake_tensors()[0] and vars(tensor).get("constant") is None
+
+
+class Placeholder(Tensor):
+    """Passes for a tensor in Python, and has neither a shape nor values. No operator takes it."""
+
+    device: Any = None
+    """A fake tensor's is read past any `TorchFunctionMode`, so this one's must be too."""
+    number: int
+    traced: Tensor | None = None
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, number: int, device: torch.device) -> Placeholder:
+        made: Placeholder = Tensor._make_wrapper_subclass(cls, (0,))
+        made.number, made.device = number, device
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *rest: Any, **more: Any) -> Any:  # type: ignore[override]
+        raise TypeError(f"{op} was given a placeholder")
+
+
+def assume(condition: Any) -> None:
+    """Tell the tracer a fact about symbolic sizes."""
+    torch._check(condition)
+
+
+def expression_of(number: Any, as_made: bool = False) -> Any:
+    """A symbolic number's sympy expression: with what the tracer has since learnt of its symbols, or `as_made`."""
+    return number.node._expr if as_made else number.node.expr
+
+
+def size_hint(size: Any) -> int:
+    """A size's value in the example; 0 if it depends on values."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def as_python(expression: Any) -> str:
+    """A sympy expression of the tracer's as Python source."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(expression))
+
+
+def watch_size_guards(size: Any, note: Callable[[Any], None]) -> Callable[[Any], Any]:
+    """Have `note` called with each condition on sizes that the tracer comes to rely on, as a sympy expression.
+
+    Returns a function that brings such an expression up to date.
+    """
+
+    class Watched(list):  # type: ignore[type-arg]
+        def append(self, guard: Any) -> None:
+            note(guard.expr)
+            super().append(guard)
+
+    environment = size.node.shape_env
+    environment.guards = Watched(environment.guards)
+    replace: Callable[[Any], Any] = environment.replace
+    return replace
+
+
+def tracer_caches() -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Results on fake tensors, and generated source by file name. Neither ever shrinks."""
+    sources = getattr(getattr(torch.fx.graph_module, "_loader", None), "eval_cache", {})
+    return getattr(fake_tensors()[1], "cache", {}), sources
+
+
+def export_savings(symbolic: bool, on_cpu: bool) -> Iterator[tuple[Any, str, Any]]:
+    """Patches that spare an export needless work, which is most of a small one's."""
+    from torch._export import utils
+    from torch.export import exported_program
+    from torch.fx.experimental import proxy_tensor
+
+    # It lists every composite operator again for each namespace of `torch.ops`.
+    yield utils, "_materialize_cpp_cia_ops", functools.lru_cache(utils._materialize_cpp_cia_ops)
+    if on_cpu:  # It overrides each of those operators for every kind of device.
+        for name in ("_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE", "_BACKEND_KEYS_TO_OVERRIDE"):
+            keys = [key for key in getattr(exported_program, name, ()) if key.name.endswith(("CPU", "CUDA", "Meta"))]
+            yield exported_program, name, keys
+    if symbolic:  # It fills `meta["tensor_meta"]`, which nothing reads.
+        yield proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None
+
+
+def unwrap_in_control_flow(cls: type, unwrap: Callable[[Any], Any]) -> None:
+    """Have torch.cond and the loops take a wrapper subclass, as `unwrap` of it."""
+    for op in CONTROL_FLOW:
+        from torch._subclasses.functional_tensor import FunctionalTensor
+
+        op.py_impl(cls)(lambda *args, op=op, **kwargs: op(*tree_map(unwrap, args), **kwargs))
+        # torch 2.16 asks each argument's class in turn while it exports, and raises at the first that has no rule.
+        op.python_key_table.setdefault(FunctionalTensor, lambda *args, **kwargs: NotImplemented)
+
+
+CONTROL_FLOW: list[Any] = [
+    op
+    for name in ("cond", "while_loop", "scan", "map_impl")
+    if hasattr(op := getattr(torch.ops.higher_order, name, None), "py_impl")
+]
+
+
+def stop_caching_results(traced: Any) -> None:
+    """Have this fake tensor's mode work out each operator's result anew."""
+    traced.fake_mode.cache_enabled = False
+
+
+BatchNorm: Any = nn.modules.batchnorm._BatchNorm
+CAUSAL_MASK_DETECTION = (nn.modules.transformer, "_detect_is_causal_mask")
+FRAME_FILTER = (torch.fx.proxy.TracerBase, "_filter_traceback_frames")
+"""The method that picks the frames for a node's stack trace. It keeps only those of functions named forward."""
+TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")
+
+
+def without_libraries() -> ContextManager[None]:
+    """Has layers decompose into ATen, and not into calls of cuDNN or oneDNN."""
+    switch: Callable[[], ContextManager[None]] = getattr(*library_switcher())
+    return switch()
+
+
+def cpu_kernel_choosers() -> list[tuple[Any, str]]:
+    """The functions with which a trace chooses a library for a convolution, and for an LSTM."""
+    from torch._decomp import decompositions
+
+    return [(torch._C, "_select_conv_backend"), (decompositions, "select_one_layer_lstm_function")]
+
+
+def library_switcher() -> tuple[Any, str]:
+    """The context manager with which export switches off oneDNN, NNPACK and cuDNN."""
+    from torch.export import _trace
+
+    return _trace, "_ignore_backend_decomps"
+
+
+def tracing_queries() -> list[Any]:
+    """The functions that say whether a trace is running. They read flags that all threads share."""
+    in_compiler = (getattr(torch.compiler, name, None) for name in ("is_compiling", "is_exporting"))
+    in_fx = (getattr(torch.fx._symbolic_trace, name, None) for name in ("is_fx_tracing", "is_fx_symbolic_tracing"))
+    return [query for query in (*in_compiler, *in_fx) if query is not None]
+
+
+def method_patcher() -> tuple[Any, str]:
+    """The method with which torch.fx replaces methods of `nn.Module` during a trace."""
+    return torch.fx._symbolic_trace._Patcher, "patch_method"
+
+
+def builtins_patcher() -> tuple[Any, str]:
+    """The context manager with which export replaces functions of `builtins` and `math`."""
+    from torch.export import _trace
+
+    return _trace, "_override_builtin_ops"
+
+
+def builtins_patcher_module() -> Any:
+    """The module that defines `builtins_patcher`."""
+    from torch._export import non_strict_utils
+
+    return non_strict_utils
+
+
+def generator_patcher() -> tuple[Any, str]:
+    """`unittest.mock.patch`, where AOT autograd calls it."""
+    from torch._functorch import aot_autograd
+
+    return aot_autograd, "patch"

@@ -1,1 +1,0 @@
-"""The eager run and the verification of a decoder's step."""

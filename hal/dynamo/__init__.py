@@ -1,1 +1,0 @@
-"""hal as a backend of `torch.compile`."""

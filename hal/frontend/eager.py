@@ -1,0 +1,252 @@
+"""One eager run, to learn what a call reads, returns and changes."""
+
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, Callable, Collection, Iterable, Sequence, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hal._torch.dynamo import is_from_dynamo
+from hal._torch.patches import patched
+from hal.errors import OR_FALL_BACK, HalError, IndexRangeError, InputError, summarize
+from hal.frontend.calls import Call, CallSpec
+from hal.frontend.effects import Effect
+from hal.frontend.encoders import encoders_of
+from hal.frontend.flat import FlatModule, Outcome, invoke
+from hal.frontend.frames import source_of
+from hal.frontend.guards import EVERY, WATCHED, Reads
+from hal.frontend.isolation import OwnRandomNumbers, host_draws, reseed
+from hal.frontend.paths import Field, Root, describe
+from hal.frontend.results import ResultSpec
+from hal.frontend.shadow import slots
+from hal.frontend.survey import Survey
+from hal.frontend.tensors import agree, spec_of, storage_of, without_history
+from hal.frontend.tree import paths
+from hal.frontend.writes import WriteMarks
+
+T = TypeVar("T")
+
+
+@dataclass
+class EagerRun:
+    """What the run showed."""
+
+    module: FlatModule
+    """The model that ran, as it stands afterwards."""
+    spec: ResultSpec
+    results: list[Tensor]
+    dtypes: set[torch.dtype]
+    """Of everything that was computed."""
+    drew: bool
+    """Whether it drew from torch's generators."""
+    drew_on_host: bool = False
+    """Whether it drew from Python's or NumPy's."""
+    drew_past_hal: bool = False
+    """Whether it did so through a name from `from random import ...`, which no seed of hal's reaches."""
+    leaves: Sequence[Tensor] = ()
+    """As `ResultSpec` defines them."""
+    effects: tuple[Effect, ...] = ()
+    """All that are known after this run. If the call has others, it has to run again with these."""
+    masks_an_encoder: bool = False
+    """Whether an `nn.TransformerEncoder` got a padding mask."""
+    reads: Reads = field(default_factory=Reads)
+    written: Sequence[str] = ()
+    """Tensors of the model that forward changed, and that the call does not yet pass as state."""
+    reassigned: Sequence[str] = ()
+    """Those of them that it replaced, rather than wrote to."""
+    random: bool = False
+
+    def leave_out(self, names: Collection[str]) -> None:
+        """Do not count these tensors as state."""
+        self.written = [name for name in self.written if name not in names]
+        self.reassigned = [name for name in self.reassigned if name not in names]
+
+
+class Observer(TorchFunctionMode):
+    """Notes the dtypes that are computed in, any code that addresses a tensor's storage, and which are `unused`."""
+
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        super().__init__()
+        self.unused = set(map(id, tensors))
+        self.dtypes: set[torch.dtype] = set()
+        self.reads_storage = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.reads_storage = self.reads_storage or "as_strided" in getattr(function, "__name__", "")
+        for value in (*args, *(kwargs or {}).values()) if self.unused else ():
+            self.unused.difference_update(map(id, value if isinstance(value, (list, tuple)) else [value]))
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.dtypes.add(result.dtype)
+        return result
+
+
+def observed(action: Callable[[bool], T]) -> T:
+    """Run `action(True)`; or, if the model uses Dynamo, as torch.cond does, and it cannot bear being watched, False."""
+    try:
+        return action(True)
+    except Exception as error:
+        if not is_from_dynamo(error):
+            raise
+    return action(False)
+
+
+def eager_failure(error: Exception, call: Call) -> HalError:
+    """The error for inputs that the model itself refuses."""
+    given = ", ".join(f"{name}={spec_of(tensor)}" for name, tensor in zip(call.spec.tensor_names(), call.tensors))
+    place, help = source_of(error), "give inputs of the shapes, dtypes and ranges that the model takes"
+    if "does not require grad" in str(error):
+        help = 'hal runs forward without gradients: take them under torch.enable_grad(), and use backend="torch"'
+        help += f"; {OR_FALL_BACK}"
+    elif "not implemented for 'Half'" in str(error):
+        help = 'this torch has no float16 on the CPU: leave the model in float32, and set precision="float16"'
+    elif any(tensor.dtype == torch.float64 for tensor in call.tensors) and re.search("(?i)double|dtype", str(error)):
+        help = 'an input is float64, as NumPy makes them: convert it with array.astype("float32") or tensor.float()'
+    return (IndexRangeError if isinstance(error, IndexError) else InputError)(
+        f"the model itself, in eager PyTorch, fails on these inputs: {summarize(error)}",
+        notes=[f"inputs: {given or 'no tensors'}", *([f"at {place}"] if place else [])],
+        help=help,
+    )
+
+
+def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence[Survey]) -> EagerRun:
+    """Run `scratch`, a shadow of `model`, on copies of the call's tensors. Reads are noted if any are `watched`."""
+    reseed(0)
+    inputs = call.spec.with_strides(call.tensors)
+    tensors = call.spec.with_strides([tensor.clone() for tensor in call.tensors])
+    marks = [WriteMarks([tensor]) for tensor in tensors]
+    weights = {name: (slot, slot.tensor, WriteMarks([slot.tensor])) for name, slot in slots(scratch).items()}
+    observer, draws = (
+        Observer(tensor for _, tensor, _ in weights.values() if not isinstance(tensor, nn.Parameter)),
+        host_draws(),
+    )
+    with ExitStack() as stack:
+        masks = _watch_padding_masks(scratch, stack)
+        generators = stack.enter_context(OwnRandomNumbers())
+        read = _watch_reads(watched, stack) if watched else None
+        if watched:
+            stack.enter_context(observer)
+        outcome = invoke(scratch, call.spec, tensors)
+
+    mutated = [i for i, tensor in enumerate(tensors) if _was_written(tensor, marks[i], inputs[i])]
+    spec, results = _result_spec(outcome, call.spec, tensors, mutated)
+    spec, results = spec._replace(reads_storage=observer.reads_storage), list(map(without_history, results))
+    originals = slots(model)
+    reassigned = [name for name, (slot, tensor, _) in weights.items() if slot.tensor is not tensor]
+    written = [
+        n for n, (_, t, mark) in weights.items() if n in reassigned or _was_written(t, mark, originals[n].tensor)
+    ]
+    dtypes = observer.dtypes if watched else {tensor.dtype for _, tensor, _ in weights.values()}
+    run = EagerRun(FlatModule(scratch, call.spec, spec, None), spec, results, dtypes, generators.drew)
+    run.drew_on_host, run.reads = host_draws() != draws, Reads(None if read is None else frozenset(read))
+    run.written, run.reassigned, run.leaves, run.masks_an_encoder = (
+        written,
+        reassigned,
+        [*map(without_history, outcome.leaves)],
+        any(masks),
+    )
+    unused = observer.unused - set(map(id, outcome.leaves)) if watched else set()
+    # An attribute that is assigned before it is read is an effect, as with the weight of `weight_norm`.
+    run.leave_out(
+        [n for n, (slot, old, _) in weights.items() if n in reassigned and id(old) in unused and slot.is_attribute]
+    )
+    return run
+
+
+def carried_pairs(spec: ResultSpec, call: Call, results: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+    """The state that keeps its shape and dtype, each as its input and its result."""
+    count, first = len(call.tensors), len(spec.sources) - len(call.spec.state)
+    by_result: dict[int, int] = {}
+    for index, place in zip(call.spec.positions[::-1], spec.sources[first:][::-1]):
+        result = len(spec.picked) + spec.mutated.index(place) if place in spec.mutated else place - count
+        if result >= 0 and index not in by_result.values() and spec_of(results[result]) == spec_of(call.tensors[index]):
+            by_result.setdefault(result, index)
+    return tuple(sorted((index, result) for result, index in by_result.items() if results[result].numel()))
+
+
+def _result_spec(
+    outcome: Outcome, call: CallSpec, tensors: list[Tensor], mutated: list[int]
+) -> tuple[ResultSpec, list[Tensor]]:
+    result, edits, writes, leaves = outcome[:4]
+    places = {id(tensor): index for index, tensor in enumerate(tensors)}
+    picked = []
+    for index, leaf in enumerate(leaves):
+        if id(leaf) not in places:
+            places[id(leaf)] = len(places)
+            picked.append(index)
+    results = [leaves[index] for index in picked] + [tensors[index] for index in mutated]
+    trees = [(result, "output"), *((node, f"the {node.cls.__name__} argument") for _, node in edits)]
+    trees += [(write.value, f"the stored {describe(write.effect.path)}") for write in writes]
+    names = [name for tree in trees for name, node in paths(*tree) if node.kind == "tensor"]
+    names += [f"self.{name}" for name in call.state]
+    spec = ResultSpec(
+        result,
+        edits,
+        tuple(picked),
+        tuple(mutated),
+        sources=tuple(places[id(leaf)] for leaf in leaves),
+        names=(*(names[i] for i in picked), *(f"{call.tensor_names()[i]} after the call" for i in mutated)),
+        dtypes=tuple(tensor.dtype for tensor in results),
+        devices=tuple(tensor.device for tensor in results),
+        writes=writes,
+    )
+    return spec, results
+
+
+def _watch_reads(surveys: Sequence[Survey], stack: ExitStack) -> set[Root]:
+    """Until the stack closes, collect each attribute that is used on the surveys' modules and plain objects."""
+    names = {id(module): name for survey in surveys for name, module in survey.modules.items()}
+    read: set[Root] = set()
+
+    def note(owner: Any, key: str) -> Any:
+        # torch reads __dict__ to find a parameter.
+        if key != EVERY or sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in ("torch", "hal"):
+            read.add((names.get(id(owner), type(owner)), key))
+        return object.__getattribute__(owner, key)
+
+    def noting_writes(original: Callable[..., None]) -> Callable[[Any, str, Any], None]:
+        # Setting the value that is already there shows no change. The guards then see when it would make one.
+        def note_write(owner: Any, key: str, value: Any) -> None:
+            read.add((names.get(id(owner), type(owner)), key))
+            original(owner, key, value)
+
+        return note_write
+
+    fields = {path[-1].cls for path in surveys[0].entries if isinstance(path[-1], Field)}
+    plain = [cls for cls in fields if not _has_own_lookup(cls)]
+    for cls in (nn.Module, *plain):
+        with suppress(TypeError):  # A built-in class cannot be watched.
+            stack.enter_context(patched(cls, "__getattribute__", note))
+            stack.enter_context(patched(cls, "__setattr__", noting_writes(cls.__setattr__)))
+            read.add((cls, WATCHED))
+    return read
+
+
+def _has_own_lookup(cls: type) -> bool:
+    return issubclass(cls, nn.Module) or any("__getattribute__" in vars(base) for base in cls.__mro__[:-1])
+
+
+def _watch_padding_masks(model: nn.Module, stack: ExitStack) -> list[bool]:
+    """Until the stack closes, collect for each call of a TransformerEncoder whether it has a padding mask."""
+    found: list[bool] = []
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        found.append(kwargs.get("src_key_padding_mask") is not None)
+
+    for encoder in encoders_of(model).values():
+        stack.enter_context(encoder.layers[0].register_forward_pre_hook(note, with_kwargs=True))
+    return found
+
+
+def _was_written(tensor: Tensor, marks: WriteMarks, original: Tensor) -> bool:
+    if not marks.hold():
+        return True
+    # Batch norm, and writes through .data, leave no mark.
+    copied = storage_of(tensor) != storage_of(original) and not tensor.is_quantized
+    return copied and not agree([tensor], [original], tolerance=0.0)

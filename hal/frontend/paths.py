@@ -1,0 +1,161 @@
+"""Paths to the Python values that a model can reach. A path means the same in the model and in each copy of it."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Tuple
+
+from torch import nn
+
+from hal._torch.eager import GLOBAL_HOOKS, children_of
+from hal.frontend.tree import slot_names
+
+Root = Tuple[Any, str]
+"""A module's name, a class or `EVERY_MODULE`; and the name of one of its attributes."""
+Path = Tuple[Any, ...]
+"""A root, and then steps: an index, a dict's plain key, or one of the classes below."""
+
+EVERY_MODULE = None
+"""The owner of torch's global hooks. Their tables are named by position."""
+MISSING: Any = types.SimpleNamespace()
+"""What a location holds when there is no such key or attribute."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """An attribute in a plain object's `__dict__`."""
+
+    cls: type
+    name: str
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """Any other attribute."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A function's variable from an enclosing scope or from its globals; or an attribute of a Python `module`."""
+
+    name: str
+    module: types.ModuleType | None = None
+    of_library: bool = field(default=False, compare=False)
+    """Whether it is a library's global. Those hold caches and registries, so they count only by their identity."""
+
+
+@dataclass(frozen=True)
+class ModuleKey:
+    """A dict's key that is one of the model's modules, or its `id`."""
+
+    name: str
+    by_id: bool
+
+
+@dataclass(frozen=True)
+class Position:
+    """A dict's key that is any other object. It has no name that holds in a copy."""
+
+    index: int
+
+
+class Location(NamedTuple):
+    """Where a value is kept: as an item of a container, or else as an attribute."""
+
+    holder: Any
+    key: Any
+    owner: Any = None
+    """The object whose `__dict__` the holder is. Its class may have a value of that name."""
+
+    def read(self) -> Any:
+        """The value, or `MISSING`."""
+        holder, key, _ = self
+        if isinstance(holder, dict):
+            return dict.get(holder, key, MISSING)
+        try:
+            return holder[key] if isinstance(holder, _INDEXED) else getattr(holder, key)
+        except (AttributeError, LookupError, ValueError):  # The last is for an empty cell.
+            return MISSING
+
+    def write(self, value: Any) -> None:
+        """Put the value there. `MISSING` deletes."""
+        holder, key, _ = self
+        is_item = isinstance(holder, (dict, list, deque))
+        if value is self.read():
+            return
+        if value is MISSING:
+            with contextlib.suppress(AttributeError, LookupError):
+                holder.__delitem__(key) if is_item else delattr(holder, key)
+        elif is_item:
+            holder[key] = value
+        else:
+            setattr(holder, key, value)
+
+
+_INDEXED = (list, tuple, deque, types.MappingProxyType)
+
+
+def locate(model: nn.Module, path: Path) -> Location:
+    """Raises `LookupError` if something on the way is gone."""
+    (owner, name), *steps = path
+    if owner is EVERY_MODULE:
+        location = Location(GLOBAL_HOOKS, int(name))
+    elif isinstance(owner, type):
+        location = Location(owner, name)
+    else:
+        module = _submodule(model, owner)
+        location = Location(vars(module), name, module)
+    for step in steps:
+        if (value := location.read()) is MISSING or value is None:
+            raise LookupError(describe(path))
+        try:
+            location = _step(model, value, step)
+        except (AttributeError, TypeError) as error:  # Something of another kind is there now.
+            raise LookupError(describe(path)) from error
+    return location
+
+
+def describe(path: Path) -> str:
+    """Its name for people: the variable or the module's attribute that the model's code would use."""
+    owner, name = path[0]
+    variables = [step.name for step in path[1:] if isinstance(step, Variable)]
+    return variables[-1] if variables else f"{getattr(owner, '__name__', owner or '')}.{name}".lstrip(".")
+
+
+def is_within(path: Path, outer: Path) -> bool:
+    """Whether it is `outer`, or goes on from there."""
+    return path[: len(outer)] == outer
+
+
+def _submodule(model: nn.Module, name: str) -> nn.Module:
+    for part in name.split(".") if name else ():
+        model = children_of(model)[part]
+    return model
+
+
+def _step(model: nn.Module, value: Any, step: Any) -> Location:
+    if isinstance(step, Variable):
+        return variable_of(value, step)
+    if isinstance(step, ModuleKey):
+        module = _submodule(model, step.name)
+        return Location(value, id(module) if step.by_id else module)
+    if isinstance(step, Position):
+        return Location(value, list(value)[step.index])
+    if isinstance(step, Field) and step.name not in slot_names(type(value)):
+        return Location(vars(value), step.name, value)
+    return Location(value, step.name if isinstance(step, (Attribute, Field)) else step)
+
+
+def variable_of(function: types.FunctionType, variable: Variable) -> Location:
+    """Where the function finds it."""
+    enclosed = function.__code__.co_freevars
+    if variable.module is not None:
+        return Location(vars(variable.module), variable.name)
+    if variable.name in enclosed:
+        return Location((function.__closure__ or ())[enclosed.index(variable.name)], "cell_contents")
+    return Location(function.__globals__, variable.name)

@@ -1,0 +1,181 @@
+"""Seeing every write to a model's weights, also through `.data` or NumPy, without reading them in each call.
+
+A storage can be marked as copy-on-write with no second owner. Whatever then asks PyTorch for write access clears the
+mark, and copies nothing. So a storage that is still marked is unchanged, and a checksum decides about the others.
+
+Some memory can be written without asking: memory that PyTorch did not allocate, such as an array's or another
+process's, and memory with a NumPy view. It stays unmarked, and so each call takes its checksum.
+
+The smallest storages are simply compared with a copy. That is as quick, and they are the ones that native code
+enlarges, as quantization observers do, which PyTorch cannot do to a marked storage.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import logging
+import os
+import threading
+import weakref
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from hal._torch.eager import (
+    HAS_COPY_ON_WRITE,
+    has_native_owner,
+    is_copy_on_write,
+    mark_copy_on_write,
+    storage_identity,
+    version_of,
+    without_any_modes,
+)
+from hal.frontend.tensors import checksum, is_dense, storage_of
+from hal.frontend.writes import WriteMarks
+
+log = logging.getLogger("hal")
+
+_SMALL_BYTES = 64
+
+
+class WeightWatch(WriteMarks):
+    """Its marks include a checksum of each tensor's storage."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__(tensors)
+        self._usual = [tensor for tensor in self._stored if _is_usual(tensor)]
+        self._aliases = [tensor.detach() for tensor in self._usual]
+        unusual = [tensor for tensor in self.tensors if not _is_usual(tensor)]
+        self._unusual = WriteMarks(unusual) if unusual else None
+
+        self._small = [tensor for tensor in self._stored if _is_small(tensor)]
+        self._addresses = list(map(Tensor.data_ptr, self._small))
+        storages = [tensor.untyped_storage() for tensor in self._small]
+        self._buffers = [(ctypes.c_char * each.nbytes()).from_address(each.data_ptr()) for each in storages]
+        self._bytes = b"".join(self._buffers)
+
+        self._large = [tensor for tensor in self._stored if not _is_small(tensor)]
+        # A write that was under way as its storage was marked shows only in the version.
+        self._versioned = [tensor for tensor in self._large if not tensor.is_inference()]
+        self._versions = list(map(version_of, self._versioned))
+        with _ledger.lock:
+            self._contents, self._markings = _ledger.contents(self._large), _ledger.markings
+        self.marks += [self._bytes, *self._contents]
+
+    def hold(self, values: bool = True) -> bool:
+        """Whether no tensor has changed. It is on every call's path."""
+        return (
+            all(map(Tensor.is_set_to, self._usual, self._aliases))
+            and (self._unusual is None or self._unusual.hold())
+            and (not self._small or self._same_small_ones())
+            and [*map(version_of, self._versioned)] == self._versions
+            and (
+                not values
+                # In this order, since the ledger counts a marking before it marks.
+                or (all(map(is_copy_on_write, self._large)) and self._markings == _ledger.markings)
+                or self._same_contents()
+            )
+        )
+
+    def accept_own_reads(self) -> None:
+        """Mark the storages again now, and not in the next call. A backend's NumPy views are only for reading."""
+        self._same_contents(new_views_only_read=True)
+
+    def _same_small_ones(self) -> bool:
+        in_place = [*map(Tensor.data_ptr, self._small)] == self._addresses  # Or the buffers' memory is gone.
+        return in_place and b"".join(self._buffers) == self._bytes
+
+    def _same_contents(self, new_views_only_read: bool = False) -> bool:
+        with _ledger.lock:
+            same = _ledger.contents(self._large, new_views_only_read) == self._contents
+            if same:
+                self._markings = _ledger.markings
+        return same
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.untyped_storage().nbytes() <= _SMALL_BYTES
+
+
+def _is_usual(tensor: Tensor) -> bool:
+    """Whether `is_set_to` can tell that it still reads the same memory in the same way."""
+    return is_dense(tensor) and bool(storage_of(tensor)) and not (tensor.is_conj() or tensor.is_neg())
+
+
+class _Ledger:
+    """What is known of each storage. All watches share it, since several compiled models may have the same weights."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.markings = 0
+        """How often a storage was marked. A watch that has seen them all knows that a mark is not a new one."""
+        self._marked: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        """The contents of each storage when it was marked."""
+        self._views: weakref.WeakKeyDictionary[Any, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
+        """The NumPy views that keep a storage unmarked."""
+        self._foreign: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """The address at which a storage could not be marked."""
+
+    def contents(self, tensors: Sequence[Tensor], new_views_only_read: bool = False) -> list[tuple[int, int]]:
+        """The address and the checksum of each tensor's storage. It marks those that can be watched."""
+        by_storage = {storage_identity(tensor): tensor for tensor in tensors}
+        known = {key: is_copy_on_write(t) and self._marked.get(t.untyped_storage()) for key, t in by_storage.items()}
+        touched = {key: tensor for key, tensor in by_storage.items() if not known[key]}
+        if touched:
+            with without_any_modes():
+                if HAS_COPY_ON_WRITE and not new_views_only_read:
+                    self._look_for_views([*touched.values()])
+                known.update({key: self._read(tensor) for key, tensor in touched.items()})
+        return [known[storage_identity(tensor)] for tensor in tensors]  # type: ignore[misc]
+
+    def _read(self, tensor: Tensor) -> tuple[int, int]:
+        storage = tensor.untyped_storage()
+        memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+        is_marked = self._can_mark(tensor) and self._mark(memory)
+        contents = storage_of(memory), checksum(memory)  # After marking, so that no write falls between the two.
+        if is_marked:
+            self._marked[storage] = contents
+        return contents
+
+    def _can_mark(self, tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        if not HAS_COPY_ON_WRITE or self._foreign.get(storage) == storage_of(tensor):
+            return False
+        return all(view() is None for view in self._views.get(storage, ()))
+
+    def _mark(self, memory: Tensor) -> bool:
+        self.markings += 1
+        self._marked.pop(memory.untyped_storage(), None)
+        try:
+            mark_copy_on_write(memory)
+        except RuntimeError:
+            log.info("%d bytes of weights are not PyTorch's own memory, so each call takes their checksum", len(memory))
+            self._foreign[memory.untyped_storage()] = storage_of(memory)
+            return False
+        return True
+
+    def _look_for_views(self, tensors: Sequence[Tensor]) -> None:
+        """`numpy()` makes a storage unresizable for good. Its array then holds a tensor that nothing else refers to."""
+        exported = {
+            storage_identity(tensor): tensor.untyped_storage()
+            for tensor in tensors
+            if not tensor.untyped_storage().resizable() and self._can_mark(tensor)
+        }
+        if not exported:
+            return
+        objects = gc.get_objects()
+        aliases = [each for each in objects if type(each) is Tensor and storage_of(each)]
+        aliases = [each for each in aliases if storage_identity(each) in exported]
+        held = set(map(id, gc.get_referents(*objects))) if aliases else set()  # The collector cannot see into arrays.
+        for alias in aliases:
+            if id(alias) not in held and not has_native_owner(alias):
+                log.info("a weight has a NumPy view, so each call takes its checksum")
+                self._views.setdefault(exported[storage_identity(alias)], []).append(weakref.ref(alias))
+
+
+_ledger = _Ledger()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_ledger, "lock", threading.RLock()))

@@ -1,0 +1,1 @@
+"""All that knows another library. The core imports none of it."""

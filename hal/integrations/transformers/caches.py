@@ -1,0 +1,112 @@
+"""The library's own caches: which of them hal can carry, and their tensors."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Dict, Tuple
+
+from torch import Tensor
+
+from hal.errors import OR_FALL_BACK, CompileError
+from hal.integrations.transformers.tuple_caches import TupleCache, uses_tuples
+
+Layers = Dict[int, Tuple[Tensor, Tensor]]
+"""Keys and values as [rows, heads, tokens, width], by the number of their layer."""
+
+CACHE_NAMES = ("cache", "past_key_values")
+"""The library has renamed the argument."""
+_CACHES = ("DynamicCache", "StaticCache")
+_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer")
+
+
+def uncarriable(problem: str, notes: tuple[str, ...] = ()) -> CompileError:
+    """The error for a model whose generation hal cannot compile as steps."""
+    return CompileError(
+        f"hal cannot carry this model's cache: {problem}",
+        code="unsupported-cache",
+        notes=notes,
+        help=f"use .original.generate(); {OR_FALL_BACK}",
+    )
+
+
+def cache_name(model: Any) -> str:
+    """What the model's forward calls its cache."""
+    for forward in (model.forward, *(vars(cls)["forward"] for cls in type(model).__mro__ if "forward" in vars(cls))):
+        parameters = inspect.signature(forward).parameters
+        for name in CACHE_NAMES:
+            if name in parameters:
+                return name
+        if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):  # Otherwise it may pass one on.
+            break
+    raise uncarriable("its forward takes no cache of keys and values")
+
+
+def own_part(cache: Any) -> Any:
+    """That of self-attention."""
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def check_cache(cache: Any) -> None:
+    """Raise unless it holds keys and values for each token, and nothing else."""
+    cache = own_part(cache)
+    if isinstance(cache, TupleCache):
+        return
+    if not _is_among(cache, _CACHES) or not hasattr(cache, "layers"):
+        raise uncarriable("it returns none" if cache is None else f"it is a {type(cache).__name__}")
+    for number, layer in enumerate(cache.layers):
+        if not _is_among(layer, _LAYERS):
+            raise uncarriable(f"layer {number} is a {type(layer).__name__}, which holds more than keys and values")
+
+
+def layers_of(cache: Any) -> Layers:
+    """Those that hold any tokens. A sliding window holds only the last."""
+    return {
+        number: (layer.keys[:, :, :length], layer.values[:, :, :length])
+        for number, layer in enumerate(cache.layers)
+        if getattr(layer, "keys", None) is not None and (length := int(layer.get_seq_length()))
+    }
+
+
+def tensors_of(layers: Layers) -> list[Tensor]:
+    """In the order of a flat call."""
+    return [tensor for pair in layers.values() for tensor in pair]
+
+
+def as_cache(given: Any) -> Any:
+    """What a model or a caller has given, as an object with layers."""
+    has_tuples = uses_tuples() or isinstance(given, tuple)  # Some models of 4.54 and 4.55 still return tuples.
+    if not has_tuples or given is None or isinstance(given, TupleCache):
+        return given
+    try:
+        return TupleCache(given)
+    except (TypeError, ValueError) as error:
+        raise uncarriable(f"it is a {type(given).__name__} of something other than keys and values") from error
+
+
+def new_cache(with_encoder: bool) -> Any:
+    """An empty one that keeps every token."""
+    if uses_tuples():
+        return TupleCache(with_encoder=with_encoder)
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    return EncoderDecoderCache(DynamicCache(), DynamicCache()) if with_encoder else DynamicCache()
+
+
+def refill(cache: Any, layers: Layers) -> None:
+    """Make it hold just these."""
+    if isinstance(cache, TupleCache):
+        cache.take([*layers.values()])
+        return
+    for layer in cache.layers:
+        if hasattr(layer, "max_cache_len"):
+            layer.reset()
+        elif getattr(layer, "keys", None) is not None:  # Older releases reset a layer by zeroing it.
+            layer.keys, layer.values, layer.is_initialized, layer.cumulative_length = None, None, False, 0
+    for number, (keys, values) in layers.items():
+        cache.update(keys, values, number)
+        if getattr(cache.layers[number], "record_past", False):  # Such a sliding window is cut only when asked.
+            cache.layers[number].crop(0)
+
+
+def _is_among(value: Any, names: tuple[str, ...]) -> bool:
+    return type(value).__name__ in names and type(value).__module__.startswith("transformers.")

@@ -1,0 +1,97 @@
+"""A compiled model as the engine of transformers' `generate`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable, ContextManager, Mapping
+
+from torch import nn
+
+from hal.compiler.targets.cross_compiling import graphs_in_pytorch
+from hal.config.schema import Config
+from hal.dispatch.dispatcher import Dispatcher
+from hal.errors import HalError, HalWarning, InputError
+from hal.frontend.entries import ENCODE, ENTRY, PROJECT
+from hal.frontend.examples import example_arguments
+from hal.frontend.saved import read_source
+from hal.integrations.transformers.caches import Layers
+from hal.integrations.transformers.inputs import prompts_for
+from hal.integrations.transformers.steps import Memory, Tokens
+from hal.jobs.auto import Chooser
+from hal.jobs.generate.cache import KeyValueCache
+from hal.jobs.generate.decoder import Decoder, cache_layout
+from hal.jobs.generate.sizes import Sizes
+from hal.jobs.partial.refusals import as_refusal
+from hal.jobs.partial.router import Fallback, Whole
+from hal.jobs.train.router import Trainable
+
+_TIMED_CAPACITY = 32
+
+
+class GenerationEngine:
+    """See `huggingface.generating.Engine`."""
+
+    def __init__(
+        self,
+        program: Whole | Fallback | Trainable,
+        forward: Callable[..., Any],
+        unwatched: Callable[[], ContextManager[None]],
+    ) -> None:
+        self._given, self._forward, self._unwatched = program, forward, unwatched
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own, compiled."""
+        return self._forward(*args, **kwargs)
+
+    def unwatched(self) -> ContextManager[None]:
+        """Around compiled work inside one of the model's methods."""
+        return self._unwatched()
+
+    def encode(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The encoder's results."""
+        keywords = {ENTRY: ENCODE, **inputs}
+        results: dict[str, Any] = self._program(lambda: keywords).call((), keywords)
+        return results
+
+    def start(self, tokens: Tokens, memory: Memory, past: Layers, length: int) -> Decoder:
+        """A new generation, whose first tokens will be like these."""
+
+        def first_call() -> dict[str, Any]:
+            if memory:
+                return {ENTRY: PROJECT, "states": memory["states"]}
+            layers = cache_layout(read_source(self._given.model, Config()), (), tokens, {}, None)
+            return KeyValueCache(layers, 1, 0, {}).arguments(Sizes(1, 1, _TIMED_CAPACITY), tokens)
+
+        return Decoder(self._program(first_call), tokens, memory, past, length)
+
+    def falls_back(self, error: Exception) -> bool:
+        """Whether the config answers this error with the model's own cache and its forward. If so, it warns."""
+        refusal = as_refusal(error) if isinstance(self._given, Fallback) and isinstance(error, HalError) else None
+        if refusal is None or isinstance(refusal, InputError):
+            return False
+        message = (
+            f"generate() runs the model's forward with its own cache, and compiles each new shape: {refusal.message}"
+        )
+        warnings.warn(HalWarning(message, code="recompiling", help="keep to a few lengths"), stacklevel=2)
+        return True
+
+    def _program(self, first_call: Callable[[], Mapping[str, Any]]) -> Dispatcher:
+        """With "auto", the backends are timed on the first call."""
+        if isinstance(self._given, Trainable):
+            return self._given.inference()
+        whole = self._given.whole() if isinstance(self._given, Fallback) else self._given
+        return (whole.chosen or whole.choose((), first_call())) if isinstance(whole, Chooser) else whole
+
+
+def prepare_generation(compiled: nn.Module, processor: Any = None) -> None:
+    """Compile what one prompt of any usual length needs."""
+    model: Any = compiled.original
+    for prompt in prompts_for(model, processor):
+        _, arguments = example_arguments(prompt, model, 1)
+        compile_generation(compiled, {**arguments, "max_new_tokens": 2, "do_sample": False, "num_return_sequences": 1})
+
+
+def compile_generation(compiled: Any, arguments: Mapping[str, Any]) -> None:
+    """Compile what `generate` needs for these arguments, by running it."""
+    with graphs_in_pytorch():
+        compiled.generate(**arguments)

@@ -1,0 +1,1 @@
+"""Each feature, whole: the jobs that it compiles, and the code that calls them."""

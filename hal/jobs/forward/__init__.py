@@ -1,0 +1,1 @@
+"""Inference: the job for a model's forward, and its call path."""

@@ -1,0 +1,115 @@
+"""Verifying a training step, on copies of the model and its optimizer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hal.compiler.reference import Reference
+from hal.contract.records import Batching, Training
+from hal.errors import VerificationError
+from hal.frontend.flat import FlatModule
+from hal.frontend.isolation import OwnRandomNumbers
+from hal.frontend.shadow import shadow, slots
+from hal.frontend.source import Source
+from hal.jobs.train.setup import detached_loss_error
+from hal.runtime.variant import Variant
+from hal.toolchain.precision import eager_backward
+from hal.verify.tolerance import TOLERANCES
+from hal.verify.verdict import Verdict
+
+_UPDATE_TOLERANCE = 10
+"""Adam magnifies the rounding in a small gradient, so updates are held less tightly than results."""
+_LEAST_EPS = 1e-5
+"""With less, Adam makes a full step of a gradient that is all rounding, as that of the bias of attention's keys is."""
+_RATE = 1e-3
+"""For an optimizer whose own rate is 0."""
+
+
+def verify_step(reference: Reference, training: Training, route: str | None) -> Verdict:
+    """Compile a copy, and train it for one call beside eager. Of a random one, only shapes and dtypes are compared."""
+    batching, random = reference.batching, reference.run.random
+    if batching and batching.processes > 1:
+        return Verdict(reason="a step takes the gradients of other processes too, so it cannot be compared")
+    selection, source, call = reference.selection, reference.source, reference.call
+    model, expected = _copied(source.reference, training)
+    batches = reference.micro_batches(call.tensors)
+    module = source.flat(model, call, reference.results, None)
+    parts = [reference.run.results] * len(batches)
+    if not random:
+        with OwnRandomNumbers():
+            parts = _eager_steps(module, expected, batches, batching)
+    verifier = reference.verifier([batching.join(each) if batching else each[0] for each in zip(*parts)])
+    model, actual = _copied(source.reference, training)
+    request = replace(selection.request(Source(model, actual), call, reference.results), route=route)
+    variant = Variant(
+        selection, call, reference.results, selection.plugin.compile(request), request, reference=reference
+    )
+    try:
+        if random:
+            verifier.results_of(variant.run_example)
+            return Verdict(reason="the model is random in training, as with dropout, so steps cannot be compared")
+        verdict = verifier.verify_once(variant.run_example)
+        with torch.no_grad():
+            for name, value in variant.read_weights().items() if variant.keeps_training_state else ():
+                actual.tensors[name].copy_(value)
+    finally:
+        variant.retire()
+    _verify_update(training, actual, expected, verifier.coarsest)
+    return verdict
+
+
+def _copied(model: nn.Module, training: Training) -> tuple[nn.Module, Training]:
+    """A model and an optimizer that share nothing with the caller's, with settings under which an update tells."""
+    twin = shadow(model, lambda _, tensor: tensor.clone())
+    copy = training.over({name: slot.tensor for name, slot in slots(twin).items()})
+    for group in copy.optimizer.param_groups:
+        if "lr" in group:  # A warm-up begins with a step of nothing.
+            group["lr"] = max(group["lr"], group.get("initial_lr", 0)) or _RATE
+        if isinstance(group.get("eps"), float):
+            group["eps"] = max(group["eps"], _LEAST_EPS)
+    return twin, copy
+
+
+def _eager_steps(
+    module: FlatModule, training: Training, batches: Sequence[Sequence[Tensor]], batching: Batching | None
+) -> list[list[Tensor]]:
+    """Train in eager PyTorch as one call does, and return each micro-batch's results."""
+    size = len(batches) // (batching.updates if batching else 1)
+    results = []
+    for start in range(0, len(batches), size):
+        training.optimizer.zero_grad(set_to_none=True)
+        for batch in batches[start : start + size]:
+            with torch.enable_grad():
+                outputs = module.compute(batch)
+                if not outputs[training.loss].requires_grad:
+                    raise detached_loss_error()
+                eager_backward(outputs[training.loss] / size)
+            results.append([output.detach() for output in outputs])
+        if batching and batching.update:
+            batching.update(training)
+        else:
+            training.optimizer.step()
+    return results
+
+
+def _verify_update(before: Training, actual: Training, expected: Training, working: torch.dtype) -> None:
+    """Raise unless the step moved the parameters as eager's did."""
+    names = [name for name, tensor in before.tensors.items() if isinstance(tensor, nn.Parameter)]
+
+    def distances(first: Training, second: Training) -> Tensor:
+        return torch.stack([(first.tensors[n].float() - second.tensors[n].float()).norm().cpu() for n in names])
+
+    errors, step = distances(actual, expected), float(distances(expected, before).norm())
+    rounding = torch.finfo(working).eps * float(torch.stack([before.tensors[n].float().norm() for n in names]).norm())
+    if not errors.norm() <= _UPDATE_TOLERANCE * TOLERANCES[working] * step + rounding:
+        is_coarse = TOLERANCES[working] > TOLERANCES[torch.float32]
+        remedy = "use a wider precision or loss scaling" if is_coarse else "see the warnings of hal check"
+        raise VerificationError(
+            f"a training step differs from eager PyTorch's by {float(errors.norm()):.3g}, in a step of size {step:.3g}",
+            notes=[f"most of all in {names[int(errors.nan_to_num(torch.inf).argmax())]}"],
+            help=f"{remedy}; or, if this is expected, set verify=False",
+        )

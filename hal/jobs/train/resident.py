@@ -1,0 +1,90 @@
+"""What steps leave on a device, and when the caller's model and optimizer get it back."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hal._torch.autograd import mark_stepped
+from hal.frontend.isolation import is_isolated
+from hal.stages import uninterrupted
+
+_latest: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Resident]] = weakref.WeakKeyDictionary()
+"""For each model, the resident that trained it last."""
+
+
+class Resident(ABC):
+    """One compiled model's weights and optimizer state, while the device has newer ones than the caller."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, syncs_weights: bool) -> None:
+        self.optimizer = optimizer
+        self._model, self._is_lazy = model, not syncs_weights
+        self._lock = threading.RLock()
+        self._hooks: list[Any] = []
+
+    def take_over(self) -> None:
+        """Before a step: another compiled form of the model must first write back what it has trained."""
+        latest = _latest.get(self._model)
+        other, _latest[self._model] = latest and latest(), weakref.ref(self)
+        if isinstance(other, Resident) and other is not self:
+            other.sync_weights()
+
+    def sync_weights(self, keeps_hooks: bool = False) -> None:
+        """Write those on the device into the model's parameters."""
+        with self._atomic():
+            self._write_weights()
+            while self._hooks and not keeps_hooks:
+                self._hooks.pop().remove()
+
+    def sync(self) -> None:
+        """Bring the optimizer's state back too. The next step starts from the caller's."""
+        with self._atomic():
+            self.sync_weights()
+            self._release()
+
+    @abstractmethod
+    def _write_weights(self) -> None: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+    def _after_step(self) -> None:
+        mark_stepped(self.optimizer)
+        if not self._is_lazy:
+            self._write_weights()
+        elif not self._hooks:
+            self._hooks = [module.register_state_dict_pre_hook(_Hook(self, module)) for module in self._model.modules()]
+
+    @contextmanager
+    def _atomic(self) -> Iterator[None]:
+        with self._lock, uninterrupted(), torch.inference_mode(False), torch.no_grad():
+            yield
+
+
+class _Hook:
+    """Syncs before a module's `state_dict`, and as the module is copied. The copy gets one that does nothing."""
+
+    def __init__(self, resident: Resident | None = None, module: nn.Module | None = None) -> None:
+        self._resident, self._module = resident, module
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._resident is not None:
+            self._resident.sync_weights(keeps_hooks=True)  # Their table is being read.
+
+    def __reduce__(self) -> Any:
+        self()
+        return _Hook, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Hook:
+        if self._module is not None and not is_isolated():
+            self()
+            for parameter in self._module.parameters(recurse=False):  # They are copied before the module's hooks are.
+                memo.get(id(parameter), parameter).data.copy_(parameter)
+        return _Hook()

@@ -1,1 +1,0 @@
-"""The call path of a model that trains, and what its steps keep on the device."""

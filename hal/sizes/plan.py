@@ -1,0 +1,149 @@
+"""A plan: the few sizes that a symbolic graph is compiled for, and which of them serves a call."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterator, Literal, Mapping, Sequence
+
+from hal.errors import InputError
+from hal.frontend.calls import Call, Signature
+from hal.frontend.guards import Reads
+from hal.frontend.results import ResultSpec
+from hal.graph.domain import Values
+from hal.sizes.buckets import Bucket
+from hal.sizes.symbolic import SymbolicGraph
+
+Mode = Literal["symbolic", "padded", "exact", "static"]
+"""One program for all sizes; a few, with padding; one for each size; or one for each signature, as with no plan."""
+
+_ROW_RATIO = 4
+_ROW_WASTE = 1 / 8
+_REMEMBERED = 1024
+_MAX_SEARCH = 4096
+
+
+def step_for(length: int) -> int:
+    """A length, rounded up to 1, 2, 4, ... 32, 64, 96, ... 256, and from there to four steps in each doubling."""
+    power = 1 << (length - 1).bit_length()
+    stride = min(power, max(32, power // 8))
+    return -(-length // stride) * stride
+
+
+def steps_for_rows(rows: int) -> list[int]:
+    """The sizes among 1, 4, 16, ... into which the rows split with little padding, largest first."""
+    steps = itertools.takewhile(lambda step: step <= 2 * rows, (_ROW_RATIO**power for power in itertools.count()))
+    return [step for step in steps if -rows % step <= rows * _ROW_WASTE][::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class SizePlan:
+    """It serves the calls that differ from `example` only in sizes, within the graph's domain."""
+
+    example: Call
+    results: ResultSpec
+    mode: Mode
+    symbolic: SymbolicGraph | None = None
+    """A static plan may have one too, which spares exports."""
+    buckets: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The user's own steps, by symbol."""
+    why: str = ""
+    """Why the mode is not a better one."""
+    reads: Reads = field(default_factory=lambda: Reads(None))
+    gaps: Sequence[Call] = ()
+    """Calls of ordinary sizes that the model takes, and the graph does not. Saving captures them too."""
+    any_size: bool = True
+    """False for a static plan that says nothing of other sizes than its example's."""
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        """The example's signature without its sizes."""
+        return self.example.signature.sizeless()
+
+    @functools.cached_property
+    def bucket(self) -> Callable[..., Bucket | None]:
+        """From the shapes of a call's tensors, the bucket that serves it; None if they are outside the domain."""
+        return functools.lru_cache(_REMEMBERED)(functools.partial(_bucket, self.symbolic, self.mode, self.buckets))
+
+    def serves(self, sizeless: Signature, call: Call) -> bool:
+        """Whether a call belongs here. `sizeless` is its signature without sizes."""
+        if sizeless != self.signature:
+            return False
+        if self.mode == "static":
+            return self.any_size or call.signature == self.example.signature
+        return self.bucket(*shapes_of(call)) is not None
+
+    def shapes_up_to(self, largest: Values) -> Iterator[list[tuple[int, ...]]]:
+        """Input shapes that together need every bucket up to these sizes. An unpadded size stays as given."""
+        assert self.symbolic is not None
+        axes = []
+        for symbol, most in largest.items():
+            steps = self.buckets.get(symbol) or _steps_up_to(most)
+            is_padded = self.mode == "padded" and symbol not in self.symbolic.exact
+            axes.append([*(step for step in steps if step < most and is_padded), most])
+        shapes = (self.symbolic.domain.at(dict(zip(largest, sizes))) for sizes in itertools.product(*axes))
+        return filter(self.symbolic.domain.admits, shapes)
+
+
+def shapes_of(call: Call) -> list[Any]:
+    """The shapes of a call's flat tensors."""
+    return [tensor.shape for tensor in call.tensors]
+
+
+def rows_of(symbolic: SymbolicGraph, buckets: Mapping[str, Sequence[int]]) -> str | None:
+    """The symbol along which calls are split: a batch, in dimension 0; or in 1, after a length and with no buckets."""
+    for symbol in symbolic.rows:
+        index, dim = symbolic.domain.places()[symbol]
+        if dim == 0 or (dim == 1 and isinstance(symbolic.domain.shapes[index][0], str) and symbol not in buckets):
+            return symbol
+    return None
+
+
+def _steps_up_to(most: int) -> list[int]:
+    steps = [1]
+    while steps[-1] < most:
+        steps.append(step_for(steps[-1] + 1))
+    return steps
+
+
+def _bucket(
+    symbolic: SymbolicGraph | None, mode: Mode, buckets: Mapping[str, Sequence[int]], *shapes: Any
+) -> Bucket | None:
+    if symbolic is None or not symbolic.domain.admits(shapes):
+        return None
+    real, rows = symbolic.domain.values(shapes), rows_of(symbolic, buckets)
+    wanted = {symbol: _steps(symbolic, buckets, symbol, size) for symbol, size in real.items()}
+    if mode == "symbolic":
+        return Bucket(symbolic, None)
+    if mode != "padded":
+        return Bucket(symbolic, tuple(real.values()))
+    wanted = {symbol: steps for symbol, steps in wanted.items() if symbol not in symbolic.exact}
+    sizes = {**real, **{symbol: steps[0] for symbol, steps in wanted.items()}}
+    if not _fits(symbolic, real, sizes, rows):  # The graph limits some size, so each takes the nearest that it may.
+        sizes = dict(real)
+        for symbol, steps in wanted.items():
+            below = range(steps[0] - 1, max(real[symbol], steps[0] - _MAX_SEARCH), -1)
+            nearest = (size for size in (*steps, *below) if _fits(symbolic, real, {**sizes, symbol: size}, rows))
+            sizes[symbol] = next(nearest, real[symbol])
+    return Bucket(symbolic, tuple(sizes.values()), frozenset(symbol for symbol in wanted if sizes[symbol] > 1), rows)
+
+
+def _steps(symbolic: SymbolicGraph, buckets: Mapping[str, Sequence[int]], symbol: str, size: int) -> list[int]:
+    """The sizes that could serve this one, best first."""
+    splits = symbol == rows_of(symbolic, buckets)
+    if symbol not in buckets:
+        return [*(steps_for_rows(size) if splits else ()), step_for(size)]
+    if size > buckets[symbol][-1] and not splits:
+        raise InputError(
+            f"an input has the length {size}, and the largest bucket is {buckets[symbol][-1]}",
+            code="bucket-size",
+            help="shorten the input, or add a larger size to buckets",
+            stage="inputs",
+        )
+    return [next((step for step in buckets[symbol] if step >= size), buckets[symbol][-1])]
+
+
+def _fits(symbolic: SymbolicGraph, real: Values, sizes: Values, rows: str | None) -> bool:
+    """Whether the graph holds at these sizes, and has room there for each real tensor."""
+    return not symbolic.domain.broken(sizes) and Bucket(symbolic, tuple(sizes.values()), rows=rows).has_room_for(real)
