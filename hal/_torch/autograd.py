@@ -20,7 +20,7 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 
 def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: Any) -> tuple[Any, int, int]:
-    """AOT autograd's graph, from primals and cotangents to results and gradients; and the counts of what comes first.
+    """AOT autograd's graph, from primals and grad_outputs to results and gradients; and the counts of what comes first.
 
     Those are tokens for side effects, on both sides; and then, among the results, the primals that were written to.
     """

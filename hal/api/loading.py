@@ -13,7 +13,8 @@ from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
 from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.frontend.isolation import isolated
-from hal.frontend.saved import SavedModel, requantizing_error
+from hal.frontend.saved import SavedModel
+from hal.frontend.saved_source import requantizing_error
 from hal.jobs.train.by_backend.dispatcher import program_for
 from hal.registry.loading import registry
 from hal.stages import stage, timed

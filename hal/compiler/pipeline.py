@@ -26,7 +26,7 @@ from hal.frontend.calls import Call
 from hal.frontend.context import current_context
 from hal.frontend.entries import DECODE
 from hal.frontend.examples import example_arguments
-from hal.frontend.isolation import isolated, own_numbers_if
+from hal.frontend.isolation import isolated, private_rng
 from hal.frontend.source import Source
 from hal.heap import release_memory
 from hal.jobs.generate.jobs import StepReference
@@ -72,7 +72,7 @@ def run_pipeline(
         notify(reference.source.mode_warnings(reference.example, reference.run))
         notify(check_padding(reference) if plan is None or plan.mode == "static" else [])
         request = reference.request()
-        with own_numbers_if(reference.run.drew):  # Plugins may run the model too.
+        with private_rng(enabled=reference.run.uses_rng):  # Plugins may run the model too.
             notify(selection.validate(request))
             if until == "validate":
                 return reference.source, None

@@ -17,12 +17,12 @@ from hal.frontend.context import Context
 from hal.frontend.eager import observed
 from hal.frontend.effects import CACHE, Effect, names_of, python_state_error, recorded_slots
 from hal.frontend.entries import DECODE, PROJECT
-from hal.frontend.isolation import fused_attention, own_numbers_if, reseed
+from hal.frontend.isolation import fused_attention, private_rng, reseed
 from hal.frontend.saved import SavedModel
 from hal.frontend.shadow import slots
 from hal.frontend.source import Source, refuse_exotic
 from hal.frontend.tensors import plain, spec_of, without_history
-from hal.integrations.transformers.caches import uncarriable
+from hal.integrations.transformers.caches import unsupported_cache_error
 from hal.jobs.train.setup import find_loss
 from hal.sizes.buckets import Bucket
 from hal.stages import stage
@@ -105,7 +105,9 @@ class Reference:
 
         def run(watch: bool) -> list[tuple[Tensor, ...]]:
             reseed(seed)
-            with own_numbers_if(self.run.drew), Widening(precision) if precision and finer and watch else nullcontext():
+            with private_rng(enabled=self.run.uses_rng), Widening(
+                precision
+            ) if precision and finer and watch else nullcontext():
                 return [tuple(map(without_history, module.compute(batch))) for batch in self.micro_batches(inputs)]
 
         with fused_attention() if self.run.masks_an_encoder and precision is None else nullcontext():
@@ -141,7 +143,7 @@ class Reference:
             message = f"forward writes to {names:.200}, which cannot be followed when the batch is split"
             raise IncompatibleConfigError(message, help="return the new value instead of writing it")
         if names and self.call.spec.entry in (PROJECT, DECODE):
-            raise uncarriable(f"its forward also writes to {names:.200}, which would see padded steps")
+            raise unsupported_cache_error(f"its forward also writes to {names:.200}, which would see padded steps")
         return effects
 
     def _refuse_unfollowable_writes(self) -> None:
@@ -180,7 +182,7 @@ def _simple_if_alike(selection: Selection, source: Source, call: Call, simple: C
     given = Reference(selection, source, call)
     if given.results.reads_storage:  # Such a model refuses strided inputs at the call.
         return call.with_fields(strides=())
-    if source.differentiated and given.run.drew and call.spec.strides:  # Eager's masks follow the strides.
+    if source.differentiated and given.run.uses_rng and call.spec.strides:  # Eager's masks follow the strides.
         return call
     if given.source.mutating and simple.spec.positions != call.spec.positions:
         return call

@@ -32,7 +32,8 @@ from hal.frontend.calls import Call
 from hal.frontend.effects import Effect
 from hal.frontend.entries import reads_prompts
 from hal.frontend.results import ResultSpec
-from hal.frontend.saved import SavedModel, read_source
+from hal.frontend.saved import SavedModel
+from hal.frontend.saved_source import read_source
 from hal.frontend.source import Source
 from hal.jobs.train.setup import optimizer_for
 from hal.jobs.train.source import TrainableSource

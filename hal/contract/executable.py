@@ -23,11 +23,12 @@ class Executable(ABC):
 
         The inputs are contiguous and match the examples in dtype, and in shape unless `request.symbolic_shapes` is set.
         Do not write to them, nor to the results of an earlier call. With `put` and `get`, the places in
-        `request.carried` hold handles.
+        `request.carried`, `request.resident_inputs` and `request.resident_results` hold handles. A run whose
+        results are all handles may return before the device has finished; `get` then waits, and raises its errors.
         """
 
     def put(self, tensor: Tensor) -> Any:
-        """A handle to a copy of the tensor on the device. `run` takes it once, and may reuse its memory."""
+        """A handle to a copy of the tensor on the device. As a carried input, `run` may overwrite its memory."""
         return tensor
 
     def get(self, handle: Any) -> Tensor:

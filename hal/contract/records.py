@@ -51,7 +51,9 @@ class Backend:
     own_threads: bool = False
     """Whether it runs on threads of its own, as many as `Request.threads`. For any other, the core sets PyTorch's."""
     switches_slowly: bool = False
-    """Whether going from one executable to another takes long. One program then reads a prompt, token by token."""
+    """Whether going from one executable to another takes long. The decode program then also does the prefill."""
+    resident_buffers: bool = False
+    """Whether its executables honour `Request.resident_inputs` and `Request.resident_results`."""
 
 
 @dataclass(frozen=True)

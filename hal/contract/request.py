@@ -47,7 +47,11 @@ class Request:
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)
     """For what all variants share, such as weights on the device. It is a new dict when weights change."""
     carried: tuple[tuple[int, int], ...] = ()
-    """The state that one call hands to the next: each pair is an input, and the result that is its next value."""
+    """Donated inputs: each pair is an input whose handle the run uses up, and the result that takes its place."""
+    resident_inputs: tuple[int, ...] = ()
+    """For a backend with `resident_buffers`: the inputs that are handles, which the run only reads."""
+    resident_results: tuple[int, ...] = ()
+    """For a backend with `resident_buffers`: the results, beside the carried ones, that it returns as handles."""
     symbolic_shapes: tuple[tuple[int | str, ...], ...] | None = None
     """For a backend with `symbolic_sizes`: each input's shape, with text such as "s0" for a size that varies.
 

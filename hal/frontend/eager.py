@@ -21,7 +21,7 @@ from hal.frontend.encoders import encoders_of
 from hal.frontend.flat import FlatModule, Outcome, invoke
 from hal.frontend.frames import source_of
 from hal.frontend.guards import EVERY, WATCHED, Reads
-from hal.frontend.isolation import OwnRandomNumbers, host_draws, reseed
+from hal.frontend.isolation import PrivateRng, host_draws, reseed
 from hal.frontend.paths import Field, Root, describe
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import slots
@@ -43,7 +43,7 @@ class EagerRun:
     results: list[Tensor]
     dtypes: set[torch.dtype]
     """Of everything that was computed."""
-    drew: bool
+    uses_rng: bool
     """Whether it drew from torch's generators."""
     drew_on_host: bool = False
     """Whether it drew from Python's or NumPy's."""
@@ -128,7 +128,7 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
     )
     with ExitStack() as stack:
         masks = _watch_padding_masks(scratch, stack)
-        generators = stack.enter_context(OwnRandomNumbers())
+        generators = stack.enter_context(PrivateRng())
         read = _watch_reads(watched, stack) if watched else None
         if watched:
             stack.enter_context(observer)

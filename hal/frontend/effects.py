@@ -14,7 +14,7 @@ from typing import Any, Callable, Collection, Iterator, NamedTuple, NoReturn, Se
 from torch import nn
 
 from hal.errors import OR_FALL_BACK, CompileError, InputError
-from hal.frontend.locking import alone
+from hal.frontend.locking import compile_lock
 from hal.frontend.paths import MISSING, Location, Path, describe, locate
 from hal.frontend.shadow import slots
 from hal.frontend.tree import Builder, Flattener, Node
@@ -137,7 +137,7 @@ def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Recordi
     if not effects:
         yield lambda flattener: ()
         return
-    with alone(), ExitStack() as undo:  # Copies of a model share its globals and some of its closures.
+    with compile_lock(), ExitStack() as undo:  # Copies of a model share its globals and some of its closures.
         readers = {}
         for effect in effects:
             with suppress(LookupError):
@@ -156,7 +156,7 @@ def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Recordi
 def replay(model: nn.Module, writes: Sequence[Write], builder: Builder) -> None:
     """Do to the model what forward would have done. The builder has the tensors, and the result's containers."""
     own = Builder(builder.tensors, [*builder.containers, *model.modules()])
-    with alone():
+    with compile_lock():
         for effect, action, node in writes:
             location, value = locate(model, effect.path), own.build(node)
             old = location.read()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hal._torch.eager import keyword_hooks_of, tree_flatten
-from hal.frontend.isolation import OwnRandomNumbers, isolated
+from hal.frontend.isolation import PrivateRng, isolated
 from hal.frontend.shadow import copied
 from hal.frontend.trials import on_trial_copy
 
@@ -58,7 +58,7 @@ def _recorded_by_autograd(scratch: nn.Module, inputs: Sequence[Tensor], argument
 
     for name, encoder in encoders_of(scratch).items():
         encoder.layers[0].register_forward_pre_hook(functools.partial(note, name))
-    with torch.enable_grad(), OwnRandomNumbers():
+    with torch.enable_grad(), PrivateRng():
         copies = {id(t): t.detach().clone().requires_grad_(t.requires_grad).clone() for t in inputs}
         args, kwargs = copied(arguments, copies)
         scratch(*args, **kwargs)

@@ -30,7 +30,7 @@ from hal.frontend.effects import (
 )
 from hal.frontend.flat import Outcome, invoke
 from hal.frontend.frames import is_model_code
-from hal.frontend.isolation import OwnRandomNumbers, reseed
+from hal.frontend.isolation import PrivateRng, reseed
 from hal.frontend.paths import EVERY_MODULE, MISSING, Field, Path, Position, is_within, locate
 from hal.frontend.shadow import slots
 from hal.frontend.survey import STRUCTURE, Survey
@@ -165,7 +165,7 @@ class _Finder:
             same_shapes = all(new.shape == old.shape for new, old in zip(inputs, self._call.tensors))
             reseed(1)
             differing = []
-            with suppress(Exception), OwnRandomNumbers():  # The model may refuse these inputs.
+            with suppress(Exception), PrivateRng():  # The model may refuse these inputs.
                 spec = self._call.spec._replace(effects=())
                 invoke(self._scratch, spec, spec.with_strides(inputs))
                 with_tensors = [path for path in paths if same_shapes and values[path] and values[path][1]]
@@ -183,7 +183,7 @@ class _Finder:
         spec = self._call.spec._replace(effects=tuple(effects))
         self._restore_buffers()
         try:
-            with OwnRandomNumbers():
+            with PrivateRng():
                 outcome = invoke(self._scratch, spec, self._inputs())
         except Exception:
             return None

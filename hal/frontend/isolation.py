@@ -18,7 +18,7 @@ from hal._torch.eager import OperatorMode, arguments_of, run_kernel, set_grad_en
 from hal._torch.patches import patched
 from hal._torch.tracing import dispatch_keys, is_tracing, outside_tracers
 from hal.frontend.context import without_autocast
-from hal.frontend.locking import alone
+from hal.frontend.locking import compile_lock
 from hal.stages import interruptible
 from hal.toolchain.precision import without_tf32
 
@@ -43,7 +43,7 @@ _AS_FILL = {
 @contextmanager
 def isolated() -> Iterator[None]:
     """Alone, with no gradients, no autocast or inference mode from the caller, and random generators of its own."""
-    with alone(), ExitStack() as stack:
+    with compile_lock(), ExitStack() as stack:
         had_gradients = torch.is_grad_enabled()
         for manager in (torch.inference_mode(False), torch.no_grad(), without_autocast()):
             stack.enter_context(manager)
@@ -120,7 +120,7 @@ def _isolate_globals(stack: ExitStack, states: list[Any]) -> None:
         constant_for_dynamo(torch.backends.mha.get_fastpath_enabled)
 
 
-class OwnRandomNumbers(OperatorMode):
+class PrivateRng(OperatorMode):
     """Inside `isolated`, makes operators draw from this thread's generators. `drew` says whether any did."""
 
     drew = False
@@ -150,9 +150,9 @@ class OwnRandomNumbers(OperatorMode):
         return op(*args, **kwargs)
 
 
-def own_numbers_if(draws: bool) -> ContextManager[Any]:
-    """`OwnRandomNumbers`, only for code that `draws`, since the mode slows every operator."""
-    return OwnRandomNumbers() if draws else nullcontext()
+def private_rng(enabled: bool) -> ContextManager[Any]:
+    """`PrivateRng`, only where it is `enabled`, since the mode slows every operator."""
+    return PrivateRng() if enabled else nullcontext()
 
 
 def is_isolated() -> bool:

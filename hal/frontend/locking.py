@@ -11,7 +11,7 @@ _lock = threading.RLock()
 _RETRY_SECONDS = 0.05
 
 
-def alone() -> ContextManager[Any]:
+def compile_lock() -> ContextManager[Any]:
     """One thread at a time compiles, or runs a model in parts: both patch names that all threads see.
 
     It comes before a model's own lock, since either may call a compiled model.
@@ -20,10 +20,10 @@ def alone() -> ContextManager[Any]:
 
 
 @contextmanager
-def alone_with(lock: threading.RLock) -> Iterator[None]:
-    """Hold `alone()` and `lock`. It backs off while `lock` is taken, since that holder may be waiting for `alone()`."""
+def compile_lock_and(lock: threading.RLock) -> Iterator[None]:
+    """Hold both locks. It backs off while `lock` is taken, since that holder may be waiting for the compile lock."""
     while True:
-        with alone():
+        with compile_lock():
             if lock.acquire(timeout=_RETRY_SECONDS):
                 try:
                     yield

@@ -7,7 +7,7 @@ from typing import Sequence
 from torch import Tensor
 
 from hal.frontend.eager import EagerRun
-from hal.frontend.isolation import OwnRandomNumbers, reseed, reseed_host
+from hal.frontend.isolation import PrivateRng, reseed, reseed_host
 from hal.frontend.tensors import agree
 
 _SEEDS = (1, 2, 3)
@@ -19,7 +19,7 @@ def check_randomness(run: EagerRun, inputs: Sequence[Tensor]) -> None:
         # The extremes also reach a branch that is seldom taken.
         depends = run.drew_past_hal or any(_differs(run, inputs, 0, seed) for seed in ("lowest", "highest", *_SEEDS))
         run.spec = run.spec._replace(draws_in_python=depends)
-    run.random = run.spec.draws_in_python or (run.drew and any(_differs(run, inputs, seed, 0) for seed in _SEEDS))
+    run.random = run.spec.draws_in_python or (run.uses_rng and any(_differs(run, inputs, seed, 0) for seed in _SEEDS))
 
 
 def _differs(run: EagerRun, inputs: Sequence[Tensor], seed: int, host_seed: int | str) -> bool:
@@ -28,7 +28,7 @@ def _differs(run: EagerRun, inputs: Sequence[Tensor], seed: int, host_seed: int 
     reseed(seed)
     reseed_host(host_seed)
     try:
-        with OwnRandomNumbers():
+        with PrivateRng():
             return not agree(first, run.module.forward(*inputs))
     except Exception:
         return True

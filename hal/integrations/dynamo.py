@@ -15,7 +15,7 @@ from hal.api.compiled import compile
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.config.schema import Config
 from hal.errors import BackendNotFoundError, ConfigError, HalError, HalWarning
-from hal.frontend.locking import alone
+from hal.frontend.locking import compile_lock
 from hal.frontend.pools import Pool
 from hal.jobs.auto import AUTO
 from hal.jobs.partial.runner import Runner, needs_gradients
@@ -66,7 +66,7 @@ vars(compile_graph)["reset"] = _pools.clear  # `torch.compiler.reset` calls it.
 
 def _pool_for(config: str, parameters: Sequence[Tensor]) -> Pool:
     """Graphs that have a parameter in common are one model's."""
-    with alone():
+    with compile_lock():
         found = next((pool for pool in _pools if pool.config == config and pool.knows_any(parameters)), Pool(config))
         _pools.add(found)
     return found

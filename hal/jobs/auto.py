@@ -29,8 +29,8 @@ from hal.errors import (
 from hal.frontend.calls import Binder
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import isolated
-from hal.frontend.locking import alone
-from hal.frontend.saved import read_source
+from hal.frontend.locking import compile_lock
+from hal.frontend.saved_source import read_source
 from hal.frontend.shadow import slots
 from hal.registry.discovery import devices
 from hal.registry.loading import registry
@@ -74,7 +74,7 @@ class Chooser:
 
     def choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dispatcher:
         """The fastest program for a call like this one."""
-        with alone():
+        with compile_lock():
             if self._closed:
                 raise closed_error()
             if self.chosen is None:

@@ -30,7 +30,7 @@ from hal.errors import (
 )
 from hal.frontend.calls import Call, Signature
 from hal.frontend.guards import Reads
-from hal.frontend.isolation import own_numbers_if
+from hal.frontend.isolation import private_rng
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import same_memory
 from hal.frontend.source import Source
@@ -80,7 +80,7 @@ class Variant:
         self.report = Report(selection.device.backend, selection.device.name, request.route, selection.config.precision)
         self.report.quantize = selection.config.quantize
         self.reads = reference.run.reads if reference else Reads(None)
-        self.draws = reference.run.drew if reference else False
+        self.draws = reference.run.uses_rng if reference else False
         """Whether its calls draw random numbers."""
         self._expected = reference.outlines if reference else ()
         """Eager's results for the example, without their values."""
@@ -163,7 +163,7 @@ class Variant:
         arguments = list(inputs)
         for index, _ in self.results.carried:
             arguments[index] = self.put(inputs[index])
-        with own_numbers_if(self.draws):
+        with private_rng(enabled=self.draws):
             results = self.run(arguments, VerificationError)
         for _, index in self.results.carried:
             results[index] = self.get(results[index])

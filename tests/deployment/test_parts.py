@@ -18,7 +18,7 @@ import hal
 from hal import deadline, plugin
 from hal.bench.benchmark import benchmark
 from hal.cli import views
-from hal.frontend.locking import alone, alone_with
+from hal.frontend.locking import compile_lock, compile_lock_and
 from support.plugins import Traced
 
 X = torch.linspace(0.1, 1, 24).view(3, 8)
@@ -224,14 +224,14 @@ def test_a_call_holds_off_other_calls_and_compilations():
     @torch.compiler.disable
     def look(model, x):
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: alone().acquire(False) and not alone().release()).result()
+            return pool.submit(lambda: compile_lock().acquire(False) and not compile_lock().release()).result()
 
     assert hal.compile(Net(look), backend="torch", fallback=True)(X.to_sparse()) is False
 
 
 def test_a_thread_that_holds_a_model_s_lock_can_still_be_alone():
     def change():
-        with alone_with(lock):
+        with compile_lock_and(lock):
             return True
 
     lock = threading.RLock()
@@ -239,8 +239,8 @@ def test_a_thread_that_holds_a_model_s_lock_can_still_be_alone():
         with lock:
             changed = pool.submit(change)
             time.sleep(0.01)
-            assert alone().acquire(timeout=30)
-            alone().release()
+            assert compile_lock().acquire(timeout=30)
+            compile_lock().release()
         assert changed.result(30)
 
 

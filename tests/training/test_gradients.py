@@ -223,7 +223,7 @@ def test_a_second_derivative_is_refused(plain):
 def test_a_wrong_backward_is_caught(backend):
     class Wrong(Interpreted):
         def run(self, inputs):
-            return [result * (1.05 if "cotangent" in self.graph.input_names else 1) for result in super().run(inputs)]
+            return [result * (1.05 if "grad_output" in self.graph.input_names else 1) for result in super().run(inputs)]
 
     with pytest.raises(hal.VerificationError, match=r"the gradient of body\.0\.weight"):
         hal.compile(Classifier(nn.Dropout()), gradients=True, backend=backend(Wrong), inputs=batch())

@@ -12,7 +12,7 @@ from torch import Tensor
 from hal.compiler.reference import Reference
 from hal.errors import HalError, HalWarning, IncompatibleConfigError, VerificationError
 from hal.frontend.eager import eager_failure
-from hal.frontend.isolation import OwnRandomNumbers
+from hal.frontend.isolation import PrivateRng
 from hal.frontend.results import Trim
 from hal.frontend.saved import SavedModel
 from hal.frontend.tensors import plain
@@ -169,7 +169,7 @@ class _Check:
     def _eager(self, arguments: Arguments) -> list[Tensor]:
         """The flat inputs, then eager's flat results."""
         inputs = list(map(plain, self._reference.source.binder.bind(*arguments).tensors))
-        with OwnRandomNumbers():
+        with PrivateRng():
             return [*inputs, *self._reference.run.module.compute(inputs)]
 
     def _drawn(self, draw: Draw | None, seed: int) -> Arguments:

@@ -17,7 +17,7 @@ from hal.compiler.reference import Reference
 from hal.compiler.sizes.paths import Path
 from hal.errors import CompileTimeoutError, HalError
 from hal.frontend.eager import observed
-from hal.frontend.isolation import own_numbers_if, reseed
+from hal.frontend.isolation import private_rng, reseed
 from hal.frontend.tensors import resized, spec_of
 from hal.graph.domain import Constraint, Domain, Values, evaluate, symbols_in
 from hal.verify.samples import DRAWS
@@ -171,7 +171,7 @@ class Prober:
 
     def _seeded(self) -> ContextManager[Any]:
         reseed(0)
-        return own_numbers_if(self._reference.run.drew)
+        return private_rng(enabled=self._reference.run.uses_rng)
 
     def _is_about_small_sizes(self, constraint: Constraint) -> bool:
         """Whether it holds at all sizes above the example's, which `size % 4 == 0` does not."""

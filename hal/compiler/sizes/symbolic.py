@@ -18,7 +18,7 @@ from hal.compiler.sizes.varying import places_of, varying
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
 from hal.frontend.calls import Call
 from hal.frontend.entries import DECODE, ENCODE, PROJECT
-from hal.frontend.saved import SavedSource
+from hal.frontend.saved_source import SavedSource
 from hal.frontend.source import Source
 from hal.frontend.tensors import blank, resized
 from hal.graph.domain import Constraint, Domain, Values, substituted, symbols_in
@@ -204,7 +204,7 @@ def _capture(
         if not prober.agrees_on_example():
             raise CompileError("its graph with symbolic sizes gives other results than the model")
         domain = _within(prober.widened(incidental), saved.domain) if saved else prober.widened(incidental)
-        may_split = not (grown.run.drew or call.spec.state)
+        may_split = not (grown.run.uses_rng or call.spec.state)
         return analysed(graph, domain, example, may_split), list(map(call.with_tensors, prober.gaps))
 
 

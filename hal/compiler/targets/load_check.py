@@ -81,7 +81,7 @@ def _verify(selection: Selection, source: Source, variant: Variant, check: Check
     config, call = selection.config, variant.call.with_tensors(list(check.inputs))
     reference = functools.lru_cache(maxsize=None)(lambda: Reference(selection, source, call))
     if not check.results or check.computed is None:
-        variant.draws = reference().run.drew
+        variant.draws = reference().run.uses_rng
         return reference().verifier().verify(variant.run_example)
     verifier = Verifier(
         eager=lambda inputs, precision: check.others if precision else reference().eager(inputs),

@@ -26,7 +26,7 @@ from hal.errors import (
 
 SAMPLES = 5
 _RESIDUE = 1e-5
-"""What may be left where a gradient's terms cancel, for cotangents of about 1. It is `assert_close`'s own atol."""
+"""What may be left where a gradient's terms cancel, for grad_outputs of about 1. It is `assert_close`'s own atol."""
 DTYPES = ("float32", "int64", "bool", "bfloat16")
 
 

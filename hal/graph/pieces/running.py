@@ -27,5 +27,7 @@ def request_for(piece: Piece, request: Request, inputs: Sequence[Tensor]) -> Req
         inputs=tuple(map(plain, inputs)),
         input_names=piece.graph.input_names,
         carried=(),
+        resident_inputs=(),
+        resident_results=(),
         _graph=LazyGraph(lambda: piece.graph, piece.graph),
     )

@@ -19,7 +19,7 @@ _CACHES = ("DynamicCache", "StaticCache")
 _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer")
 
 
-def uncarriable(problem: str, notes: tuple[str, ...] = ()) -> CompileError:
+def unsupported_cache_error(problem: str, notes: tuple[str, ...] = ()) -> CompileError:
     """The error for a model whose generation hal cannot compile as steps."""
     return CompileError(
         f"hal cannot carry this model's cache: {problem}",
@@ -38,7 +38,7 @@ def cache_name(model: Any) -> str:
                 return name
         if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):  # Otherwise it may pass one on.
             break
-    raise uncarriable("its forward takes no cache of keys and values")
+    raise unsupported_cache_error("its forward takes no cache of keys and values")
 
 
 def own_part(cache: Any) -> Any:
@@ -52,10 +52,12 @@ def check_cache(cache: Any) -> None:
     if isinstance(cache, TupleCache):
         return
     if not _is_among(cache, _CACHES) or not hasattr(cache, "layers"):
-        raise uncarriable("it returns none" if cache is None else f"it is a {type(cache).__name__}")
+        raise unsupported_cache_error("it returns none" if cache is None else f"it is a {type(cache).__name__}")
     for number, layer in enumerate(cache.layers):
         if not _is_among(layer, _LAYERS):
-            raise uncarriable(f"layer {number} is a {type(layer).__name__}, which holds more than keys and values")
+            raise unsupported_cache_error(
+                f"layer {number} is a {type(layer).__name__}, which holds more than keys and values"
+            )
 
 
 def layers_of(cache: Any) -> Layers:
@@ -80,7 +82,9 @@ def as_cache(given: Any) -> Any:
     try:
         return TupleCache(given)
     except (TypeError, ValueError) as error:
-        raise uncarriable(f"it is a {type(given).__name__} of something other than keys and values") from error
+        raise unsupported_cache_error(
+            f"it is a {type(given).__name__} of something other than keys and values"
+        ) from error
 
 
 def new_cache(with_encoder: bool) -> Any:

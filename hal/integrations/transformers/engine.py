@@ -13,7 +13,7 @@ from hal.dispatch.dispatcher import Dispatcher
 from hal.errors import HalError, HalWarning, InputError
 from hal.frontend.entries import ENCODE, ENTRY, PROJECT
 from hal.frontend.examples import example_arguments
-from hal.frontend.saved import read_source
+from hal.frontend.saved_source import read_source
 from hal.integrations.transformers.caches import Layers
 from hal.integrations.transformers.inputs import prompts_for
 from hal.integrations.transformers.steps import Memory, Tokens

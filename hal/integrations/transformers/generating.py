@@ -22,7 +22,7 @@ from hal.integrations.transformers.caches import (
     new_cache,
     own_part,
     refill,
-    uncarriable,
+    unsupported_cache_error,
 )
 from hal.integrations.transformers.releases import check_release, note_old_release
 from hal.integrations.transformers.steps import Memory, Tokens
@@ -237,7 +237,9 @@ class Generation:
         tokens, mask = _checked(tokens, mask, cache.get_seq_length())
         if rest or not isinstance(kept, int):
             cache_name(self.model)  # If it has none, that is the cause.
-            raise uncarriable(f"each step would also take {', '.join(rest) or 'a tensor as logits_to_keep'}")
+            raise unsupported_cache_error(
+                f"each step would also take {', '.join(rest) or 'a tensor as logits_to_keep'}"
+            )
         count = next(iter(tokens.values())).shape[1]
         results = cache.feed(tokens, mask, memory, min(kept or count, count), outputs)
         kind = Seq2SeqLMOutput if self._has_encoder else CausalLMOutputWithPast
@@ -335,7 +337,7 @@ def _checked(tokens: Tokens, mask: Tensor | None, length: int) -> tuple[dict[str
     rows, count = first.shape[:2]
     for name, tensor in {**tokens, "attention_mask": mask}.items():
         if tensor is not None and tensor.dim() != (3 if name == "inputs_embeds" else 2):
-            raise uncarriable(f"its {name} has {tensor.dim()} dimensions")
+            raise unsupported_cache_error(f"its {name} has {tensor.dim()} dimensions")
     if mask is not None and mask.shape != (rows, length + count):
         message = f"the attention mask is {list(mask.shape)}, and there are {rows} rows of {length + count} tokens"
         raise InputError(message, help="give it a place for each token, those in a cache too")

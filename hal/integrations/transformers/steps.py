@@ -19,7 +19,7 @@ from hal.integrations.transformers.caches import (
     new_cache,
     own_part,
     tensors_of,
-    uncarriable,
+    unsupported_cache_error,
 )
 from hal.integrations.transformers.tuple_caches import TupleCache, uses_tuples
 
@@ -78,7 +78,7 @@ def decode(
     if not uses_tuples():
         every, written = _step(forward, tokens, places, start, mask, cache, memory)
     elif "output_attentions" in outputs:
-        raise uncarriable("with this release of transformers, it cannot give attentions")
+        raise unsupported_cache_error("with this release of transformers, it cannot give attentions")
     else:
         every, written = tuple_caches.step(model, forward, places, mask, cache, crossing)
     asked = tuple(name[len("output_") :] for name in outputs)
@@ -122,7 +122,7 @@ def own_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
     check_cache(cache)
     layers = layers_of(own_part(cache))
     if not layers or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in tensors_of(layers)):
-        raise uncarriable("it does not hold one key and one value for each token")
+        raise unsupported_cache_error("it does not hold one key and one value for each token")
     return layers
 
 
@@ -131,7 +131,7 @@ def memory_tensors(memory: Memory) -> list[Tensor]:
     return [tensor for name, value in memory.items() for tensor in (tensors_of(value) if name == "cache" else [value])]
 
 
-def most_positions(model: Any) -> int | None:
+def max_positions(model: Any) -> int | None:
     """How many tokens the decoder was made for, if its config says."""
     config: Any = getattr(model, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hal.frontend.calls import Call
 from hal.frontend.flat import invoke
-from hal.frontend.isolation import OwnRandomNumbers, isolated
+from hal.frontend.isolation import PrivateRng, isolated
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import in_eval
 from hal.frontend.source import Source
@@ -24,7 +24,7 @@ def results_with_gradients(source: Source, call: Call, spec: ResultSpec) -> list
     places = [place for place, leaf in enumerate(spec.picked) if leaf < first_state]
 
     def run(scratch: nn.Module) -> list[int]:
-        with torch.enable_grad(), OwnRandomNumbers():
+        with torch.enable_grad(), PrivateRng():
             inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad).clone() for tensor in call.tensors]
             leaves = invoke(scratch, call.spec, call.spec.with_strides(inputs)).leaves
         return [place for place in places if leaves[spec.picked[place]].requires_grad]
@@ -49,5 +49,5 @@ class NoBackward(torch.autograd.Function):
         return tuple(result.detach() for result in results)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> NoReturn:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> NoReturn:
         raise no_gradient_error("backward() has reached a model that was compiled for inference")

@@ -13,13 +13,13 @@ from hal.errors import HalError, IncompatibleConfigError, IndexRangeError
 from hal.frontend.context import current_context
 from hal.frontend.eager import eager_failure
 from hal.frontend.entries import DECODE, ENTRY, PROJECT
-from hal.frontend.isolation import OwnRandomNumbers, isolated
+from hal.frontend.isolation import PrivateRng, isolated
 from hal.frontend.saved import SavedModel
 from hal.frontend.source import Source
 from hal.frontend.tensors import padded, resized
 from hal.frontend.trials import on_trial_copy
-from hal.integrations.transformers.caches import Layers, uncarriable
-from hal.integrations.transformers.steps import Memory, Tokens, most_positions, own_layers
+from hal.integrations.transformers.caches import Layers, unsupported_cache_error
+from hal.integrations.transformers.steps import Memory, Tokens, max_positions, own_layers
 from hal.jobs.generate.cache import KeyValueCache
 from hal.jobs.generate.cache_edits import lengthened, reorder
 from hal.jobs.generate.model_watch import ModelWatch
@@ -35,7 +35,7 @@ class Decoder:
 
     def __init__(self, program: Dispatcher, tokens: Tokens, memory: Memory, past: Layers, length: int) -> None:
         _refuse_unsuited(program)
-        self._program, self._most_positions = program, most_positions(program.model)
+        self._program, self._max_positions = program, max_positions(program.model)
         self._rows, self._memory_length = len(next(iter(tokens.values()))), memory["states"].shape[1] if memory else 0
         self._variants: dict[Hashable, Variant] = {}
         self._watch = ModelWatch(program)
@@ -43,7 +43,7 @@ class Decoder:
         layers = cache_layout(table.source, table.plans, tokens, memory, program.selection.precision)
         if past:
             if past.keys() != layers.keys() or any(len(past[n][0]) != self._rows for n in past):
-                raise uncarriable("the one that was passed has other layers or rows than this call needs")
+                raise unsupported_cache_error("the one that was passed has other layers or rows than this call needs")
             layers = {n: (past[n][0].to(keys), past[n][1].to(values)) for n, (keys, values) in layers.items()}
         self._cache = KeyValueCache(layers, self._rows, length, self._projected(memory) if memory else {})
 
@@ -57,10 +57,10 @@ class Decoder:
         try:
             return self._feed(tokens, mask, kept, outputs)
         except IndexRangeError as error:
-            if mask.shape[1] <= (self._most_positions or mask.shape[1]):
+            if mask.shape[1] <= (self._max_positions or mask.shape[1]):
                 raise
             message = (
-                f"the prompt and the answer come to {mask.shape[1]} tokens, and the model takes {self._most_positions}"
+                f"the prompt and the answer come to {mask.shape[1]} tokens, and the model takes {self._max_positions}"
             )
             raise IndexRangeError(message, help="shorten the prompt, or lower max_new_tokens", stage="run") from error
 
@@ -119,7 +119,7 @@ class Decoder:
     def _planner(self) -> Planner:
         selection = self._program.selection
         wishes = selection.config.cache_length, not selection.plugin.backend.switches_slowly
-        return Planner(self._rows, self._is_symbolic(), self._cache.token_bytes, self._most_positions, *wishes)
+        return Planner(self._rows, self._is_symbolic(), self._cache.token_bytes, self._max_positions, *wishes)
 
     def _is_symbolic(self) -> bool:
         modes = [plan.mode for plan in self._program.variants.table.plans if plan.example.spec.entry == DECODE]
@@ -157,7 +157,7 @@ def cache_layout(
     first = {name: tensor[:1, :1] * (name != "position_ids") for name, tensor in tokens.items()}
     row, context = {name: tensor[:1] for name, tensor in memory.items()}, current_context()
     try:
-        with isolated(), stage("eager"), OwnRandomNumbers(), context.applied(True):
+        with isolated(), stage("eager"), PrivateRng(), context.applied(True):
             layers = on_trial_copy(source.reference, lambda model: own_layers(model, first, row))
     except HalError:
         raise

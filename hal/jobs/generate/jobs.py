@@ -13,8 +13,8 @@ from hal.errors import InputError
 from hal.frontend.calls import Call
 from hal.frontend.source import Source
 from hal.frontend.tensors import blank
-from hal.integrations.transformers.caches import uncarriable
-from hal.integrations.transformers.steps import most_positions
+from hal.integrations.transformers.caches import unsupported_cache_error
+from hal.integrations.transformers.steps import max_positions
 
 _SMALL = {"tokens": (1, 2), "mask": (1, 4), "cache": (2, 4)}
 """By argument, a dimension and its size in the eager run."""
@@ -31,7 +31,9 @@ class StepReference(Reference):
             if error.stage != "eager" or error.__cause__ is None:
                 raise
             problem = f"with one of a fixed size, {error.message.partition(': ')[2]}"
-            raise uncarriable(problem, tuple(note for note in error.notes if note.startswith("at "))) from error
+            raise unsupported_cache_error(
+                problem, tuple(note for note in error.notes if note.startswith("at "))
+            ) from error
         _refuse_changes([*self.source.state, *["its inputs"] * len(self.results.mutated)])
         if selection.precision is not None:  # The tolerance must follow the model's own dtypes, not its cache's.
             own = {each.dtype for each in source.model.parameters()}
@@ -43,7 +45,7 @@ class StepReference(Reference):
 
     def refuse_late_changes(self) -> None:
         """For Python code that depends on values: past its last position, a model may rescale its own tensors."""
-        names, far = self.example.spec.tensor_names(), 2 * (most_positions(self.source.model) or 0)
+        names, far = self.example.spec.tensor_names(), 2 * (max_positions(self.source.model) or 0)
         tensors = [tensor + far if "position" in name else tensor for name, tensor in zip(names, self.example.tensors)]
         with suppress(InputError):  # It takes no such positions.
             _refuse_changes(self.source.run_eager(self.example.with_tensors(tensors)).written)
@@ -51,7 +53,7 @@ class StepReference(Reference):
 
 def _refuse_changes(changed: Sequence[str]) -> None:
     if changed:
-        raise uncarriable(f"its forward also changes {changed[0]}, which generations would share")
+        raise unsupported_cache_error(f"its forward also changes {changed[0]}, which generations would share")
 
 
 def _small(name: str, tensor: Tensor) -> Tensor:

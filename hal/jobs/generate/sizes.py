@@ -28,7 +28,7 @@ class Planner(NamedTuple):
     symbolic: bool
     token_bytes: int
     """What one token of one row takes in the cache."""
-    most_positions: int | None
+    max_positions: int | None
     least_capacity: int | None = None
     has_chunks: bool = True
     """Whether a prompt has a program of its own."""
@@ -72,7 +72,7 @@ class Planner(NamedTuple):
                 least //= 2
             capacity = _doubled(least, length)
         # Padding must not reach past a table of positions.
-        limit = self.most_positions
+        limit = self.max_positions
         return limit if limit is not None and length <= limit < capacity else capacity
 
 

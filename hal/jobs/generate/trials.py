@@ -14,13 +14,13 @@ from hal.errors import VerificationError, eager_errors
 from hal.frontend.calls import Call
 from hal.frontend.entries import original_of
 from hal.frontend.flat import FlatModule, in_precision
-from hal.frontend.isolation import own_numbers_if
+from hal.frontend.isolation import private_rng
 from hal.frontend.results import ResultSpec
 from hal.frontend.tensors import padded
 from hal.graph.domain import Domain
 from hal.heap import release_memory
-from hal.integrations.transformers.caches import layers_of, own_part, uncarriable
-from hal.integrations.transformers.steps import at_once, most_positions
+from hal.integrations.transformers.caches import layers_of, own_part, unsupported_cache_error
+from hal.integrations.transformers.steps import at_once, max_positions
 from hal.jobs.generate.cache import KeyValueCache, Step
 from hal.jobs.generate.sizes import Sizes
 from hal.runtime.variant import Variant
@@ -55,14 +55,14 @@ def verify_decoding(reference: Reference, variant: Variant) -> Verdict:
 
 def logits_of_random_tokens(reference: Reference) -> Tensor:
     """Eager's logits at each place of seeded random prompts. A step's own example is only token 0."""
-    length = min(most_positions(reference.source.model) or _SAMPLE_TOKENS, _SAMPLE_TOKENS)
+    length = min(max_positions(reference.source.model) or _SAMPLE_TOKENS, _SAMPLE_TOKENS)
     trial = _Trial(reference, Sizes(_SAMPLE_ROWS, 0, length), [1] * length)
     return torch.cat(trial.eager_logits(seed=0), 1)
 
 
 def _large_capacity(reference: Reference, domain: Domain) -> int | None:
     """One program serves all sizes, and some models go wrong only in a cache that is longer than their window."""
-    capacity = min(most_positions(reference.source.model) or _LARGE, _LARGE)
+    capacity = min(max_positions(reference.source.model) or _LARGE, _LARGE)
     symbol = domain.shapes[reference.call.spec.tensor_names().index("mask")][1]
     values = {**domain.values(shapes_of(reference.call)), str(symbol): capacity}
     return capacity if symbol in domain.places() and not domain.broken(values) else None
@@ -121,7 +121,7 @@ class _Trial:
             self._verify(_InPyTorch(reference.run.module, reference.call, reference.results), seed=0)
         except VerificationError as error:
             problem = "in PyTorch too, it gives other logits with a cache of a fixed size that is filled in chunks"
-            raise uncarriable(problem, (error.message,)) from None
+            raise unsupported_cache_error(problem, (error.message,)) from None
 
     def eager_logits(self, seed: int) -> list[Tensor]:
         """Draw the tokens, and give the logits at the end of each run."""
@@ -187,7 +187,7 @@ class _Trial:
             for part in (self._tokens, self._real_memory)
         )
         wanted = self._mask.new_tensor(self._ends[1:]) - 1
-        with reference.call.spec.context.applied(True), own_numbers_if(reference.run.drew):
+        with reference.call.spec.context.applied(True), private_rng(enabled=reference.run.uses_rng):
             logits, cache = at_once(original_of(model), tokens, self._mask, memory, wanted)
         if precision is None:
             self._layers = _like(self._layers, layers_of(own_part(cache)))
@@ -200,7 +200,7 @@ class _Trial:
         for start, end in zip(self._ends, self._ends[1:]):
             sizes = self._sizes._replace(tokens=self._sizes.tokens or end - start)
             tokens = {name: tensor[:, start:end] for name, tensor in self._tokens.items()}
-            with own_numbers_if(self._reference.run.drew):
+            with private_rng(enabled=self._reference.run.uses_rng):
                 logits.append(cache.advance(step, sizes, tokens, self._mask)["logits"])
         return logits
 

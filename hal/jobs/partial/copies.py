@@ -14,7 +14,7 @@ from hal._torch.eager import tree_flatten
 from hal.errors import HalError, IndexRangeError, InputError, summarize
 from hal.frontend.context import Context
 from hal.frontend.encoders import following_fast_path
-from hal.frontend.isolation import OwnRandomNumbers, host_draws, isolated, reseed
+from hal.frontend.isolation import PrivateRng, host_draws, isolated, reseed
 from hal.frontend.modes import evaluating
 from hal.frontend.shadow import WriteGuard, copied, sparing_parameters, twin
 from hal.frontend.source import is_lazy, unreadable
@@ -51,7 +51,7 @@ class Copies:
         with isolated():
             model, (args, kwargs) = self._copy(precision)
             reseed(0)
-            self._generators = OwnRandomNumbers()
+            self._generators = PrivateRng()
             watch = self._generators if self.draws or not in_eval else nullcontext()
             mode, trial = as_compiled(model, self._context) if in_eval else nullcontext(), Trial(model)
             try:

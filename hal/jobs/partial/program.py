@@ -19,7 +19,7 @@ from hal.deadline import Deadline
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, closed_error, summarize
 from hal.frontend.calls import Binder
 from hal.frontend.context import Context
-from hal.frontend.locking import alone
+from hal.frontend.locking import compile_lock
 from hal.frontend.modes import evaluating
 from hal.frontend.source import eval_mode_warning, is_lazy
 from hal.frontend.survey import Survey
@@ -85,7 +85,7 @@ class PartialProgram:
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: HalError) -> Plan:
         """Compile the parts for a call like this. If eager refuses it too, raise."""
-        with alone(), Deadline(self._timeout, self._blank.backend):
+        with compile_lock(), Deadline(self._timeout, self._blank.backend):
             self.check_open()
             signature = _signature(self._binder, args, kwargs)
             copies, lazy = run_copies(self.model, args, kwargs, signature[1], refusal), is_lazy(self.model)
@@ -101,8 +101,8 @@ class PartialProgram:
             return plan
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
-        """Run a call. It holds `alone()`, as it patches the model, and so would a tracer in another thread."""
-        with alone():
+        """Run a call. It holds `compile_lock()`, as it patches the model, and so would a tracer in another thread."""
+        with compile_lock():
             self.check_open()
             inputs = [value for value in tree_flatten((args, kwargs))[0] if isinstance(value, Tensor)]
             if not plan.needs_gradients and gradient_sources(self.model, [*inputs, *plan.trainable]):
@@ -117,7 +117,7 @@ class PartialProgram:
 
     def call_with_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the whole call in PyTorch, since autograd has to record it."""
-        with alone():
+        with compile_lock():
             self.check_open()
             self._publish(
                 self._nothing_compiled(Plan(_signature(self._binder, args, kwargs), _NEEDS_GRADIENTS, True, False))
@@ -133,7 +133,7 @@ class PartialProgram:
 
     def ir(self, stage: str) -> str:
         """The parts of the latest call, with the separator that `--split-input-file` of MLIR's tools reads."""
-        with alone():
+        with compile_lock():
             self.check_open()
             models = [part.runner.compiled for part in self._parts.trace.compiled if part.runner]
             if not models:
@@ -148,7 +148,7 @@ class PartialProgram:
 
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
         """Take in changes that neither Dynamo nor the parts can see."""
-        with alone():
+        with compile_lock():
             if recapture:
                 self._parts.release()
                 self._plans, self._reports = {}, {}
@@ -157,7 +157,7 @@ class PartialProgram:
 
     def close(self) -> None:
         """Release the device, once a running call has ended."""
-        with alone():
+        with compile_lock():
             self._closed = True
             for model in self._parts.models():
                 model.close()

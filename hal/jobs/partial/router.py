@@ -16,7 +16,7 @@ from hal.dispatch.variants import Variants
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import is_isolated
-from hal.frontend.locking import alone
+from hal.frontend.locking import compile_lock
 from hal.frontend.saved import SavedModel
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, Chooser, check_auto
@@ -124,7 +124,7 @@ class Fallback:
             self._whole.close()
 
     def _start_whole(self, config: Config) -> Whole:
-        with alone():
+        with compile_lock():
             self._parts.check_open()
             if refusal := unreadable(self.model):
                 raise refusal

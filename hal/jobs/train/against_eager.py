@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hal.compiler.reference import Reference
-from hal.frontend.isolation import OwnRandomNumbers, own_numbers_if, reseed
+from hal.frontend.isolation import PrivateRng, private_rng, reseed
 from hal.frontend.tensors import plain
 from hal.heap import release_memory
 from hal.jobs.train.graphs.joint import Joint, trace_joint
@@ -39,7 +39,7 @@ class AgainstEager:
         self.function = self._function(reference.selection.precision)
         self.names = self.function.names
         if joint is None:
-            refuse_python_side_effects(self.function, self.examples, reference.run.drew)
+            refuse_python_side_effects(self.function, self.examples, reference.run.uses_rng)
             primals = self.function.primals(self.examples, self.function.tracked)
             joint = trace_joint(self.function, primals, reference.selection.plugin.decompositions())
         self.joint = joint
@@ -48,7 +48,7 @@ class AgainstEager:
     def arguments(self, inputs: Sequence[Tensor], seed: int = 0) -> tuple[list[Tensor], list[Tensor]]:
         """The primals, and the numbers that eager draws after this seed."""
         reseed(seed)
-        with OwnRandomNumbers():
+        with PrivateRng():
             return self.function.primals(inputs), [draw() for draw in self.joint.draws.values()]
 
     def verify_results(self, run: Run) -> Verdict:
@@ -59,30 +59,30 @@ class AgainstEager:
         return replace(verdict, reason=_UNCOMPARED) if self._verifier.random else verdict
 
     def verify_gradients(
-        self, run: RunBackward, cotangents: Mapping[int, Tensor], wanted: Wanted, places: Sequence[int]
+        self, run: RunBackward, grad_outputs: Mapping[int, Tensor], wanted: Wanted, places: Sequence[int]
     ) -> float | None:
         """Of the primals or intermediates at `places`. Returns the largest error, if they can be compared."""
 
         def eager(inputs: Sequence[Tensor], seed: int, precision: torch.dtype | None) -> Mapping[int, Tensor]:
-            return self._eager_backward(inputs, seed, precision, cotangents, wanted, places)[0]
+            return self._eager_backward(inputs, seed, precision, grad_outputs, wanted, places)[0]
 
         names = self.reference.results.names if wanted.of_intermediates else self.names
         return self._verify(run, [f"the gradient of {name}" for name in names], eager)
 
     def verify_writes(
-        self, run: RunBackward, cotangents: Mapping[int, Tensor], wanted: Wanted, places: Sequence[int]
+        self, run: RunBackward, grad_outputs: Mapping[int, Tensor], wanted: Wanted, places: Sequence[int]
     ) -> None:
         """The values that the backward leaves in the primals at `places`."""
 
         def eager(inputs: Sequence[Tensor], seed: int, precision: torch.dtype | None) -> Mapping[int, Tensor]:
-            held = self._eager_backward(inputs, seed, precision, cotangents, wanted, self.function.tracked)[1]
+            held = self._eager_backward(inputs, seed, precision, grad_outputs, wanted, self.function.tracked)[1]
             return {place: held[place] for place in places}
 
         self._verify(run, [f"what the backward writes to {name}" for name in self.names], eager)
 
     def own_numbers(self) -> Any:
         """Around a program, which must not draw the caller's."""
-        return own_numbers_if(self.joint.draws_by_itself)
+        return private_rng(enabled=self.joint.draws_by_itself)
 
     def _verify(
         self, run: RunBackward, names: Sequence[str], eager: Callable[..., Mapping[int, Tensor]]
@@ -101,7 +101,7 @@ class AgainstEager:
         inputs: Sequence[Tensor],
         seed: int,
         precision: torch.dtype | None,
-        cotangents: Mapping[int, Tensor],
+        grad_outputs: Mapping[int, Tensor],
         wanted: Wanted,
         places: Sequence[int],
     ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
@@ -116,15 +116,15 @@ class AgainstEager:
         )
         reseed(seed)
         with torch.enable_grad(), plain_kernels():
-            with own_numbers_if(self.reference.run.drew), widening or nullcontext():
+            with private_rng(enabled=self.reference.run.uses_rng), widening or nullcontext():
                 bound = function.bound(primals)
                 results = bound.compute()
             for place in wanted.complete:
-                results[place].register_hook(cotangents[place].type_as)
+                results[place].register_hook(grad_outputs[place].type_as)
             outputs = bound.converted(results)
             sources = [(results if wanted.of_intermediates else primals)[place] for place in places]
             found = torch.autograd.grad(
-                [outputs[place] for place in cotangents], sources, [*cotangents.values()], allow_unused=True
+                [outputs[place] for place in grad_outputs], sources, [*grad_outputs.values()], allow_unused=True
             )
         return {place: each for place, each in zip(places, found) if each is not None}, bound.held()
 

@@ -1,6 +1,6 @@
 """A compiled forward and backward as nodes of PyTorch's autograd.
 
-Each result has a node of its own, which only notes the result's cotangent. They all lead to one root node, which then
+Each result has a node of its own, which only notes the result's grad_output. They all lead to one root node, which then
 runs the compiled backward once.
 
 A result that other results are computed from is an *intermediate*, as the logits are for the loss. In eager its
@@ -35,7 +35,7 @@ from hal.jobs.train.graphs.splitting import Wanted
 from hal.jobs.train.passes import ForwardVariant, Outcome
 
 Backward = Callable[[ForwardVariant, Wanted, Sequence[Tensor], Sequence[Tensor], Mapping[int, Tensor]], Outcome]
-"""Runs a backward on the saved tensors, the cotangents, and the current values of the primals that it writes."""
+"""Runs a backward on the saved tensors, the grad_outputs, and the current values of the primals that it writes."""
 
 
 def run_with_gradients(
@@ -80,9 +80,9 @@ def _apply(function: Any, *arguments: Any) -> Any:
 class _Progress:
     """Of one run of autograd through one call."""
 
-    cotangents: dict[int, Tensor] = field(default_factory=dict)
+    grad_outputs: dict[int, Tensor] = field(default_factory=dict)
     complete: set[int] = field(default_factory=set)
-    """The intermediates whose cotangent includes what the later results give them."""
+    """The intermediates whose grad_output includes what the later results give them."""
     gated: dict[int, Tensor] = field(default_factory=dict)
     """What each gate has computed."""
     latest: tuple[Wanted, Outcome] | None = None
@@ -116,22 +116,22 @@ class _Call:
         return bool(hooks or getattr(result(), "retains_grad", False))
 
     def run(self, of_intermediates: bool) -> Outcome:
-        """The backward from the cotangents that have come so far."""
+        """The backward from the grad_outputs that have come so far."""
         progress = self.progress()
-        if not progress.cotangents:
+        if not progress.grad_outputs:
             return Outcome({}, {})
-        wanted = Wanted(tuple(sorted(progress.cotangents)), tuple(sorted(progress.complete)), of_intermediates)
+        wanted = Wanted(tuple(sorted(progress.grad_outputs)), tuple(sorted(progress.complete)), of_intermediates)
         if progress.latest is None or progress.latest[0] != wanted:
             if progress.saved is None:
                 progress.saved = self.root().saved_tensors
-            cotangents = [progress.cotangents[place] for place in wanted.used]
+            grad_outputs = [progress.grad_outputs[place] for place in wanted.used]
             current = {place: self.current(place) for place in self.variant.split.joint.writes}
             with without_autocast():
-                progress.latest = wanted, self._backward(self.variant, wanted, progress.saved, cotangents, current)
+                progress.latest = wanted, self._backward(self.variant, wanted, progress.saved, grad_outputs, current)
         return progress.latest[1]
 
     def finish(self) -> None:
-        """Free the cotangents and the saved tensors. Autograd also copies a gradient that anything else holds."""
+        """Free the grad_outputs and the saved tensors. Autograd also copies a gradient that anything else holds."""
         del self._runs[current_backward()]
 
 
@@ -190,18 +190,18 @@ class Compiled(torch.autograd.Function):
         return result[0].to(call.variant.results.devices[place])  # In a list, autograd does not take it for an input.
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor | None) -> Any:
+    def backward(ctx: Any, grad_output: Tensor | None) -> Any:
         call, place = ctx.call, ctx.place
         progress = call.progress()
         gated = progress.gated.pop(place, None)
-        if cotangent is None or (gated is not None and torch.equal(cotangent, gated)):
+        if grad_output is None or (gated is not None and torch.equal(grad_output, gated)):
             return (None,) * ctx.count
         if call.variant.split.joint.info[place].is_hooked and (gated is not None or call.is_observed(place)):
             name = call.variant.results.names[place]
             message = f"forward has a hook on {name}, so the caller cannot also read or change that result's gradient"
             help = "register the hook outside forward, on the result"
             raise InputError(message, code="not-supported", help=help, stage="run")
-        progress.cotangents[place] = plain(cotangent)
+        progress.grad_outputs[place] = plain(grad_output)
         if gated is not None:
             progress.complete.add(place)
         return (None,) * ctx.count

@@ -35,7 +35,7 @@ def dry_run_training(reference: Reference, route: str | None) -> None:
         requests = [WholeStep(against, optimizer).request()]
     else:
         split = Split(against.joint)
-        graphs = split.forward(against.names), split.backward(Wanted(tuple(against.joint.cotangents))).graph
+        graphs = split.forward(against.names), split.backward(Wanted(tuple(against.joint.grad_outputs))).graph
         requests = [derived_request(selection.request(reference.source), graph, None) for graph in graphs]
     for request in requests:
         selection.plugin.dry_run(replace(request, route=route))

@@ -103,7 +103,7 @@ class TrainingDispatcher(Dispatcher):
         variant: Any,
         wanted: Wanted,
         saved: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
+        grad_outputs: Sequence[Tensor],
         current: Mapping[int, Tensor],
     ) -> Outcome:
         def add(_: Any) -> None:
@@ -114,7 +114,7 @@ class TrainingDispatcher(Dispatcher):
             with suppress(Retired), self.turn():
                 if wanted in variant.backwards:
                     backward: BackwardVariant | None = variant.backwards[wanted]
-                    return backward.outcome(saved, cotangents, current) if backward else Outcome({}, {})
+                    return backward.outcome(saved, grad_outputs, current) if backward else Outcome({}, {})
             self.change(add)
 
     def _finish(self, table: Table, call: Call, variant: Variant, results: Sequence[Tensor]) -> Any:

@@ -31,21 +31,23 @@ class Outcome(NamedTuple):
 
 
 class BackwardVariant(DerivedVariant):
-    """For the cotangents of some results."""
+    """For the grad_outputs of some results."""
 
     backward: Backward
 
-    def outcome(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor], current: Mapping[int, Tensor]) -> Outcome:
+    def outcome(
+        self, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor], current: Mapping[int, Tensor]
+    ) -> Outcome:
         """Run the backward."""
-        results = self.run(_arguments(self.backward, saved, cotangents, current))
+        results = self.run(_arguments(self.backward, saved, grad_outputs, current))
         by_place = self.backward.gradients, self.backward.writes
         return Outcome(*({place: results[index] for place, index in each.items()} for each in by_place))
 
 
 def _arguments(
-    backward: Backward, saved: Sequence[Tensor], cotangents: Sequence[Tensor], current: Mapping[int, Tensor]
+    backward: Backward, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor], current: Mapping[int, Tensor]
 ) -> list[Tensor]:
-    return [*(saved[place] for place in backward.saved), *cotangents, *map(plain, current.values())]
+    return [*(saved[place] for place in backward.saved), *grad_outputs, *map(plain, current.values())]
 
 
 class ForwardVariant(DerivedVariant):
@@ -84,7 +86,7 @@ def compile_passes(against: AgainstEager, routes: Routes) -> ForwardVariant:
     """Compile the forward, and the likeliest backward: that of the loss, or else of all results."""
     variant: ForwardVariant = _Forward(against, routes).compile()
     reference = against.reference
-    names, differentiable = reference.results.names, against.joint.cotangents
+    names, differentiable = reference.results.names, against.joint.grad_outputs
     returned = [place for place in differentiable if names[place].startswith("output")]
     used = tuple(place for place in losses(names, reference.run.results) if place in differentiable) or tuple(returned)
     try:
@@ -124,7 +126,7 @@ class _Backward:
         self._against, self._forward, self._wanted = against, forward, wanted
         self._backward = forward.split.backward(wanted)
         generator, results = torch.Generator().manual_seed(0), against.reference.run.results
-        self._cotangents = {
+        self._grad_outputs = {
             place: torch.randn(results[place].shape, generator=generator, dtype=results[place].dtype, device="cpu").to(
                 results[place].device
             )
@@ -151,21 +153,21 @@ class _Backward:
         against, wanted = self._against, self._wanted
         if self._backward.writes:
             against.verify_writes(
-                lambda *given: run(*given).written, self._cotangents, wanted, [*self._backward.writes]
+                lambda *given: run(*given).written, self._grad_outputs, wanted, [*self._backward.writes]
             )
         intermediates = [place for place in against.joint.intermediates if place not in wanted.used]
         places = intermediates if wanted.of_intermediates else against.function.tracked
-        error = against.verify_gradients(lambda *given: run(*given).gradients, self._cotangents, wanted, places)
+        error = against.verify_gradients(lambda *given: run(*given).gradients, self._grad_outputs, wanted, places)
         return Verdict(gradient_error=error)
 
     def _after_forward(
         self, primals: Sequence[Tensor], draws: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor], dict[int, Tensor]]:
-        """What the backward takes: the saved tensors, the cotangents, and the primals that it writes."""
+        """What the backward takes: the saved tensors, the grad_outputs, and the primals that it writes."""
         results, saved = self._forward.forward(primals, draws)
         state = {place: results[result] for place, result in self._against.reference.results.carried}
         current = {place: state.get(place, primals[place]) for place in self._against.joint.writes}
-        return saved, [*self._cotangents.values()], current
+        return saved, [*self._grad_outputs.values()], current
 
     def _examples(self) -> list[Tensor] | None:
         """Only fallback and bisection need real values, as they run the graph on them."""

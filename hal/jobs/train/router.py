@@ -15,7 +15,7 @@ from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
 from hal.errors import IncompatibleConfigError, closed_error
-from hal.frontend.locking import alone
+from hal.frontend.locking import compile_lock
 from hal.jobs.train.by_backend.dispatcher import BackendDispatcher, BackendResident
 from hal.jobs.train.carried import CarriedResident
 from hal.jobs.train.optimizers import obstacle, rule_of, structure_of
@@ -48,7 +48,7 @@ class Trainable:
         self._inference: Dispatcher | None = None
         self._closed = False
         self.current = own or self._start(selection)
-        self._programs = {self._arrangement(True): self.current}
+        self._programs = {self._mode_key(True): self.current}
 
     @property
     def training(self) -> bool:
@@ -101,7 +101,7 @@ class Trainable:
         """The model as in `eval()`."""
         self.sync_weights()
         if self._inference is None:
-            with alone():
+            with compile_lock():
                 config = self.config.model_copy(update=_INFERENCE)
                 self._inference = self._inference or self._start(select(config).checked())
         return self._inference
@@ -125,7 +125,7 @@ class Trainable:
 
     def update(self, **how: bool) -> None:
         """Tell the programs of a change to the model. Those for other modes will see it when they are next used."""
-        with alone():
+        with compile_lock():
             if how.get("recapture") and not self.by_backend:
                 for program in self._programs.values():
                     program.change(Variants.drop)
@@ -177,9 +177,9 @@ class Trainable:
         return not has_gradients and (self.by_backend or not _has_module_in_train_mode(self.model))
 
     def _for_training(self, has_gradients: bool = True) -> Dispatcher:
-        program = self._programs.get(key := self._arrangement(has_gradients))
+        program = self._programs.get(key := self._mode_key(has_gradients))
         if program is None:
-            with alone():
+            with compile_lock():
                 fields = {"inputs": None, "optimizer": self.optimizer} if has_gradients else _FORWARD_ONLY
                 config = self.config.model_copy(update=fields)
                 if self.by_backend and key not in self._programs:  # The next program may need the device.
@@ -190,7 +190,7 @@ class Trainable:
                 self._programs = dict([*self._programs.items(), (key, program)][-_MAX_PROGRAMS:])
         return program
 
-    def _arrangement(self, has_gradients: bool) -> Hashable:
+    def _mode_key(self, has_gradients: bool) -> Hashable:
         """The key of a program: settings that loops switch back and forth, for which guards would recompile."""
         if self.by_backend:
             return structure_of(self._resident.optimizer)

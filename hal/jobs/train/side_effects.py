@@ -14,7 +14,7 @@ from hal._torch.eager import MODULE_TABLES
 from hal.errors import CompileError
 from hal.frontend.eager import observed
 from hal.frontend.effects import names_of
-from hal.frontend.isolation import own_numbers_if
+from hal.frontend.isolation import private_rng
 from hal.frontend.survey import Survey
 from hal.frontend.trials import Trial
 from hal.jobs.train.graphs.marks import custom_nodes
@@ -37,7 +37,7 @@ class _NotingHooks(TorchFunctionMode):
 def refuse_python_side_effects(function: Function, inputs: Sequence[Tensor], draws: bool) -> None:
     """Run any custom backward or tensor hook in eager, and raise if it changes a Python value."""
     primals = function.primals(inputs, function.tracked)
-    with torch.enable_grad(), plain_kernels(), own_numbers_if(draws):
+    with torch.enable_grad(), plain_kernels(), private_rng(enabled=draws):
         if not function.has_gradients or not _forward(function, primals)[2]:
             return
         # The backward may write to the weights, which lie in the caller's memory.

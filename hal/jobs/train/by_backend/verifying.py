@@ -12,7 +12,7 @@ from hal.compiler.reference import Reference
 from hal.contract.records import Batching, Training
 from hal.errors import VerificationError
 from hal.frontend.flat import FlatModule
-from hal.frontend.isolation import OwnRandomNumbers
+from hal.frontend.isolation import PrivateRng
 from hal.frontend.shadow import shadow, slots
 from hal.frontend.source import Source
 from hal.jobs.train.setup import detached_loss_error
@@ -40,7 +40,7 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
     module = source.flat(model, call, reference.results, None)
     parts = [reference.run.results] * len(batches)
     if not random:
-        with OwnRandomNumbers():
+        with PrivateRng():
             parts = _eager_steps(module, expected, batches, batching)
     verifier = reference.verifier([batching.join(each) if batching else each[0] for each in zip(*parts)])
     model, actual = _copied(source.reference, training)

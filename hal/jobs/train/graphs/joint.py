@@ -40,14 +40,14 @@ from hal.jobs.train.source import Function, plain_kernels
 
 @dataclass(frozen=True)
 class Joint:
-    """The graph's arguments are the keys of `constants`, the `primals`, the keys of `draws` and the `cotangents`."""
+    """The graph's arguments are the keys of `constants`, the `primals`, the keys of `draws` and the `grad_outputs`."""
 
     module: fx.GraphModule
     constants: Mapping[fx.Node, Tensor]
     primals: Sequence[fx.Node]
     """The call's tensors, and then the model's."""
     draws: Mapping[fx.Node, Draw]
-    cotangents: Mapping[int, fx.Node]
+    grad_outputs: Mapping[int, fx.Node]
     """For each result that has a gradient, by its place: the gradient of the caller's loss by that result."""
     results: Sequence[fx.Node]
     gradients: Mapping[int, fx.Node]
@@ -128,7 +128,7 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: _Loc
         marks.after_forward(results, bound.held)
         parameters = {id(tensor): place for place, tensor in enumerate(tensors) if tensor.requires_grad}
         returned = {place: parameters[id(result)] for place, result in enumerate(results) if id(result) in parameters}
-        # So that no result is a view, and each cotangent is contiguous.
+        # So that no result is a view, and each grad_output is contiguous.
         return [result.clone(memory_format=torch.contiguous_format) for result in bound.converted(results)]
 
     module, tokens, written = autograd.trace_joint(forward, primals, table)
@@ -142,7 +142,7 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: _Loc
     _locate(graph, getattr(mode, "places", []))
     constants, draws = _lift_constants(module), hoist_draws(graph)
     outputs: Any = graph.output_node().args[0][tokens:]
-    cotangents = dict(zip(sorted(marks.results), arguments[len(primals) :]))
+    grad_outputs = dict(zip(sorted(marks.results), arguments[len(primals) :]))
     gradients = {
         place: node for place, node in enumerate(outputs[written + count :][: len(primals)]) if node is not None
     }
@@ -152,7 +152,7 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: _Loc
         constants,
         arguments[: len(primals)],
         draws,
-        cotangents,
+        grad_outputs,
         results,
         gradients,
         marks.results,
@@ -166,7 +166,7 @@ def _refuse_unusual(joint: Joint, model: nn.Module) -> None:
     if any(tensor.requires_grad for tensor in joint.constants.values()):
         cause = "it uses a tensor that requires a gradient, but is neither an argument nor one of its parameters"
         raise export_refusal(model, cause, "register it, as in an nn.ParameterList")
-    if not all(map(is_static_tensor, joint.cotangents.values())):
+    if not all(map(is_static_tensor, joint.grad_outputs.values())):
         cause = "the shape of a result that has a gradient depends on values"
         raise export_refusal(model, cause, "return a mask beside the whole tensor")
     attributes = (

@@ -19,7 +19,7 @@ from hal.jobs.train.graphs.joint import Joint
 def assertions(joint: Joint, forward_only: bool = False) -> list[fx.Node]:
     """The nodes that only check values, as of indices."""
     graph = joint.module.graph
-    backward = descendants(graph, joint.cotangents.values()) if forward_only else ()
+    backward = descendants(graph, joint.grad_outputs.values()) if forward_only else ()
     checks = [node for node in graph.nodes if node.op == "call_function" and not examples_of(node)]
     return [node for node in checks if not node.users and node not in backward and _checks_values(node)]
 

@@ -21,14 +21,14 @@ aten = torch.ops.aten
 
 
 def pruned(joint: Joint, used: Collection[int], complete: Collection[int] = ()) -> Joint:
-    """A copy with the cotangents of these results alone. Each node has its `meta["original"]`.
+    """A copy with the grad_outputs of these results alone. Each node has its `meta["original"]`.
 
     Zeros in the others' place would not do: eager gives no gradient at all to what only they reach, and never
-    multiplies them by an infinity. The cotangent of a `complete` result is its whole gradient.
+    multiplies them by an infinity. The grad_output of a `complete` result is its whole gradient.
     """
     graph, old = fx.Graph(), joint.module.graph
-    present = descendants(old, (node for place, node in joint.cotangents.items() if place in used))
-    absent = descendants(old, joint.cotangents.values()) - present
+    present = descendants(old, (node for place, node in joint.grad_outputs.items() if place in used))
+    absent = descendants(old, joint.grad_outputs.values()) - present
     copies: dict[fx.Node, fx.Node] = {}
 
     def copy_of(node: fx.Node) -> fx.Node:
@@ -43,7 +43,7 @@ def pruned(joint: Joint, used: Collection[int], complete: Collection[int] = ()) 
 
     def whole_gradient(node: fx.Node, place: int) -> fx.Node:
         if place in complete:
-            return apply(graph, lambda x: x.to(example_of(node).dtype), copies[joint.cotangents[place]])  # type: ignore[no-any-return]
+            return apply(graph, lambda x: x.to(example_of(node).dtype), copies[joint.grad_outputs[place]])  # type: ignore[no-any-return]
         (operand,) = node.all_input_nodes
         return copies[operand] if _layout(operand) == _layout(node) else copied(node)
 
@@ -66,7 +66,7 @@ def pruned(joint: Joint, used: Collection[int], complete: Collection[int] = ()) 
         constants={copies[node]: tensor for node, tensor in joint.constants.items()},
         primals=[copies[node] for node in joint.primals],
         draws={copies[node]: draw for node, draw in joint.draws.items()},
-        cotangents={place: copies[node] for place, node in joint.cotangents.items() if place in used},
+        grad_outputs={place: copies[node] for place, node in joint.grad_outputs.items() if place in used},
         results=[copies[node] for node in joint.results],
         gradients={place: copies[node] for place, node in joint.gradients.items() if node not in absent},
         intermediates={place: copies[node] for node, place in intermediates.items()},

@@ -28,15 +28,15 @@ class Wanted(NamedTuple):
     """Which backward to run."""
 
     used: tuple[int, ...]
-    """The places of the results that have a cotangent."""
+    """The places of the results that have a grad_output."""
     complete: tuple[int, ...] = ()
-    """Those of them whose cotangent already includes the gradient from later results."""
+    """Those of them whose grad_output already includes the gradient from later results."""
     of_intermediates: bool = False
     """Whether it gives the gradients of the other intermediate results, and not those of the primals."""
 
 
 class Backward(NamedTuple):
-    """It takes some of the saved tensors, the cotangents that it was made for, and the current values of all
+    """It takes some of the saved tensors, the grad_outputs that it was made for, and the current values of all
     the primals that the joint graph writes.
     """
 
@@ -68,8 +68,8 @@ class Split:
     def reached(self) -> dict[int, set[int]]:
         """For each result that has a gradient, the primals that its gradient reaches. Both are given by place."""
         joint, found = self.joint, {}
-        for result, cotangent in joint.cotangents.items():
-            nodes = descendants(joint.module.graph, [cotangent])
+        for result, grad_output in joint.grad_outputs.items():
+            nodes = descendants(joint.module.graph, [grad_output])
             found[result] = {place for place, gradient in joint.gradients.items() if gradient in nodes}
         return found
 
@@ -84,7 +84,7 @@ class Split:
         return as_graph(joint, arguments, labels, [*joint.results, *values], assertions(joint))
 
     def backward(self, wanted: Wanted) -> Backward:
-        """The backward's graph, which takes the cotangents in the order of their places."""
+        """The backward's graph, which takes the grad_outputs in the order of their places."""
         joint, copies = _copy(self.joint, wanted)
         graph, saved = joint.module.graph, [copies[self._arguments[place]] for place in self.kept]
         replaced = {}
@@ -104,8 +104,8 @@ class Split:
         needed = ancestors(results)
         taken = [place for place, node in enumerate(saved) if node in needed]
         current = [copies[write.current] for write in self.joint.writes.values()]
-        arguments = [*(saved[place] for place in taken), *joint.cotangents.values(), *current]
-        labels = [*["saved"] * len(taken), *["cotangent"] * len(joint.cotangents), *["current"] * len(current)]
+        arguments = [*(saved[place] for place in taken), *joint.grad_outputs.values(), *current]
+        labels = [*["saved"] * len(taken), *["grad_output"] * len(joint.grad_outputs), *["current"] * len(current)]
         places = {node: place for place, node in enumerate(results)}
         return Backward(
             as_graph(joint, arguments, labels, results, ()),

@@ -68,7 +68,7 @@ def step_of(
         for place in (place for place in used if place in resident and place not in trained):
             carried[place, None] = joint.primals[place]
             updates.append(apply(graph, torch.clone, joint.primals[place]))
-    with graph.inserting_before(seed := joint.cotangents[loss]):
+    with graph.inserting_before(seed := joint.grad_outputs[loss]):
         seed.replace_all_uses_with(filled(graph, example_of(seed), 1))
     read = [place for place in used if place not in resident]
     inputs = [*(joint.primals[place] for place in read), *joint.draws, table, *carried.values()]
