@@ -13,7 +13,7 @@ OR_WITHOUT_EXPORT = f'or use backend="torch", which needs no export; {OR_FALL_BA
 OR_IN_PARTS = 'or use torch.compile(model, backend="hal"), which compiles the parts that it can'
 """In the place of those two, for a model that trains."""
 FAILED_ASSERTION = "an assertion in the model failed"
-"""Begins the message of a check that a graph makes in the place of the model's `raise`."""
+"""Begins the message of a graph's run-time assertion. A backend passes on only this text, not a type."""
 
 
 class HalError(Exception):
@@ -21,6 +21,8 @@ class HalError(Exception):
 
     code = "error"
     exit_code = 1
+    is_model_assertion = False
+    """Whether a compiled program failed an assertion that replaces a `raise` in the model."""
 
     def __init__(
         self,

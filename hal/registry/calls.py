@@ -14,7 +14,16 @@ import hal
 from hal.contract.executable import Executable
 from hal.contract.records import Backend, Batching, Device, Finding, Status, Table, Target, Toolchain
 from hal.contract.request import Request
-from hal.errors import ArtifactError, CompileError, HalError, HalWarning, PluginError, UnavailableError, summarize
+from hal.errors import (
+    FAILED_ASSERTION,
+    ArtifactError,
+    CompileError,
+    HalError,
+    HalWarning,
+    PluginError,
+    UnavailableError,
+    summarize,
+)
 from hal.stages import reraise_if_from_signal, stage
 from hal.toolchain.host import installed
 
@@ -188,6 +197,7 @@ class Plugin:
                 help=f"see the chained exception (--debug on the command line); the plugin is from {self.origin}",
             )
             translated.__cause__ = error
+        translated.is_model_assertion = FAILED_ASSERTION in translated.message
         translated.backend = translated.backend or self.backend.name
         translated.stage = translated.stage or name
         return translated

@@ -2,16 +2,7 @@
 
 from __future__ import annotations
 
-from hal.errors import (
-    FAILED_ASSERTION,
-    CompileError,
-    ExecutionError,
-    HalError,
-    InputError,
-    ModelLoadError,
-    VerificationError,
-    summarize,
-)
+from hal.errors import CompileError, ExecutionError, HalError, InputError, ModelLoadError, VerificationError, summarize
 
 _ASKED_FOR = ("signature", "bucket-size", "batch-size", "compile-timeout")
 """Limits that come from the config."""
@@ -23,7 +14,7 @@ def as_refusal(error: Exception) -> HalError | None:
         return None
     if not isinstance(error, HalError):
         return CompileError(f"hal cannot read the model or its inputs: {summarize(error)}")
-    if isinstance(error, ExecutionError) and FAILED_ASSERTION in error.message:  # The model may catch it.
+    if isinstance(error, ExecutionError) and error.is_model_assertion:  # The model may catch it.
         return InputError(error.message, help="give inputs that the model accepts", stage="run")
     refuses = isinstance(error, (CompileError, InputError, ModelLoadError)) and error.code not in _ASKED_FOR
     return error if refuses else None
