@@ -1,9 +1,13 @@
 """Other devices than the CPU, and artifacts for other machines."""
 
 import collections
+import contextlib
 import functools
 import hashlib
 import json
+import os
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +18,62 @@ from hal.store.manifest import checksum, signed_text
 from hal.store.signing import sign
 from hal_mhlo.devices import iree
 from hal_mhlo.runtimes.iree_memory import DeviceMemory
+
+_TESTS = Path(__file__).parents[1]
+_WAITING_METHODS = (
+    "block_until_ready",
+    "unsafe_buffer_pointer",
+    "_single_device_array_to_np_array_did_copy",
+    "_value",
+    "__array__",
+    "__dlpack__",
+)
+
+
+def with_stand_in():
+    """The environment of a child process that has the device `stand_in:1`, and can import `support`."""
+    folders = [_TESTS / "devices" / "stand_in", _TESTS, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+@contextlib.contextmanager
+def counting_waits():
+    """Gives a list, which gets the name of each call into jax that makes the host wait for the stand-in device.
+
+    One read may pass through several such calls. A call counts even if the device happens to have finished.
+    """
+    import jax
+    from jaxlib import _jax
+
+    waits, stand_in = [], set(jax.devices("stand_in"))
+
+    def is_on_device(value):
+        return any(isinstance(x, _jax.ArrayImpl) and x.sharding.device_set & stand_in for x in jax.tree.leaves(value))
+
+    def leaves_device(value, device=None, **_):
+        return is_on_device(value) and device is not None and device not in stand_in
+
+    def counted(owner, name, is_wait=lambda value, *_, **__: is_on_device(value)):
+        original = getattr(owner, name)
+
+        def call(*args, **kwargs):
+            if is_wait(*args, **kwargs):
+                waits.append(name)
+            return (original.fget if isinstance(original, property) else original)(*args, **kwargs)
+
+        return mock.patch.object(owner, name, property(call) if isinstance(original, property) else call)
+
+    patches = [
+        *(counted(_jax.ArrayImpl, name) for name in _WAITING_METHODS),
+        *(counted(_jax, name) for name in ("buffer_to_dlpack_managed_tensor", "batched_block_until_ready")),
+        *(counted(token, "block_until_ready", lambda _: True) for token in (_jax.Token, _jax.ShardedToken)),
+        *(counted(jax, name) for name in ("block_until_ready", "device_get")),
+        counted(jax, "device_put", leaves_device),
+    ]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield waits
 
 
 @functools.lru_cache(maxsize=None)

@@ -29,6 +29,7 @@ def hal_backend() -> Backend:
         fallback=True,
         thread_safe=True,
         own_threads=True,
+        resident_buffers=True,
     )
 
 

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from hal import InputError
-from hal.plugin import Executable, IndexRangeError, Request
+from hal.plugin import Executable, Request
+from hal_mhlo.checks import Flags, Pending, bounded, failure, merged, raise_first_failure
 from hal_mhlo.devices.listing import machine_of
 from hal_mhlo.emitting import emit
 from hal_mhlo.interface import Interface
 from hal_mhlo.lowering.tracing import from_machine_type, machine_typed
 from hal_mhlo.options import route_of
-from hal_mhlo.resident import resident_buffers
+from hal_mhlo.resident import upload_resident
 from hal_mhlo.runtimes.runtime import Runtime, runtime_class
 from hal_mhlo.runtimes.schedule import Code
 
 
 class _Handle(NamedTuple):
     buffer: Any
+    """None for an empty tensor."""
     like: Tensor
     """A meta tensor with the shape and dtype that the model sees."""
     stays: bool
     """Whether its tensor was on the runtime's GPU, and so comes back there."""
     place: Any
+    pending: Pending = ()
+    """The checks that must pass before its value may be read."""
 
 
 class MhloExecutable(Executable):
@@ -33,74 +37,86 @@ class MhloExecutable(Executable):
 
     def __init__(self, request: Request, interface: Interface, code: Code) -> None:
         self._interface, self._code = interface, code
-        self._runtime: Runtime | None = None
-        """None if every result is empty."""
+        self._runtime: Runtime
         self._place: Any = None
         """The kind of runtime, the device and the threads. A buffer serves only programs of its own place."""
         self._resident: list[Any] = []
+        """The buffers of the weights and constants."""
         self._on_cpu = machine_of(request).kind == "cpu"
         self._inputs, self._draws = interface.inputs, interface.draws or ()
+        self._handle_results = {*(result for _, result in request.carried), *request.resident_results}
+        self._has_handles = bool(request.resident_inputs or self._handle_results)
+        self._waits = not self._handle_results or len(self._handle_results) < len(interface.results)
+        """Whether a run returns tensors, and so must have finished."""
+        self._atomic = request.carried if request.atomic else None
+        self._recovered: list[_Handle] = []
+        self._flags_like = interface.returned()[-1] if interface.checks else None
         direct = all(result.numel() and machine_typed(result) is result for result in interface.results)
         ordinary = [index for index, tensor in enumerate(request.inputs or ()) if machine_typed(tensor) is tensor]
         taken = len(request.inputs or ()) == len(ordinary) and self._inputs == ordinary
-        self._is_direct = direct and taken and not (self._draws or interface.checks or request.carried)
+        self._is_direct = direct and taken and not (self._draws or interface.checks or self._has_handles)
         """Whether a call's tensors are exactly the program's inputs and results."""
-        self._handles, kept = {result for _, result in request.carried}, interface.positions(request.carried).values()
-        self._downloads = [(index, like) for index, like in enumerate(interface.returned()) if index not in kept]
-        self._atomic = [result for _, result in request.carried if request.atomic]
-        self._recovered: list[_Handle] = []
         graph = request.graph()
         self._weights = graph.weights
         self._sources = graph.places({check.node for check in interface.checks if check.node})
         self.refresh(request)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        runtime = self._runtime
-        if self._is_direct and runtime is not None:
-            return runtime.execute(self._resident, inputs)
-        fresh = [inputs[index] for index in self._inputs] + [draw().contiguous() for draw in self._draws]
-        gpu = runtime and runtime.torch_device
-        stays = gpu is not None and any(each.stays if type(each) is _Handle else each.device == gpu for each in fresh)
-        if runtime is None:
-            results: list[Any] = []
-        elif not self._handles:
-            results = runtime.execute(self._resident, [*map(machine_typed, fresh)])
-        else:
-            buffers = [
-                self._own(each) if type(each) is _Handle else runtime.upload(machine_typed(each)) for each in fresh
-            ]
-            results = runtime.execute_buffers(self._resident + buffers)
-            for index, like in self._downloads:
-                results[index] = runtime.download(results[index], like, last_use=True, stays=stays)
-        flags = results.pop().tolist() if self._interface.checks else []
-        computed, handles = iter(results), self._handles
-        results = [
-            _Handle(next(computed), like, stays, self._place) if index in handles else _result(computed, like)
-            for index, like in enumerate(self._interface.results)
+        if self._is_direct:
+            return self._runtime.execute(self._resident, inputs)
+        arguments = [inputs[index] for index in self._inputs] + [draw().contiguous() for draw in self._draws]
+        if self._has_handles:
+            return self._run_with_handles(inputs, arguments)
+        tensors = self._runtime.execute(self._resident, [*map(machine_typed, arguments)])
+        if self._interface.checks and not all(flags := tensors.pop().tolist()):
+            raise failure(flags, self._interface.checks, self._sources)
+        computed = iter(tensors)
+        return [
+            from_machine_type(next(computed), like.dtype) if like.numel() else _empty(like)
+            for like in self._interface.results
         ]
-        if not all(flags):
-            self._recovered = [results[index] for index in self._atomic]
-            self._fail(flags)
+
+    def _run_with_handles(self, inputs: Sequence[Any], arguments: list[Any]) -> list[Any]:
+        runtime, gpu = self._runtime, self._runtime.torch_device
+        pending = merged([each.pending for each in inputs if type(each) is _Handle and each.pending])
+        if self._atomic is not None:  # An earlier run's failure must be known before the state is written over.
+            self._check_or_keep(pending, [inputs[index] for index, _ in self._atomic])
+
+        upload = runtime.upload if self._waits else runtime.upload_snapshot
+        buffers = self._resident + [self._buffer(each, upload) for each in arguments]
+        outputs = runtime.execute_buffers(buffers, self._waits)
+        if self._flags_like is not None:
+            pending = (*pending, Flags(outputs.pop(), self._flags_like, self._interface.checks, self._sources))
+
+        defers = not self._waits and self._atomic is None
+        unchecked = bounded(pending, runtime) if defers else ()
+        stays = gpu is not None and any(arg.stays if type(arg) is _Handle else arg.device == gpu for arg in arguments)
+        computed, results = iter(outputs), list[Any]()
+        for index, like in enumerate(self._interface.results):
+            buffer = next(computed) if like.numel() else None
+            if index in self._handle_results:
+                results.append(_Handle(buffer, like, stays, self._place, unchecked))
+            else:
+                results.append(self._download(buffer, like, stays, last_use=True))
+        if not defers:  # Where a check fails, an atomic program gives back the state that it took.
+            self._check_or_keep(pending, [results[index] for _, index in self._atomic or ()])
         return results
 
     def put(self, tensor: Tensor) -> _Handle:
-        assert self._runtime is not None
-        buffer = self._runtime.upload_copy(machine_typed(tensor).contiguous())
-        return _Handle(
-            buffer, torch.empty_like(tensor, device="meta"), tensor.device == self._runtime.torch_device, self._place
-        )
+        buffer = self._runtime.upload_copy(machine_typed(tensor).contiguous()) if tensor.numel() else None
+        stays = tensor.device == self._runtime.torch_device
+        return _Handle(buffer, torch.empty_like(tensor, device="meta"), stays, self._place)
 
     def get(self, handle: _Handle) -> Tensor:
-        assert self._runtime is not None
-        tensor = self._runtime.download(handle.buffer, machine_typed(handle.like), stays=handle.stays)
-        return from_machine_type(tensor, handle.like.dtype)
+        raise_first_failure(handle.pending, self._runtime)
+        return self._download(handle.buffer, handle.like, handle.stays)
 
     def peek(self, handle: _Handle) -> Tensor | None:
-        tensor = self._runtime.peek(handle.buffer) if self._runtime else None
+        raise_first_failure(handle.pending, self._runtime)
+        tensor = None if handle.buffer is None else self._runtime.peek(handle.buffer)
         return None if tensor is None else from_machine_type(tensor, handle.like.dtype)
 
     def recover(self, handles: Sequence[_Handle]) -> Sequence[_Handle] | None:
-        """Where a check fails, an atomic program gives back the state that it took."""
         recovered, self._recovered = self._recovered, []
         return recovered or None
 
@@ -110,17 +126,16 @@ class MhloExecutable(Executable):
     def refresh(self, request: Request) -> bool:
         kind, machine = runtime_class(route_of(request).runtime), machine_of(request)
         if self._place != (place := (kind, request.device, machine.threads)):
-            self._runtime = kind(self._code, machine, self._interface.returned()) if any(self._code.parts) else None
+            self._runtime = kind(self._code, machine, self._interface.returned())
             self._place, self._resident = place, []
-        if runtime := self._runtime:
-            self._resident = resident_buffers(request, self._interface, self._weights, runtime, place, self._on_cpu)
+        self._resident = upload_resident(request, self._interface, self._weights, self._runtime, place, self._on_cpu)
         return True
 
     def ir(self, request: Request, stage: str) -> str:
         return emit(request, stage)
 
     def profile(self, request: Request) -> Mapping[str, float] | None:
-        if route_of(request).runtime != "xla" or not self._on_cpu or self._runtime is None:
+        if route_of(request).runtime != "xla" or not self._on_cpu or not any(self._code.parts):
             return None
         from hal_mhlo.profiling import profile
 
@@ -130,20 +145,29 @@ class MhloExecutable(Executable):
         return {**self._interface.to_files(), **self._code.to_files()}
 
     def close(self) -> None:
-        self._runtime, self._resident = None, []
+        """A run that is still on an accelerator holds its own code and buffers until it ends."""
+        vars(self).pop("_runtime", None)
+        self._resident = []
 
-    def _own(self, handle: _Handle) -> Any:
-        """Its buffer; or a copy, if the threads have changed since it was made."""
-        return (handle if handle.place == self._place else self.put(self.get(handle))).buffer
+    def _buffer(self, argument: Any, upload: Callable[[Tensor], Any]) -> Any:
+        if type(argument) is not _Handle:
+            return upload(machine_typed(argument))
+        is_own = argument.place == self._place  # If not, the threads have changed since the handle was made.
+        return (argument if is_own else self.put(self.get(argument))).buffer
 
-    def _fail(self, flags: list[int]) -> NoReturn:
-        check = self._interface.checks[flags.index(0)]
-        raise (IndexRangeError if check.is_index else InputError)(
-            check.message,
-            notes=[self._sources[check.node]] if check.node in self._sources else [],
-            help="check the inputs' values: eager PyTorch refuses them too",
-        )
+    def _download(self, buffer: Any, like: Tensor, stays: bool, last_use: bool = False) -> Tensor:
+        if buffer is None:
+            return _empty(like)
+        return from_machine_type(self._runtime.download(buffer, machine_typed(like), last_use, stays), like.dtype)
+
+    def _check_or_keep(self, pending: Pending, state: list[_Handle]) -> None:
+        """Raise if a check has failed, and keep `state` for `recover`."""
+        try:
+            raise_first_failure(pending, self._runtime)
+        except InputError:
+            self._recovered = state
+            raise
 
 
-def _result(computed: Iterator[Tensor], like: Tensor) -> Tensor:
-    return from_machine_type(next(computed), like.dtype) if like.numel() else torch.empty(like.shape, dtype=like.dtype)
+def _empty(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype)

@@ -49,9 +49,10 @@ class Interface:
         return [machine_typed(like) for like in (*self.results, flags) if like.numel()]
 
     def positions(self, carried: Sequence[tuple[int, int]]) -> dict[int, int]:
-        """For each carried input's argument in the program, its result there."""
+        """For each carried input's argument in the program, its result there. An empty tensor is neither."""
         returned = [index for index, like in enumerate(self.results) if like.numel()]
-        return {len(self.resident) + self.inputs.index(index): returned.index(result) for index, result in carried}
+        pairs = [(index, result) for index, result in carried if result in returned]
+        return {len(self.resident) + self.inputs.index(index): returned.index(result) for index, result in pairs}
 
     def to_files(self) -> dict[str, bytes]:
         """The inverse of `from_files`."""

@@ -27,7 +27,7 @@ _NAMED = re.compile(rf'%(\S+) = .*op_name="[^"]*{tools.PLACE}(\w+)')
 
 def profile(request: Request, start: Callable[[Request, Interface, Code], Executable]) -> dict[str, float]:
     """Seconds by captured node. Operators that were fused count as one of them."""
-    request, machine = replace(request, carried=()), machine_of(request)
+    request, machine = replace(request, carried=(), resident_inputs=(), resident_results=()), machine_of(request)
     graph, interface = lower_request(request)
     with Workspace(request.timeout) as workspace:
         module = tools.lower(workspace, importing.import_graph(graph, "stablehlo", True), "stablehlo", "stablehlo")

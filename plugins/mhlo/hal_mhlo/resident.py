@@ -18,7 +18,7 @@ from hal_mhlo.lowering.tracing import machine_typed
 from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime
 
 
-def resident_buffers(
+def upload_resident(
     request: Request, interface: Interface, weights: Sequence[Weight], runtime: Runtime, place: Any, on_cpu: bool
 ) -> list[Any]:
     """A buffer for each of the interface's recipes. Variants at the same `place` share those that they make alike.

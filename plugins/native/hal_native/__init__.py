@@ -44,6 +44,7 @@ def hal_backend() -> Backend:
         thread_safe=True,
         fork_safe=True,
         symbolic_sizes=True,
+        resident_buffers=True,
         timeout=3600,  # Inductor builds and tunes each kernel.
     )
 

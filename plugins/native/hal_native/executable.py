@@ -17,11 +17,11 @@ from hal.plugin import Executable, Request, eager_errors, stage, without_tf32
 
 
 class TorchExecutable(Executable):
-    """The request's own module, moved to the device."""
+    """The request's own module, moved to the device. A handle is a tensor there, to which no run writes."""
 
     def __init__(self, request: Request) -> None:
         self._device = torch.device(request.device.name if request.device else "cpu")
-        self._module = request.module
+        self._module, self._resident_results = request.module, request.resident_results
         is_moved = any(tensor.device != self._device for tensor in request.inputs or ())
         self._on_device = nullcontext if self._device.type == "cpu" else functools.partial(_on, self._device, is_moved)
         self.reads_weights_in_place = all(each.device == self._device for each in _weights(self._module).values())
@@ -37,9 +37,21 @@ class TorchExecutable(Executable):
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), eager_errors(), self._on_device():
-            results: Sequence[Tensor] = self._module.forward(*[tensor.to(self._device) for tensor in inputs])
+            results: list[Tensor] = self._module.forward(*[tensor.to(self._device) for tensor in inputs])
         # A result that is a view of a weight must not follow later changes to that weight.
-        return [r.clone() if _memory(r) in self._weight_memory else r for r in results]
+        results = [r.clone() if _memory(r) in self._weight_memory else r for r in results]
+        if self._resident_results:  # Each may be a later run's input, by when the caller has reused this run's inputs.
+            input_memory = {_memory(tensor) for tensor in inputs}
+            for index in self._resident_results:
+                result = results[index].contiguous()
+                results[index] = result.clone() if _memory(result) in input_memory else result
+        return results
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device)
+
+    def recover(self, handles: Sequence[Tensor]) -> Sequence[Tensor]:
+        return handles
 
     def refresh(self, request: Request) -> bool:
         self._take_weights(request)

@@ -26,6 +26,7 @@ def hal_backend() -> Backend:
         thread_safe=True,
         symbolic_sizes=True,
         own_threads=True,
+        resident_buffers=True,
     )
 
 

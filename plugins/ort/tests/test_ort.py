@@ -1,4 +1,6 @@
 from argparse import Namespace
+from dataclasses import replace
+from unittest import mock
 
 import onnxruntime
 import pytest
@@ -9,7 +11,7 @@ from torch.testing import assert_close
 import hal
 import hal.demo
 from hal.conformance import pytest_cases
-from hal_ort import providers
+from hal_ort import providers, session
 
 test_conformance = pytest_cases(backend="ort")
 
@@ -91,3 +93,18 @@ def test_an_encoder_decoder_generates():
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes)).eval()
     ids, fast = torch.randint(3, 50, (1, 7)), hal.compile(model, backend="ort", cache=False)
     assert torch.equal(fast.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
+
+
+def test_a_resident_result_shares_no_memory_with_an_input():
+    class PassThrough(torch.nn.Module):
+        def forward(self, x):
+            return x.clone(), x.clone()
+
+    x = torch.ones(2, 3)
+    with mock.patch.object(session, "Session", wraps=session.Session) as build:
+        hal.compile(PassThrough().eval(), backend="ort", inputs=x, cache=False)
+    request, model = build.call_args.args
+    executable = session.Session(replace(request, resident_inputs=(0,), resident_results=(0, 1)), model)
+    results = executable.run([executable.put(x)])
+    x.zero_()
+    assert_close([executable.get(result) for result in results], [torch.ones(2, 3)] * 2)

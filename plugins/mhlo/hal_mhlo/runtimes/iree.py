@@ -31,7 +31,7 @@ class IreeRuntime(Runtime):
         self.torch_device, self._on_device = machine.torch_device, _context_of(machine)
         with self._on_device():
             device = _open_device(machine.uri, machine.threads)
-            self._execute = code.schedule.joined([_loaded(device, part) for part in code.parts])
+            self._execute = code.schedule.joined([_loaded(device, part) for part in code.parts if part])
         self._memory = HostMemory(device) if machine.kind == "cpu" else DeviceMemory(device, self.torch_device)
         self._results = results
         self._turn = threading.Lock()
@@ -52,6 +52,10 @@ class IreeRuntime(Runtime):
         is_copied = isinstance(self._memory, DeviceMemory) and tensor.device != self.torch_device
         return self.upload(tensor if is_copied else tensor.clone())
 
+    def upload_snapshot(self, tensor: Tensor) -> Any:
+        """No copy is needed, since every run finishes before it returns."""
+        return self.upload(tensor)
+
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end."""
         buffers = [*resident, *map(self.upload, inputs)]  # They must outlive the results, which may be among them.
@@ -59,8 +63,8 @@ class IreeRuntime(Runtime):
         stays = any(tensor.device == self.torch_device for tensor in inputs)
         return [self.download(Buffer(view), like, stays=stays) for view, like in zip(views, self._results)]
 
-    def execute_buffers(self, buffers: list[Any]) -> list[Any]:
-        """Run to the end. IREE may hand a tensor's own memory back as a result, which is then copied."""
+    def execute_buffers(self, buffers: list[Any], wait: bool) -> list[Any]:
+        """Always run to the end. IREE may hand a tensor's own memory back as a result, which is then copied."""
         spans = [(b.owner.data_ptr(), b.owner.data_ptr() + b.owner.nbytes) for b in buffers if b.owner is not None]
         results = []
         for view, like in zip(self._invoke(buffers), self._results):

@@ -38,11 +38,14 @@ class Runtime(Protocol):
     def upload_copy(self, tensor: Tensor) -> Any:
         """As `upload`, but with memory of its own, which programs may write to."""
 
+    def upload_snapshot(self, tensor: Tensor) -> Any:
+        """As `upload`, for a run that does not wait: the caller may write to the tensor once that run has returned."""
+
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run on buffers and then tensors. Nothing else refers to the results, which stay on a GPU if an input was."""
 
-    def execute_buffers(self, buffers: list[Any]) -> list[Any]:
-        """Run to the end, and leave the results on the device, in memory that no argument's tensor has."""
+    def execute_buffers(self, buffers: list[Any], wait: bool) -> list[Any]:
+        """Leave the results on the device, in memory that no argument's tensor has. With `wait`, run to the end."""
 
     def download(self, buffer: Any, like: Tensor, last_use: bool = False, stays: bool = False) -> Tensor:
         """A copy, unless this is the buffer's `last_use`; on the host, unless it `stays` on `torch_device`."""

@@ -19,7 +19,7 @@ class Schedule(NamedTuple):
     def joined(self, codes: Sequence[Run]) -> Run:
         """The whole program, from its segments' code. It frees each buffer after its last use."""
         if not self.calls:
-            return codes[0]
+            return codes[0] if codes else lambda arguments: []
         last_use = {slot: number for number, (_, slots) in enumerate(self.calls) for slot in slots}
         steps = [
             (codes[code], slots, [slot for slot in slots if last_use[slot] == number and slot not in self.results])

@@ -49,7 +49,7 @@ class XlaRuntime:
         self._threads, self._kernels = machine.threads, _linked(code.kernels) if code.kernels else None
         if self._on_cpu:
             _keep_subnormals(self._device)
-        self.programs = [_Program(self._device, part) for part in code.parts]
+        self.programs = [_Program(self._device, part) for part in code.parts if part]
         self._execute = code.schedule.joined([program.run for program in self.programs])
 
     @staticmethod
@@ -70,11 +70,24 @@ class XlaRuntime:
             return self._buffer(tensor)
 
     def upload_copy(self, tensor: Tensor) -> Any:
-        """XLA writes in place only to memory of its own."""
+        """XLA writes in place only to memory of its own. A small tensor goes to an accelerator without a wait."""
+        if not self._on_cpu and tensor.nbytes <= _SMALL_INPUTS:
+            return self.upload_snapshot(tensor)
         with jax.enable_x64(True):
             buffer = self._buffer(tensor)
             is_borrowed = self._on_cpu or tensor.device == self.torch_device
             return jax.device_put(buffer, may_alias=False).block_until_ready() if is_borrowed else buffer
+
+    def upload_snapshot(self, tensor: Tensor) -> Any:
+        """The host does not wait for the transfer, which may be queued behind earlier runs."""
+        with jax.enable_x64(True):
+            if self._on_cpu:  # There every run finishes before it returns.
+                return self._buffer(tensor)
+            if tensor.device != self.torch_device:
+                return self._buffer(tensor.to("cpu", copy=True), wait=False)
+            buffer = jax.device_put(self._buffer(tensor), may_alias=False)
+            from_dlpack(buffer)  # PyTorch's stream now waits for the copy, before it can write to the tensor.
+            return buffer
 
     def execute(self, resident: list[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run to the end. Small inputs are copied into buffers that are kept, which is quicker than making new ones."""
@@ -92,10 +105,14 @@ class XlaRuntime:
         self._idle.append((copies, buffers))
         return results
 
-    def execute_buffers(self, buffers: list[Any]) -> list[Any]:
-        """Run to the end. An argument that the program aliases to a result is used up."""
+    def execute_buffers(self, buffers: list[Any], wait: bool) -> list[Any]:
+        """An argument that the program aliases to a result is used up.
+
+        The CPU always runs to the end. Its programs read inputs, lent weights and kernels that XLA does not own.
+        """
         with jax.enable_x64(True):
-            return [result.block_until_ready() for result in self._execute(buffers)]
+            results = self._execute(buffers)
+            return [result.block_until_ready() for result in results] if wait or self._on_cpu else list(results)
 
     def download(self, buffer: Any, like: Tensor, last_use: bool = False, stays: bool = False) -> Tensor:
         """A copy, if a later call may write to the buffer."""
@@ -116,7 +133,7 @@ class XlaRuntime:
                 return [*map(from_dlpack, results)]  # PyTorch's stream waits for them, and the host does not.
             return [*map(_tensor, results if self._on_cpu else map(self._to_host, results))]
 
-    def _buffer(self, tensor: Tensor) -> Any:
+    def _buffer(self, tensor: Tensor, wait: bool = True) -> Any:
         if 1 in tensor.shape:  # Such a dimension may have any stride, from which XLA would infer another layout.
             tensor = tensor.view(-1).view(tensor.shape)
         if tensor.device == self.torch_device:
@@ -124,7 +141,10 @@ class XlaRuntime:
             with torch.cuda.device_of(tensor):  # XLA's stream waits for PyTorch's current one on that device.
                 return jax.dlpack.from_dlpack(tensor, self._device)
         buffer = _jax.dlpack_managed_tensor_to_buffer(_to_dlpack(tensor.cpu()), self._host, None)
-        return buffer if self._on_cpu else jax.device_put(buffer, self._device, may_alias=False).block_until_ready()
+        if self._on_cpu:
+            return buffer
+        buffer = jax.device_put(buffer, self._device, may_alias=False)
+        return buffer.block_until_ready() if wait else buffer
 
     def _to_host(self, buffer: Any) -> Any:
         return jax.device_put(buffer, self._host, may_alias=False)
