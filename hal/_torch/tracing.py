@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import linecache
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -130,10 +131,37 @@ def watch_size_guards(size: Any, note: Callable[[Any], None]) -> Callable[[Any],
     return replace
 
 
-def tracer_caches() -> tuple[dict[Any, Any], dict[str, Any]]:
-    """Results on fake tensors, and generated source by file name. Neither ever shrinks."""
+def size_conditions(sizes: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """All that restricts these symbolic sizes, as sympy expressions, read from the tracer's own records.
+
+    The first list has its guards, and its deferred assertions that depend on no tensor's values. The second has the
+    bounds of its symbols' ranges, apart from the lower bound of 2 that every size starts with.
+    """
+    conditions, bounds = [], []
+    for environment in dict.fromkeys(size.node.shape_env for size in sizes):
+        conditions += [each.expr for each in (*environment.guards, *environment.deferred_runtime_asserts.get(None, ()))]
+        for symbol, limits in environment.var_to_range.items():
+            if limits.lower.is_Integer and limits.lower > 2:
+                bounds.append(symbol >= limits.lower)
+            if limits.upper.is_Integer:
+                bounds.append(symbol <= limits.upper)
+    return conditions, bounds
+
+
+@contextmanager
+def leaving_no_caches() -> Iterator[None]:
+    """Remove the fake results and generated source that tracing caches for good: 250 kB for each new shape."""
+    results = getattr(fake_tensors()[1], "cache", {})
     sources = getattr(getattr(torch.fx.graph_module, "_loader", None), "eval_cache", {})
-    return getattr(fake_tensors()[1], "cache", {}), sources
+    known_results, known_sources = set(results), set(sources)
+    try:
+        yield
+    finally:
+        for key in results.keys() - known_results:
+            results.pop(key, None)
+        for name in sources.keys() - known_sources:
+            sources.pop(name, None)
+            linecache.cache.pop(name, None)
 
 
 def export_savings(symbolic: bool, on_cpu: bool) -> Iterator[tuple[Any, str, Any]]:

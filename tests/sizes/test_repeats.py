@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import hal
 from hal.graph import describe
-from hal.graph.repeats import templates
+from hal.graph.passes.repeats import templates
 from support.plugins import Interpreted
 
 X = torch.randn(2, 5, 4, generator=torch.Generator().manual_seed(0))

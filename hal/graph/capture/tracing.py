@@ -14,10 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from hal._torch.eager import tree_map, without_operator_modes
 from hal._torch.patches import patched
-from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, export_savings
+from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, export_savings, leaving_no_caches
 from hal.frontend.confining import confined_tracer
 from hal.frontend.int8 import as_floats
-from hal.graph.caches import leaving_no_caches
 from hal.graph.capture.assertions import assertion_at
 from hal.quiet import ignoring_logs, ignoring_warnings, redirecting_stderr
 from hal.stages import stage

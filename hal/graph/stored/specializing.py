@@ -6,7 +6,7 @@ from typing import Callable
 
 from torch import fx
 
-from hal.graph.caches import leaving_no_caches
+from hal._torch.tracing import leaving_no_caches
 from hal.graph.domain import Values
 from hal.graph.graph import Graph
 from hal.graph.nodes import (

@@ -17,8 +17,8 @@ from torch.autograd.function import BackwardCFunction
 from hal._torch.autograd import after_backward
 from hal.errors import CompileError
 from hal.frontend.tensors import laid_out, strides_of
+from hal.graph.editing import add_argument, ancestors, apply, descendants
 from hal.graph.nodes import example_of, is_view
-from hal.jobs.train.graphs.editing import add_argument, ancestors, apply, descendants
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _LIBRARY.define("mark_for_backward(Tensor[] values, str kind, int place) -> Tensor")

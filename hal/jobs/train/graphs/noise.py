@@ -10,11 +10,11 @@ from torch import Tensor, fx
 
 from hal.frontend.tensors import memory_order
 from hal.graph.draws import draws_like, draws_numbers
+from hal.graph.editing import add_argument, apply, in_memory_order, permuted
 from hal.graph.nodes import (
     example_of,
     is_static_tensor,
 )
-from hal.jobs.train.graphs.editing import add_argument, apply, in_memory_order, permuted
 
 aten = torch.ops.aten
 

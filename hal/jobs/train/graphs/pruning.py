@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from hal.errors import InputError
+from hal.graph.editing import apply, descendants, filled
 from hal.graph.nodes import (
     example_of,
     is_static_tensor,
 )
-from hal.jobs.train.graphs.editing import apply, descendants, filled
 from hal.jobs.train.graphs.joint import Joint
 from hal.jobs.train.graphs.marks import Write
 

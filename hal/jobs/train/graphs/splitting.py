@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from hal.frontend.tensors import memory_order
+from hal.graph.editing import add_argument, ancestors, descendants, in_memory_order, permuted
 from hal.graph.graph import Graph
 from hal.graph.nodes import (
     example_of,
@@ -17,10 +18,8 @@ from hal.graph.nodes import (
     is_static_tensor,
     is_view,
 )
-from hal.jobs.train.graphs.editing import add_argument, ancestors, descendants, in_memory_order, permuted
-from hal.jobs.train.graphs.joint import Joint
+from hal.jobs.train.graphs.joint import Joint, as_graph, assertions
 from hal.jobs.train.graphs.noise import is_random
-from hal.jobs.train.graphs.programs import as_graph, assertions
 from hal.jobs.train.graphs.pruning import pruned
 
 

@@ -7,13 +7,12 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, fx
 
+from hal.graph.editing import add_argument, ancestors, apply, filled, inline, traced
 from hal.graph.graph import Graph
 from hal.graph.nodes import (
     example_of,
 )
-from hal.jobs.train.graphs.editing import add_argument, ancestors, apply, filled, inline, traced
-from hal.jobs.train.graphs.joint import Joint
-from hal.jobs.train.graphs.programs import as_graph, assertions
+from hal.jobs.train.graphs.joint import Joint, as_graph, assertions
 from hal.jobs.train.graphs.pruning import pruned
 from hal.jobs.train.optimizers import SETTINGS, Rule, settings_dtype
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from hal._torch.eager import tree_map
 from hal._torch.tracing import size_hint
-from hal.graph.slices.windows import PRODUCTS, VIEWS, Window, aten, has_known_sizes, operand_windows, shape_of
+from hal.graph.passes.slices.windows import PRODUCTS, VIEWS, Window, aten, has_known_sizes, operand_windows, shape_of
 
 Plan = Mapping[fx.Node, Any]
 """For each node that is to compute only a window: that window, and those of its operands."""

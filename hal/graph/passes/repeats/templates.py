@@ -29,8 +29,8 @@ from hal.frontend.tree import constant
 from hal.graph.nodes import (
     SYMBOLIC,
 )
-from hal.graph.repeats.layers import repeated_layers
-from hal.graph.repeats.unrolling import Diverged, mark, repeat
+from hal.graph.passes.repeats.layers import repeated_layers
+from hal.graph.passes.repeats.unrolling import Diverged, mark, repeat
 
 _FEWEST_RESULTS = 3
 """A smaller layer is traced as quickly as a `repeat`."""

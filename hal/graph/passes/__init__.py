@@ -1,0 +1,1 @@
+"""Rewrites that a capture applies to its graph, whatever the backend."""
