@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +23,13 @@ from hal.errors import (
     UnsupportedOperatorError,
     VerificationError,
 )
+from hal.pickles import add_old_modules
 
 if TYPE_CHECKING:
     from hal.api.checking import CheckReport, check
-    from hal.api.compiled import CompiledModel, compile, load
+    from hal.api.compiling import compile, load
     from hal.api.configuring import read_config
+    from hal.api.module import CompiledModel
     from hal.config.schema import Config
     from hal.contract.records import Device
     from hal.integrations.dynamo import dynamo_backend
@@ -71,22 +72,20 @@ __all__ = [
 # Imported on first use, so that `import hal` loads neither torch nor any plugin.
 _LAZY = {
     "CheckReport": "hal.api.checking",
-    "CompiledModel": "hal.api.compiled",
+    "CompiledModel": "hal.api.module",
     "Config": "hal.config.schema",
     "Device": "hal.contract.records",
     "Report": "hal.report",
     "check": "hal.api.checking",
-    "compile": "hal.api.compiled",
+    "compile": "hal.api.compiling",
     "devices": "hal.registry.discovery",
     "dynamo_backend": "hal.integrations.dynamo",
-    "load": "hal.api.compiled",
+    "load": "hal.api.compiling",
     "read_config": "hal.api.configuring",
     "targets": "hal.registry.discovery",
-    "Candidate": "hal.report",
-    "_unpickled": "hal.api.compiled",
 }
-# Released pickles of compiled models and reports name these modules.
-sys.modules.update(dict.fromkeys(["hal.facade", "hal.facade.compiled", "hal.facade.reports"], sys.modules[__name__]))
+
+add_old_modules()
 
 
 def __getattr__(name: str) -> Any:

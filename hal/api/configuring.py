@@ -1,4 +1,4 @@
-"""Whatever the caller gave as a config, as a `Config`."""
+"""Making a `Config` from what the caller gave: a `Config`, a dict or a file, and keywords."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from hal.registry.loading import registry
 ConfigLike = Union[Config, Mapping[str, Any], str, "os.PathLike[str]", None]
 
 _DECISIVE = {"backend", "options", "device", "target", "training", "gradients"}
+"""After a mistake in one of these fields, checking the model against the other fields would mislead."""
 
 
 def read_config(config: ConfigLike = None, **overrides: Any) -> Config:
-    """The `Config` that `hal.compile` makes of these arguments. Raises for a mistake that needs no model."""
+    """The `Config` that `hal.compile` makes of these arguments. Raises for any mistake that shows without a model."""
     resolved = resolve_config(config, overrides)
     if resolved.backend == AUTO:
         check_auto(resolved)
@@ -36,7 +37,7 @@ def resolve_config(config: ConfigLike, overrides: Mapping[str, Any]) -> Config:
 
 
 def salvage_config(config: ConfigLike, overrides: Mapping[str, Any]) -> tuple[Config | None, list[HalError]]:
-    """For a check: every mistake in the fields; and the config without those, unless the rest depends on them."""
+    """For `hal.check`: the config without its wrong fields, or None if those are decisive; and every mistake."""
     fields: dict[str, Any] = {}
     try:
         return Config(**(fields := _merged(config, overrides))), []
@@ -52,7 +53,7 @@ def salvage_config(config: ConfigLike, overrides: Mapping[str, Any]) -> tuple[Co
 
 
 def _merged(config: ConfigLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    fields = _fields(config)
+    fields = config_fields(config)
     for name, value in overrides.items():
         key = _spelling(name, fields)
         old = fields.pop(key, None)
@@ -63,10 +64,12 @@ def _merged(config: ConfigLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _spelling(name: Any, mapping: Mapping[Any, Any]) -> Any:
+    """The mapping's key that equals `name` but for its case; or else `name`."""
     return next((key for key in mapping if str(key).lower() == str(name).lower()), name)
 
 
-def _fields(config: ConfigLike) -> dict[str, Any]:
+def config_fields(config: ConfigLike) -> dict[str, Any]:
+    """The fields that were set, by name. A config file is read."""
     if config is None:
         return {}
     if isinstance(config, Config):
@@ -83,6 +86,7 @@ def _fields(config: ConfigLike) -> dict[str, Any]:
 
 
 def _read(source: str) -> dict[str, Any]:
+    """A config file's fields. Each backend is asked first, since the file may be in its vendor's format."""
     backends = registry().backends
     faults = []
     for plugin in backends.values():

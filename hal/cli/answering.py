@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from hal.api.compiled import CompiledModel
+from hal.api.module import CompiledModel
 from hal.errors import InputError
 from hal.integrations.transformers.processors import tokenizer_of
 from hal.integrations.transformers.prompts import prompt_inputs, text_streamer

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from hal.api.checking import CheckReport, check
-from hal.api.compiled import CompiledModel, compile, load, source_model, unknown_stage
+from hal.api.compiling import compile, load, source_model
 from hal.api.configuring import read_config, resolve_config, salvage_config
+from hal.api.module import CompiledModel, unknown_stage
 from hal.api.profiling import profile_model
 from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.bench.profiling import Profile

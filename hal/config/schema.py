@@ -60,7 +60,7 @@ class Config(Options):
         None,
         ge=2,
         le=MAX_CACHE_LENGTH,
-        description=f"tokens that generate() first has room for, 2 to {MAX_CACHE_LENGTH}",
+        description=f"the KV cache's first capacity in tokens, 2 to {MAX_CACHE_LENGTH}",
     )
     cache: bool = Field(True, description="true to keep compiled programs on disk")
     timeout: Optional[float] = Field(None, gt=0, description="seconds for a compilation, above 0")
@@ -80,6 +80,10 @@ class Config(Options):
             super().__init__(**fields)
         except ValidationError as failure:
             raise first_of(config_errors(failure, fields.get("source"))) from failure
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields, which get their defaults."""
+        super().__setstate__({**state, "__dict__": {**vars(Config()), **state["__dict__"]}})
 
     @field_validator("backend", "device", "target", "route", mode="before")
     @classmethod

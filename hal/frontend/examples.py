@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hal.config.specs import looks_like_spec, parse_spec
 from hal.frontend.calls import Binder
+from hal.frontend.library import model_library
 
 _INTEGER_BOUND = 10
 
@@ -42,7 +43,7 @@ def example_arguments(inputs: Any, model: nn.Module, batch_factor: int) -> tuple
 def synthetic(
     name: str, shape: Sequence[int], dtype: torch.dtype, model: nn.Module, generator: torch.Generator
 ) -> Tensor:
-    """Values that suit an input of this name."""
+    """A tensor whose values suit an input of this name: a mask, positions, indices or random floats."""
     name = name.lower()
     if "mask" in name:
         # Padding masks mark what to ignore, and other masks what to keep.
@@ -64,23 +65,19 @@ def synthetic(
 
 
 def index_bound(name: str, model: nn.Module) -> int:
-    """Integers are most often indices, so they stay inside the model's tables."""
+    """The exclusive bound of an integer input's values. They are most often indices into the model's embeddings."""
     sizes = [m.num_embeddings for m in model.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
     if "label" in name or "target" in name:
         return 2
-    vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-    if name.endswith("input_ids") and vocabulary in sizes:
-        return int(vocabulary)
-    return min(sizes, default=_INTEGER_BOUND)
+    vocabulary = model_library().vocabulary_size(name, model)
+    return vocabulary if vocabulary is not None and vocabulary in sizes else min(sizes, default=_INTEGER_BOUND)
 
 
 def end_token(name: str, model: nn.Module) -> int | None:
-    """The token that ends the text of an encoder-decoder model. Its classifiers look for that token in each row."""
-    config = getattr(model, "config", None)
-    token = getattr(config, "eos_token_id", None) if getattr(config, "is_encoder_decoder", False) else None
-    return token if name == "input_ids" and isinstance(token, int) else None
+    """See `ModelLibrary.end_token`."""
+    return model_library().end_token(name, model)
 
 
 def with_ends(ids: Tensor, places: Tensor, token: int) -> Tensor:
-    """With `token` at these places, and nowhere else."""
+    """`ids` with `token` at these places, and nowhere else."""
     return ids.masked_fill(ids == token, int(token == 0)).masked_fill(places, token)

@@ -1,7 +1,7 @@
 """`quantize="int8"`: weights as 8-bit integers, with a scale for each channel.
 
-Each stands in the model as a tensor that acts as the floats which it rounds to. So the quantized model runs in eager,
-and any backend's graph has the integers and their scales as weights, and an ordinary multiplication of the two.
+A quantized weight is a tensor subclass that dequantizes itself for each operator. So the quantized model runs in eager,
+and a backend's graph has the integers and the scales as weights, with an ordinary multiplication of the two.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from hal._torch.eager import arguments_of, no_torch_function, tree_map, wrapper_tensor
 from hal._torch.tracing import unwrap_in_control_flow
 from hal.errors import ModelLoadError
+from hal.frontend.library import model_library
 from hal.frontend.shadow import Slot
-from hal.integrations.transformers.conventions import holds_weight_transposed
 
 aten = torch.ops.aten
 
@@ -50,7 +50,7 @@ class Int8Weight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
-        # Any other copy is of floats, since a write through a view of the wrapper would be lost.
+        # Any other copy or view is dequantized, since a write through a view of the wrapper would be lost.
         if op is aten.detach.default:
             return Int8Weight(op(first.integers), op(first.scale), first.dtype)
         if op is aten._to_copy.default and _only_moves(first, **kwargs):
@@ -80,7 +80,7 @@ def _only_moves(weight: Tensor, dtype: Any = None, device: Any = None, **rest: A
 
 
 def as_floats(value: Any) -> Any:
-    """Anything but an `Int8Weight` as it is."""
+    """Dequantize an `Int8Weight`, and return any other value unchanged."""
     return (value.integers.float() * value.scale).to(value.dtype) if isinstance(value, Int8Weight) else value
 
 
@@ -88,9 +88,9 @@ unwrap_in_control_flow(Int8Weight, as_floats)
 
 
 def quantized(name: str, slot: Slot) -> Tensor:
-    """Its tensor in int8, if that is a parameter of floats with two dimensions or more; or else as it is."""
+    """The slot's tensor in int8, if it is a float parameter of two dimensions or more; or else unchanged."""
     weight: Tensor = slot.tensor
-    dims = _within_channel(slot)
+    dims = _dims_sharing_a_scale(slot)
     is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.layout == torch.strided
     if not is_plain or weight.is_meta or not dims:
         return weight
@@ -101,7 +101,7 @@ def quantized(name: str, slot: Slot) -> Tensor:
 
 
 def to_int8(name: str, weight: Tensor, dims: list[int]) -> Int8Weight:
-    """Round a weight, with one scale for all elements along `dims`."""
+    """Quantize a weight, with one scale for all elements along `dims`."""
     scale = torch.maximum(weight.amax(dims, True), -weight.amin(dims, True)).float() / _LARGEST
     if not scale.isfinite().all():
         message = f"{name} holds a NaN, an infinity or a number past float32's range, which int8 cannot"
@@ -113,11 +113,11 @@ def to_int8(name: str, weight: Tensor, dims: list[int]) -> Int8Weight:
     return Int8Weight(integers, scale, weight.dtype)
 
 
-def _within_channel(slot: Slot) -> list[int]:
-    """The dimensions along which one scale serves. What is added, or broadcast over a batch, has none."""
+def _dims_sharing_a_scale(slot: Slot) -> list[int]:
+    """The dimensions within one channel. None for a bias, a norm's weight, or a tensor broadcast over the batch."""
     rank, module = slot.tensor.dim(), slot.module
     if rank < 2 or (rank > 2 and len(slot.tensor) == 1) or "bias" in slot.key or hasattr(module, "normalized_shape"):
         return []
-    if isinstance(module, _TRANSPOSED) or holds_weight_transposed(module):
+    if isinstance(module, _TRANSPOSED) or model_library().holds_weight_transposed(module):
         return [0] * (getattr(module, "groups", 1) == 1) + [*range(2, rank)]
     return [2] if rank == 3 and not isinstance(module, nn.Conv1d) else [*range(1, rank)]

@@ -11,52 +11,46 @@ import torch
 from torch import Tensor, nn
 
 from hal._torch.eager import buffers_of, children_of, parameters_of, unsaved_buffers_of
-from hal.errors import ModelLoadError, UncompiledMethodError, VerificationError
+from hal.errors import ModelLoadError, VerificationError
 from hal.frontend.calls import Binder
 from hal.frontend.constants import decode
 from hal.frontend.int8 import to_int8
+from hal.frontend.library import model_library
 from hal.frontend.replay import Replay
 from hal.frontend.shadow import slots
 from hal.frontend.tensors import plain
-from hal.integrations.transformers.processors import tokenizer_of
 
 if TYPE_CHECKING:
     from hal.store.artifact import Artifact
 
-_OF_GENERATION = ("generation_config", "can_generate", "main_input_name", "input_modalities", "output_modalities")
-
 
 class SavedModel(nn.Module):
-    """Has the original's tensors under their names. Called, it runs a saved graph in PyTorch."""
+    """Holds the original model's tensors under their own names. A call runs a saved graph in PyTorch."""
 
     artifact: ClassVar[Artifact]
     saved_defaults: ClassVar[Mapping[str, Sequence[Any]]]
     """See `Binder.defaults`."""
     ordinary_encoders: ClassVar[tuple[str, ...]]
-    """Those of a `Context` in which it was called with gradients on, if it was."""
+    """`Context.ordinary_encoders` of the saved calls that had gradients on, if there were any."""
     padded_weights: ClassVar[str | None]
-    """If buckets pad its inputs without a mask: a digest of the weights with which that was found to be harmless."""
+    """If buckets pad the inputs without a mask: a digest of the weights that the padding was checked with."""
 
     def __getattr__(self, name: str) -> Any:
-        """What libraries read from a model. None of it is an attribute, which guards would take as a change."""
+        """Attributes that libraries read. They are not stored on the module, since guards would see a change."""
         with suppress(AttributeError):
             return super().__getattr__(name)
-        found = None
-        if name in ("config", "processor"):
-            found = getattr(self.artifact, name)
-        elif name == "tokenizer":
-            found = tokenizer_of(self.artifact.processor)
-        elif name in _OF_GENERATION and self.artifact.manifest.model.generation and not self.artifact.plain:
-            found = getattr(self.artifact.generator(self), name, None)
+        found = model_library().saved_attribute(self, name)
+        if found is None and name == "config":
+            found = self.artifact.config
         elif name in ("device", "dtype"):
             found = next((getattr(weight, name) for weight in self.parameters() if weight.is_floating_point()), None)
         if found is None:
-            kept = "a loaded artifact has only the tensors that it needs, and none of the model's methods but generate"
+            kept = "a loaded artifact has only the tensors that it needs, and none of the model's own Python code"
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}: {kept}")
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """An int8 artifact also takes the float model's weights, and rounds them as it did the saved ones."""
+        """An int8 artifact also takes the float model's weights, and quantizes them like the saved weights."""
         given, own = dict(state_dict), self.state_dict()
         for name, weight in state_dict.items() if self.artifact.manifest.config.get("quantize") == "int8" else ():
             integers, scale = own.get(f"{name}.integers"), own.get(f"{name}.scale")
@@ -80,21 +74,9 @@ class SavedModel(nn.Module):
                 help="compile the model from its source with the new weights",
             )
 
-    def generator(self) -> nn.Module:
-        """A model without weights, which has transformers' `generate`, and this one's settings for it."""
-        if self.artifact.manifest.model.generation is None:
-            help = "call generate() before saving the model, or make the artifact with `hal compile --generate`"
-            raise UncompiledMethodError("the artifact was not compiled for generate()", help=help, stage="run")
-        if self.artifact.plain:
-            message = "generate() builds transformers' classes from the artifact, which native=False rules out"
-            raise UncompiledMethodError(message, code="untrusted", help="add trust=True if you trust its source")
-        generator: nn.Module = self.artifact.generator(self)
-        generator.generation_config = self.generation_config
-        return generator
-
 
 def saved_model(artifact: Artifact, tensors: Mapping[str, Tensor]) -> SavedModel:
-    """An instance of a class of its own, which has the original's name and the signature of its forward."""
+    """Build the model, in a new subclass that has the original's name and the signature of its forward."""
     record = artifact.manifest.model
 
     def forward(self: SavedModel, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,11 +14,10 @@ from hal.errors import ArtifactError, InputError, summarize
 from hal.frontend.calls import Call, Signature
 from hal.frontend.context import Context
 from hal.frontend.entries import ENTRY
+from hal.frontend.library import model_library
 from hal.frontend.results import ResultSpec
 from hal.frontend.saved import saved_model
 from hal.frontend.tensors import name_of_dtype
-from hal.integrations.transformers.processors import processor_from
-from hal.integrations.transformers.skeletons import skeleton
 from hal.sizes.buckets import Bucket
 from hal.sizes.describing import describe_sizes
 from hal.sizes.plan import SizePlan, shapes_of
@@ -106,7 +105,8 @@ class Artifact:
     def __init__(self, bundle: Bundle, trust: Trust) -> None:
         self.manifest = manifest = bundle.manifest
         self.trust, self.plain, self.signed = trust, trust.plain, bundle.signed
-        self._generator: Any = None
+        self.attributes: dict[str, Any] = {}
+        """The cache of `ModelLibrary.saved_attribute`."""
         self.processor_files = {name: bundle.files[file] for name, file in manifest.model.processor.items()}
         graphs: dict[str, Any] = {}
 
@@ -136,23 +136,8 @@ class Artifact:
 
     @cached_property
     def config(self) -> Any:
-        """The model's own, if it had one."""
-        return self.manifest.model.config and decode_config(self.manifest.model.config, self.plain)
-
-    @cached_property
-    def processor(self) -> Any:
-        """The tokenizer or processor that was saved with the model, if any was."""
-        return processor_from(self.processor_files) if self.processor_files and not self.plain else None
-
-    def generator(self, model: nn.Module) -> Any:
-        """The stand-in on which transformers' `generate` runs, for an artifact that generates. See `skeleton`."""
-        record = self.manifest.model
-        assert record.generation is not None and record.config is not None
-        if self._generator is None:
-            like = next(weight for weight in model.parameters() if weight.is_floating_point())
-            own = record.generation
-            self._generator = skeleton(own.architecture, record.config.data, own.settings, type(model).forward, like)
-        return self._generator
+        """The model's config as plain data, if it had one."""
+        return self.manifest.model.config and decode_config(self.manifest.model.config.data)
 
     def native_plans(self) -> list[SizePlan]:
         """The plans whose graphs are for the same backend and precision as the native code."""
@@ -224,24 +209,24 @@ class Artifact:
         limits = [describe_sizes(saved.plan) for saved, _ in self._plans_for(call) if saved.plan]
         notes = [f"{name}: {text}" for sizes in limits[:2] for name, text in sizes.items()]
         notes += ["no size may be 0"] * bool(notes and any(0 in tensor.shape for tensor in call.tensors))
-        alike = [saved for saved in self._by_signature if _entry_of(saved.record.signature) == call.spec.entry]
-        if not alike and not call.spec.entry and self.manifest.model.generation:
-            help = "use generate() or `hal generate`; or call the model too before saving it"
-            raise InputError("the artifact only generates", code="signature", help=help, stage="inputs")
-        taken = [saved.record.report.get("inputs", {}) for saved in alike if saved.graph is not None]
+        programs = self.programs_of(call.spec.entry)
+        taken = [saved.record.report.get("inputs", {}) for saved in programs if saved.graph is not None]
         given, *others = (", ".join(map("{0[0]}={0[1]}".format, t.items())) for t in (call.describe(), *taken[:8]))
         if call.lengths:
             given += f" (the inputs as padded to buckets, from a length of {' and '.join(map(str, call.lengths))})"
         help = "call the model with these too" + ("" if self.plans else ", or compile it with dynamic=True,")
-        raise InputError(
+        error = InputError(
             f"the artifact was not compiled for {given or 'a call with no inputs'}",
             code="signature",
             notes=notes if notes and not call.spec.entry else [f"it takes {inputs}" for inputs in others],
-            help="generate in this way before saving it"
-            if call.spec.entry
-            else f"pass such inputs; or {help} before saving it",
+            help=f"pass such inputs; or {help} before saving it",
             stage="inputs",
         )
+        raise model_library().missing_program_error(self, call.spec.entry, error)
+
+    def programs_of(self, entry: str | None) -> list[SavedVariant]:
+        """The saved signatures and size plans of one entry, or of forward."""
+        return [saved for saved in self._by_signature if _entry_of(saved.record.signature) == entry]
 
     def _plans_for(self, call: Call) -> list[tuple[SavedVariant, SymbolicGraph]]:
         with contextlib.suppress(ArtifactError):

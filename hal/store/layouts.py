@@ -16,8 +16,8 @@ from hal.frontend.results import ResultSpec, Trim
 from hal.frontend.tensors import Strides, name_of_dtype
 from hal.frontend.tree import TENSOR, Keys, Node, constant, is_container
 from hal.store.manifest import LayoutRecord, NodeRecord, SignatureRecord, VariantRecord
-from hal.store.stand_ins import _blank_record as _blank_record  # Released pickles of results name it here.
-from hal.store.stand_ins import record_class, tuple_class
+from hal.store.placeholders import empty_record as _blank_record  # noqa: F401  # Released pickles of results name it here.
+from hal.store.placeholders import record_class, tuple_class
 
 _PLAIN_CLASSES = (dict, list, tuple, OrderedDict, deque, SimpleNamespace, torch.Size)
 _SHARED_FIELDS = ("picked", "mutated", "sources", "reads_storage", "loss", "carried")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "hal-artifact"
-VERSION = 6
+VERSION = 7
 
 _REQUIRED, _OTHER = "required", "other"
 
@@ -76,7 +76,7 @@ class ConfigRecord(_Record):
 
 
 class GenerationRecord(_Record):
-    """For transformers' `generate`: the name of the model's class there, if it has one, and its generation config."""
+    """The name of the model's class in its library, if it has one there, and the settings of its decoding loop."""
 
     architecture: Optional[str]
     settings: Dict[str, Any]

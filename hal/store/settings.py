@@ -9,30 +9,24 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from torch import nn
 
+from hal.frontend.library import model_library
 from hal.frontend.tree import is_container
-from hal.integrations.transformers.conventions import config_as_json, config_from_json
 from hal.store.manifest import ConfigRecord
-from hal.store.stand_ins import record_class
+from hal.store.placeholders import record_class
 
 log = logging.getLogger("hal")
 
 
 def encode_config(model: nn.Module) -> ConfigRecord | None:
-    """None if the model has none, or it holds something that has no JSON."""
+    """None if the model has no config, or if a value in the config has no JSON form."""
     try:
         config = model.config
-        data = config_as_json(config)
+        data = model_library().config_as_json(config)
         return ConfigRecord(transformers=data is not None, data=data or to_jsonable_python(config, fallback=_fields))
     except Exception as error:
         if not isinstance(error, AttributeError):
             log.info("the model's config is not saved: %s", error)
         return None
-
-
-def decode_config(record: ConfigRecord, plain: bool) -> Any:
-    """transformers' own config class; or else nested mappings with attribute access."""
-    own = config_from_json(record.data) if record.transformers and not plain else None
-    return _with_attributes(record.data) if own is None else own
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -45,7 +39,8 @@ def _fields(value: Any) -> dict[str, Any]:
     return dict(vars(value))
 
 
-def _with_attributes(data: Any) -> Any:
+def decode_config(data: Any) -> Any:
+    """The config's JSON data as nested mappings with attribute access."""
     if isinstance(data, dict):
-        return record_class("Config")({key: _with_attributes(value) for key, value in data.items()})
-    return list(map(_with_attributes, data)) if isinstance(data, list) else data
+        return record_class("Config")({key: decode_config(value) for key, value in data.items()})
+    return list(map(decode_config, data)) if isinstance(data, list) else data

@@ -7,8 +7,8 @@ from typing import Any, Iterator
 
 import torch
 
-from hal.store.manifest import Bundle, LadderRecord, ModelRecord, VariantRecord, add_file
-from hal.store.screening import edit_processor_file, names_path, without_entries
+from hal.frontend.library import model_library
+from hal.store.manifest import Bundle, LadderRecord, VariantRecord, add_file
 
 _LOCATION = re.compile(r":\d+(: |$)|\.py\b|[/\\]\w+[/\\]")
 _NO_SYMBOLIC_GRAPH = "the model did not compile for sizes that vary"
@@ -16,26 +16,20 @@ _NO_SYMBOLIC_GRAPH = "the model did not compile for sizes that vary"
 
 def stripped(bundle: Bundle) -> Bundle:
     """The same programs, with the same results. Errors then name a module, but no line of its source."""
-    bundle = _without_sources(bundle)
+    bundle = model_library().stripped(_without_sources(bundle))
     # A pickled model refers to all of its tensors, and may read any of them for a new signature.
     return bundle if bundle.manifest.model.pickle else _without_unread_tensors(bundle)
 
 
 def _without_sources(bundle: Bundle) -> Bundle:
-    manifest, model = bundle.manifest, bundle.manifest.model
+    manifest = bundle.manifest
     graph_files = {record.graph for record in (*manifest.variants, *manifest.ladders) if record.graph}
-    rewritten = {*graph_files, *model.processor.values()}
-    files = {name: content for name, content in bundle.files.items() if name not in rewritten}
+    files = {name: content for name, content in bundle.files.items() if name not in graph_files}
     graphs: dict[str | None, str | None] = {None: None}
     for name in graph_files:
         from hal.graph.stored.serializing import without_sources
 
         graphs[name] = add_file(files, "program.graph", without_sources(bundle.files[name]))
-    processor = {
-        path: add_file(files, "processor", edit_processor_file(path, bundle.files[name], _without_paths))
-        for path, name in model.processor.items()
-        if not path.endswith(".py")  # transformers copies a custom tokenizer's source, which hal never runs.
-    }
 
     def record_without_sources(record: VariantRecord) -> VariantRecord:
         report = {name: value for name, value in record.report.items() if name != "dynamic"}  # Loading remakes it.
@@ -43,7 +37,6 @@ def _without_sources(bundle: Bundle) -> Bundle:
         return record.model_copy(update={"graph": graphs[record.graph], "report": report, **plan})
 
     changes = {
-        "model": model.model_copy(update={"processor": processor, **_settings_fields(model)}),
         "variants": list(map(record_without_sources, manifest.variants)),
         "ladders": list(map(record_without_sources, manifest.ladders)),
     }
@@ -51,7 +44,7 @@ def _without_sources(bundle: Bundle) -> Bundle:
 
 
 def _plan_fields(record: LadderRecord) -> dict[str, Any]:
-    """A plan explains each limit on a size by a line of the model, or else in words."""
+    """A size plan explains each limit on a size, often by a line of the model's source. Drop those explanations."""
 
     def words(text: str, otherwise: str = "") -> str:
         return otherwise if _LOCATION.search(text) else text
@@ -66,27 +59,8 @@ def _plan_fields(record: LadderRecord) -> dict[str, Any]:
     return {"sizes": sizes, "why": words(record.why, _NO_SYMBOLIC_GRAPH)}
 
 
-def _settings_fields(model: ModelRecord) -> dict[str, Any]:
-    config, generation = model.config, model.generation
-    if config:  # In a config of the user's own, a path may be a setting that their code reads.
-        data = _without_paths(config.data) if config.transformers else without_entries(config.data, _names_origin)
-        config = config.model_copy(update={"data": data})
-    generation = generation and generation.model_copy(update={"settings": _without_paths(generation.settings)})
-    return {"config": config, "generation": generation}
-
-
-def _without_paths(settings: Any) -> Any:
-    """transformers' settings, without its notes of where they were loaded from."""
-    return without_entries(settings, lambda key, value: _names_origin(key, value) or names_path(key, value))
-
-
-def _names_origin(key: str, value: Any) -> bool:
-    """transformers and diffusers note a checkpoint's folder under these keys."""
-    return key in ("name_or_path", "_name_or_path") and isinstance(value, str)
-
-
 def _without_unread_tensors(bundle: Bundle) -> Bundle:
-    """State that forward overwrites without reading is part of each signature, so zeros take its place."""
+    """Drop the tensors that no graph reads. State is part of each signature, so unread state is saved as zeros."""
     manifest, model = bundle.manifest, bundle.manifest.model
     records = [record for record in (*manifest.variants, *manifest.ladders) if record.graph]
     read = {name for record in records for name in _tensors_read(record, bundle)}

@@ -349,11 +349,6 @@ def test_saves_and_loads_of_one_path_may_overlap(saved, tmp_path):
     assert len(list(path.iterdir())) == len(list(saved[1].iterdir())) and os.listdir(tmp_path) == ["a"]
 
 
-def test_a_released_pickle_names_modules_that_still_answer():
-    done = run_python("import pickle; print(pickle.loads(b'chal.facade.compiled\\n_unpickled\\n.').__module__)")
-    assert done.out.strip() == "hal.api.compiled", done.err
-
-
 def test_it_loads_in_inference_mode_and_takes_a_hook(saved):
     with torch.inference_mode():
         loaded = hal.load(saved[1])

@@ -13,8 +13,9 @@ from torchmetrics import Metric
 
 from hal._torch.eager import COMPILED_CALL, HOOK_TABLES, call_with_hooks
 from hal._torch.patches import patched, patched_attributes
-from hal.api.compiled import CompiledModel, compile
+from hal.api.compiling import compile
 from hal.api.methods import Watch
+from hal.api.module import CompiledModel
 from hal.config.schema import Config
 from hal.errors import HalError, HalWarning
 from hal.frontend.calls import has_own_call

@@ -18,7 +18,8 @@ from torchmetrics import Metric, MetricCollection
 
 from hal._torch.eager import children_of
 from hal._torch.patches import patched_attributes
-from hal.api.compiled import CompiledModel, compile
+from hal.api.compiling import compile
+from hal.api.module import CompiledModel
 from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ConfigError, HalError, IncompatibleConfigError

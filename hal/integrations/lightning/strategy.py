@@ -38,7 +38,6 @@ class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         for name in (name for name in _OF_THE_TRAINER if name in self.config.model_fields_set):
             raise ConfigError(f"{name} does not apply to a strategy", code="not-supported", help="remove it")
         self._compiled: Any = None
-        self._own_config = self.config
 
     @property
     def reports(self) -> dict[str, Report]:
@@ -49,7 +48,8 @@ class HalStrategy(SingleDeviceStrategy):  # type: ignore[misc]
         """A `Trainer` calls this as it is built. Only then can its arguments be told from its automatic choices."""
         code = inspect.unwrap(Trainer.__init__).__code__
         given = next(frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
-        self.config = with_device_of_trainer(self._own_config, self.accelerator, given)
+        own = vars(self).setdefault("_own_config", self.config)  # Without the device of an earlier Trainer.
+        self.config = with_device_of_trainer(own, self.accelerator, given)
 
     def connect(self, model: LightningModule) -> None:
         if model is not self.lightning_module:

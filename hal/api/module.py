@@ -1,11 +1,10 @@
-"""`hal.compile` and `hal.load`, and the module that they return."""
+"""`CompiledModel`: the module that `hal.compile` and `hal.load` return."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import os
-import pickle
 import warnings
 import weakref
 from pathlib import Path
@@ -18,12 +17,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from hal._torch.eager import GLOBAL_HOOKS, MODULE_TABLES, call_with_hooks, hook_tables_in, move_with
 from hal.api.closing import close_when_idle, refusing
-from hal.api.configuring import ConfigLike, read_config
-from hal.api.loading import program_from, trust_for
+from hal.api.configuring import config_fields
 from hal.api.methods import attribute_of
 from hal.api.precompiling import Largest, precompile
 from hal.api.saving import bundle_of, pickled_source, refuse_own_generation, unsaveable
-from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
 from hal.errors import ConfigError, HalError, HalWarning, InputError, suggest
@@ -32,24 +29,25 @@ from hal.frontend.isolation import is_isolated, isolated
 from hal.frontend.modes import trained_by_hand
 from hal.frontend.saved import SavedModel
 from hal.frontend.shadow import own_attributes
-from hal.frontend.source import unreadable, unwrapped
 from hal.integrations.transformers.engine import compile_generation, prepare_generation
 from hal.integrations.transformers.generating import generates
+from hal.integrations.transformers.saved import generator_of
 from hal.jobs.auto import Chooser
 from hal.jobs.forward.lost_gradients import note_call_with_gradients_on, set_to_eval
 from hal.jobs.partial.program import PartialProgram
-from hal.jobs.partial.router import Fallback, Whole, compile_whole, may_run_in_parts
+from hal.jobs.partial.router import Fallback, Whole
 from hal.jobs.train.router import Trainable
+from hal.pickles import rebuild
 from hal.report import Report
 from hal.stages import interruptible
 from hal.store import folder
 from hal.store.artifact import Trust
-from hal.store.manifest import Bundle, Manifest
+from hal.store.manifest import Bundle
 from hal.store.stripping import stripped
 
 
 class Router(Protocol):
-    """Takes a compiled model's calls: a `Dispatcher`; or a `Chooser`, `Fallback` or `Trainable`, which picks one."""
+    """Receives a compiled model's calls: a `Dispatcher`, or a `Chooser`, `Fallback` or `Trainable` in front of some."""
 
     model: nn.Module
 
@@ -60,60 +58,16 @@ class Router(Protocol):
     def close(self) -> None: ...
 
 
-@interruptible()
-def compile(model: nn.Module, config: ConfigLike = None, **overrides: Any) -> CompiledModel:
-    """Compile `model`, and verify it against eager PyTorch.
-
-    `config` is a `Config`, a dict of its fields, or a config file; keywords override its fields.
-    Raises a `HalError` that says why, if the model cannot be compiled or gives other answers.
-    """
-    resolved = read_config(config, **overrides)  # A mistake in the config is told before one in the model.
-    model = source_model(model, resolved)
-    if resolved.training or resolved.gradients:
-        return _wrapped(Trainable(model, resolved))
-    if may_run_in_parts(model, resolved):
-        return _wrapped(Fallback(model, resolved, _wrapped))
-    return _wrapped(compile_whole(model, resolved))
-
-
-@interruptible()
-def load(path: str | os.PathLike[str], trust: bool = False, *, native: bool = True, **overrides: Any) -> CompiledModel:
-    """Load what `CompiledModel.save` wrote. Keywords override the saved config, as `device` does.
-
-    Native code runs only if this user made it, or with `trust`; otherwise the artifact's graphs are compiled.
-    Only with `trust` is anything unpickled. With `native=False`, the artifact's native code is never used,
-    and unless it has `trust` it neither chooses the backend nor builds anything but plain data.
-    """
-    try:
-        with torch.inference_mode(False):
-            bundle, name = folder.read(Path(path).expanduser()), os.fspath(path)
-            return _restored(program_from(bundle, name, overrides, trust_for(bundle, name, trust, native)))
-    except HalError as error:
-        error.stage = error.stage or "load"
-        raise
-
-
-def source_model(model: nn.Module, config: Config) -> nn.Module:
-    """The plain module behind any compiled wrapper; or raise, if the config has no way to take it."""
-    if isinstance(model, CompiledModel):
-        model.sync()
-    model = model.original if isinstance(model, CompiledModel) else unwrapped(model)
-    refusal = None if may_run_in_parts(model, config) else unreadable(model)
-    if refusal is not None:
-        raise refusal
-    return model
-
-
 class CompiledModel(nn.Module):
     """Takes the model's arguments and returns its results. Weights and data attributes are the model's own."""
 
     _program: Router
 
-    def __init__(self, program: Router) -> None:
+    def __init__(self, router: Router) -> None:
         super().__init__()
         self.training = False
-        vars(self).update({name: vars(program.model)[name] for name in MODULE_TABLES})
-        vars(self).update(_program=program, forward=_forward_of(program))
+        vars(self).update({name: vars(router.model)[name] for name in MODULE_TABLES})
+        vars(self).update(_program=router, forward=_forward_of(router))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not inherited: while another thread traces a model, nn.Module.__call__ is the tracer's.
@@ -134,7 +88,7 @@ class CompiledModel(nn.Module):
 
     @property
     def training(self) -> bool:
-        """False, unless it was compiled with `gradients` or `training`."""
+        """False, unless the model was compiled with `gradients` or `training`."""
         return bool(self._trainable and self._trainable.training)
 
     @training.setter
@@ -143,11 +97,11 @@ class CompiledModel(nn.Module):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """With `gradients` it passes for the model, whose class tells a trainer what the labels are and how to save."""
+        """With `gradients`, the model's own class, from which trainers learn the labels' names and how to save."""
         return type(self.original if self._trainable and self._trainable.config.gradients else self)
 
     def ir(self, stage: str) -> str:
-        """The text, at `stage`, of the variant that was used last."""
+        """The IR, at `stage`, of the program that ran last."""
 
         def emit(variants: Variants) -> str | None:
             variant = variants.latest()
@@ -156,9 +110,9 @@ class CompiledModel(nn.Module):
 
         if isinstance(self._own, PartialProgram):
             return self._own.ir(stage)
-        program = self._whole_program()
-        backend = program.selection.plugin.backend
-        text = program.change(emit) if stage.lower() in backend.ir_stages else None
+        dispatcher = self._dispatcher()
+        backend = dispatcher.selection.plugin.backend
+        text = dispatcher.change(emit) if stage.lower() in backend.ir_stages else None
         if text is None:
             raise unknown_stage(stage, backend.name, backend.ir_stages)
         return text
@@ -172,28 +126,29 @@ class CompiledModel(nn.Module):
     ) -> None:
         """Compile now every program that inputs up to these shapes need, as in `{"input_ids": (32, 256)}`.
 
-        Calls go on meanwhile. `progress` gets the number done, and the number in all. `generate` has the arguments
-        of a generation to compile for instead, as for a target, whose code cannot be called.
+        Other threads may call the model meanwhile. `progress` gets the number of programs done, and their total.
+        With `generate`, compile for a generation with those arguments instead. A target needs that, since its code
+        cannot be called here.
         """
         if generate is not None:
             return compile_generation(self, generate)
-        return precompile(self._whole_program(), {} if up_to is None else up_to, progress)
+        return precompile(self._dispatcher(), {} if up_to is None else up_to, progress)
 
     def refresh(self) -> None:
-        """Capture the model again, at the next call. It is for changes that hal cannot see, as to the environment."""
+        """Capture the model again, at the next call: after a change that hal cannot see, as to the environment."""
         self._program.update(recapture=True)
 
     @interruptible()
     def save(self, path: str | os.PathLike[str], processor: Any = None) -> None:
         """Write an artifact, a folder for `hal.load`, with every variant compiled so far and every bucket.
 
-        `processor` is a tokenizer or a processor from transformers, to keep with it. A model that
-        generates, and has compiled nothing yet, first compiles that.
+        `processor` is a tokenizer or a processor from transformers, to keep in the artifact. A model that
+        can generate, and has compiled nothing yet, first compiles generation.
         """
         try:
             folder.check_destination(Path(path).expanduser())
-            pickles = isinstance(self._own, Dispatcher) and self._own.selection.plugin.backend.needs_model
-            if generates(self.original) and not (self.report.inputs or pickles):  # A pickle needs no program.
+            saves_model = isinstance(self._own, Dispatcher) and self._own.selection.plugin.backend.needs_model
+            if generates(self.original) and not (self.report.inputs or saves_model):  # A pickle needs no program.
                 refuse_own_generation(self.original)
                 prepare_generation(self, processor)
             if isinstance(self._own, PartialProgram):
@@ -247,7 +202,7 @@ class CompiledModel(nn.Module):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> CompiledModel:
-        if self._trainable and self._trainable.config.gradients:  # Its weights are arguments, wherever they lie.
+        if self._trainable and self._trainable.config.gradients:  # The weights are arguments, so they may move.
             move_with(self.original, fn)
             return self
         kinds = {(tensor.dtype, tensor.device) for tensor in (*self.parameters(), *self.buffers())}
@@ -271,21 +226,21 @@ class CompiledModel(nn.Module):
 
     @property
     def _own(self) -> Whole | PartialProgram:
-        """The program that ran last; or a chooser that has not chosen yet."""
-        given: Any = self._program
-        program = given.current if isinstance(given, (Fallback, Trainable)) else given
+        """The dispatcher or the partial program that ran last; or a `Chooser` that has not chosen yet."""
+        router: Any = self._program
+        program = router.current if isinstance(router, (Fallback, Trainable)) else router
         return program.chosen or program if isinstance(program, Chooser) else program
 
     @property
     def _trainable(self) -> Trainable | None:
-        given = vars(self).get("_program")
-        return given if isinstance(given, Trainable) else None
+        router = vars(self).get("_program")
+        return router if isinstance(router, Trainable) else None
 
     def _bundle(self, **how: Any) -> Bundle:
         make = functools.partial(bundle_of, **how)
-        return self._trainable.saved(make) if self._trainable else self._whole_program().change(make)
+        return self._trainable.saved(make) if self._trainable else self._dispatcher().change(make)
 
-    def _whole_program(self) -> Dispatcher:
+    def _dispatcher(self) -> Dispatcher:
         if not isinstance(self._own, Dispatcher):
             raise InputError("nothing is compiled yet", help="give the config inputs, or call the model")
         return self._own
@@ -297,7 +252,7 @@ class CompiledModel(nn.Module):
         if name == "optimizer" and self._trainable and self._trainable.optimizer and not hasattr(model, name):
             return self._trainable.optimizer
         if name in ("generate", "compute_transition_scores") and isinstance(model, SavedModel):
-            model = model.generator()
+            model = generator_of(model)
         return attribute_of(model, name, vars(self)["forward"], self.report.backend, self._program)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -308,30 +263,40 @@ class CompiledModel(nn.Module):
             self._program.update()
 
     def __deepcopy__(self, memo: Any) -> Any:
-        if is_isolated():  # hal is copying a model that can reach this one, as through its hook's owner.
+        if is_isolated():  # hal is copying a model that refers to this one, as through the owner of a hook.
             return self
-        if self._trainable and not self._trainable.by_backend:
-            return _trainable_again(*copy.deepcopy(self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[1], memo))
-        if isinstance(self._own, PartialProgram):
-            return compile(copy.deepcopy(self.original, memo), self._own.config)
-        rebuild, arguments = self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return rebuild(*arguments)
+        kind, arguments = self._recipe()
+        if kind == "model":
+            return rebuild(kind, {**arguments, "model": copy.deepcopy(self.original, memo)})
+        return rebuild(kind, copy.deepcopy(arguments, memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle holds the compiled variants, and the model too if that pickles, so that it can compile more."""
-        if isinstance(self._own, Chooser):
-            return compile, (self.original, self._own.config)
+        kind, arguments = self._recipe()
         if isinstance(self._own, PartialProgram):
-            return _compiled_again, (pickled_source(self.original), self._own.config)
-        if self._trainable and not self._trainable.by_backend:  # An optimizer that is pickled beside it stays its own.
-            return _trainable_again, (*self._trainable.portable(), self._trainable.flipped)
-        manifest, files, tensors, signed = self._bundle(with_model=True)
+            arguments["model"] = pickled_source(self.original)
+        return rebuild, (kind, arguments)
+
+    def _recipe(self) -> tuple[str, dict[str, Any]]:
+        """The arguments of `rebuild` that make a copy: the compiled programs, or else the model and its config."""
+        if isinstance(self._own, (Chooser, PartialProgram)):
+            return "model", {"model": self.original, "config": config_fields(self._own.config)}
+        if self._trainable and not self._trainable.by_backend:
+            # As objects, not bytes, so that an optimizer in the same pickle is still the copy's optimizer.
+            model, config = self._trainable.portable()
+            return "trainable", {"model": model, "config": config, "flipped": self._trainable.flipped}
+        bundle = self._bundle(with_model=True)
         trust = self.original.artifact.trust if isinstance(self.original, SavedModel) else Trust(True, False, False)
-        evaluates = self._trainable is not None and not self.training
-        # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
-        weights = safetensors.torch.save(tensors)
-        cache = self._own.selection.config.cache
-        return _unpickled, (manifest, files, weights, cache, trust.plain, evaluates, trust.screened, signed)
+        return "programs", {
+            "manifest": bundle.manifest.model_dump(),
+            "files": bundle.files,
+            # As bytes: multiprocessing would move tensors into shared memory, behind the caller's back.
+            "weights": safetensors.torch.save(bundle.tensors),
+            "signed": bundle.signed,
+            "screened": trust.screened,
+            "plain": trust.plain,
+            "cache": self._own.selection.config.cache,
+            "evaluates": self._trainable is not None and not self.training,
+        }
 
     def __repr__(self) -> str:
         report = self.report
@@ -349,68 +314,29 @@ def unknown_stage(stage: str, backend: str, stages: tuple[str, ...]) -> ConfigEr
     )
 
 
-def _wrapped(program: Router) -> CompiledModel:
-    return _named(type(program.model).__name__)(program)
-
-
-def _restored(program: Dispatcher) -> CompiledModel:
-    """Wrap a loaded program. If it came with the model's Python code, it can still train or run in parts."""
-    model, config = program.model, program.selection.config
-    if config.training or config.gradients:
-        return _wrapped(Trainable(model, config, program if program.variants.table.source.training else None))
-    return _wrapped(Fallback(model, config, _wrapped, program) if may_run_in_parts(model, config) else program)
+def wrap(router: Router) -> CompiledModel:
+    """The compiled model whose calls go to `router`."""
+    return _subclass_named(type(router.model).__name__)(router)
 
 
 @functools.lru_cache(maxsize=256)
-def _named(name: str) -> type[CompiledModel]:
+def _subclass_named(name: str) -> type[CompiledModel]:
     """A subclass with the model's name, by which libraries such as transformers tell what a model is for."""
     return type(name, (CompiledModel,), {"__module__": __name__})
 
 
-# Pickles name the next three functions by this module, so they cannot move or be renamed.
-@torch.inference_mode(False)
-def _unpickled(
-    manifest: Manifest,
-    files: dict[str, bytes],
-    weights: bytes,
-    cache: bool,
-    plain: bool = False,
-    evaluates: bool = False,
-    screened: bool = False,
-    signed: bool = True,
-) -> CompiledModel:
-    # Unpickling skips validation, and an earlier release had plain dicts in the place of some records.
-    manifest = Manifest.model_validate(manifest.model_dump(warnings=False))
-    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(weights).items()}  # See `WeightWatch`.
-    bundle = Bundle(manifest, files, tensors, signed)
-    overrides = {"cache": cache, "target": manifest.config.get("target")}  # A copy is for the same machine.
-    compiled = _restored(program_from(bundle, "a pickle", overrides, Trust(True, screened, plain)))
-    return compiled.eval() if evaluates else compiled
-
-
-def _compiled_again(model: bytes, config: Config) -> CompiledModel:
-    return compile(pickle.loads(model), config)
-
-
-def _trainable_again(model: nn.Module, fields: dict[str, Any], flipped: list[nn.Module] | None) -> CompiledModel:
-    trainable = Trainable(model, Config(**fields))
-    trainable.flipped = flipped
-    return _wrapped(trainable)
-
-
-def _forward_of(program: Router) -> Callable[..., Any]:
+def _forward_of(router: Router) -> Callable[..., Any]:
     """A forward with the model's own signature, which libraries inspect to decide what to pass."""
-
-    call, is_grad_enabled, model = program.call, torch.is_grad_enabled, weakref.ref(program.model)
-    is_for_inference = not isinstance(program, Trainable)
+    call, is_grad_enabled, model = router.call, torch.is_grad_enabled, weakref.ref(router.model)
+    is_for_inference = not isinstance(router, Trainable)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if is_grad_enabled() and is_for_inference:
             note_call_with_gradients_on(model)
         return call(args, kwargs)
 
-    own = {name: value for name, value in own_attributes(program.model).items() if name == "forward"}
-    vars(forward).update(__signature__=Binder(program.model).signature, hal_replaces=(program.model, own))
+    own = {name: value for name, value in own_attributes(router.model).items() if name == "forward"}
+    vars(forward).update(__signature__=Binder(router.model).signature, hal_replaces=(router.model, own))
     return forward
 
 

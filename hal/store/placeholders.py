@@ -6,6 +6,8 @@ import functools
 from collections import OrderedDict, namedtuple
 from typing import Any, ClassVar
 
+from hal.pickles import rebuild
+
 
 class Record(OrderedDict):  # type: ignore[type-arg]
     """A mapping with attribute access, and access by position."""
@@ -22,20 +24,21 @@ class Record(OrderedDict):  # type: ignore[type-arg]
         return tuple(self.values())[key] if by_position else super().__getitem__(key)
 
     def __reduce__(self) -> Any:
-        return _blank_record, (self._stands_for,), vars(self), None, iter(self.items())
+        return rebuild, ("record", {"name": self._stands_for}), vars(self), None, iter(self.items())
 
 
-def _blank_record(name: str) -> Any:
+def empty_record(name: str) -> Any:
+    """What unpickling a `Record` starts with."""
     return record_class(name)()
 
 
 @functools.lru_cache(maxsize=1024)
 def record_class(name: str) -> type:
     """A stand-in for the mutable class of this name."""
-    return type(_short(name), (Record,), {"_stands_for": name})
+    return type(_short_name(name), (Record,), {"_stands_for": name})
 
 
-def _short(name: str) -> str:
+def _short_name(name: str) -> str:
     return name.rpartition(":")[2].rpartition(".")[2]
 
 
@@ -43,4 +46,4 @@ def _short(name: str) -> str:
 def tuple_class(name: str, fields: tuple[str, ...]) -> type:
     """A stand-in for the tuple class of this name."""
     base = namedtuple("Fields", fields, rename=True) if fields else tuple
-    return type(_short(name), (base,), {"_stands_for": name, "__slots__": ()})
+    return type(_short_name(name), (base,), {"_stands_for": name, "__slots__": ()})
