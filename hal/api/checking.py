@@ -18,6 +18,7 @@ from hal.errors import ConfigError, HalError, HalWarning, UnsupportedOperatorErr
 from hal.frontend.context import current_context
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import isolated
+from hal.frontend.locking import compile_lock_for
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, candidates, check_auto
 from hal.jobs.partial.copies import run_copies
@@ -96,7 +97,8 @@ def _check(model: nn.Module, resolved: Config) -> CheckReport:
         report.device = selection.device_name or None
         report.record(selection.problems)
         if selection.options is not None and not (resolved.training and resolved.gradients):  # Else the job is unknown.
-            _check_selection(source_model(model, resolved), selection, report)
+            with compile_lock_for(model := source_model(model, resolved)):
+                _check_selection(model, selection, report)
     except HalError as error:
         report.record([error])
     if selection is not None:

@@ -14,7 +14,7 @@ from hal.dispatch.variants import Variants
 from hal.errors import HalError, closed_error
 from hal.frontend.calls import Call
 from hal.frontend.context import without_autocast
-from hal.frontend.locking import compile_lock_and
+from hal.frontend.locking import compile_lock_for
 from hal.frontend.source import Source
 from hal.frontend.tensors import is_plain, plain, type_of
 from hal.jobs.forward.lost_gradients import gradient_sources, no_gradient_error
@@ -147,7 +147,7 @@ class Dispatcher:
         """Act on the variants, while nothing else does."""
         forks.claim(self._backend)
         try:
-            with compile_lock_and(self.variants.lock), interruptible():
+            with compile_lock_for(self.model, self.variants.lock), interruptible():
                 if self.variants.closed:
                     raise closed_error()
                 return action(self.variants)

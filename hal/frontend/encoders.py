@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hal._torch.eager import keyword_hooks_of, tree_flatten
 from hal.frontend.isolation import PrivateRng, isolated
+from hal.frontend.locking import compile_lock_for
 from hal.frontend.shadow import copied
 from hal.frontend.trials import on_trial_copy
 
@@ -44,7 +45,7 @@ def off_fast_path(
     key = tuple(tensor.requires_grad for tensor in (*inputs, *model.parameters())) if torch.is_grad_enabled() else ()
     if any(key) and key not in known:
         # A call that the model refuses gets its error from the run that follows.
-        with suppress(Exception), isolated():
+        with suppress(Exception), compile_lock_for(model), isolated():
             known[key] = on_trial_copy(model, lambda scratch: _recorded_by_autograd(scratch, inputs, (args, kwargs)))
     return known.get(key, ())
 

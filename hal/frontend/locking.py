@@ -1,42 +1,105 @@
-"""The one lock that all compilations in a process share."""
+"""The locks that keep compilations and calls apart. Take them in this order.
+
+- The compile lock: one for the process, since compiling patches names that all threads see. Warm calls skip it.
+- A model's locks: held by a compilation of that model, and by a call that writes to the model's Python objects.
+- The effects lock: one for the process, and held only for a moment. See `reserving`.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
-from contextlib import contextmanager
-from typing import Any, ContextManager, Iterator
+import weakref
+from contextlib import ExitStack, contextmanager
+from typing import Any, ContextManager, Iterator, Sequence
 
-_lock = threading.RLock()
+from torch import nn
+
 _RETRY_SECONDS = 0.05
+
+_compile_lock, _effects_lock = threading.RLock(), threading.RLock()
+_module_locks: dict[int, threading.RLock] = {}
+"""By the id of a module."""
+_reserved: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
 
 
 def compile_lock() -> ContextManager[Any]:
-    """One thread at a time compiles, or runs a model in parts: both patch names that all threads see.
+    """The compile lock. To compile a model that other threads may be calling, use `compile_lock_for`."""
+    return _compile_lock
 
-    It comes before a model's own lock, since either may call a compiled model.
-    """
-    return _lock
+
+def compile_lock_for(model: nn.Module, *locks: threading.RLock) -> ContextManager[None]:
+    """The compile lock, with the model's locks and any further `locks`."""
+    return compile_lock_and(*locks, *_locks_of([*model.modules()]))
 
 
 @contextmanager
-def compile_lock_and(lock: threading.RLock) -> Iterator[None]:
-    """Hold both locks. It backs off while `lock` is taken, since that holder may be waiting for the compile lock."""
+def compile_lock_and(*locks: threading.RLock) -> Iterator[None]:
+    """Hold the compile lock and `locks`. It backs off from a busy lock, whose holder may need the compile lock."""
     while True:
-        with compile_lock():
-            if lock.acquire(timeout=_RETRY_SECONDS):
-                try:
-                    yield
-                finally:
-                    lock.release()
+        with compile_lock(), ExitStack() as held:
+            for lock in locks:
+                if not lock.acquire(timeout=_RETRY_SECONDS):
+                    break
+                held.callback(lock.release)
+            else:
+                yield
                 return
         with lock:
             pass
 
 
+def model_lock(modules: Sequence[nn.Module]) -> ContextManager[Any]:
+    """The locks of the model that has these modules. Models that share a module share a lock."""
+    locks = _locks_of(modules)
+    return locks[0] if len(locks) == 1 else _holding(locks)
+
+
+@contextmanager
+def reserving(owner: object) -> Iterator[set[int]]:
+    """Gives a set for the ids of objects that a trial run may write to and restore, such as a closure's list.
+
+    No effect is replayed inside the block. Afterwards, while `owner` lives, a replay that writes to a reserved
+    object waits for the compile lock. Otherwise the trial would undo that call's write along with its own.
+    """
+    with _effects_lock:
+        yield _reserved.setdefault(owner, set())
+
+
+def effects_lock() -> ContextManager[Any]:
+    """The lock under which effects are replayed, and objects reserved."""
+    return _effects_lock
+
+
+def any_reserved(objects: Sequence[object]) -> bool:
+    """Whether a trial run has reserved one of the objects. Hold the effects lock."""
+    return bool(_reserved) and any(id(each) in ids for ids in _reserved.values() for each in objects)
+
+
+def _locks_of(modules: Sequence[nn.Module]) -> list[threading.RLock]:
+    """In one order for all threads. A new module joins the lock of the others, so most models have a single lock."""
+    locks = {_module_locks.get(id(module)) for module in modules}
+    if None in locks:
+        shared = next(filter(None, locks), None) or threading.RLock()
+        for module in modules:
+            if id(module) not in _module_locks:
+                weakref.finalize(module, _module_locks.pop, id(module), None)
+        locks = {_module_locks.setdefault(id(module), shared) for module in modules}
+    return sorted(filter(None, locks), key=id)
+
+
+@contextmanager
+def _holding(locks: Sequence[threading.RLock]) -> Iterator[None]:
+    with ExitStack() as held:
+        for lock in locks:
+            held.enter_context(lock)
+        yield
+
+
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _compile_lock, _effects_lock
+    _compile_lock, _effects_lock = threading.RLock(), threading.RLock()
+    _module_locks.clear()
 
 
 if hasattr(os, "register_at_fork"):

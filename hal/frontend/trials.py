@@ -20,6 +20,7 @@ from hal._torch.eager import tables_of_handle
 from hal.frontend.effects import fill
 from hal.frontend.guards import Reads, guarded
 from hal.frontend.isolation import GLOBAL_GENERATORS, global_generator_states
+from hal.frontend.locking import reserving
 from hal.frontend.paths import MISSING, Path, is_within, locate
 from hal.frontend.shadow import on_scratch, restore_attributes
 from hal.frontend.survey import Entry, Survey, generator_state
@@ -40,7 +41,10 @@ class Trial:
     """Made before `scratch`, a copy of the model, runs. Only what the `reads` lead to can be that run's doing."""
 
     def __init__(self, scratch: nn.Module) -> None:
-        self.scratch, self.before, self.reads = scratch, Survey(scratch), Reads(None)
+        with reserving(self) as reserved:
+            self.scratch, self.before, self.reads = scratch, Survey(scratch), Reads(None)
+            for _, value, place, items, _ in self.before.entries.values():
+                reserved.update(map(id, (value, items, place and (place.cls or place.holder))))
         # A hook's handle may act on the caller's model, even from a copy.
         handles = [entry.value for entry in self.before.entries.values() if isinstance(entry.value, RemovableHandle)]
         tables = [table for handle in handles for table in tables_of_handle(handle)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hal.frontend.calls import Call
 from hal.frontend.flat import invoke
 from hal.frontend.isolation import PrivateRng, isolated
+from hal.frontend.locking import compile_lock_for
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import in_eval
 from hal.frontend.source import Source
@@ -30,7 +31,7 @@ def results_with_gradients(source: Source, call: Call, spec: ResultSpec) -> list
         return [place for place in places if leaves[spec.picked[place]].requires_grad]
 
     if source.live:
-        with suppress(Exception), isolated():  # The model may run only under no_grad().
+        with suppress(Exception), compile_lock_for(source.model), isolated():  # The model may need no_grad().
             return on_trial_copy(in_eval(source.model), run)
     return [place for place in places if spec.dtypes[place].is_floating_point or spec.dtypes[place].is_complex]
 

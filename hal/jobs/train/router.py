@@ -15,7 +15,7 @@ from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
 from hal.errors import IncompatibleConfigError, closed_error
-from hal.frontend.locking import compile_lock
+from hal.frontend.locking import compile_lock_for
 from hal.jobs.train.by_backend.dispatcher import BackendDispatcher, BackendResident
 from hal.jobs.train.carried import CarriedResident
 from hal.jobs.train.optimizers import obstacle, rule_of, structure_of
@@ -101,7 +101,7 @@ class Trainable:
         """The model as in `eval()`."""
         self.sync_weights()
         if self._inference is None:
-            with compile_lock():
+            with compile_lock_for(self.model):
                 config = self.config.model_copy(update=_INFERENCE)
                 self._inference = self._inference or self._start(select(config).checked())
         return self._inference
@@ -125,7 +125,7 @@ class Trainable:
 
     def update(self, **how: bool) -> None:
         """Tell the programs of a change to the model. Those for other modes will see it when they are next used."""
-        with compile_lock():
+        with compile_lock_for(self.model):
             if how.get("recapture") and not self.by_backend:
                 for program in self._programs.values():
                     program.change(Variants.drop)
@@ -179,7 +179,7 @@ class Trainable:
     def _for_training(self, has_gradients: bool = True) -> Dispatcher:
         program = self._programs.get(key := self._mode_key(has_gradients))
         if program is None:
-            with compile_lock():
+            with compile_lock_for(self.model):
                 fields = {"inputs": None, "optimizer": self.optimizer} if has_gradients else _FORWARD_ONLY
                 config = self.config.model_copy(update=fields)
                 if self.by_backend and key not in self._programs:  # The next program may need the device.
