@@ -1,13 +1,12 @@
-"""Silencing one thread's warnings, log records and standard error. Python's own tools silence every thread."""
+"""Silencing one thread's warnings and log records. Python's own tools silence every thread."""
 
 from __future__ import annotations
 
 import logging
-import sys
 import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from threading import get_ident
-from typing import Any, Iterator, TextIO
+from typing import Any, Iterator
 
 
 @contextmanager
@@ -44,26 +43,3 @@ def ignoring_logs(prefixes: tuple[str, ...]) -> Iterator[None]:
             logger.addFilter(is_from_other_thread)
             stack.callback(logger.removeFilter, is_from_other_thread)
         yield
-
-
-class _StreamByThread:
-    """Stands for a stream. Threads that are keys of `redirected` use another stream instead."""
-
-    def __init__(self, usual: TextIO, redirected: dict[int, TextIO]) -> None:
-        self._usual, self._redirected = usual, redirected
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._redirected.get(get_ident(), self._usual), name)
-
-
-@contextmanager
-def redirecting_stderr(target: TextIO) -> Iterator[None]:
-    """Send what this thread writes to `sys.stderr` to the target."""
-    usual, redirected = sys.stderr, {get_ident(): target}
-    sys.stderr = stream = _StreamByThread(usual or target, redirected)
-    try:
-        yield
-    finally:
-        redirected.clear()  # A log handler that was made meanwhile keeps the stream.
-        if sys.stderr is stream:  # Otherwise another thread has set its own.
-            sys.stderr = usual

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from hal._torch.eager import is_mutable
+from hal._torch.patches import patch
 from hal._torch.tracing import fake_tensors
 
 
@@ -54,6 +55,15 @@ def checkpoint_stand_ins() -> Iterator[tuple[Any, str, Any]]:
 
     yield checkpoint.CheckpointFunction, "apply", lambda function, keeps_seed, *args: function(*args)
     yield checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: iter([None])
+
+
+def without_checkpointing() -> ContextManager[None]:
+    """Inside the block, activation checkpointing is a plain call."""
+
+    def plain_call(cls: type, function: Callable[..., Any], keeps_seed: bool, *args: Any) -> Any:
+        return function(*args)
+
+    return patch("checkpointing", lambda target: plain_call if target.name == "apply" else lambda *a, **k: iter([None]))
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from contextlib import contextmanager, nullcontext
+from collections import defaultdict
+from contextlib import nullcontext
 from types import CodeType
-from typing import Any, Callable, ClassVar, ContextManager, Iterator
+from typing import Any, Callable, ClassVar, ContextManager
 
 import torch
 
+from hal._torch.patches import patch
 from hal._torch.tracing import TRACER_LOGGERS
 from hal.quiet import ignoring_logs, ignoring_warnings
 
@@ -16,9 +18,6 @@ from hal.quiet import ignoring_logs, ignoring_warnings
 def is_from_dynamo(error: Exception) -> bool:
     """Whether Dynamo raised this."""
     return type(error).__module__.startswith("torch._dynamo")
-
-
-_DYNAMO_LOGGERS = ("torch._dynamo", *TRACER_LOGGERS)
 
 
 def constant_for_dynamo(function: Any) -> None:
@@ -43,7 +42,7 @@ class PrivateDynamo:
         tracing: Callable[[], ContextManager[None]],
     ) -> None:
         validates = torch.distributions.Distribution._validate_args
-        from torch._dynamo import config, optimize
+        from torch._dynamo import config, optimize, pgo
 
         self._sweep()
         settings = {
@@ -57,7 +56,7 @@ class PrivateDynamo:
         }
         self._settings = {name: value for name, value in settings.items() if hasattr(config, name)}
         self._frames: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        self._sizes: Any = None
+        self._sizes: Any = defaultdict(pgo.CodeState)
         # Dynamo tells caches apart by their backends, which it compares with ==; and keeps each backend for good.
         self._backend = lambda graph, examples: self._compile(graph, examples)
         self._compile: Any = backend
@@ -75,15 +74,15 @@ class PrivateDynamo:
         self._retired.append(self)
 
     def _privately(self, convert: Any) -> Any:
-        from torch._dynamo import config, convert_frame, pgo
+        from torch._dynamo import config, convert_frame
 
         def callback(frame: Any, entry: Any, shared_state: Any) -> Any:
-            with convert_frame.compile_lock, self._tracing(), config.patch(self._settings), _quiet_dynamo():
-                others, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes
-                try:
+            with convert_frame.compile_lock, self._tracing(), config.patch(self._settings):
+                # Dynamo would make `is_compiling()` true in every thread. The code that it traces sees True anyway.
+                flag, sizes = patch("dynamo flag", lambda _: nullcontext), patch("dynamo sizes", lambda _: self._sizes)
+                # Graph breaks are expected, and the report says what came of them.
+                with flag, sizes, ignoring_warnings(), ignoring_logs(("torch._dynamo", *TRACER_LOGGERS)):
                     return convert(frame, entry, self._frames.setdefault(id(frame.f_code), (frame.f_code, {}))[1])
-                finally:
-                    self._sizes, pgo._CODE_STATE = pgo._CODE_STATE, others
 
         vars(callback).update(vars(convert), _torchdynamo_orig_backend=convert, _torchdynamo_orig_callable=convert)
         return callback
@@ -101,18 +100,3 @@ class PrivateDynamo:
                     torch._C._dynamo.eval_frame.reset_code(code)
             for each in retired:
                 each._frames.clear()
-
-
-@contextmanager
-def _quiet_dynamo() -> Iterator[None]:
-    """Graph breaks are expected, and the report says what came of them. Other threads are not disturbed."""
-    # Dynamo makes `is_compiling()` true in every thread while it works. The code that it traces sees True anyway.
-    session = getattr(torch.compiler, "_compile_session_context", None)
-    with ignoring_warnings(), ignoring_logs(_DYNAMO_LOGGERS):
-        if session:
-            torch.compiler._compile_session_context = nullcontext  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            if session:
-                torch.compiler._compile_session_context = session

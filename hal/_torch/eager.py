@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter, itemgetter
 from typing import Any, Callable, Iterator, Sequence
 
@@ -14,6 +14,8 @@ from torch._ops import OpOverload
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from hal._torch.patches import Target, patch
 
 __all__ = ["OpOverload", "tree_flatten", "tree_map", "tree_unflatten"]
 
@@ -181,15 +183,16 @@ def mark_copy_on_write(tensor: Tensor) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _make_resizing_clear_marks() -> None:
+def _make_resizing_clear_marks() -> ExitStack:
     """torch cannot resize a copy-on-write storage: each later write fails an internal assertion.
 
-    So the methods that resize first ask for write access, which clears the mark. The patch stays, as the marks do.
+    So the methods that resize first ask for write access, which clears the mark. The patch stays, as the marks do:
+    the cache keeps its stack open.
     """
 
-    def clearing_mark(resize: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(resize)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def clearing_mark(target: Target) -> Callable[..., Any]:
+        @functools.wraps(target.original)
+        def resize(self: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(self, torch.UntypedStorage):
                 if self.device.type != "meta":
                     self.data_ptr()
@@ -197,12 +200,13 @@ def _make_resizing_clear_marks() -> None:
                 with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # A sparse tensor has no storage.
                     if is_copy_on_write(self):
                         self.data_ptr()
-            return resize(self, *args, **kwargs)
+            return target.original(self, *args, **kwargs)
 
-        return method
+        return resize
 
-    for owner, name in ((torch.UntypedStorage, "resize_"), (Tensor, "resize_"), (Tensor, "resize_as_")):
-        setattr(owner, name, clearing_mark(getattr(owner, name)))
+    stack = ExitStack()
+    stack.enter_context(patch("resizing", clearing_mark))
+    return stack
 
 
 @contextmanager

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import linecache
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, ContextManager, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 from torch.utils._pytree import tree_map
 
+from hal._torch.patches import patch, targets, with_globals
 from hal.errors import UnavailableError
 
 OLDEST_FOR_GRAPHS = "2.6"
+TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")
+CONTROL_FLOW: list[Any] = [target.original for target in targets("control flow") if hasattr(target.original, "py_impl")]
 
 
 def is_tracing() -> bool:
@@ -164,20 +167,24 @@ def leaving_no_caches() -> Iterator[None]:
             linecache.cache.pop(name, None)
 
 
-def export_savings(symbolic: bool, on_cpu: bool) -> Iterator[tuple[Any, str, Any]]:
-    """Patches that spare an export needless work, which is most of a small one's."""
-    from torch._export import utils
-    from torch.export import exported_program
-    from torch.fx.experimental import proxy_tensor
+@contextmanager
+def faster_export(symbolic: bool, on_cpu: bool) -> Iterator[None]:
+    """Spare an export needless work, which is most of the time of a small export."""
+    with ExitStack() as stack:
+        stack.enter_context(patch("operator list", lambda target: functools.lru_cache(target.original)))
+        if on_cpu:
+            stack.enter_context(patch("operator overrides", lambda target: _for_few_devices(target.original)))
+        if symbolic:
+            stack.enter_context(patch("tensor metadata", lambda _: lambda *args, **kwargs: None))
+        yield
 
-    # It lists every composite operator again for each namespace of `torch.ops`.
-    yield utils, "_materialize_cpp_cia_ops", functools.lru_cache(utils._materialize_cpp_cia_ops)
-    if on_cpu:  # It overrides each of those operators for every kind of device.
-        for name in ("_AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE", "_BACKEND_KEYS_TO_OVERRIDE"):
-            keys = [key for key in getattr(exported_program, name, ()) if key.name.endswith(("CPU", "CUDA", "Meta"))]
-            yield exported_program, name, keys
-    if symbolic:  # It fills `meta["tensor_meta"]`, which nothing reads.
-        yield proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None
+
+def _for_few_devices(override: Any) -> Any:
+    """A copy of export's context manager, with shorter lists of dispatch keys."""
+    function = override.__wrapped__
+    lists = {name: keys for name, keys in function.__globals__.items() if name.endswith("BACKEND_KEYS_TO_OVERRIDE")}
+    few = {name: [key for key in keys if key.name.endswith(("CPU", "CUDA", "Meta"))] for name, keys in lists.items()}
+    return contextmanager(with_globals(function, **few))
 
 
 def unwrap_in_control_flow(cls: type, unwrap: Callable[[Any], Any]) -> None:
@@ -190,73 +197,21 @@ def unwrap_in_control_flow(cls: type, unwrap: Callable[[Any], Any]) -> None:
         op.python_key_table.setdefault(FunctionalTensor, lambda *args, **kwargs: NotImplemented)
 
 
-CONTROL_FLOW: list[Any] = [
-    op
-    for name in ("cond", "while_loop", "scan", "map_impl")
-    if hasattr(op := getattr(torch.ops.higher_order, name, None), "py_impl")
-]
-
-
 def stop_caching_results(traced: Any) -> None:
     """Have this fake tensor's mode work out each operator's result anew."""
     traced.fake_mode.cache_enabled = False
 
 
-BatchNorm: Any = nn.modules.batchnorm._BatchNorm
-CAUSAL_MASK_DETECTION = (nn.modules.transformer, "_detect_is_causal_mask")
-FRAME_FILTER = (torch.fx.proxy.TracerBase, "_filter_traceback_frames")
-"""The method that picks the frames for a node's stack trace. It keeps only those of functions named forward."""
-TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")
+def filter_stack_traces(choose_frames: Callable[[Any], Any]) -> None:
+    """Have the running tracer choose each node's frames so. By itself it keeps only functions named forward."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if (mode := get_proxy_mode()) is not None:
+        vars(mode.tracer)["_filter_traceback_frames"] = choose_frames
 
 
-def without_libraries() -> ContextManager[None]:
-    """Has layers decompose into ATen, and not into calls of cuDNN or oneDNN."""
-    switch: Callable[[], ContextManager[None]] = getattr(*library_switcher())
-    return switch()
+def without_libraries() -> Any:
+    """The context manager with which export switches off oneDNN, NNPACK and cuDNN, so that layers decompose."""
+    from torch.export._trace import _ignore_backend_decomps
 
-
-def cpu_kernel_choosers() -> list[tuple[Any, str]]:
-    """The functions with which a trace chooses a library for a convolution, and for an LSTM."""
-    from torch._decomp import decompositions
-
-    return [(torch._C, "_select_conv_backend"), (decompositions, "select_one_layer_lstm_function")]
-
-
-def library_switcher() -> tuple[Any, str]:
-    """The context manager with which export switches off oneDNN, NNPACK and cuDNN."""
-    from torch.export import _trace
-
-    return _trace, "_ignore_backend_decomps"
-
-
-def tracing_queries() -> list[Any]:
-    """The functions that say whether a trace is running. They read flags that all threads share."""
-    in_compiler = (getattr(torch.compiler, name, None) for name in ("is_compiling", "is_exporting"))
-    in_fx = (getattr(torch.fx._symbolic_trace, name, None) for name in ("is_fx_tracing", "is_fx_symbolic_tracing"))
-    return [query for query in (*in_compiler, *in_fx) if query is not None]
-
-
-def method_patcher() -> tuple[Any, str]:
-    """The method with which torch.fx replaces methods of `nn.Module` during a trace."""
-    return torch.fx._symbolic_trace._Patcher, "patch_method"
-
-
-def builtins_patcher() -> tuple[Any, str]:
-    """The context manager with which export replaces functions of `builtins` and `math`."""
-    from torch.export import _trace
-
-    return _trace, "_override_builtin_ops"
-
-
-def builtins_patcher_module() -> Any:
-    """The module that defines `builtins_patcher`."""
-    from torch._export import non_strict_utils
-
-    return non_strict_utils
-
-
-def generator_patcher() -> tuple[Any, str]:
-    """`unittest.mock.patch`, where AOT autograd calls it."""
-    from torch._functorch import aot_autograd
-
-    return aot_autograd, "patch"
+    return _ignore_backend_decomps()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Callable, Collection, Iterable, Sequence, TypeVar
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hal._torch.dynamo import is_from_dynamo
-from hal._torch.patches import patched
+from hal._torch.patches import Target, patch
 from hal.errors import OR_FALL_BACK, HalError, IndexRangeError, InputError, summarize
 from hal.frontend.calls import Call, CallSpec
 from hal.frontend.effects import Effect
@@ -200,30 +201,45 @@ def _result_spec(
 
 
 def _watch_reads(surveys: Sequence[Survey], stack: ExitStack) -> set[Root]:
-    """Until the stack closes, collect each attribute that is used on the surveys' modules and plain objects."""
+    """Until the stack closes, collect each attribute that is used on the surveys' modules and plain objects.
+
+    Only a patch of the class sees every read. Forward may reach the caller's model, as through a weak reference, and
+    may read from other threads; and a copy with a subclass would answer `type(module) is nn.Linear` wrongly.
+    A write counts as a read: setting the value that is already there shows no change, but may make one later.
+    """
     names = {id(module): name for survey in surveys for name, module in survey.modules.items()}
     read: set[Root] = set()
+    surveyed = {*names, *(id(entry.value) for survey in surveys for entry in survey.entries.values())}
+    runner = threading.local()
+    runner.is_this_thread = True
 
-    def note(owner: Any, key: str) -> Any:
-        # torch reads __dict__ to find a parameter.
-        if key != EVERY or sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in ("torch", "hal"):
-            read.add((names.get(id(owner), type(owner)), key))
-        return object.__getattribute__(owner, key)
+    def note(owner: Any, key: str) -> None:
+        if key == EVERY and (caller := sys._getframe(2)).f_globals.get("__name__", "").split(".")[0] in (
+            "torch",
+            "hal",
+        ):
+            if caller.f_code.co_name != "__setattr__":
+                return  # torch reads `__dict__` to find a parameter.
+            key = caller.f_locals.get("name", key)  # That is how a write to a module shows.
+        read.add((names.get(id(owner), type(owner)), key))
 
-    def noting_writes(original: Callable[..., None]) -> Callable[[Any, str, Any], None]:
-        # Setting the value that is already there shows no change. The guards then see when it would make one.
-        def note_write(owner: Any, key: str, value: Any) -> None:
-            read.add((names.get(id(owner), type(owner)), key))
-            original(owner, key, value)
+    def noting(target: Target) -> Callable[..., Any]:
+        cls, own = target.owner, vars(target.owner).get(target.name)
 
-        return note_write
+        def access(owner: Any, key: str, *value: Any) -> Any:
+            if hasattr(runner, "is_this_thread") or id(owner) in surveyed:
+                note(owner, key)
+            if own is not None:
+                return own(owner, key, *value)
+            return super(cls, owner).__setattr__(key, *value) if value else super(cls, owner).__getattribute__(key)
 
-    fields = {path[-1].cls for path in surveys[0].entries if isinstance(path[-1], Field)}
-    plain = [cls for cls in fields if not _has_own_lookup(cls)]
-    for cls in (nn.Module, *plain):
+        return access
+
+    stack.enter_context(patch("module reads", noting))
+    classes = {path[-1].cls for path in surveys[0].entries if isinstance(path[-1], Field)}
+    for cls in [cls for cls in classes if not _has_own_lookup(cls)]:
         with suppress(TypeError):  # A built-in class cannot be watched.
-            stack.enter_context(patched(cls, "__getattribute__", note))
-            stack.enter_context(patched(cls, "__setattr__", noting_writes(cls.__setattr__)))
+            stack.enter_context(patch("object reads", noting, [cls]))
             read.add((cls, WATCHED))
     return read
 

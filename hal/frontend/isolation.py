@@ -15,7 +15,7 @@ import torch
 from hal._torch.autograd import without_saved_tensor_hooks
 from hal._torch.dynamo import constant_for_dynamo
 from hal._torch.eager import OperatorMode, arguments_of, run_kernel, set_grad_enabled
-from hal._torch.patches import patched
+from hal._torch.patches import as_another_thread, by_thread, patch, patched, targets, this_thread, with_globals
 from hal._torch.tracing import dispatch_keys, is_tracing, outside_tracers
 from hal.frontend.context import without_autocast
 from hal.frontend.locking import compile_lock
@@ -23,8 +23,6 @@ from hal.stages import interruptible
 from hal.toolchain.precision import without_tf32
 
 _own = threading.local()
-_handlers = threading.local()
-"""Its `depth` counts the signal handlers that have interrupted `isolated` in this thread, and are still running."""
 _ALLOCATIONS = 50_000
 GLOBAL_GENERATORS = (random.random.__self__, numpy.random.rand.__self__)  # type: ignore[attr-defined]
 """Python's and NumPy's."""
@@ -64,13 +62,13 @@ def _outside(keys: tuple[Any, Any], has_gradients: bool, states: list[Any]) -> I
 
     The handler finds the global generators in the caller's `states`, if those were saved, and may change them.
     """
-    if _handler_depth() and not is_isolated():  # A second signal has come during a handler.
+    if this_thread.signal_handlers and not is_isolated():  # A second signal has come during a handler.
         yield
         return
     with outside_tracers(keys), ExitStack() as stack:
         stack.callback(set_grad_enabled, torch.is_grad_enabled())
         set_grad_enabled(has_gradients)
-        stack.enter_context(patched(_handlers, "depth", _handler_depth() + 1))
+        stack.enter_context(as_another_thread())
         stack.callback(vars(_own).update, dict(vars(_own)))
         vars(_own).clear()
         if states:
@@ -109,15 +107,22 @@ def _isolate_globals(stack: ExitStack, states: list[Any]) -> None:
     stack.callback(vars(_own).clear)
     python, array = random.Random(0), numpy.random.RandomState(0)
     vars(_own).update(active=True, generators={}, host_generators=(python, array), host_draws=0, fuses=False)
-    for module, generator in ((random, python), (numpy.random, array)):
-        for name in set(module.__all__).intersection(dir(generator)):
-            stack.enter_context(for_this_thread(module, name, _counted(getattr(generator, name))))
-    stack.enter_context(patched(torch.random, "default_generator", _DefaultGenerator()))
-    for name in ("set_rng_state", "manual_seed_all"):
-        stack.enter_context(for_this_thread(torch.cuda, name, lambda *args, **kwargs: None))
-    if hasattr(torch.backends, "mha"):  # The fused attention of torch.nn is not what a tracer sees.
-        stack.enter_context(for_this_thread(torch.backends.mha, "get_fastpath_enabled", lambda: _own.fuses))
-        constant_for_dynamo(torch.backends.mha.get_fastpath_enabled)
+    stack.enter_context(patch("python random", lambda target: partial(_draw_on_host, getattr(python, target.name))))
+    stack.enter_context(patch("numpy random", lambda target: partial(_draw_on_host, getattr(array, target.name))))
+    stack.enter_context(patch("cpu seeding", lambda target: partial(_on_own_generator, target.original)))
+    stack.enter_context(patch("cuda seeding", lambda _: lambda *args, **kwargs: None))
+    stack.enter_context(patch("fused attention", lambda _: lambda: _own.fuses))
+    for target in targets("fused attention"):
+        constant_for_dynamo(target.original)
+
+
+def _draw_on_host(draw: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _own.host_draws += 1
+    return draw(*args, **kwargs)
+
+
+def _on_own_generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return with_globals(function, default_generator=own_generator())(*args, **kwargs)
 
 
 class PrivateRng(OperatorMode):
@@ -204,41 +209,6 @@ def global_generator_states() -> Any:
 def host_draws() -> int:
     """Inside `isolated`, how often this thread has called Python's or NumPy's random functions."""
     return int(_own.host_draws)
-
-
-def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        _own.host_draws += 1
-        return function(*args, **kwargs)
-
-    return draw
-
-
-class _DefaultGenerator:
-    """What `torch.manual_seed` and `torch.set_rng_state` act on."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(own_generator() if is_isolated() else torch.default_generator, name)
-
-
-def running_as() -> tuple[int, int]:
-    """Identifies this thread. A signal handler that interrupts `isolated` counts as another."""
-    return threading.get_ident(), _handler_depth()
-
-
-def _handler_depth() -> int:
-    return getattr(_handlers, "depth", 0)
-
-
-def by_thread(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that calls `replacement` in this thread, and `original` in every other and in signal handlers."""
-    local = threading.local()
-    local.depth = _handler_depth()
-
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if getattr(local, "depth", None) == _handler_depth() else original)(*args, **kwargs)
-
-    return dispatch
 
 
 def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:

@@ -228,6 +228,8 @@ class Survey:
         if hasattr(cls, "tobytes"):
             return (getattr(value, "shape", None), hash(value.tobytes())), []
         if isinstance(value, types.FunctionType):
+            if value.__globals__ is vars(torch.random):  # Inside `isolated`, these functions have other code.
+                return id(value), []
             return id(value.__code__), [] if hasattr(value, "hal_replaces") else self._kept(_variables(value))
         if isinstance(value, (dict, list, tuple, deque, types.MappingProxyType)):
             parts = self._kept(self._items(value))

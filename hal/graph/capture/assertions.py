@@ -7,6 +7,8 @@ graph may take the other, and check it at run time. That holds unless the model 
 from __future__ import annotations
 
 import dis
+import sys
+from functools import partial
 from types import FrameType
 from typing import Any, Callable, ContextManager, NamedTuple
 
@@ -15,11 +17,11 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hal._torch.eager import assert_at_run_time
-from hal._torch.patches import patched
+from hal._torch.patches import patch
 from hal.errors import FAILED_ASSERTION
 from hal.graph.capture.handlers import is_caught
 
-_BETWEEN = ("__torch_function__", "handle_torch_function", "__bool__")
+_BETWEEN = ("__torch_function__", "handle_torch_function", "__bool__", "choose_by_thread")
 _PREFIXES = ("TO_BOOL", "EXTENDED_ARG")
 _ENDS = ("RETURN", "YIELD")
 _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAISE")
@@ -40,18 +42,17 @@ class Assertion(NamedTuple):
 
 def asserting_on_numbers() -> ContextManager[None]:
     """Also follow `assert x.sum().item() > 0`, which asks a symbolic number for its truth, and not a tensor."""
-    decide: Callable[[torch.SymBool], bool] = torch.SymBool.__bool__
 
-    def truth(condition: torch.SymBool) -> bool:
+    def truth(decide: Callable[[torch.SymBool], bool], condition: torch.SymBool) -> bool:
         try:
             return decide(condition)
-        except GuardOnDataDependentSymNode as error:
-            assertion = assertion_at(error.__traceback__ and error.__traceback__.tb_frame.f_back)
+        except GuardOnDataDependentSymNode:
+            assertion = assertion_at(sys._getframe(1))
             if assertion is None:
                 raise
         return assertion.check(condition)
 
-    return patched(torch.SymBool, "__bool__", truth)
+    return patch("symbolic truth", lambda target: partial(truth, target.original))
 
 
 def assertion_at(frame: FrameType | None) -> Assertion | None:

@@ -13,8 +13,7 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hal._torch.eager import OpOverload
-from hal._torch.patches import patched
-from hal._torch.tracing import FRAME_FILTER, stop_caching_results
+from hal._torch.tracing import filter_stack_traces, stop_caching_results
 from hal.errors import CompileTimeoutError, summarize
 from hal.frontend.confining import confined_library_switches
 from hal.frontend.eager import observed
@@ -34,10 +33,7 @@ from hal.graph.capture.tracing import (
     undisturbed,
 )
 from hal.graph.graph import Graph, Weight
-from hal.graph.nodes import (
-    graph_modules,
-    is_statistic,
-)
+from hal.graph.nodes import graph_modules, is_statistic
 from hal.graph.passes.repeats.layers import repeated_layers
 from hal.graph.passes.repeats.templates import Repeats
 from hal.graph.passes.repeats.unrolling import unroll
@@ -94,21 +90,17 @@ class _Nameless(nn.Module):
 
 def _decomposed(module: nn.Module, inputs: Sequence[Tensor], mode: Tracing, symbols: Symbols | None, table: Any) -> Any:
     """Export with each repeated layer traced once. If that fails, trace every layer, which works or says why not."""
-
-    def export(mode: Tracing | None, once: bool = False) -> Any:
-        with patched(*FRAME_FILTER, lambda tracer, stack: model_frames(stack)):
-            return _export(module, inputs, mode, symbols, once)
-
     if any(repeated_layers(module)):
         try:
-            program = export(mode, once=True).run_decompositions(table)
+            program = _export(module, inputs, mode, symbols, once=True).run_decompositions(table)
             unroll(program.graph_module)
             return program
         except CompileTimeoutError:
             raise
         except Exception as error:
             log.info("each layer is traced by itself: %s", summarize(error))
-    return observed(lambda watch: export(mode if watch else None)).run_decompositions(table)
+    program = observed(lambda watch: _export(module, inputs, mode if watch else None, symbols, once=False))
+    return program.run_decompositions(table)
 
 
 def _export(
@@ -118,6 +110,7 @@ def _export(
     forward = Repeats(throwaway).forward if once else throwaway.forward
 
     def traceable(*inputs: Tensor) -> Any:
+        filter_stack_traces(model_frames)
         if once and symbols and len(inputs) > _MANY_INPUTS:  # As with a decoder's cache: few results recur.
             stop_caching_results(inputs[0])
         watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import inspect
 import itertools
 import re
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from types import FrameType, ModuleType
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from hal._torch.patches import patched
+from hal._torch.patches import Target, patch
 from hal.frontend.frames import is_model_code
 
 _FOR_PEOPLE = re.compile("(?i)assert|check|warn|logg|print|error")
@@ -24,19 +26,22 @@ _ENDS_A_STATEMENT = ("POP_", "STORE_", "RETURN_")
 @contextmanager
 def sizes_as_numbers(model: nn.Module) -> Iterator[None]:
     """Patch `repr`, and the `len` and `isinstance` of the model's own files, while its forward is traced."""
-    symbolic_text: Callable[[torch.SymInt], str] = torch.SymInt.__repr__
+    stand_ins = {"len": _length, "isinstance": _is_instance}
 
-    def text(size: torch.SymInt) -> str:
-        """The model may branch on a size's text, so that fixes the size; unless it is only for a message."""
-        caller = sys._getframe(1)
-        return repr(int(size)) if is_model_code(caller) and not _is_message(caller) else symbolic_text(size)
+    def stand_in(target: Target) -> Any:
+        is_builtin = target.original is getattr(builtins, target.name)  # The file may have a `len` of its own.
+        return stand_ins[target.name] if is_builtin else target.original
 
-    with ExitStack() as stack:
-        stack.enter_context(patched(torch.SymInt, "__repr__", text))
-        for file in _files_of(model):
-            for name, stand_in in (("len", _length), ("isinstance", _is_instance)):
-                stack.enter_context(patched(file, name, vars(file).get(name, stand_in)))
+    with patch("symbolic repr", lambda t: partial(_text, t.original)), patch(
+        "symbolic len", stand_in, _files_of(model)
+    ):
         yield
+
+
+def _text(symbolic_text: Callable[[torch.SymInt], str], size: torch.SymInt) -> str:
+    """The model may branch on a size's text, so `repr` fixes the size; unless the text is only for a message."""
+    caller = sys._getframe(2)  # Past the patch's wrapper.
+    return repr(int(size)) if is_model_code(caller) and not _is_message(caller) else symbolic_text(size)
 
 
 def _is_message(frame: FrameType) -> bool:

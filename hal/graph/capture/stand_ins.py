@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import functools
 from contextlib import contextmanager
-from typing import Any, Callable, Container, Iterator
+from typing import Any, Callable, Container, ContextManager, Iterator
 
 import torch
 from torch import Tensor, fx, nn
-from torch.distributions import constraints
 
 from hal._torch.eager import grouped_product, schema_of, tree_map
-from hal._torch.tracing import CAUSAL_MASK_DETECTION, BatchNorm, size_hint
-from hal.frontend.isolation import for_this_thread
-from hal.graph.nodes import (
-    graph_modules,
-)
+from hal._torch.patches import patch
+from hal._torch.tracing import size_hint
+from hal.graph.nodes import graph_modules
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -110,29 +107,28 @@ _COMPARISONS = {torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _clos
 @contextmanager
 def traceable_methods() -> Iterator[None]:
     """Replace methods that trace badly: `Module.to` where nothing moves, and two checks that branch on values."""
-    move = nn.Module.to
-
-    def move_if_needed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        pairs = ((t, t.to(*args, **kwargs)) for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
-        stays = all((old.dtype, old.device) == (new.dtype, new.device) for old, new in pairs)
-        return module if stays else move(module, *args, **kwargs)
-
-    def is_positive_definite(constraint: Any, matrix: Tensor) -> Any:
-        symmetric = torch.isclose(matrix, matrix.mT, atol=1e-6).all(-2).all(-1)
-        return symmetric & (torch.linalg.cholesky_ex(matrix).info == 0)
-
-    definite = for_this_thread(type(constraints.positive_definite), "check", is_positive_definite)
+    moves = patch("module to", lambda target: functools.partial(_move_if_needed, target.original))
     # Whether a mask is causal is only a hint: the mask itself is applied all the same.
-    causal = for_this_thread(*CAUSAL_MASK_DETECTION, lambda mask, is_causal=None, size=None: is_causal is True)
-    with for_this_thread(nn.Module, "to", move_if_needed), definite, causal:
+    causal = patch("causal mask", lambda _: lambda mask, is_causal=None, size=None: is_causal is True)
+    with moves, causal, patch("definiteness", lambda _: _is_positive_definite):
         yield
 
 
-def averaging_batch_norm() -> Any:
-    """With no momentum a batch norm reads its count of batches as a Python number. This keeps it a tensor."""
-    usual = BatchNorm.forward
+def _move_if_needed(move: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    pairs = ((t, t.to(*args, **kwargs)) for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
+    stays = all((old.dtype, old.device) == (new.dtype, new.device) for old, new in pairs)
+    return module if stays else move(module, *args, **kwargs)
 
-    def forward(layer: Any, x: Tensor) -> Any:
+
+def _is_positive_definite(constraint: Any, matrix: Tensor) -> Any:
+    symmetric = torch.isclose(matrix, matrix.mT, atol=1e-6).all(-2).all(-1)
+    return symmetric & (torch.linalg.cholesky_ex(matrix).info == 0)
+
+
+def averaging_batch_norm() -> ContextManager[None]:
+    """With no momentum, a batch norm reads its count of batches as a Python number. This keeps the count a tensor."""
+
+    def forward(usual: Any, layer: Any, x: Tensor) -> Any:
         if layer.momentum is not None or not (layer.training and layer.track_running_stats):
             return usual(layer, x)
         mean, variance = torch.zeros_like(layer.running_mean), torch.zeros_like(layer.running_var)
@@ -142,7 +138,7 @@ def averaging_batch_norm() -> Any:
             running.add_((new.detach() - running) / count)
         return result
 
-    return for_this_thread(BatchNorm, "forward", forward)
+    return patch("batch norm", lambda target: functools.partial(forward, target.original))
 
 
 def _recurrent_layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import io
 import logging
+import sys
 from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -13,12 +15,12 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from hal._torch.eager import tree_map, without_operator_modes
-from hal._torch.patches import patched
-from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, export_savings, leaving_no_caches
+from hal._torch.patches import patch, patched
+from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, faster_export, leaving_no_caches
 from hal.frontend.confining import confined_tracer
 from hal.frontend.int8 import as_floats
 from hal.graph.capture.assertions import assertion_at
-from hal.quiet import ignoring_logs, ignoring_warnings, redirecting_stderr
+from hal.quiet import ignoring_logs, ignoring_warnings
 from hal.stages import stage
 
 log = logging.getLogger("hal")
@@ -82,10 +84,20 @@ class Tracing(TorchFunctionMode):
 @contextmanager
 def export_stage(inputs: Sequence[Tensor], symbolic: bool) -> Iterator[None]:
     """The stage "export", under the patches that spare the tracer needless work."""
-    with stage("export"), ExitStack() as patches:
-        for patch in export_savings(symbolic, all(tensor.is_cpu for tensor in inputs)):
-            patches.enter_context(patched(*patch))
+    with stage("export"), faster_export(symbolic, all(tensor.is_cpu for tensor in inputs)):
         yield
+
+
+class _Stderr:
+    """Stands for `sys.stderr`. What the `thread` writes goes to `captured`."""
+
+    def __init__(self) -> None:
+        self.captured = io.StringIO()
+        self.thread: int | None = get_ident()
+        self._usual = sys.stderr or self.captured
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.captured if get_ident() == self.thread else self._usual, name)
 
 
 @contextmanager
@@ -94,11 +106,12 @@ def undisturbed() -> Iterator[None]:
 
     Other threads do not notice it. A trace that fails prints its partial graph, which goes to hal's debug log.
     """
-    chatter = io.StringIO()
+    stderr = _Stderr()
     with ExitStack() as stack:
-        stack.callback(lambda: log.debug("torch.export printed: %s", chatter.getvalue() or "nothing"))
+        stack.callback(lambda: log.debug("torch.export printed: %s", stderr.captured.getvalue() or "nothing"))
+        stack.callback(setattr, stderr, "thread", None)  # A log handler that was made meanwhile keeps the stream.
         stack.enter_context(ignoring_warnings())
-        stack.enter_context(redirecting_stderr(chatter))
+        stack.enter_context(patch("stderr", lambda _: stderr))
         stack.enter_context(ignoring_logs(TRACER_LOGGERS))
         stack.enter_context(confined_tracer())
         stack.enter_context(leaving_no_caches())

@@ -10,8 +10,8 @@ from typing import Any, Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from hal._torch.patches import register_hooks
 from hal.errors import ConfigError
 
 set_to_eval: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -73,5 +73,4 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 
 OWN_STEP_HOOKS = {_before_step, _after_step}
-register_optimizer_step_pre_hook(_before_step)
-register_optimizer_step_post_hook(_after_step)
+register_hooks("optimizer steps", _before_step, _after_step)
