@@ -1,7 +1,10 @@
-"""What graph compilers share. It needs a torch that has `torch.export`, so it is imported on demand."""
+"""The public names for backends that compile graphs.
 
-from hal.graph.draws import draws_like, draws_numbers
+These modules import on any torch, since `domain.py` is needed there too. Making a graph needs torch 2.6.
+"""
+
 from hal.graph.graph import Graph, Weight
+from hal.graph.nodes import draws_like, draws_numbers
 from hal.graph.operators import describe, unsupported
 from hal.graph.pieces.partitioning import Piece, partition
 

@@ -1,4 +1,4 @@
-"""Symbolic sizes, such as "s1 // 320 - 1", and the sizes of inputs that a symbolic graph takes."""
+"""Symbolic sizes, such as "s1 // 320 - 1", and a graph's *domain*: the input sizes at which it equals the model."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ _SYNTAX = (
 
 
 def evaluate(size: Any, values: Values) -> Any:
-    """The value of an expression. Anything else is its own value."""
+    """The value of an expression. A number, or anything else that is not text, is returned as it is."""
     return eval(parsed(size), {"__builtins__": _FUNCTIONS}, values) if isinstance(size, str) else size
 
 
 @functools.lru_cache(maxsize=4096)
 def parsed(text: str) -> CodeType:
-    """Raises `ValueError` unless it is plain arithmetic, since it may come from a stranger's artifact."""
+    """Compile an expression. It may come from a stranger's artifact, so all but arithmetic raises `ValueError`."""
     tree = ast.parse(text, mode="eval")
     for node in ast.walk(tree):
         known = isinstance(node, ast.Name) and (node.id in _FUNCTIONS or _SYMBOL.fullmatch(node.id))
@@ -44,24 +44,24 @@ def parsed(text: str) -> CodeType:
 
 
 def symbols_in(*sizes: Any) -> set[str]:
-    """Those that any of these depend on."""
+    """The symbols that any of these sizes depend on."""
     return {symbol for size in sizes if isinstance(size, str) for symbol in _SYMBOL.findall(size)}
 
 
 def substituted(text: str, replacements: Mapping[str, object]) -> str:
-    """With other text for each symbol."""
+    """The expression with each symbol replaced."""
     return _SYMBOL.sub(lambda match: str(replacements[match[0]]), text)
 
 
 class Constraint(NamedTuple):
-    """A condition on the symbols, without which the graph is not the model."""
+    """A condition on the symbols. Where it fails, the graph may differ from the model."""
 
     text: str
     place: str = ""
     """The line of the model that it comes from, if that is known."""
 
     def holds(self, values: Values) -> bool:
-        """False too where it has no value, as after a division by zero."""
+        """Whether the condition is true at these values. It is false where undefined, as on a division by zero."""
         try:
             return bool(evaluate(self.text, values))
         except (ArithmeticError, ValueError):
@@ -69,12 +69,12 @@ class Constraint(NamedTuple):
 
 
 class Domain(NamedTuple):
-    """The shapes of flat inputs that a symbolic graph takes. Each symbol is, by itself, some dimension."""
+    """The shapes of flat inputs that a symbolic graph takes. Each symbol is the size of some input's dimension."""
 
     shapes: tuple[tuple[Size, ...], ...]
     constraints: tuple[Constraint, ...] = ()
     fixed: tuple[tuple[int, int, str], ...] = ()
-    """Inputs and dimensions that were meant to vary but cannot, each with the line that fixes it."""
+    """Each dimension that was meant to vary but cannot: its input, its index, and the line that fixes its size."""
 
     def places(self) -> dict[str, tuple[int, int]]:
         """For each symbol, the first input and dimension that has it."""
@@ -86,11 +86,11 @@ class Domain(NamedTuple):
         return found
 
     def values(self, shapes: Shapes) -> dict[str, int]:
-        """Those that inputs of these shapes give the symbols."""
+        """The symbols' values for inputs of these shapes."""
         return {symbol: shapes[index][dim] for symbol, (index, dim) in self.places().items()}
 
     def at(self, values: Values) -> list[tuple[int, ...]]:
-        """The inputs' shapes."""
+        """The inputs' shapes at these values of the symbols."""
         return shapes_at(self.shapes, values)
 
     def broken(self, values: Values) -> list[Constraint]:
@@ -98,7 +98,7 @@ class Domain(NamedTuple):
         return [constraint for constraint in self.constraints if not constraint.holds(values)]
 
     def admits(self, shapes: Shapes) -> bool:
-        """For shapes that have the right ranks."""
+        """Whether the graph takes inputs of these shapes, which must have the right ranks."""
         values = self.values(shapes)
         return 0 not in values.values() and not self.broken(values) and self.at(values) == list(map(tuple, shapes))
 

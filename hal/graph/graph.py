@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any, Collection, Mapping
 import torch
 from torch import Tensor, fx, nn
 
-from hal.graph.nodes import (
-    takes_default_dtype,
-)
+from hal.graph.nodes import takes_default_dtype
 from hal.graph.operators import describe
 
 if TYPE_CHECKING:
@@ -23,14 +21,14 @@ if TYPE_CHECKING:
 class Weight:
     """A leading argument of a graph: one of the module's tensors, by name, or a constant from its code.
 
-    A wrapper subclass stands as the tensors inside it, with names such as "linear.weight.scale".
+    A tensor subclass gives a weight for each tensor inside it, with names such as "linear.weight.scale".
     """
 
     name: str
     constant: Tensor | None = field(default=None, repr=False)
 
     def read(self, module: nn.Module) -> Tensor:
-        """Its current value in `module`, which is a request's."""
+        """The weight's current value in `module`, which is a `Request.module`."""
         if self.constant is not None:
             return self.constant.detach()
         tensor: Tensor = attrgetter(self.name)(module)
@@ -41,7 +39,7 @@ class Weight:
 class Graph:
     """A functional ATen graph: `module(*weights, *inputs)` gives the flat results as a tuple.
 
-    Nothing in it is mutated or aliased. A tied weight stands once and an unused one not at all.
+    Nothing in it is mutated or aliased. A tied weight is one argument, and an unused weight is left out.
     Each node's `meta["val"]` has its shape and dtype. Routes share the graph, so edit only a copy.
     """
 
@@ -59,7 +57,7 @@ class Graph:
     ) -> fx.GraphModule:
         """A copy of `module` that computes with some dtypes in the place of others, whatever the default dtype is.
 
-        With a `device`, it makes its tensors there.
+        With a `device`, the copy creates its tensors on that device.
         """
         copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
 
@@ -81,7 +79,7 @@ class Graph:
 
     @cached_property
     def stored(self) -> StoredGraph:
-        """The graph as data, with its `fingerprint`."""
+        """The graph as JSON and constants, with its `fingerprint`."""
         from hal.graph.stored.serializing import store
 
         return store(self)

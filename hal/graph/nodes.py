@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Collection, Iterable
+from typing import Any, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, fx, nn
 
-from hal._torch.eager import tree_flatten
+from hal._torch.eager import named_arguments, tree_flatten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_RANDOM_LIKE = {"rand_like", "randn_like", "randint_like", "uniform", "normal_functional", "random"}
+_RANDOM_LIKE |= {"exponential", "cauchy", "geometric", "log_normal"}
+_DROPOUT_SWITCHES = ("dropout_p", "dropout", "train", "training")
 
 
 def graph_modules(module: nn.Module) -> list[fx.GraphModule]:
-    """The module, and those of its branches and loop bodies."""
+    """The module's graph, and the graphs of its branches and loop bodies."""
     return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
 
 
 def example_of(node: fx.Node) -> Any:
-    """None if the node has no result."""
+    """The node's example, or None if it has no result."""
     return node.meta.get("val")
 
 
 def examples_of(node: fx.Node) -> list[Any]:
-    """One for each of the node's results."""
+    """An example for each of the node's results."""
     return [leaf for leaf in tree_flatten(example_of(node))[0] if leaf is not None]
 
 
 def is_static(example: object) -> bool:
-    """Whether it is a dense tensor of a fixed shape."""
+    """Whether the example is a dense tensor of a fixed shape."""
     if not isinstance(example, Tensor) or example.layout != torch.strided:
         return False
     return all(isinstance(size, int) for size in example.shape)
@@ -46,7 +49,7 @@ def is_view(node: fx.Node) -> bool:
 
 
 def has_tag(node: fx.Node, tag: torch.Tag) -> bool:
-    """False for a node that is not one of torch's operators."""
+    """Whether the node calls a torch operator that has this tag."""
     return tag in getattr(node.target, "tags", ())
 
 
@@ -55,20 +58,41 @@ def is_pointwise(node: fx.Node) -> bool:
     return has_tag(node, torch.Tag.pointwise) and not has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
+def is_random(node: fx.Node) -> bool:
+    """Whether the node draws random numbers."""
+    return node.op == "call_function" and draws_numbers(node.target, node.args, dict(node.kwargs))
+
+
+def draws_numbers(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of an operator uses PyTorch's random generator. Dropout that is switched off does not."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    named = named_arguments(op, args, kwargs)
+    return all(named.get(switch, True) not in (False, 0.0) for switch in _DROPOUT_SWITCHES)
+
+
+def draws_like(op: Any) -> bool:
+    """Whether a random operator reads only the shape, the strides and the dtype of its first operand."""
+    return op.overloadpacket.__name__ in _RANDOM_LIKE or op is torch.ops.aten.bernoulli.p
+
+
 def adds_zero(node: fx.Node) -> bool:
-    """Whether it is `x + 0`."""
+    """Whether the node is `x + 0`."""
     return node.target is torch.ops.aten.add.Tensor and type(node.args[1]) is int and node.args[1] == 0
 
 
 def takes_default_dtype(node: fx.Node) -> bool:
-    """Whether the node makes floats from no floats, so that their type may follow torch's default."""
+    """Whether the node makes floats without taking any, so that their dtype may follow torch's default."""
     values = map(example_of, (node, *node.all_input_nodes))
     made, *taken = (isinstance(value, Tensor) and value.is_floating_point() for value in values)
     return node.op == "call_function" and made and not any(taken)
 
 
 def is_statistic(node: Any, unchanged: Collection[fx.Node] = ()) -> bool:
-    """Whether it is a new statistic of a batch norm or an observer, which declare writes that they may not make."""
+    """Whether a buffer's new value is a running statistic of a batch norm or an observer, or is one of `unchanged`.
+
+    Those operators declare a write even where they make none.
+    """
     while node.target in (operator.getitem, torch.ops.aten._to_copy.default):
         node = node.args[0]
     origin = f"{node.target} {node.meta.get('original_aten')}"

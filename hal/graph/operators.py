@@ -9,10 +9,7 @@ from torch import Tensor, fx
 from hal._torch.eager import OpOverload
 from hal.errors import Operator, UnsupportedOperatorError
 from hal.frontend.frames import source_in
-from hal.graph.nodes import (
-    SYMBOLIC,
-    examples_of,
-)
+from hal.graph.nodes import SYMBOLIC, examples_of
 
 _PLACES_SHOWN = 3
 
@@ -30,7 +27,7 @@ def describe(node: fx.Node, reason: str = "") -> Operator:
 
 
 def unsupported(backend: str, reasons: Mapping[fx.Node, str]) -> UnsupportedOperatorError:
-    """The error that lists all of these nodes. A reason may be empty."""
+    """The error for nodes that a backend cannot compile. `reasons` has each node's reason, which may be empty."""
     operators = {node: describe(node, reason) for node, reason in reasons.items()}
     # A node that merely takes a shape which depends on values is not at fault, and listing it would bury the causes.
     causes = [use for node, use in operators.items() if not any(map(_depends_on_values, node.all_input_nodes))]

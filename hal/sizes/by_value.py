@@ -1,4 +1,4 @@
-"""Padding a call's arguments to the config's buckets."""
+"""Padding a call's arguments to the config's buckets, with the user's pad values. The graph is not rewritten."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from hal.frontend.tensors import spec_of
 
 Arguments = Tuple[Sequence[Any], Mapping[str, Any]]
 Fill = Callable[[str, Tensor, int, int], Tensor]
-"""From an argument's name and tensor, a dimension and a count, what to append."""
+"""Makes the padding to append, from an argument's name, its tensor, a dimension and a length."""
 
 
 class Padding:
-    """Applies tables of buckets, of which there may be none, to a model's arguments."""
+    """Applies the config's tables of buckets to a model's arguments. With no tables, it changes nothing."""
 
     def __init__(self, tables: Sequence[Buckets], binder: Binder) -> None:
         self.tables = tables
@@ -67,7 +67,7 @@ class Padding:
 
     @memory_errors()
     def resized(self, arguments: Arguments, sizes: Sequence[int], fill: Fill | None = None) -> Arguments:
-        """The arguments, cut or padded to one size for each table. A repeated tensor stays one."""
+        """The arguments, cut or padded to one size for each table. A tensor passed twice stays one tensor."""
         named = self.named(arguments)
         made: dict[Any, Tensor] = {}
         for table, size in zip(self.tables, sizes):
@@ -81,12 +81,12 @@ class Padding:
         return values[:count], dict(zip(arguments[1], values[count:]))
 
     def named(self, arguments: Arguments) -> dict[str, Any]:
-        """Positional arguments too, by name."""
+        """All arguments by name, the positional arguments included."""
         return self._binder.named(*arguments)
 
 
 def pad_values(tensor: Tensor, dim: int, count: int, value: Any) -> Tensor:
-    """What to append to a tensor."""
+    """The padding to append to a tensor: `count` entries of `value` along `dim`."""
     shape = list(tensor.shape)
     shape[dim] = count
     try:

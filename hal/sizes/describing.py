@@ -1,4 +1,4 @@
-"""A plan, for people: what each dimension may be, why, and how its sizes are compiled."""
+"""A size plan in words: which sizes each dimension may have, why, and how they are compiled."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from hal.graph.domain import Constraint, substituted, symbols_in
 from hal.sizes.plan import SizePlan, rows_of
 from hal.sizes.symbolic import SymbolicGraph
 
-_FAR = 2**31
+_UNBOUNDED = 2**31
 _CONDITIONS_SHOWN = 3
 
 
 def describe_sizes(plan: SizePlan) -> dict[str, str]:
-    """By dimension, such as "input_ids[1]"."""
+    """A description for each dimension, under a label such as "input_ids[1]"."""
     symbolic, names = plan.symbolic, plan.example.spec.tensor_names()
     if symbolic is None or plan.mode == "static":
         return {"all": f"each size is exported and compiled by itself: {plan.why}"} if plan.why else {}
@@ -24,7 +24,7 @@ def describe_sizes(plan: SizePlan) -> dict[str, str]:
         for dim, size in enumerate(shape):
             label = f"{names[index]}[{dim}]"
             if label in symbols:
-                parts = [_treatment(plan, symbolic, symbols[label]), *_limits(symbolic, symbols[label], labels)]
+                parts = [_how_compiled(plan, symbolic, symbols[label]), *_limits(symbolic, symbols[label], labels)]
                 found[label] = "; ".join(parts)
             elif isinstance(size, str):
                 found[label] = f"equals {substituted(size, labels)}"
@@ -33,7 +33,7 @@ def describe_sizes(plan: SizePlan) -> dict[str, str]:
     return found
 
 
-def _treatment(plan: SizePlan, symbolic: SymbolicGraph, symbol: str) -> str:
+def _how_compiled(plan: SizePlan, symbolic: SymbolicGraph, symbol: str) -> str:
     if plan.mode == "symbolic":
         return "varies, in one program"
     if plan.mode == "exact":
@@ -45,13 +45,13 @@ def _treatment(plan: SizePlan, symbolic: SymbolicGraph, symbol: str) -> str:
 
 def _limits(symbolic: SymbolicGraph, symbol: str, labels: dict[str, str]) -> list[str]:
     """A symbol's bounds, where the other sizes are the example's; then any conditions that are not bounds."""
-    own = [each for each in symbolic.domain.constraints if symbol in symbols_in(each.text)]
+    relevant = [each for each in symbolic.domain.constraints if symbol in symbols_in(each.text)]
     start = symbolic.example[symbol]
 
     def broken(size: int, constraints: list[Constraint]) -> list[Constraint]:
         return [each for each in constraints if not each.holds({**symbolic.example, symbol: size})]
 
-    def edge(inside: int, outside: int, constraints: list[Constraint]) -> int:
+    def last_allowed(inside: int, outside: int, constraints: list[Constraint]) -> int:
         while abs(inside - outside) > 1:
             middle = (inside + outside) // 2
             inside, outside = (inside, middle) if broken(middle, constraints) else (middle, outside)
@@ -61,12 +61,12 @@ def _limits(symbolic: SymbolicGraph, symbol: str, labels: dict[str, str]) -> lis
         held = [not broken(size, [constraint]) for size in range(start, start + 64)]
         return "==" not in constraint.text and held == sorted(held, reverse=True)
 
-    bounds, limits = list(filter(is_bound, own)), []
-    for word, outside, beyond in (("at least", 0, -1), ("at most", _FAR, 1)):
-        size = edge(start, outside, bounds)
-        if size not in (1, _FAR - 1):
+    bounds, limits = list(filter(is_bound, relevant)), []
+    for word, outside, beyond in (("at least", 0, -1), ("at most", _UNBOUNDED, 1)):
+        size = last_allowed(start, outside, bounds)
+        if size not in (1, _UNBOUNDED - 1):
             limits.append(f"{word} {size}{_because(broken(size + beyond, bounds)[0].place)}")
-    others = [each for each in own if each not in bounds][:_CONDITIONS_SHOWN]
+    others = [each for each in relevant if each not in bounds][:_CONDITIONS_SHOWN]
     return limits + [f"only if {substituted(each.text, labels)}{_because(each.place)}" for each in others]
 
 

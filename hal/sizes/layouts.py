@@ -1,6 +1,6 @@
 """Where the real elements lie along a padded dimension.
 
-In most they come first. But a reshape of a padded [batch, length] to one dimension leaves padding after each row.
+Usually they come first. But flattening a padded [batch, length] leaves padding after each row.
 A layout lists such a dimension's factors, outermost first, each of which has its real elements first.
 """
 
@@ -40,16 +40,16 @@ def regrouped(factors: Layout, shape: tuple[Size, ...]) -> list[Layout] | set[st
 
 
 def is_multiple(size: Size, symbol: str) -> bool:
-    """Whether it is the symbol times something that does not depend on it."""
+    """Whether the size is the symbol times a factor that does not depend on the symbol."""
     quotient = _quotient(_polynomial(size), sympy.Symbol(symbol))
     return quotient is not None and symbol not in symbols_in(str(quotient))
 
 
 def _merged(factors: Sequence[Any]) -> list[Any]:
-    """A factor with no padding belongs to the one before it, whose real elements still come first."""
+    """Multiply each unpadded factor into the factor before it, whose real elements still come first."""
     merged: list[Any] = []
     for factor in (each for each in factors if each != 1):
-        merged += [merged.pop() * factor if merged and factor.is_Integer else factor]
+        merged.append(merged.pop() * factor if merged and factor.is_Integer else factor)
     return merged
 
 
@@ -59,7 +59,7 @@ def _quotient(dividend: Any, divisor: Any) -> Any:
 
 
 def _polynomial(size: Size) -> Any:
-    """A part that is not a sum or a product, such as a floor division, counts as a symbol of its own."""
+    """The size as a sympy polynomial. A part such as a floor division counts as a symbol of its own."""
 
     def convert(node: ast.expr) -> Any:
         text = ast.unparse(node)

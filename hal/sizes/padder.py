@@ -2,14 +2,14 @@
 
 Each tensor has its real elements first along every padded dimension, and after them anything at all, even NaN. The
 real lengths become further inputs. An operator that reads along a padded dimension first has the padding replaced by
-a value that it ignores. One with no rule in `hal.sizes.rules` cannot take padding.
+a value that it ignores. An operator with no rule in `hal.sizes.rules` cannot take padding.
 """
 
 from __future__ import annotations
 
 import functools
 import logging
-from typing import Any, Callable, Collection, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Collection, Iterable, NamedTuple, Sequence, TypeVar
 
 import torch
 from torch import fx
@@ -17,14 +17,16 @@ from torch import fx
 from hal._torch.eager import tree_flatten
 from hal.errors import CompileError
 from hal.graph.domain import Size, Values, evaluate, substituted, symbols_in
+from hal.graph.editing import add_argument, add_call
 from hal.sizes.layouts import Layout
 
 log = logging.getLogger("hal")
 
 aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
 
 _PRODUCTS = {aten.linear.default: 1, aten.mm.default: 1, aten.addmm.default: 2}
-"""Each with the place of its weights."""
+"""The matrix products, each with the index of the argument that is its weights."""
 _LARGE_WEIGHTS = 2**16
 
 
@@ -37,21 +39,35 @@ class PaddingShows(CompileError):
 
 
 class Rule(NamedTuple):
-    """`apply(padder, *arguments)` may give a node, or one for each result, to take the operator's place."""
+    """How one operator takes padding. `apply(padder, *arguments)` may return nodes that replace its results."""
 
     apply: Callable[..., Any]
     sized: bool = False
-    """Whether the rule handles numbers among the arguments that follow a padded size. If not, those are refused."""
+    """Whether the rule handles arguments that are padded sizes. If not, such an argument is refused."""
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def rule(*operators: Any, sized: bool = False) -> Callable[[F], F]:
+    """Register a rule. Give an overload; or a string of operators' names, each of which stands for all overloads."""
+
+    def register(function: F) -> F:
+        for op in operators:
+            RULES.update(dict.fromkeys(op.split() if isinstance(op, str) else [op], Rule(function, sized)))
+        return function
+
+    return register
 
 
 class Padder:
-    """Edits a graph that is specialised at the padded sizes. `node` is the one whose rule is running."""
+    """Edits a graph that is specialised at the padded sizes. `node` is the node whose rule is running."""
 
     graph: fx.Graph
     node: fx.Node
 
     def __init__(self, values: Values, padded: Collection[str], related: Sequence[set[str]]) -> None:
-        """`related` has the symbols of each constraint that is on several."""
+        """`values` are the padded sizes. `related` has a set of symbols for each constraint that ties several."""
         self._values, self._padded, self._related = values, set(padded), related
         self.mixed: set[str] = set()
         """The symbols along which one element's result depends on others, or on its position."""
@@ -60,9 +76,9 @@ class Padder:
         self.aranges: dict[fx.Node, Size] = {}
         """The tensors that hold 0, 1, 2, ... up to a padded size."""
         self._lengths: dict[str, fx.Node] = {}
-        self._made: dict[Any, fx.Node] = {}
+        self._emitted: dict[Any, fx.Node] = {}
         self._done: set[fx.Node] = set()
-        self._operands: dict[fx.Node, fx.Node] = {}
+        self._swapped: dict[fx.Node, fx.Node] = {}
         self._arguments: list[fx.Node] = []
 
     def run(self, graph: fx.Graph, rule_for: Callable[[fx.Node], Rule | None]) -> list[str]:
@@ -73,7 +89,7 @@ class Padder:
             sizes = [size for each in (node, *operands) for size in _flat(each.meta.get("sizes"))]
             if node.op == "output":
                 for result in operands:
-                    self._need_one_factor(result, range(len(shape_of(result))))
+                    self._refuse_interleaved(result, range(len(shape_of(result))))
                     self.mixed |= symbols_in(self.aranges.get(result))
             elif self.is_padded(*sizes) and node not in self._done and not is_number(node):
                 dims = [symbols_in(size) for size in shape_of(node)]
@@ -83,7 +99,7 @@ class Padder:
         return list(self._lengths)
 
     def is_padded(self, *sizes: Any) -> bool:
-        """Whether any of these sizes, or numbers among a node's arguments, follows a padded symbol."""
+        """Whether any of these sizes depends on a padded symbol. A size may also be a node that computes one."""
         return not self._padded.isdisjoint(symbols_in(*map(size_of, sizes)))
 
     def padded_dims(self, x: fx.Node, dims: Iterable[int] | None = None) -> list[int]:
@@ -104,19 +120,19 @@ class Padder:
     def reads_positions(self, x: fx.Node, dims: Iterable[int]) -> None:
         """Note that the operator depends on positions in these dimensions, so their real elements must come first."""
         dims = self.padded_dims(x, dims)
-        self._need_one_factor(x, dims)
+        self._refuse_interleaved(x, dims)
         self.mixed |= symbols_in(*(shape_of(x)[dim] for dim in dims))
 
     def fill(self, x: fx.Node, dims: Iterable[int], value: Any) -> None:
         """Give the operator `value` in the padding of these dimensions, which it reads across."""
         dims = self.padded_dims(x, dims)
         self.mixed |= symbols_in(*(shape_of(x)[dim] for dim in dims))
-        self.swap(x, self.masked(self._operands.get(x, x), self.real_mask(x, dims), value))
+        self.swap(x, self.masked(self._swapped.get(x, x), self.real_mask(x, dims), value))
 
     def swap(self, x: fx.Node, new: fx.Node) -> None:
-        """Give the operator another operand, which has the same real elements."""
-        self.node.replace_input_with(self._operands.get(x, x), new)
-        self._operands[x] = new
+        """Replace the operator's operand `x` by `new`, which has the same real elements."""
+        self.node.replace_input_with(self._swapped.get(x, x), new)
+        self._swapped[x] = new
 
     def masked(self, x: fx.Node, real: fx.Node | None, value: Any) -> fx.Node:
         """`x`, with `value` wherever `real` is false."""
@@ -159,35 +175,33 @@ class Padder:
         return self._length(size)
 
     def arange(self, count: int, like: fx.Node) -> fx.Node:
-        """On the device of `like`."""
+        """The integers from 0 up to `count`, on the device of `like`."""
         return self.emit(aten.arange.start_step, 0, count, dtype=torch.int64, device=like.meta["val"].device)
 
     def scalar(self, value: Any, like: Any) -> fx.Node:
-        """Of the example's dtype and device."""
+        """A scalar tensor with the dtype and device of the example `like`."""
         return self.emit(aten.scalar_tensor.default, value, dtype=like.dtype, device=like.device)
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        """Add a node before the operator's, unless the same one was added earlier."""
+        """Add a node before the operator's node, or reuse an equal node that was added earlier."""
         key = repr((op, args, kwargs))
-        if key not in self._made:
-            examples = fx.node.map_arg((args, kwargs), lambda each: each.meta["val"])
+        if key not in self._emitted:
             with self.graph.inserting_before(self.node), self._arguments[-1].meta["val"].fake_mode:
-                self._made[key] = node = self.graph.call_function(op, args, kwargs)
-                node.meta.update(val=op(*examples[0], **examples[1]), place=self.node.meta["place"])
-        return self._made[key]
+                self._emitted[key] = add_call(self.graph, op, *args, **kwargs)
+            self._emitted[key].meta["place"] = self.node.meta["place"]
+        return self._emitted[key]
 
     def _length(self, size: Size) -> fx.Node:
         if not self.is_padded(size):
             return self.emit(aten.scalar_tensor.default, self.extent(size), dtype=torch.int64)
         if str(size) not in self._lengths:
             with self.graph.inserting_after(self._arguments[-1]), self._arguments[-1].meta["val"].fake_mode:
-                node = self.graph.placeholder("length")
-                node.target, node.meta["val"] = node.name, torch.empty((), dtype=torch.int64)
+                node = add_argument(self.graph, "length", torch.empty((), dtype=torch.int64))
             self._arguments.append(self._lengths.setdefault(str(size), node))
         return self._lengths[str(size)]
 
     def _rewrite(self, rule: Rule | None, operands: Sequence[fx.Node], sizes: Sequence[Any]) -> None:
-        node, self._operands = self.node, {}
+        node, self._swapped = self.node, {}
         if rule is None or any(None in shape_of(each) for each in (node, *operands)):
             return self.refuse(*sizes)
         if not rule.sized:
@@ -197,7 +211,7 @@ class Padder:
         except (TypeError, IndexError, RuntimeError):  # A form of the operator that the rule does not know.
             log.debug("the rule for padding %s failed", node.target, exc_info=True)
             return self.refuse(*sizes)
-        if node not in self.aranges and node.target is not aten.index.Tensor:  # Those rules see to aranges.
+        if node not in self.aranges and node.target is not aten.index.Tensor:  # Those rules handle aranges.
             self.mixed |= symbols_in(*map(self.aranges.get, operands))
         if node not in self.layouts:
             self._inherit_layouts(operands)
@@ -206,7 +220,7 @@ class Padder:
         if isinstance(new, fx.Node):
             self._replace(node, new)
         elif new is not None:
-            self._replace_each(new)
+            self._replace_results(new)
         return None
 
     def _without_padded_rows(self) -> fx.Node | None:
@@ -218,7 +232,7 @@ class Padder:
         return real and self.masked(self.emit(node.target, *node.args, **node.kwargs), real, 0)
 
     def _inherit_layouts(self, operands: Sequence[fx.Node]) -> None:
-        """Dimensions of one size may meet in the operator, so they must be laid out alike."""
+        """Give the result its operands' layouts. Dimensions of equal size may meet, so their layouts must agree."""
         merged = {size: layout for x in operands for size, layout in self._layouts(x).items()}
         self.layouts[self.node] = {size: merged[size] for size in _flat(self.node.meta["sizes"]) if size in merged}
         for size, layout in merged.items():
@@ -238,11 +252,12 @@ class Padder:
     def _layouts(self, x: fx.Node) -> dict[Size, Layout]:
         return self.layouts.get(x, {})
 
-    def _need_one_factor(self, x: fx.Node, dims: Iterable[int]) -> None:
+    def _refuse_interleaved(self, x: fx.Node, dims: Iterable[int]) -> None:
+        """Raise `PaddingShows` if padding lies between the real elements of any of these dimensions."""
         for dim in dims:
             self.refuse(*self._layouts(x).get(shape_of(x)[dim], ())[1:])
 
-    def _replace_each(self, results: Any) -> None:
+    def _replace_results(self, results: Any) -> None:
         for user in list(self.node.users):
             self._done.add(user)
             if user.users:
@@ -253,7 +268,7 @@ class Padder:
         self.graph.erase_node(self.node)
 
     def _replace(self, old: fx.Node, new: fx.Node) -> None:
-        """The old node stays, as an alias, since all that is known of the tensor is listed under it."""
+        """Make `old` an alias of `new`. The old node stays, since the tensor's sizes and layouts are kept under it."""
         like, made = old.meta["val"], new.meta["val"]
         if made.dtype != like.dtype:
             new = self.emit(aten._to_copy.default, new, dtype=like.dtype)
@@ -272,12 +287,12 @@ def shape_of(x: fx.Node) -> tuple[Any, ...]:
 
 
 def size_of(argument: Any) -> Any:
-    """The expression of a number among a node's arguments."""
+    """An argument's symbolic size: its expression if it is a node, and otherwise the number itself."""
     return argument.meta.get("sizes") if isinstance(argument, fx.Node) else argument
 
 
 def is_number(node: fx.Node) -> bool:
-    """Whether the sizes settle its value."""
+    """Whether the node gives a number that follows from the inputs' sizes."""
     return isinstance(node.meta.get("val"), (bool, int, float))
 
 

@@ -1,4 +1,4 @@
-"""The path that a model takes in eager, to tell whether it takes the same one at another size."""
+"""Recording the code path of an eager run, to tell whether the model takes the same path at another size."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from hal._torch.eager import tree_flatten
 from hal.frontend.frames import is_model_code
 
 
-class Path(TorchFunctionMode):
+class CodePath(TorchFunctionMode):
     """Records what runs inside its `with` block."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[tuple[Any, ...]] = []
-        """Each function that makes a tensor: its name, and then the numbers, texts and parameters that it takes."""
+        self.calls: list[tuple[Any, ...]] = []
+        """Each call of torch that gives a tensor: the function's name, then its numbers, strings and parameters."""
         self.instructions: set[tuple[CodeType, int]] = set()
-        """Those of the model's own Python that ran."""
+        """The bytecode instructions of the model's own Python that ran."""
 
     def __enter__(self) -> Any:
         self._tracer, self._collects = sys.gettrace(), gc.isenabled()
-        gc.disable()  # The callbacks and finalizers that it runs would pass for the model's own code.
+        gc.disable()  # The collector's callbacks and finalizers would pass for the model's own code.
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless some frame has asked before.
         sys.settrace(self._trace)
         return super().__enter__()  # type: ignore[no-untyped-call]
@@ -44,7 +44,7 @@ class Path(TorchFunctionMode):
             leaves = [] if function is nn.functional.scaled_dot_product_attention else tree_flatten((args, kwargs))[0]
             settings = [repr(leaf) for leaf in leaves if isinstance(leaf, (int, float, str, slice))]
             weights = [id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)]
-            self.steps.append((getattr(function, "__name__", ""), *settings, *weights))
+            self.calls.append((getattr(function, "__name__", ""), *settings, *weights))
         return result
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -55,16 +55,17 @@ class Path(TorchFunctionMode):
         self.instructions.add((frame.f_code, frame.f_lasti))
         return self._trace
 
-    def follows(self, usual: Sequence[Path]) -> bool:
-        """Whether it is the path of two runs at ordinary sizes, but for arguments that change with the sizes anyway.
+    def follows(self, usual: Sequence[CodePath]) -> bool:
+        """Whether this path equals the `usual` paths, of two runs at ordinary sizes.
 
-        It may skip code, as `length > 1 and flag` does. Code that only it runs could ask what the tracer never saw.
+        An argument may differ if it differs between those two runs as well. This run may skip code, as
+        `length > 1 and flag` does, but may run none of its own: such code could branch on what the tracer never saw.
         """
-        first, second = (path.steps for path in usual)
+        first, second = (path.calls for path in usual)
         second = second if list(map(len, second)) == list(map(len, first)) else first
-        parts = (part for three in zip(self.steps, first, second) for part in zip(*three))
+        parts = (part for three in zip(self.calls, first, second) for part in zip(*three))
         return (
             self.instructions <= usual[0].instructions | usual[1].instructions
-            and list(map(len, self.steps)) == list(map(len, first))
-            and all(own == one or one != other for own, one, other in parts)
+            and list(map(len, self.calls)) == list(map(len, first))
+            and all(here == one or one != other for here, one, other in parts)
         )

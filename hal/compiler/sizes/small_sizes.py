@@ -1,20 +1,25 @@
-"""Whether a symbolic graph also holds at the sizes that the tracer treats as special.
+"""Finding whether a symbolic graph is also right at size 1, and at other small sizes that its guards exclude.
 
-The tracer takes every size to be 2 or more, and torch's operators ask whether sizes are 1 for their own reasons, such
-as strides. Those constraints are dropped where the graph proves to be the model there too.
+The tracer assumes that every size is 2 or more. Torch's operators add *incidental* guards, which ask whether a size is
+1 for their own reasons, such as strides. A *probe* runs the graph and the model at sizes that break such constraints,
+and the constraints are dropped if the two agree.
+
+Torch's `backed_size_oblivious` cannot replace the probes (tried on torch 2.13 and 2.16). It traces
+`x / x.squeeze().shape[0]` with no guard, so for a batch of 1 the graph silently divides by the wrong size. It also
+keeps incidental guards, so BERT is exported three times instead of once.
 """
 
 from __future__ import annotations
 
 import itertools
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Collection, ContextManager, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Collection, ContextManager, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, fx, nn
 
 from hal.compiler.reference import Reference
-from hal.compiler.sizes.paths import Path
+from hal.compiler.sizes.paths import CodePath
 from hal.errors import CompileTimeoutError, HalError
 from hal.frontend.eager import observed
 from hal.frontend.isolation import private_rng, reseed
@@ -25,67 +30,67 @@ from hal.verify.samples import DRAWS
 if TYPE_CHECKING:
     from hal.graph import Graph
 
-_SEARCHED = 2048
-_BEYOND = 128
-_EVERY_COMBINATION = 4
-_INDICES = (torch.int32, torch.int64)
+_MAX_SMALL_SIZE = 2048
+_NEARBY_SIZES = 128
+_MAX_COMBINED_SYMBOLS = 4
+_INDEX_DTYPES = (torch.int32, torch.int64)
 _REFUSED, _DIFFERS = "the model refuses smaller sizes", "the model takes another path at smaller sizes"
 
 
 class _Probe(NamedTuple):
-    """Sizes that break some constraints."""
+    """The outcome of a probe: the constraints that its sizes break, and whether they are needed."""
 
     broken: frozenset[Constraint]
     problem: str
-    """Why the graph is not the model there; empty if it is."""
+    """Why the graph cannot serve those sizes; empty if it can."""
 
 
-class _Refused(Exception):
-    """Eager does not take the inputs."""
+class _EagerFailed(Exception):
+    """The model raises an error for these inputs."""
 
 
 class Prober:
-    """Holds a symbolic graph against the flat module that it was captured from."""
+    """Compares a symbolic graph with the flat module that it was captured from."""
 
     def __init__(self, reference: Reference, module: nn.Module, graph: Graph, domain: Domain) -> None:
         self._reference, self._module, self._graph, self._domain = reference, module, graph, domain
         self._verifier = reference.verifier()
         self._example = domain.values([tensor.shape for tensor in reference.call.tensors])
-        self._usual: list[Path] = []
+        self._example_paths: list[CodePath] = []
         self.gaps: list[list[Tensor]] = []
-        """Inputs that the model takes, and on which the graph is not the model."""
+        """Inputs that the model takes, and on which the graph differs from the model."""
 
     def agrees_on_example(self) -> bool:
         """Whether the graph gives eager's results at the example's own sizes."""
-        with suppress(_Refused):
+        with suppress(_EagerFailed):
             return self._same_results(self._reference.call.tensors, self._example)
         return False
 
     def widened(self, incidental: Collection[Constraint]) -> Domain:
-        """The domain, with the constraints that really hold. `incidental` ones come from torch, not from the model."""
+        """The domain without the constraints that prove needless. `incidental` has those that come from torch."""
         above_one = [Constraint(f"{symbol} != 1") for symbol in self._example]
         strict = self._domain._replace(constraints=(*self._domain.constraints, *above_one))
-        doubtful = {*above_one, *filter(self._is_about_small_sizes, incidental)}
-        alone = [
-            (symbol, sizes, self._probe(strict, {symbol: sizes[0]}, doubtful))
+        droppable = {*above_one, *filter(self._is_about_small_sizes, incidental)}
+        # First one symbol at a time, with the others at the example's sizes.
+        probes = [
+            (symbol, sizes, self._probe(strict, {symbol: sizes[0]}, droppable))
             for symbol in self._example
             for sizes in self._regions(strict, symbol)
         ]
-        dropped = {constraint for _, _, probe in alone if not probe.problem for constraint in probe.broken}
-        # Sizes that failed must stay out, by a constraint that nothing else needs gone if there is one.
-        kept = {
-            each: probe.problem
-            for *_, probe in alone
-            if probe.problem
-            for each in probe.broken - dropped or probe.broken
-        }
+        dropped = {constraint for _, _, probe in probes if not probe.problem for constraint in probe.broken}
+        kept: dict[Constraint, str] = {}
+        for _, _, probe in probes:
+            if probe.problem:  # Its sizes must stay excluded; if possible, by constraints that no other probe drops.
+                kept.update(dict.fromkeys(probe.broken - dropped or probe.broken, probe.problem))
         small: dict[str, list[int]] = {}
-        for symbol, sizes, probe in alone:
+        for symbol, sizes, probe in probes:
             if probe.broken.isdisjoint(kept):
                 small.setdefault(symbol, []).extend(sizes)
+        # Then several at once, since a model may branch only where both batch and length are 1.
         added = []
-        for symbols in _combinations(list(small)):
-            probe = self._probe(strict, {symbol: min(small[symbol]) for symbol in symbols}, doubtful - kept.keys())
+        counts = range(2, len(small) + 1) if len(small) <= _MAX_COMBINED_SYMBOLS else [len(small)]
+        for symbols in (each for count in counts for each in itertools.combinations(small, count)):
+            probe = self._probe(strict, {symbol: min(small[symbol]) for symbol in symbols}, droppable - kept.keys())
             if probe.problem:
                 added.append(Constraint(" or ".join(f"{each} > {max(small[each])}" for each in symbols), probe.problem))
             else:
@@ -93,31 +98,31 @@ class Prober:
         remaining = [each for each in strict.constraints if each not in dropped or each in kept]
         return strict._replace(constraints=(*(c._replace(place=c.place or kept.get(c, "")) for c in remaining), *added))
 
-    def _probe(self, strict: Domain, sizes: Values, doubtful: Collection[Constraint]) -> _Probe:
+    def _probe(self, strict: Domain, sizes: Values, droppable: Collection[Constraint]) -> _Probe:
         values = {**self._example, **sizes}
         broken = frozenset(strict.broken(values))
-        if not broken.issubset(doubtful):
+        if not broken.issubset(droppable):
             return _Probe(broken, _DIFFERS)
         given = list(map(resized, self._reference.call.tensors, self._domain.at(values)))
-        for most in (None, 1, 0):  # Integers may be lengths or positions, which no longer fit.
-            inputs = [t.clamp(max=most) if most is not None and t.dtype in _INDICES else t for t in given]
-            with suppress(_Refused):
-                if self._is_the_model(inputs, values):
+        for limit in (None, 1, 0):  # Integers may be lengths or positions, which no longer fit.
+            inputs = [t.clamp(max=limit) if limit is not None and t.dtype in _INDEX_DTYPES else t for t in given]
+            with suppress(_EagerFailed):
+                if self._equals_model(inputs, values):
                     return _Probe(broken, "")
                 self.gaps.append(inputs)
                 return _Probe(broken, _DIFFERS)
         return _Probe(broken, _REFUSED)
 
-    def _is_the_model(self, inputs: Sequence[Tensor], values: Values) -> bool:
+    def _equals_model(self, inputs: Sequence[Tensor], values: Values) -> bool:
         """Equal results may be luck, so the model must also take its usual path."""
         if not self._same_results(inputs, values):
             return False
         path = self._path(inputs)
-        self._usual = self._usual or self._usual_paths(self._reference.call.tensors)
-        # Eager code may branch on values too, as on a mask with no holes. So the inputs' own get a try as well.
-        if not (path.follows(self._usual) or path.follows(self._usual_paths(inputs))):
+        self._example_paths = self._example_paths or self._usual_paths(self._reference.call.tensors)
+        # Eager code may branch on values too, as on a mask with no holes. So these inputs' values are tried too.
+        if not (path.follows(self._example_paths) or path.follows(self._usual_paths(inputs))):
             return False
-        with suppress(_Refused):
+        with suppress(_EagerFailed):
             return self._same_results(self._reference.sampler(inputs).draw(DRAWS[0], 0), values)
         return True
 
@@ -135,7 +140,7 @@ class Prober:
             return False
         return self._reference.run.random or self._verifier.is_near(actual, expected, inputs)
 
-    def _eager(self, inputs: Sequence[Tensor], path: Path | None = None) -> Sequence[Tensor] | None:
+    def _eager(self, inputs: Sequence[Tensor], path: CodePath | None = None) -> Sequence[Tensor] | None:
         """Eager's flat results; None if its result has another structure than the example's."""
 
         def run(watch: bool) -> Sequence[Tensor]:
@@ -150,40 +155,40 @@ class Prober:
         except HalError:
             return None
         except Exception as error:
-            raise _Refused from error
+            raise _EagerFailed from error
 
-    def _path(self, inputs: Sequence[Tensor]) -> Path:
-        path = Path()
+    def _path(self, inputs: Sequence[Tensor]) -> CodePath:
+        path = CodePath()
         self._eager(inputs, path)
         return path
 
-    def _usual_paths(self, inputs: Sequence[Tensor]) -> list[Path]:
-        """The model's paths on these values: at the example's sizes, and at others that the graph takes."""
+    def _usual_paths(self, inputs: Sequence[Tensor]) -> list[CodePath]:
+        """The model's paths on these values: at the example's sizes, and at nearby sizes that the graph takes."""
         other = dict(self._example)
         for symbol, size in self._example.items():
-            sizes = (each for step in range(1, _BEYOND) for each in (size + step, size - step) if each > 1)
+            sizes = (each for step in range(1, _NEARBY_SIZES) for each in (size + step, size - step) if each > 1)
             other[symbol] = next((each for each in sizes if not self._domain.broken({**other, symbol: each})), size)
         paths = []
         for values in (self._example, other):
-            with suppress(_Refused):
+            with suppress(_EagerFailed):
                 paths.append(self._path(list(map(resized, inputs, self._domain.at(values)))))
-        return [*paths, *paths, Path(), Path()][:2]
+        return [*paths, *paths, CodePath(), CodePath()][:2]
 
     def _seeded(self) -> ContextManager[Any]:
         reseed(0)
         return private_rng(enabled=self._reference.run.uses_rng)
 
     def _is_about_small_sizes(self, constraint: Constraint) -> bool:
-        """Whether it holds at all sizes above the example's, which `size % 4 == 0` does not."""
-        larger = itertools.product(symbols_in(constraint.text), range(_BEYOND))
+        """Whether the constraint holds at all sizes above the example's, which `size % 4 == 0` does not."""
+        larger = itertools.product(symbols_in(constraint.text), range(_NEARBY_SIZES))
         return all(constraint.holds({**self._example, name: self._example[name] + more}) for name, more in larger)
 
     def _regions(self, domain: Domain, symbol: str) -> list[list[int]]:
-        """The sizes below the example's that break constraints, grouped by which."""
-        own = domain._replace(constraints=tuple(each for each in domain.constraints if symbol in symbols_in(each.text)))
+        """The sizes below the example's that break constraints, grouped by the constraints that they break."""
+        relevant = domain._replace(constraints=tuple(c for c in domain.constraints if symbol in symbols_in(c.text)))
         regions: dict[tuple[Constraint, ...], list[int]] = {}
-        for size in range(1, min(self._example[symbol], _SEARCHED)):
-            regions.setdefault(tuple(own.broken({**self._example, symbol: size})), []).append(size)
+        for size in range(1, min(self._example[symbol], _MAX_SMALL_SIZE)):
+            regions.setdefault(tuple(relevant.broken({**self._example, symbol: size})), []).append(size)
         return [sizes for broken, sizes in regions.items() if broken]
 
 
@@ -200,8 +205,3 @@ class _ShapeChecker(fx.Interpreter):
         if known and result.shape != tuple(evaluate(size, self._values) for size in sizes):
             raise ValueError(f"{node.name} has another shape")
         return result
-
-
-def _combinations(symbols: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    counts = range(2, len(symbols) + 1) if len(symbols) <= _EVERY_COMBINATION else [len(symbols)]
-    return (each for count in counts for each in itertools.combinations(symbols, count))

@@ -20,7 +20,7 @@ from hal.graph.nodes import (
     SYMBOLIC,
     adds_zero,
 )
-from hal.graph.stored.printing import SizePrinter
+from hal.graph.stored.examples import SizePrinter
 
 aten = torch.ops.aten
 _VIEWS = (aten.unsqueeze.default, aten.view.default, aten.slice.Tensor, aten.expand.default, aten.alias.default)

@@ -11,18 +11,16 @@ from torch import Tensor, fx
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import CompileTimeoutError, HalError, UnsupportedOperatorError
-from hal.graph.nodes import (
-    computing,
-    is_static_tensor,
-)
-from hal.graph.pieces.partitioning import Piece, extract
-from hal.graph.pieces.running import evaluate_all, request_for
+from hal.frontend.tensors import plain
+from hal.graph.editing import ancestors
+from hal.graph.nodes import computing, is_static_tensor
+from hal.graph.pieces.partitioning import Piece, evaluate_all, extract, request_for
 from hal.verify.ties import settle
 from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare
 
 
 class Fault(NamedTuple):
-    """The first node that fails, the shortest piece up to it that fails too, and that piece's weights and inputs."""
+    """The first node that fails, a short failing piece that ends with that node, and the piece's weights and inputs."""
 
     node: fx.Node
     piece: Piece
@@ -38,17 +36,17 @@ def find_fault(
     ends = computing(nodes)
 
     def piece_of(start: int, end: int) -> Piece:
-        run = nodes[nodes.index(ends[start]) if start else 0 : nodes.index(ends[end]) + 1]
-        chosen = {*run, *(user for node in run for user in node.users if user.target is operator.getitem)}
-        pending = list(chosen)
-        while pending:  # Only tensors can be passed in, so whatever makes anything else comes along.
-            needed = [a for a in pending.pop().all_input_nodes if a not in chosen and not is_static_tensor(a)]
-            chosen.update(needed)
-            pending += needed
-        return extract(graph, chosen)
+        span = nodes[nodes.index(ends[start]) if start else 0 : nodes.index(ends[end]) + 1]
+        chosen = {*span, *(user for node in span for user in node.users if user.target is operator.getitem)}
+
+        def is_input(node: fx.Node) -> bool:
+            """Only tensors can be passed in, so the piece must compute any other operand itself."""
+            return node not in chosen and is_static_tensor(node)
+
+        return extract(graph, [node for node in ancestors(chosen, stop=is_input) if not is_input(node)])
 
     for inputs in samples if ends else ():
-        values = evaluate_all(graph, request, inputs)
+        values = evaluate_all(request, inputs)
 
         def fails(start: int, end: int, values: dict[fx.Node, Any] = values) -> bool:
             return _fails(piece_of(start, end), request, values, compile)
@@ -58,24 +56,28 @@ def find_fault(
         end = bisect.bisect_left(range(len(ends) - 1), True, key=lambda end: fails(0, end))
         starts = (max(end + 1 - 2**power, 0) for power in range(len(ends).bit_length() + 1))
         piece = piece_of(next(start for start in starts if start == 0 or fails(start, end)), end)
-        weights = [weight.read(request.module) for weight in piece.graph.weights]
-        return Fault(ends[end], piece, [*weights, *(values[node] for node in piece.inputs)])
+        return Fault(ends[end], piece, _arguments(piece, request, values))
     return None
+
+
+def _arguments(piece: Piece, request: Request, values: dict[fx.Node, Any]) -> list[Tensor]:
+    weights = [weight.read(request.module) for weight in piece.graph.weights]
+    return [*weights, *(plain(values[node]) for node in piece.inputs)]
 
 
 def _fails(
     piece: Piece, request: Request, values: dict[fx.Node, Any], compile: Callable[[Request], Executable]
 ) -> bool:
     """Whether the piece, compiled by itself, crashes or differs from eager's `values`."""
-    own = request_for(piece, request, [values[node] for node in piece.inputs])
+    piece_request = request_for(piece, request, [values[node] for node in piece.inputs])
     try:
-        executable = compile(own)
+        executable = compile(piece_request)
     except CompileTimeoutError:  # The bisection's time is up, which says nothing of this piece.
         raise
     except HalError as error:
         return not isinstance(error, UnsupportedOperatorError)
     try:
-        results = executable.run(own.inputs or ())
+        results = executable.run(piece_request.inputs or ())
     except Exception:
         return True
     finally:
@@ -91,6 +93,7 @@ def _fails(
 
     if not any(difference(a, b).wrong for a, b in zip(results, expected)):
         return False
-    arguments = [*(weight.read(request.module) for weight in piece.graph.weights), *(own.inputs or ())]
+    arguments = _arguments(piece, request, values)
+    # A result may differ only because a near tie, as in a top-k, was settled the other way.
     settled = settle(lambda: piece.graph.module(*arguments), results, difference)
     return settled is None or any(difference(a, b).wrong for a, b in zip(settled.actual, settled.expected))

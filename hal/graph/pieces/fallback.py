@@ -17,13 +17,9 @@ from hal.errors import UnsupportedOperatorError, eager_errors
 from hal.frontend.tensors import Strides, laid_out, plain, storage_of, strides_of
 from hal.graph.arithmetic import arithmetic
 from hal.graph.graph import Graph
-from hal.graph.nodes import (
-    computing,
-    takes_default_dtype,
-)
+from hal.graph.nodes import computing, takes_default_dtype
 from hal.graph.operators import describe
-from hal.graph.pieces.partitioning import Piece, partition
-from hal.graph.pieces.running import evaluate_all, request_for
+from hal.graph.pieces.partitioning import Piece, evaluate_all, partition, request_for
 
 _UNSUPPORTED = "unsupported.json"
 
@@ -32,7 +28,7 @@ class Partitioned(Executable):
     """Compiled pieces, with PyTorch's operators between them."""
 
     shares: tuple[list[str], float, float]
-    """The operators that PyTorch runs; and the compiled share of all operators, and of the arithmetic."""
+    """The names of the operators that PyTorch runs, the compiled share of operators, and that of the arithmetic."""
 
     def __init__(self, request: Request, unsupported: set[str], make: Callable[[Piece], tuple[Executable, Request]]):
         self._graph = request.graph()
@@ -59,16 +55,16 @@ class Partitioned(Executable):
         self._take_weights(request)
         renewed = {"model": request.model, "shared": request.shared, "_module": request.module}
         self.pieces = {piece: (code, replace(old, **renewed)) for piece, (code, old) in self.pieces.items()}  # type: ignore[arg-type]
-        return all(executable.refresh(own) for executable, own in self.pieces.values())
+        return all(executable.refresh(piece_request) for executable, piece_request in self.pieces.values())
 
     def ir(self, request: Request, stage: str) -> str | None:
         """The pieces in running order, with the separator that `--split-input-file` of MLIR's tools reads."""
-        texts = [executable.ir(own, stage) for executable, own in self.pieces.values()]
+        texts = [executable.ir(piece_request, stage) for executable, piece_request in self.pieces.values()]
         return None if None in texts else "// -----\n".join(map(str, texts))
 
     def save(self) -> dict[str, bytes]:
         pieces = {_prefix(piece): executable.save() for piece, (executable, _) in self.pieces.items()}
-        files = {prefix + name: content for prefix, own in pieces.items() for name, content in own.items()}
+        files = {prefix + name: content for prefix, saved in pieces.items() for name, content in saved.items()}
         return {**files, _UNSUPPORTED: json.dumps(self._unsupported).encode()} if all(pieces.values()) else {}
 
     def close(self) -> None:
@@ -76,7 +72,7 @@ class Partitioned(Executable):
             executable.close()
 
     def _take_weights(self, request: Request) -> None:
-        """Copy the weights that PyTorch's operators use. None stands for one that only the pieces use."""
+        """Copy the weights that PyTorch's operators use. A weight that only the pieces use is None."""
         self._weights = []
         for node, weight in zip(self._module.graph.nodes, self._graph.weights):
             key = (Partitioned, weight.name if weight.constant is None else weight)
@@ -92,9 +88,8 @@ def _joined(graph: Graph, steps: Sequence[Piece | fx.Node]) -> fx.GraphModule:
         if isinstance(step, Piece):
             node = joined.call_function(tuple, tuple(copies[node] for node in step.inputs))
             node.meta["piece"] = step
-            copies.update(
-                {out: joined.call_function(operator.getitem, (node, i)) for i, out in enumerate(step.outputs)}
-            )
+            for index, output in enumerate(step.outputs):
+                copies[output] = joined.call_function(operator.getitem, (node, index))
         else:
             copies[step] = joined.node_copy(step, copies.__getitem__)
             copies[step].meta.update(where=str(describe(step)), cast=takes_default_dtype(step))
@@ -116,12 +111,13 @@ class _Interpreter(fx.Interpreter):
                 value = super().run_node(node)
             return value.to(node.meta["val"].dtype) if node.meta.get("cast") else value
         results = self._pieces[piece][0].run([plain(tensor) for tensor in self.fetch_args_kwargs_from_env(node)[0]])
-        # With the device and the order of dimensions that the rest of the graph was traced for.
+        # Give each result the device and the memory format that the rest of the graph was traced for.
         examples = [output.meta["val"] for output in piece.outputs]
-        return [laid_out(result.to(like.device), _order(like)) for result, like in zip(results, examples)]
+        return [laid_out(result.to(like.device), _dense_strides(like)) for result, like in zip(results, examples)]
 
 
-def _order(example: Tensor) -> Strides | None:
+def _dense_strides(example: Tensor) -> Strides | None:
+    """The example's order of dimensions in memory; None if it is contiguous, has gaps or is expanded."""
     strides = strides_of(example)
     return None if strides is None or strides.gaps or strides.expanded else strides
 
@@ -131,12 +127,12 @@ def compile_partitioned(
 ) -> Partitioned:
     """Leave the refused nodes to PyTorch, and any more that the backend refuses in the pieces."""
     graph = request.graph()
-    examples = evaluate_all(graph, request, request.inputs or ())
+    examples = evaluate_all(request, request.inputs or ())
     unsupported: set[str] = set()
 
     def make(piece: Piece) -> tuple[Executable, Request]:
-        own = request_for(piece, request, [examples[node] for node in piece.inputs])
-        return compile(own), own
+        piece_request = request_for(piece, request, [examples[node] for node in piece.inputs])
+        return compile(piece_request), piece_request
 
     while True:
         refused = {operator.node for operator in refusal.operators} & {node.name for node in examples}
@@ -165,9 +161,10 @@ def load_partitioned(
 
     def make(piece: Piece) -> tuple[Executable, Request]:
         examples = [node.meta["val"] for node in piece.inputs]
-        own = request_for(piece, request, [torch.zeros(like.shape, dtype=like.dtype) for like in examples])
+        piece_request = request_for(piece, request, [torch.zeros(like.shape, dtype=like.dtype) for like in examples])
         prefix = _prefix(piece)
-        return load(own, {name[len(prefix) :]: data for name, data in files.items() if name.startswith(prefix)}), own
+        piece_files = {name.removeprefix(prefix): data for name, data in files.items() if name.startswith(prefix)}
+        return load(piece_request, piece_files), piece_request
 
     return Partitioned(request, set(json.loads(files[_UNSUPPORTED])), make)
 

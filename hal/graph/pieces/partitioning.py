@@ -1,31 +1,25 @@
-"""Cutting a graph into pieces."""
+"""Cutting a graph into pieces, and giving a piece its inputs and its request."""
 
 from __future__ import annotations
 
 import operator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Collection, Iterator, Mapping, Sequence
 
 import torch
-from graphlib import TopologicalSorter
-from torch import fx
-from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
-from torch.fx.passes.operator_support import create_op_support
+from torch import Tensor, fx
 
+from hal.contract.request import LazyGraph, Request
+from hal.frontend.tensors import plain
+from hal.graph.editing import subgraph
 from hal.graph.graph import Graph
-from hal.graph.nodes import (
-    examples_of,
-    has_tag,
-    is_static,
-    is_static_tensor,
-    is_view,
-)
+from hal.graph.nodes import examples_of, has_tag, is_static, is_static_tensor, is_view
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Some nodes of a graph, as a graph of their own. `inputs` and `outputs` are nodes of the whole."""
+    """Some nodes of a graph, as a graph of their own. `inputs` and `outputs` are nodes of the full graph."""
 
     graph: Graph
     nodes: tuple[fx.Node, ...]
@@ -40,45 +34,58 @@ def extract(graph: Graph, nodes: Collection[fx.Node]) -> Piece:
     ordered = [node for node in graph.module.graph.nodes if node in chosen]
     weights = dict(zip(graph.arguments, graph.weights))
     needed = list(dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg not in chosen))
-    own_weights, inputs = [arg for arg in needed if arg in weights], [arg for arg in needed if arg not in weights]
+    weight_nodes, inputs = [arg for arg in needed if arg in weights], [arg for arg in needed if arg not in weights]
     outputs = [node for node in ordered if is_static_tensor(node) and not chosen.issuperset(node.users)]
+    module = subgraph(graph.module, [*weight_nodes, *inputs], chosen, outputs)
+    piece = Graph(module, tuple(weights[node] for node in weight_nodes), tuple(node.name for node in inputs))
+    return Piece(piece, tuple(ordered), tuple(inputs), tuple(outputs))
 
-    piece, copies = fx.Graph(), {}
-    for arg in (*own_weights, *inputs):
-        copies[arg] = piece.placeholder(arg.name)
-        copies[arg].meta["val"] = arg.meta["val"]
-    for node in ordered:
-        copies[node] = piece.node_copy(node, copies.__getitem__)
-        copies[node].name = node.name
-    piece.output(tuple(copies[node] for node in outputs))
-    own = Graph(
-        fx.GraphModule(graph.module, piece), tuple(map(weights.__getitem__, own_weights)), tuple(n.name for n in inputs)
+
+def evaluate_all(request: Request, inputs: Sequence[Tensor]) -> dict[fx.Node, Any]:
+    """Run the request's graph in PyTorch, and return every node's value. Any piece finds its inputs among them."""
+    graph = request.graph()
+    interpreter = fx.Interpreter(graph.module, garbage_collect_values=False)
+    interpreter.run(*(weight.read(request.module) for weight in graph.weights), *inputs)
+    return interpreter.env
+
+
+def request_for(piece: Piece, request: Request, inputs: Sequence[Tensor]) -> Request:
+    """The request to compile one piece of `request.graph()`."""
+    return replace(
+        request,
+        inputs=tuple(map(plain, inputs)),
+        input_names=piece.graph.input_names,
+        carried=(),
+        resident_inputs=(),
+        resident_results=(),
+        _graph=LazyGraph(lambda: piece.graph, piece.graph),
     )
-    return Piece(own, tuple(ordered), tuple(inputs), tuple(outputs))
 
 
 def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Node]:
-    """Steps in running order: the largest pieces that hold no node of these names, and single nodes for PyTorch.
+    """The graph as steps in running order: the largest pieces with no `unsupported` node, and single nodes for PyTorch.
 
     A piece takes and gives only dense tensors of fixed shapes, so nodes that need anything else stay outside.
     """
-    whole = graph.module.graph
-    outside = {node for node in whole.nodes if node.name in unsupported or not _can_be_inside(node)}
-    for node in reversed(whole.nodes):
+    from graphlib import TopologicalSorter
+    from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+    from torch.fx.passes.operator_support import create_op_support
+
+    nodes = graph.module.graph.nodes
+    outside = {node for node in nodes if node.name in unsupported or not _can_be_inside(node)}
+    for node in reversed(nodes):
         # A piece's results are fresh copies, in which as_strided would not find the storage that it addresses.
         if node in outside and (is_view(node) or "as_strided" in str(node.target)) and _feeds_as_strided(node):
             outside.update(arg for arg in node.all_input_nodes[:1] if is_view(arg))
-    outside |= {node for node in whole.nodes if node.target is operator.getitem and node.args[0] in outside}
+    outside |= {node for node in nodes if node.target is operator.getitem and node.args[0] in outside}
     support = create_op_support(lambda modules, node: node.op == "call_function" and node not in outside)
-    draws = [node for node in whole.nodes if node in outside and has_tag(node, torch.Tag.nondeterministic_seeded)]
-    after = dict(zip(draws[1:], draws))  # In eager's order, so that a seed gives eager's numbers.
+    draws = [node for node in nodes if node in outside and has_tag(node, torch.Tag.nondeterministic_seeded)]
+    after = dict(zip(draws[1:], draws))  # Random operators keep eager's order, so that a seed gives eager's numbers.
     with _ordered(after):
         partitioner = CapabilityBasedPartitioner(graph.module, support, allows_single_node_partition=True)
         proposed = partitioner.propose_partitions()
 
-    steps: dict[fx.Node, Piece | fx.Node] = {
-        node: node for node in whole.nodes if node.op in ("call_function", "get_attr")
-    }
+    steps: dict[fx.Node, Piece | fx.Node] = {node: node for node in nodes if node.op in ("call_function", "get_attr")}
     for group in proposed:
         piece = extract(graph, group.nodes)
         steps.update(dict.fromkeys(piece.nodes, piece) if piece.outputs else {})
@@ -91,7 +98,7 @@ def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Nod
 
 @contextmanager
 def _ordered(after: Mapping[fx.Node, fx.Node]) -> Iterator[None]:
-    """For a while, each node counts as a user of the one that it must follow, so that no piece reaches around both."""
+    """Make each key a user of the node that it must follow, so that the partitioner keeps their order."""
     added = {later: earlier for later, earlier in after.items() if later not in earlier.users}
     for later, earlier in added.items():
         earlier.users[later] = None

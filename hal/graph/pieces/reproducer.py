@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import platform
@@ -14,7 +15,6 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from torch import fx
 
 from hal.contract.request import Request
 from hal.graph.pieces.bisection import Fault
@@ -33,15 +33,17 @@ class Model(torch.nn.Module):
 
 
 def write_reproducer(fault: Fault, request: Request) -> str:
-    """Write a new folder under HAL_DEBUG_DIR, or else the current one. Returns the command that uses it."""
+    """Write a new folder under HAL_DEBUG_DIR, or else the current folder. Returns the command that runs it."""
     parent = Path(os.environ.get("HAL_DEBUG_DIR") or ".").resolve()
     parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="hal-debug-", dir=parent))
     try:
-        graph = _anonymous(fault.piece.graph.module.graph)
+        graph = copy.deepcopy(fault.piece.graph.module.graph)
+        names = [f"input_{number}" for number in range(len(fault.arguments))]
+        for node, name in zip(graph.find_nodes(op="placeholder"), names):  # Their own names come from the user's model.
+            node.name = node.target = name
         source = graph.python_code("self").src
         (folder / "model.py").write_text(_HEADER + textwrap.indent(source[source.index("def forward") :], "    "))
-        names = [str(node.target) for node in graph.find_nodes(op="placeholder")]
         tensors = [tensor.cpu().clone(memory_format=torch.contiguous_format) for tensor in fault.arguments]
         save_file(dict(zip(names, tensors)), str(folder / "inputs.safetensors"))
         config = request.config.model_dump(include={"backend", "device", "options", "rtol", "atol", "timeout"})
@@ -59,15 +61,3 @@ def write_reproducer(fault: Fault, request: Request) -> str:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     return f"sh {shlex.quote(str(folder / 'reproduce.sh'))}"
-
-
-def _anonymous(graph: fx.Graph) -> fx.Graph:
-    """A copy whose arguments are numbered, since their names come from the user's."""
-    copy = fx.Graph()
-    nodes: dict[fx.Node, fx.Node] = {}
-    for node in graph.nodes:
-        is_argument = node.op == "placeholder"
-        nodes[node] = (
-            copy.placeholder(f"input_{len(nodes)}") if is_argument else copy.node_copy(node, nodes.__getitem__)
-        )
-    return copy

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 from hal._torch.eager import OpOverload, is_mutable, schema_of
 from hal.graph.stored.serializing import every_node, operator_named
 
-# These address memory without a check of its bounds, or act on the process.
+# Operators that address memory without a check of its bounds, or act on the process.
 _UNSAFE = re.compile(
     r"aten\.(_print|_reshape_alias|set\.|_sparse_\w+_unsafe|_cufft_)"
     r"|(\w*c10d\w*|symm_mem|_dtensor|inductor|profiler|static_runtime|prim|_test)\."
@@ -19,12 +19,12 @@ _KEEPS_VALUES = ("aten.clone.default", "aten.alias.default")
 
 
 def weight_names(text: bytes) -> set[str]:
-    """The model's tensors that the graph takes as weights."""
+    """The names of the model's tensors that the graph takes as weights."""
     return {name.partition(".")[2] for name, is_constant in json.loads(text)["weights"] if not is_constant}
 
 
 def unsafe_operators(text: bytes) -> Iterator[str]:
-    """Operators that write in place or are known to be unsafe; and other libraries' that take text, such as a path."""
+    """The operators that write in place, are known to be unsafe, or are outside ATen and take text, such as a path."""
     for name in dict.fromkeys(node["target"] for node in every_node(json.loads(text)["nodes"]) if "target" in node):
         if isinstance(operator := operator_named(name), OpOverload):
             takes_text = operator.namespace != "aten" and _TEXT_OR_OBJECT.search(schema_of(operator))

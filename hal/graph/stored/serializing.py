@@ -19,15 +19,14 @@ from hal.frontend.constants import decode, encode
 from hal.graph.domain import Values
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
-from hal.graph.stored.examples import Examples, encode_example, sizes_of
-from hal.graph.stored.printing import SizePrinter
+from hal.graph.stored.examples import ExampleDecoder, SizePrinter, encode_example, sizes_of
 
 _OPERATORS = "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ not_ eq ne lt le gt ge lshift rshift"
-_SYMBOLIC = "sym_not sym_float sym_int sym_max sym_min sym_ite sym_sqrt sym_sum"
+_SYMBOLIC_FUNCTIONS = "sym_not sym_float sym_int sym_max sym_min sym_ite sym_sqrt sym_sum"
 # With torch's operators, these are all that a stored graph can call.
 _FUNCTIONS: dict[str, Any] = {
     **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
-    **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split() if hasattr(torch, name)},
+    **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC_FUNCTIONS.split() if hasattr(torch, name)},
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
     "round": round,
     "cond": torch.ops.higher_order.cond,
@@ -36,7 +35,7 @@ _FUNCTIONS: dict[str, Any] = {
     "map": torch.ops.higher_order.map_impl,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
-_TOUCH_FILES = ("aten.from_file", "aten.save", "debugprims.")
+_FILE_OPERATORS = ("aten.from_file", "aten.save", "debugprims.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +48,7 @@ class StoredGraph:
 
 
 def store(graph: Graph) -> StoredGraph:
-    """Raises `ArtifactError` if the graph calls or holds something that has no JSON."""
+    """Encode a graph. Raises `ArtifactError` if it calls or holds something that JSON cannot express."""
     program = {
         "weights": [[weight.name, weight.constant is not None] for weight in graph.weights],
         "inputs": graph.input_names,
@@ -67,12 +66,12 @@ def restore(text: bytes, constants: Sequence[Tensor]) -> Graph:
 
 
 def decode_at(text: bytes, values: Values | None) -> fx.GraphModule:
-    """A restored graph's module, with the examples that these sizes give. `meta["sizes"]` has their symbolic shapes."""
-    program, examples, stored = json.loads(text), Examples(values), dict[fx.Node, Any]()
+    """Decode a module, with examples at these sizes. Each node keeps its symbolic shape in `meta["sizes"]`."""
+    program, decoder, stored = json.loads(text), ExampleDecoder(values), dict[fx.Node, Any]()
     try:
         module = _decode_nodes(program["nodes"], stored)
         for node, data in stored.items():
-            node.meta["val"] = examples.make(data)
+            node.meta["val"] = decoder.decode(data)
     except (KeyError, TypeError, ValueError) as error:
         raise ArtifactError(f"a saved graph is malformed: {summarize(error)}", help="save the model again") from error
     for node in module.graph.nodes:
@@ -81,7 +80,7 @@ def decode_at(text: bytes, values: Values | None) -> fx.GraphModule:
 
 
 class _Restored(Graph):
-    """A graph that decodes its module on first use. That is slow and imports Dynamo, and native code needs none."""
+    """A graph that decodes its module on first use. Decoding is slow and imports Dynamo; native code runs without."""
 
     def __init__(self, text: bytes, constants: tuple[Tensor, ...]) -> None:
         program, remaining = json.loads(text), iter(constants)
@@ -130,7 +129,7 @@ def with_strings(text: bytes, change: Callable[[str], str]) -> bytes:
 
 
 def every_node(nodes: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Stored nodes, and those in their branches and loops."""
+    """Stored nodes, and the nodes of their branches and loop bodies."""
     for node in nodes:
         yield node
         yield from every_node(node.get("nodes", []))
@@ -148,7 +147,7 @@ def _check_nodes(nodes: list[dict[str, Any]]) -> None:
 
     for data in nodes:
         name, kwargs = data["name"], data.get("kwargs", {})
-        # torch.fx pastes these into Python source.
+        # torch.fx pastes names and keywords into Python source.
         if not all(word.isidentifier() for word in (name, *kwargs)):
             raise ValueError(f"the node {name!r} has a malformed name or keyword")
         check([data.get("args"), *kwargs.values()])
@@ -193,7 +192,7 @@ def _encode_argument(value: Any) -> Any:
 
 
 def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> fx.GraphModule:
-    """Each node's stored value is put in `examples`."""
+    """Build the module, and put each node's encoded example in `examples`."""
     graph, branches = fx.Graph(), {}
     made: dict[str, fx.Node] = {}
 
@@ -223,13 +222,13 @@ def _decode_nodes(nodes: list[dict[str, Any]], examples: dict[fx.Node, Any]) -> 
 
 @lru_cache(maxsize=None)
 def operator_named(name: str) -> Any:
-    """What a stored node's target stands for. Raises `ArtifactError` for one that a stored graph cannot call."""
+    """The function that a stored node's target names. Raises `ArtifactError` if a stored graph may not call it."""
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]
     found: Any = torch.ops
     for part in name.split("."):
         found = None if part.startswith("__") and not name.startswith("aten.") else getattr(found, part, None)
-    if not isinstance(found, OpOverload) or str(found).startswith(_TOUCH_FILES):
+    if not isinstance(found, OpOverload) or str(found).startswith(_FILE_OPERATORS):
         raise ArtifactError(
             f"the artifact calls {name}, which is not an operator that it may call here",
             help="import the library that defines the operator before loading, or upgrade torch",

@@ -1,4 +1,4 @@
-"""Operators that take each element by itself, and those that make tensors."""
+"""Elementwise operators, and operators that create tensors."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ import torch
 from torch import fx
 
 from hal.graph.nodes import adds_zero
-from hal.sizes.padder import Padder, aten, is_number, shape_of, size_of
-from hal.sizes.rules.table import rule
+from hal.sizes.padder import Padder, aten, is_number, rule, shape_of, size_of
 
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
-_TAKE_TENSORS = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "div", "fmod", "remainder")
+_WITH_TENSOR_OVERLOAD = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "div", "fmod", "remainder")
 
 
 @rule(
@@ -22,6 +21,7 @@ _TAKE_TENSORS = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "div",
     sized=True,
 )
 def elementwise(p: Padder, *args: Any, **kwargs: Any) -> fx.Node | None:
+    """Padding stays in the padding. A padded size among the operands is replaced by the real size, as a tensor."""
     op: Any = p.node.target
     name, like = op.overloadpacket.__name__, p.node.meta["val"]
     sizes = [each for each in p.node.all_input_nodes if is_number(each) and p.is_padded(each)]
@@ -32,8 +32,8 @@ def elementwise(p: Padder, *args: Any, **kwargs: Any) -> fx.Node | None:
     if not sizes:
         return None
     dtypes = [each.meta["val"].dtype for each in p.node.all_input_nodes if not is_number(each)]
-    narrow = any(dtype.itemsize < 4 for dtype in dtypes)  # They would round the size.
-    if name not in _TAKE_TENSORS or narrow or any(type(each.meta["val"]) is not int for each in sizes):
+    narrow = any(dtype.itemsize < 4 for dtype in dtypes)  # Such a dtype would round the size.
+    if name not in _WITH_TENSOR_OVERLOAD or narrow or any(type(each.meta["val"]) is not int for each in sizes):
         p.refuse(*sizes)
     p.refuse(*args[2:], *kwargs.values())
     overload = getattr(op.overloadpacket, "Tensor_mode" if "rounding_mode" in kwargs else "Tensor")
@@ -41,13 +41,9 @@ def elementwise(p: Padder, *args: Any, **kwargs: Any) -> fx.Node | None:
 
 
 @rule(operator.getitem)
-def pick(p: Padder, results: fx.Node, index: int) -> None:
-    return None
-
-
 @rule(aten.empty.memory_format, sized=True)
-def empty(p: Padder, size: Any, **kwargs: Any) -> None:
-    return None
+def unaffected(p: Padder, *args: Any, **kwargs: Any) -> None:
+    """These operators read no element."""
 
 
 @rule("full", sized=True)

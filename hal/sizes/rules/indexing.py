@@ -1,4 +1,4 @@
-"""Operators that take positions from a tensor."""
+"""Operators that take a tensor of indices."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ import torch
 from torch import fx
 
 from hal.graph.domain import symbols_in
-from hal.sizes.padder import Padder, aten, shape_of
-from hal.sizes.rules.table import rule
+from hal.sizes.padder import Padder, aten, rule, shape_of
 
 
 @rule("embedding")
 def embedding(p: Padder, table: fx.Node, ids: fx.Node, *args: Any) -> None:
-    p.swap(ids, _safe(p, table, 0, ids))
+    p.swap(ids, _safe_index(p, table, 0, ids))
 
 
 @rule("index_select")
 def index_select(p: Padder, x: fx.Node, dim: int, index: fx.Node) -> None:
-    p.node.update_arg(2, _safe(p, x, dim, index))
+    p.node.update_arg(2, _safe_index(p, x, dim, index))
 
 
 @rule("gather")
@@ -28,7 +27,7 @@ def gather(p: Padder, x: fx.Node, dim: int, index: fx.Node, **kwargs: Any) -> No
         if size != taken and other != dim % len(shape_of(x)):
             p.reads_positions(x, [other])
             p.reads_positions(index, [other])
-    p.node.update_arg(2, _safe(p, x, dim, index))
+    p.node.update_arg(2, _safe_index(p, x, dim, index))
 
 
 @rule(aten.index.Tensor)
@@ -40,7 +39,7 @@ def index(p: Padder, x: fx.Node, indices: Sequence[fx.Node | None]) -> None:
             p.refuse(*shape_of(x), *shape_of(each))
         if each is not None and (p.aranges.get(each), len(p.layout(x, dim))) != (shape_of(x)[dim], 1):
             p.mixed |= symbols_in(p.aranges.get(each))
-            safe[dim] = _safe(p, x, dim, each, from_end=True)
+            safe[dim] = _safe_index(p, x, dim, each, from_end=True)
     p.node.update_arg(1, safe)
 
 
@@ -48,13 +47,13 @@ def index(p: Padder, x: fx.Node, indices: Sequence[fx.Node | None]) -> None:
 def scatter(p: Padder, x: fx.Node, dim: int, index: fx.Node, source: Any, *args: Any, **kwargs: Any) -> None:
     for tensor in (x, index, *([source] if isinstance(source, fx.Node) and shape_of(source) else [])):
         p.refuse_dims(tensor, [dim])
-        for size, own in zip(shape_of(x), shape_of(tensor)):
-            if size != own:
-                p.refuse(size, own)
-    p.node.update_arg(2, _safe(p, x, dim, index))
+        for size, other in zip(shape_of(x), shape_of(tensor)):
+            if size != other:
+                p.refuse(size, other)
+    p.node.update_arg(2, _safe_index(p, x, dim, index))
 
 
-def _safe(p: Padder, x: fx.Node, dim: int, index: fx.Node, from_end: bool = False) -> fx.Node:
+def _safe_index(p: Padder, x: fx.Node, dim: int, index: fx.Node, from_end: bool = False) -> fx.Node:
     """The index, with 0 for its own padding, and out of range where it points into the padding of `x`."""
     safe = index
     if p.padded_dims(x, [dim]):

@@ -9,9 +9,8 @@ from typing import Any, Sequence
 import torch
 from torch import fx
 
-from hal.sizes.padder import Padder, aten, shape_of
+from hal.sizes.padder import Padder, aten, rule, shape_of
 from hal.sizes.rules.reductions import count_of, moments, neutral, widened
-from hal.sizes.rules.table import rule
 
 
 @rule("mm bmm")
@@ -154,5 +153,5 @@ def attention(
 
 
 def _spatial(p: Padder) -> range:
-    """The last dimensions, of which the operator's name says how many."""
+    """The spatial dimensions: the last two for an operator named *2d, and so on."""
     return range(-int(re.findall(r"(\d)d", str(p.node.target))[0]), 0)

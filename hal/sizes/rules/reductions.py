@@ -8,8 +8,7 @@ from typing import Any, Sequence
 import torch
 from torch import fx
 
-from hal.sizes.padder import Padder, aten, shape_of
-from hal.sizes.rules.table import rule
+from hal.sizes.padder import Padder, aten, rule, shape_of
 
 _NEUTRAL = {"sum": 0, "any": 0, "cumsum": 0, "prod": 1, "all": 1, "cumprod": 1}
 
@@ -21,7 +20,7 @@ def reduce(p: Padder, x: fx.Node, dim: Any = None, *args: Any, **kwargs: Any) ->
 
 @rule(aten.max.dim, aten.min.dim, "argmax argmin cumsum cumprod")
 def reduce_in_order(p: Padder, x: fx.Node, dim: Any = None, *args: Any, **kwargs: Any) -> None:
-    """Among equals the first wins, and that is a real one."""
+    """Among equal elements the first wins, and real elements come before the padding."""
     if dim is None:
         p.refuse_dims(x, range(1, len(shape_of(x))))
     p.reads_positions(x, _dims(x, dim))
@@ -61,7 +60,7 @@ def sort(p: Padder, x: fx.Node, dim: int = -1, *args: Any, **kwargs: Any) -> Non
 
 
 @rule("topk kthvalue")
-def top(p: Padder, x: fx.Node, count: Any, dim: int = -1, *args: Any) -> None:
+def topk(p: Padder, x: fx.Node, count: Any, dim: int = -1, *args: Any) -> None:
     p.refuse_dims(x, [dim])
 
 
@@ -76,7 +75,7 @@ def moments(
 
 
 def widened(p: Padder, x: fx.Node, dtype: Any = None) -> fx.Node:
-    """In the type that PyTorch would sum it in."""
+    """`x` in the dtype that PyTorch would sum it in."""
     wide = torch.promote_types(dtype or x.meta["val"].dtype, torch.float32)
     return x if wide == x.meta["val"].dtype else p.emit(aten._to_copy.default, x, dtype=wide)
 
@@ -104,5 +103,5 @@ def _average(p: Padder, x: fx.Node, real: fx.Node | None, dims: Sequence[int], c
 
 
 def _dims(x: fx.Node, dim: Any) -> list[int]:
-    """No dimension means all."""
+    """The dimensions that a reduction's `dim` names. None, or an empty list, means all."""
     return [dim] if isinstance(dim, int) else list(dim or range(len(shape_of(x))))

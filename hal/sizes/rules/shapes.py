@@ -8,8 +8,7 @@ from torch import fx
 
 from hal.graph.domain import Size, symbols_in
 from hal.sizes.layouts import regrouped
-from hal.sizes.padder import Padder, aten, shape_of, size_of
-from hal.sizes.rules.table import rule
+from hal.sizes.padder import Padder, aten, rule, shape_of, size_of
 
 
 @rule("alias clone expand permute t transpose unsqueeze", sized=True)
@@ -55,7 +54,7 @@ def slice_(p: Padder, x: fx.Node, dim: int = 0, start: Any = None, end: Any = No
     p.reads_positions(x, [dim])
     p.reads_positions(p.node, [dim])
     p.mixed |= symbols_in(size_of(end))
-    if _is_fixed(p, x, dim, start or 0):
+    if _ignores_padding(p, x, dim, start or 0):
         return None
     steps = p.emit(aten.mul.Tensor, p.arange(p.extent(shape_of(p.node)[dim]), x), step)
     return _take(p, x, dim, p.emit(aten.add.Tensor, steps, p.number(_from_start(x, dim, start))))
@@ -64,7 +63,7 @@ def slice_(p: Padder, x: fx.Node, dim: int = 0, start: Any = None, end: Any = No
 @rule(aten.select.int, sized=True)
 def select(p: Padder, x: fx.Node, dim: int, index: Any) -> fx.Node | None:
     p.reads_positions(x, [dim])
-    if _is_fixed(p, x, dim, index):
+    if _ignores_padding(p, x, dim, index):
         return None
     position = p.emit(aten.add.Tensor, p.arange(1, x), p.number(_from_start(x, dim, index)))
     return p.emit(aten.squeeze.dims, _take(p, x, dim, position), [dim])
@@ -83,7 +82,7 @@ def flip(p: Padder, x: fx.Node, dims: Sequence[int]) -> fx.Node | None:
 
 @rule("cat")
 def cat(p: Padder, tensors: Sequence[fx.Node], dim: int = 0) -> fx.Node | None:
-    tensors = [x for x in tensors if shape_of(x) != (0,)]  # PyTorch lets these join anything.
+    tensors = [x for x in tensors if shape_of(x) != (0,)]  # PyTorch ignores these, whatever the others' rank.
     for x in tensors:
         if len(tensors) > 1:
             p.reads_positions(x, [dim])
@@ -91,7 +90,7 @@ def cat(p: Padder, tensors: Sequence[fx.Node], dim: int = 0) -> fx.Node | None:
         return None
     places = positions = p.arange(p.extent(shape_of(p.node)[dim]), tensors[0])
     end: Size = 0
-    for x in tensors[:-1]:  # Each place past a tensor's real end skips that tensor's padding.
+    for x in tensors[:-1]:  # Each position past a tensor's real end skips that tensor's padding.
         size = shape_of(x)[dim]
         end = f"{end} + ({size})"
         skipped = p.emit(aten.add.Tensor, positions, p.number(f"{p.extent(size)} - ({size})"))
@@ -122,7 +121,7 @@ def take_apart(p: Padder, x: fx.Node, dim: int = 0, *args: Any) -> None:
 @rule("select_scatter")
 def select_scatter(p: Padder, x: fx.Node, source: fx.Node, dim: int, index: Any) -> None:
     p.reads_positions(x, [dim])
-    if not _is_fixed(p, x, dim, index):
+    if not _ignores_padding(p, x, dim, index):
         p.refuse_dims(x, [dim])
 
 
@@ -134,9 +133,9 @@ def slice_scatter(
         p.refuse(shape_of(x)[dim], start, end, step)
 
 
-def _is_fixed(p: Padder, x: fx.Node, dim: int, index: Any) -> bool:
-    """Whether an index means the same place with padding as without."""
-    if size_of(index) is None:  # It depends on values.
+def _ignores_padding(p: Padder, x: fx.Node, dim: int, index: Any) -> bool:
+    """Whether an index means the same position with padding as without."""
+    if size_of(index) is None:  # The index depends on a tensor's values.
         p.refuse_dims(x, [dim])
         return True
     return not p.is_padded(index) and (p.extent(index) >= 0 or not p.padded_dims(x, [dim]))
@@ -148,6 +147,6 @@ def _from_start(x: fx.Node, dim: int, index: Any) -> str:
 
 
 def _take(p: Padder, x: fx.Node, dim: int, positions: fx.Node) -> fx.Node:
-    """Positions out of range are those of padding."""
+    """Select these positions of `x`. Any that are out of range belong to the result's padding, and are clamped."""
     inside = p.emit(aten.clamp.default, positions, 0, x.meta["val"].shape[dim] - 1)
     return p.emit(aten.index_select.default, x, dim, inside)

@@ -1,1 +1,1 @@
-"""Tracing one of a model's like layers, and copying its nodes for the others."""
+"""Tracing the first of a model's repeated layers, and copying its nodes for the others."""

@@ -1,8 +1,8 @@
 """Tracing a repeated layer once.
 
-The first of its kind is traced as usual, and its calls of torch are noted: it is the *template*. A later one runs its
-Python too, so hooks and caches see no difference; but its calls are only compared with the template's, and answered
-with placeholders. One `repeat` node then stands for it, until `unrolling.py` puts a copy of the template in its place.
+The first layer of a group is traced as usual, and its calls of torch are recorded: it is the *template*. A later layer
+runs its Python too, so hooks and caches see no difference; but its calls are only compared with the template's, and
+answered with placeholders. A `repeat` node stands for that layer, until `unrolling.py` copies the template there.
 """
 
 from __future__ import annotations
@@ -26,23 +26,21 @@ from hal._torch.eager import (
 )
 from hal._torch.tracing import Placeholder, expression_of, is_traced_without_value
 from hal.frontend.tree import constant
-from hal.graph.nodes import (
-    SYMBOLIC,
-)
+from hal.graph.nodes import SYMBOLIC
 from hal.graph.passes.repeats.layers import repeated_layers
 from hal.graph.passes.repeats.unrolling import Diverged, mark, repeat
 
-_FEWEST_RESULTS = 3
-"""A smaller layer is traced as quickly as a `repeat`."""
-_ABOUT_METADATA = (
+_MIN_RESULTS = 3
+"""A layer that makes fewer tensors is traced as quickly as a `repeat` node."""
+_METADATA_QUERIES = (
     *("__get__", "__len__", "dim", "element_size", "ndimension", "numel", "size", "stride"),
     *("is_complex", "is_contiguous", "is_floating_point"),
 )
 _WITHOUT_RESULT = ("__setitem__", "_assert")
 
 
-class _Number(NamedTuple):
-    """A tensor, by the order in which a layer first met it."""
+class _TensorId(NamedTuple):
+    """Identifies a tensor by the order in which a layer first used or made it."""
 
     number: int
 
@@ -52,7 +50,7 @@ class _Call(NamedTuple):
     arguments: Any
     results: list[Any]
     structure: Any
-    """How its results are nested; None if they are metadata, such as a shape."""
+    """How the results are nested; None if they are metadata, such as a shape."""
 
 
 @dataclass
@@ -62,17 +60,17 @@ class _Template:
     calls: list[_Call] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     versions: dict[int, int] = field(default_factory=dict)
-    """By tensor, its count of writes: for a given one when the layer first used it, and for the others at the end."""
+    """Each tensor's version counter: at its first use if it came from outside, and otherwise at the layer's end."""
     given: list[int] = field(default_factory=list)
     """The numbers of the tensors that came from outside the layer, such as its weights."""
     inputs: list[Tensor] = field(default_factory=list)
     """The given tensors, as the graph takes them."""
     end: Tensor | None = None
-    """The mark after its nodes. None if it cannot be repeated."""
+    """The mark after the template's nodes. None if the layer cannot be repeated."""
 
 
 class Repeats(TorchFunctionMode):
-    """Patches the model's like layers, so that only the first of each kind is traced when `forward` runs."""
+    """Patches the model's repeated layers, so that only the first of each group is traced when `forward` runs."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -82,8 +80,8 @@ class Repeats(TorchFunctionMode):
         for group in repeated_layers(model):
             templates: list[_Template] = []
             for path, layer in group.items():
-                own = functools.partial(self._layer_forward, templates, path, layer.forward)
-                vars(layer)["forward"] = functools.update_wrapper(own, layer.forward)
+                wrapper = functools.partial(self._layer_forward, templates, path, layer.forward)
+                vars(layer)["forward"] = functools.update_wrapper(wrapper, layer.forward)
 
     def forward(self, *inputs: Tensor) -> Any:
         """Run the model's forward."""
@@ -107,8 +105,8 @@ class Repeats(TorchFunctionMode):
         if self._layer is not None or not arguments:
             return forward(*args, **kwargs)
         with without_function_mode(self):
-            facts = list(map(_metadata, arguments))
-            template = next((each for each in templates if list(map(_metadata, each.arguments)) == facts), None)
+            metadata = list(map(_metadata, arguments))
+            template = next((each for each in templates if list(map(_metadata, each.arguments)) == metadata), None)
             layer: _Recording | _Replay | None = None
             if template is None:
                 templates.append(_Template(path, arguments))
@@ -134,7 +132,7 @@ class _Recording:
 
     def __init__(self, template: _Template) -> None:
         self._template = template
-        self._numbers: dict[int, _Number] = {}
+        self._numbers: dict[int, _TensorId] = {}
         self._repeatable = True
         self._begin = mark(template.arguments[0])
 
@@ -146,7 +144,7 @@ class _Recording:
             call = _Call(function, arguments, [self._numbered(leaf, given=False) for leaf in leaves], structure)
         else:
             call = _Call(function, arguments, [result], None)
-            self._repeatable &= name in _ABOUT_METADATA or (result is None and name.startswith(_WITHOUT_RESULT))
+            self._repeatable &= name in _METADATA_QUERIES or (result is None and name.startswith(_WITHOUT_RESULT))
         self._repeatable &= not any_autocast()
         self._template.calls.append(call)
         return result
@@ -155,7 +153,7 @@ class _Recording:
         template = self._template
         versions = {number: _version(tensor) for number, tensor in enumerate(template.tensors)}
         only_reads = template.versions.items() <= versions.items()
-        if self._repeatable and only_reads and len(template.tensors) - len(template.given) >= _FEWEST_RESULTS:
+        if self._repeatable and only_reads and len(template.tensors) - len(template.given) >= _MIN_RESULTS:
             template.versions, template.end = versions, mark(self._begin)
             template.inputs = _unwrapped(template.tensors[number] for number in template.given)
 
@@ -164,7 +162,7 @@ class _Recording:
             return value
         if id(value) not in self._numbers:
             template, number = self._template, len(self._numbers)
-            self._numbers[id(value)] = _Number(number)
+            self._numbers[id(value)] = _TensorId(number)
             template.tensors.append(value)
             if given:
                 template.given.append(number)
@@ -180,13 +178,18 @@ class _Replay:
         self._template, self._path = template, path
         self._calls = iter(template.calls)
         self._given: dict[int, Tensor] = {}
-        self._numbers: dict[int, _Number] = {}
+        self._numbers: dict[int, _TensorId] = {}
         self._made: weakref.WeakValueDictionary[int, Placeholder] = weakref.WeakValueDictionary()
         self._count = 0
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         call, arguments = next(self._calls, None), fx.node.map_aggregate((args, kwargs), self._numbered)
-        if call is None or function != call.function or any_autocast() or _facts(arguments) != _facts(call.arguments):
+        if (
+            call is None
+            or function != call.function
+            or any_autocast()
+            or _comparable(arguments) != _comparable(call.arguments)
+        ):
             name = getattr(function, "__name__", function)
             raise Diverged(f"{self._path} calls {name} otherwise than {self._template.path}")
         if call.structure is None:
@@ -200,7 +203,7 @@ class _Replay:
         storages = list(map(storage_identity, results))
         aliased = len({*storages} - {*map(storage_identity, given)}) < len(results)
         written = any(_version(template.tensors[n]) != template.versions[n] for n in (*self._given, *alive))
-        offset = any(_fact(result.storage_offset()) != _fact(0) for result in results)
+        offset = any(_comparable_value(result.storage_offset()) != _comparable_value(0) for result in results)
         if next(self._calls, None) or aliased or written or offset or not results:
             raise Diverged(f"{self._path} ends otherwise than {template.path}, or its results are views")
         instead = _unwrapped(self._given.values())
@@ -210,7 +213,7 @@ class _Replay:
 
     def _numbered(self, value: Any) -> Any:
         if isinstance(value, Placeholder):
-            return _Number(value.number)
+            return _TensorId(value.number)
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._numbers:
@@ -218,7 +221,7 @@ class _Replay:
             expected = number in template.given and is_traced_without_value(value)
             if not expected or _metadata(value) != _metadata(template.tensors[number]):
                 raise Diverged(f"{self._path} takes other tensors than {template.path}")
-            self._given[number], self._numbers[id(value)], self._count = value, _Number(number), number + 1
+            self._given[number], self._numbers[id(value)], self._count = value, _TensorId(number), number + 1
         return self._numbers[id(value)]
 
     def _result(self, number: int) -> Tensor:
@@ -244,7 +247,7 @@ def _unwrapped(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _traced(value: Any) -> Any:
-    """With traced tensors in the place of the placeholders from layers that have ended."""
+    """The value, with each placeholder of a finished layer replaced by its traced tensor."""
     if not any(isinstance(leaf, Placeholder) and leaf.traced is not None for leaf in _leaves(value)):
         return value
     return fx.node.map_aggregate(
@@ -260,15 +263,15 @@ def _metadata(tensor: Tensor) -> Sequence[Any]:
     sizes = (
         (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else [id(tensor)]
     )
-    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, *map(_fact, sizes)
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, *map(_comparable_value, sizes)
 
 
-def _facts(arguments: Any) -> Any:
-    """Arguments in a form that compares. It is made anew, since the tracer goes on learning which symbols are equal."""
-    return fx.node.map_aggregate(arguments, _fact)
+def _comparable(arguments: Any) -> Any:
+    """Arguments in a form that `==` compares. Never cache it: the tracer goes on learning which symbols are equal."""
+    return fx.node.map_aggregate(arguments, _comparable_value)
 
 
-def _fact(value: Any) -> Any:
+def _comparable_value(value: Any) -> Any:
     if not isinstance(value, SYMBOLIC):
         return constant(value)
     expression = expression_of(value)

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from hal.graph.nodes import (
-    graph_modules,
-)
+from hal.graph.nodes import graph_modules
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _LIBRARY.define("mark(Tensor after) -> Tensor")
@@ -18,7 +16,7 @@ _LIBRARY.define(
 )
 
 mark = torch.ops.hal.mark.default
-"""Two enclose a template's nodes. The second takes the first as its argument."""
+"""Two marks enclose a template's nodes. The second mark takes the first as its argument."""
 repeat = torch.ops.hal.repeat.default
 """The `results` of the template that has this `end`, with other tensors `instead` of those that it was `given`."""
 
@@ -32,7 +30,7 @@ torch.library.register_fake(repeat, _like_results, lib=_LIBRARY)
 
 
 class Diverged(Exception):
-    """A layer cannot be a copy of its template, so each must be traced."""
+    """A layer cannot be a copy of its template, so every layer must be traced."""
 
 
 def unroll(module: fx.GraphModule) -> None:
@@ -54,7 +52,7 @@ def _copy_template(graph: fx.Graph, site: fx.Node) -> None:
         raise Diverged(f"{layer} takes two tensors where {template} takes one")
 
     def copy_of(node: fx.Node) -> fx.Node:
-        """All layers share constants and sizes."""
+        """The node's copy; or the node itself for a constant or a size, which all layers share."""
         if node not in copies and node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
             raise Diverged(f"{template} uses a tensor that was not seen")
         found: fx.Node = copies.get(node, node)
@@ -76,6 +74,8 @@ def _copy_template(graph: fx.Graph, site: fx.Node) -> None:
 
 
 def _moved(stack: dict[str, tuple[str, Any]], old: str, new: str) -> dict[str, tuple[str, Any]]:
+    """A node's module stack, with the paths under the template `old` moved under the layer `new`."""
+
     def moved(path: str) -> str:
         return new + path[len(old) :] if f"{path}.".startswith(f"{old}.") else path
 

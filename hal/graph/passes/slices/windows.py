@@ -11,9 +11,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hal._torch.eager import SOFTMAXES
-from hal.graph.nodes import (
-    is_pointwise,
-)
+from hal.graph.nodes import is_pointwise
 
 aten = torch.ops.aten
 
@@ -24,7 +22,7 @@ _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.any.
 
 
 class Window(NamedTuple):
-    """`length` places from `start`, of `size` in all. After a reshape, those may be only a factor of the dimension."""
+    """`length` positions from `start`, out of `size`. After a reshape, `size` may be only a factor of `dim`'s size."""
 
     dim: int
     start: int
@@ -34,11 +32,11 @@ class Window(NamedTuple):
     """The factor of the dimension that comes after `size`."""
 
     def is_whole_dim(self, node: fx.Node) -> bool:
-        """Whether it is an ordinary slice of the node's result."""
+        """Whether the window is an ordinary slice of the node's result."""
         return statically_known_true(shape_of(node)[self.dim] == self.size)
 
     def key(self) -> str:
-        """Equal for equal windows. Comparing symbolic sizes themselves would fix them."""
+        """Equal for equal windows. Comparing the symbolic sizes themselves would add guards."""
         return repr(self)
 
 
@@ -46,7 +44,7 @@ Needs = Optional[Sequence[Optional[Window]]]
 
 
 def shape_of(node: Any) -> Sequence[Any]:
-    """The shape of a node's result, or of its first."""
+    """The shape of a node's result, or of the first of its results."""
     value = node.meta.get("val")
     return getattr(value[0] if isinstance(value, (tuple, list)) else value, "shape", ())
 
@@ -85,24 +83,24 @@ def operand_windows(node: Any, window: Window) -> Needs:
     if op in _REDUCTIONS and len(args) > 1 and args[1] not in (None, []):
         source = len(shape_of(args[0]))
         reduced = [each % source for each in (args[1] if isinstance(args[1], (list, tuple)) else args[1:2])]
-        own = dim if source == rank else [each for each in range(source) if each not in reduced][dim]
-        return None if own in reduced else [window._replace(dim=own)]
+        source_dim = dim if source == rank else [each for each in range(source) if each not in reduced][dim]
+        return None if source_dim in reduced else [window._replace(dim=source_dim)]
     if op is aten.scaled_dot_product_attention.default:
         is_plain = not any(args[4:]) and not any(node.kwargs.get(name) for name in ("dropout_p", "is_causal"))
         masks = [_broadcast(mask, window, rank) for mask in args[3:4]]
         return [_broadcast(args[0], window, rank), None, None, *masks] if is_plain and dim == rank - 2 else None
-    return _of_product(node, window) if op in PRODUCTS else None
+    return _product_windows(node, window) if op in PRODUCTS else None
 
 
-def _of_product(node: Any, window: Window) -> Needs:
+def _product_windows(node: Any, window: Window) -> Needs:
     rank = len(shape_of(node))
-    is_of_columns = window.dim == rank - 1
+    takes_columns = window.dim == rank - 1
     if node.target is aten.linear.default:
         if len(shape_of(node.args[1])) != 2:
             return None
         biases = [_broadcast(bias, window, rank) for bias in node.args[2:]]
-        return [None, window._replace(dim=0), *biases] if is_of_columns else [window, None, *biases]
-    pair = [None if is_of_columns else window, None if window.dim == rank - 2 else window]
+        return [None, window._replace(dim=0), *biases] if takes_columns else [window, None, *biases]
+    pair = [None if takes_columns else window, None if window.dim == rank - 2 else window]
     return [_broadcast(node.args[0], window, rank), *pair] if node.target is aten.addmm.default else pair
 
 
@@ -117,7 +115,7 @@ def _reshaped(window: Window, shape: Sequence[Any], source: Sequence[Any]) -> Wi
     """The same elements in the source's shape, if they lie within one of its dimensions."""
     step = window.inner * math.prod(shape[window.dim + 1 :])
     for dim, size in enumerate(source):
-        own = math.prod(source[dim + 1 :])
-        if statically_known_true(step % own == 0) and statically_known_true(size * own % (step * window.size) == 0):
-            return window._replace(dim=dim, inner=step // own)
+        inner = math.prod(source[dim + 1 :])
+        if statically_known_true(step % inner == 0) and statically_known_true(size * inner % (step * window.size) == 0):
+            return window._replace(dim=dim, inner=step // inner)
     return None

@@ -1,1 +1,1 @@
-"""Training as transforms of graphs, whose results any backend that runs graphs can compile."""
+"""Training as transforms of graphs. They give ordinary graphs, which any backend that runs graphs can compile."""

@@ -1,6 +1,6 @@
 """Backward operators in terms of forward ones, so that a backend which runs models can also run their gradients.
 
-PyTorch has such decompositions for most. These are the others.
+PyTorch has such decompositions for most backward operators. This module has the rest, and improves on a few.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 Rule = Callable[..., Any]
 Window = tuple[range, int]
-"""The positions that one mean is over, and what their sum is divided by."""
+"""The positions that an average pool sums for one result, and the divisor of that sum."""
 
 _MEAN = 1
 """ATen's number for a loss with reduction="mean"."""
@@ -27,7 +27,7 @@ _RULES: dict[str, Rule] = {}
 
 
 def backward_rules() -> dict[Any, Rule]:
-    """PyTorch's decompositions and those below, by operator."""
+    """PyTorch's decompositions and this module's, by operator."""
     return {**backward_decompositions(), **{operator_named(name): rule for name, rule in _RULES.items()}}
 
 
@@ -39,12 +39,12 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _each(values: Sequence[int], count: int) -> list[int]:
-    """One value may stand for every dimension."""
+def _per_dim(values: Sequence[int], count: int) -> list[int]:
+    """A setting for each of `count` dimensions. ATen lets a single value stand for all of them."""
     return [*values] * count if len(values) == 1 else [*values]
 
 
-def _constant(integers: Sequence[int], device: torch.device) -> Any:
+def _index_tensor(integers: Sequence[int], device: torch.device) -> Any:
     """A tensor of indices. `torch.tensor` itself would leave a write in the graph."""
     with without_operator_modes():
         values = torch.tensor(integers, dtype=torch.int64, device=device)
@@ -70,7 +70,7 @@ def _convolution(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     count = x.dim() - 2
-    stride, padding, dilation, none = (_each(values, count) for values in (stride, padding, dilation, [0]))
+    stride, padding, dilation, none = (_per_dim(values, count) for values in (stride, padding, dilation, [0]))
     large, small = (grad, x) if transposed else (x, grad)
 
     def of_input() -> Tensor:
@@ -82,7 +82,7 @@ def _convolution(
         )
 
     def of_weight() -> Tensor:
-        """A convolution too: it sums over the batch, the smaller side is its filter, and stride and dilation swap."""
+        """A convolution over the batch, with the smaller tensor as its filter, and stride and dilation swapped."""
         images = large.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
         sums = aten.convolution(images, small.transpose(0, 1), None, dilation, padding, stride, False, none, groups)
         return _cropped(sums.transpose(0, 1), weight.shape).contiguous()
@@ -98,21 +98,21 @@ def _convolution(
 
 @_rule("_efficientzerotensor")
 def _zeros(shape: Sequence[int], **settings: Any) -> Any:
-    """Autograd's own zeros have no memory."""
+    """Autograd's zero tensors have no storage, so a graph gets ordinary zeros."""
     return aten.full(shape, 0, **settings)
 
 
 @_rule("soft_margin_loss_backward")
 def _soft_margin(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    """PyTorch's subtracts 1 from a sigmoid, which loses the small gradients."""
+    """PyTorch's decomposition subtracts 1 from a sigmoid, which loses the small gradients."""
     return -target * grad * torch.sigmoid(-target * x) / (x.numel() if reduction == _MEAN else 1)
 
 
 @_rule("nll_loss_backward", "nll_loss2d_backward")
-def _likelihood(
+def _nll_loss(
     grad: Tensor, x: Tensor, labels: Tensor, weights: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Tensor:
-    """By a comparison, which compilers fuse with its neighbours. PyTorch's own uses a scatter, which they do not."""
+    """Uses a comparison, which compilers fuse. PyTorch's decomposition uses a scatter, which they do not."""
     dim = min(x.dim() - 1, 1)
     by_row, by_class = [*x.shape[:dim], 1, *x.shape[dim + 1 :]], [-1, *[1] * (x.dim() - dim - 1)]
     labels = labels.reshape(by_row)
@@ -130,7 +130,7 @@ def _weight_norm(grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor,
 
 
 @_rule("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
-def _replication(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+def _replication_pad(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
     for dim, before in zip(range(-1, -4, -1), padding[::2]):
         sources = (torch.arange(grad.shape[dim], device=grad.device) - before).clamp(0, x.shape[dim] - 1)
         shape = [*grad.shape]
@@ -141,19 +141,19 @@ def _replication(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
 
 @_rule("masked_scatter_backward")
 def _masked_scatter(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
-    """What the mask leaves out goes to one more place, which is then cut off."""
+    """The elements that the mask leaves out are scattered to one extra slot, which is then cut off."""
     count, mask = math.prod(shape), mask.expand(grad.shape).flatten()
     places = torch.where(mask, mask.cumsum(0) - 1, count)
     return grad.new_zeros(count + 1).scatter_add(0, places, grad.flatten())[:count].view(shape)
 
 
-def _maximum(count: int, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    """The last setting is the position of each maximum, in the last `count` dimensions taken as one."""
+def _max_pool(count: int, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    """The last setting has each maximum's index in the last `count` dimensions, flattened."""
     zeros = grad.new_zeros(x.shape).flatten(-count)
     return zeros.scatter_add(-1, settings[-1].flatten(-count), grad.flatten(-count)).view(x.shape)
 
 
-def _mean(
+def _avg_pool(
     count: int,
     grad: Tensor,
     x: Tensor,
@@ -164,7 +164,7 @@ def _mean(
     counts_padding: bool,
     divisor: int | None,
 ) -> Tensor:
-    settings = (_each(values, count) for values in (kernel, stride or kernel, padding))
+    settings = (_per_dim(values, count) for values in (kernel, stride or kernel, padding))
     for dim, width, step, pad in zip(range(-count, 0), *settings):
         size, windows = x.shape[dim], []
         for start in range(-pad, grad.shape[dim] * step - pad, step):
@@ -175,7 +175,7 @@ def _mean(
     return grad / divisor if divisor else grad
 
 
-def _adaptive_mean(count: int, grad: Tensor, x: Tensor) -> Tensor:
+def _adaptive_avg_pool(count: int, grad: Tensor, x: Tensor) -> Tensor:
     for dim in range(-count, 0):
         size, parts = x.shape[dim], grad.shape[dim]
         spans = [range(part * size // parts, -(-(part + 1) * size // parts)) for part in range(parts)]
@@ -189,19 +189,19 @@ def _spread(grad: Tensor, dim: int, size: int, windows: Sequence[Window]) -> Any
     for number, (positions, _) in enumerate(windows):
         for position in positions:
             sources[position].append(number)
-    divisors = _constant([divisor or 1 for _, divisor in windows], grad.device).to(grad.dtype)
+    divisors = _index_tensor([divisor or 1 for _, divisor in windows], grad.device).to(grad.dtype)
     shares = grad / divisors.view(-1, *[1] * (-dim - 1))
-    shares = aten.constant_pad_nd(shares, [0, 0] * (-dim - 1) + [0, 1])  # For a position that lies in fewer.
+    shares = aten.constant_pad_nd(shares, [0, 0] * (-dim - 1) + [0, 1])  # A zero, for positions in fewer windows.
     layers = [
         [each[layer] if layer < len(each) else len(windows) for each in sources]
         for layer in range(max([1, *map(len, sources)]))
     ]
-    taken = [shares.index_select(dim, _constant(layer, grad.device)) for layer in layers]
+    taken = [shares.index_select(dim, _index_tensor(layer, grad.device)) for layer in layers]
     return functools.reduce(torch.add, taken)
 
 
 for _count in (2, 3):
-    _maxima = ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d")
-    _rule(*(f"{name.format(_count)}_backward" for name in _maxima))(functools.partial(_maximum, _count))
-    _rule(f"avg_pool{_count}d_backward")(functools.partial(_mean, _count))
-    _rule(f"_adaptive_avg_pool{_count}d_backward")(functools.partial(_adaptive_mean, _count))
+    _max_pools = ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d")
+    _rule(*(f"{name.format(_count)}_backward" for name in _max_pools))(functools.partial(_max_pool, _count))
+    _rule(f"avg_pool{_count}d_backward")(functools.partial(_avg_pool, _count))
+    _rule(f"_adaptive_avg_pool{_count}d_backward")(functools.partial(_adaptive_avg_pool, _count))

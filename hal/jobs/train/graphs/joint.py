@@ -1,11 +1,14 @@
-"""A model's forward and backward as one graph, by PyTorch's joint tracing."""
+"""The *joint graph*: a model's forward and backward as one graph, traced by AOT autograd.
+
+Its *primals* are the tensors that the forward takes. A *grad_output* is the gradient of the loss for one result.
+"""
 
 from __future__ import annotations
 
 import inspect
 import operator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Collection, Mapping, Sequence
 
 import torch
@@ -26,17 +29,12 @@ from hal.graph.capture.tracing import (
     inline_effects,
     undisturbed,
 )
-from hal.graph.editing import add_argument, ancestors, descendants
+from hal.graph.editing import add_argument, ancestors, descendants, subgraph
 from hal.graph.graph import Graph, Weight
-from hal.graph.nodes import (
-    example_of,
-    examples_of,
-    is_static_tensor,
-    is_statistic,
-)
+from hal.graph.nodes import example_of, examples_of, is_random, is_static_tensor, is_statistic
 from hal.jobs.train.graphs.backward_rules import backward_rules
 from hal.jobs.train.graphs.marks import Marks, ResultInfo, Write, take_marks
-from hal.jobs.train.graphs.noise import Draw, hoist_draws, is_random
+from hal.jobs.train.graphs.noise import Draw, hoist_draws
 from hal.jobs.train.source import Function, plain_kernels
 
 
@@ -50,42 +48,44 @@ class Joint:
     """The call's tensors, and then the model's."""
     draws: Mapping[fx.Node, Draw]
     grad_outputs: Mapping[int, fx.Node]
-    """For each result that has a gradient, by its place: the gradient of the caller's loss by that result."""
+    """By the result's index, for each result that requires a gradient."""
     results: Sequence[fx.Node]
     gradients: Mapping[int, fx.Node]
-    """By the primal's place."""
+    """The primals' gradients, by the primal's index."""
     info: Mapping[int, ResultInfo]
-    """For each result that has a gradient, by its place. A result comes after those that it is computed from."""
+    """For the same results as `grad_outputs`. Each result comes after the results that it is computed from."""
     intermediates: Mapping[int, fx.Node]
-    """For each result that others are computed from, by its place: its whole gradient, theirs included."""
+    """For each result that other results are computed from: its total gradient, including what flows through them."""
     writes: Mapping[int, Write]
-    """By the primal's place. Each adds an argument to the graph."""
+    """The backward's writes, by the primal's index. Each write adds an argument to the graph."""
     returned_primals: Mapping[int, int]
-    """For a result that is one of the model's parameters, the place of that primal."""
+    """For a result that is one of the model's parameters, the index of that primal."""
+    copies: Mapping[fx.Node, fx.Node] = field(default_factory=dict)
+    """If `pruned` made this graph: for each node of the original, the node that stands for it here."""
 
     @property
     def draws_by_itself(self) -> bool:
-        """Whether some random numbers are not among its arguments."""
+        """Whether the graph still has random operators, whose numbers could not be made arguments."""
         return any(map(is_random, self.module.graph.nodes))
 
     def outputs_of_backward(self) -> list[fx.Node]:
-        """All that some backward may have to compute."""
+        """Every node that a backward may have to return, whichever results the loss uses."""
         return [*self.gradients.values(), *self.intermediates.values(), *(each.new for each in self.writes.values())]
 
     def in_order_of_gradients(self) -> list[int]:
-        """The primals that have one, as the backward reaches them. A compiler that follows it holds little at once."""
+        """The indices of `gradients`, in the order of the backward. Updating in this order keeps few alive at once."""
         order = {node: index for index, node in enumerate(self.module.graph.nodes)}
-        return sorted(self.gradients, key=lambda place: order[self.gradients[place]])
+        return sorted(self.gradients, key=lambda index: order[self.gradients[index]])
 
 
 def trace_joint(function: Function, primals: Sequence[Tensor], decompositions: Decompositions) -> Joint:
-    """Trace to Core ATen, changed by `decompositions`. Each primal that requires a gradient gets one."""
+    """Trace to Core ATen, changed by `decompositions`. It differentiates each primal that requires a gradient."""
     with export_stage(primals, symbolic=False):
         table = dict(decomposition_table({**backward_rules(), **decompositions}).items())
         mode = _Locating(function)
         with explaining_failures(function.model, mode.called), undisturbed(), plain_kernels():
             joint = observed(lambda watch: _trace(function, primals, table, mode if watch else None))
-        _refuse_unusual(joint, function.model)
+        _refuse_unsupported(joint, function.model)
         return joint
 
 
@@ -95,8 +95,8 @@ class _Locating(Tracing):
     def __init__(self, function: Function) -> None:
         super().__init__(stand_ins_with_gradients())
         self._function = function
-        self._uniform: list[Tensor] = []
-        self.places: list[tuple[str, str]] = []
+        self._random_scalars: list[Tensor] = []
+        self.locations: list[tuple[str, str]] = []
         self.marks = Marks()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,15 +105,16 @@ class _Locating(Tracing):
         if function is Tensor.register_hook:
             return self.marks.register_hook(*args, **(kwargs or {}))
         frame = inspect.currentframe()
-        self.places.append((module_at(frame, self._function.module_names), source_at(frame)))
-        fx.traceback.set_stack_trace([str(len(self.places) - 1)])
+        self.locations.append((module_at(frame, self._function.module_names), source_at(frame)))
+        fx.traceback.set_stack_trace([str(len(self.locations) - 1)])
         result = super().__torch_function__(function, types, args, kwargs)
-        self._uniform += [result] if function is torch.rand and not result.dim() else []
+        if function is torch.rand and not result.dim():
+            self._random_scalars.append(result)
         return result
 
     def _is_never_below(self, x: Tensor, bound: Any = None) -> bool:
-        """Layer drop branches on `torch.rand([]) < chance` even where the chance is 0."""
-        return isinstance(bound, (int, float)) and bound <= 0 and any(x is each for each in self._uniform)
+        """LayerDrop branches on `torch.rand([]) < chance` even where the chance is 0, and the answer is known."""
+        return isinstance(bound, (int, float)) and bound <= 0 and any(x is each for each in self._random_scalars)
 
 
 def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: _Locating | None) -> Joint:
@@ -128,11 +129,12 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: _Loc
         with grad_mode, mode or nullcontext(), asserting_on_numbers(), traceable_methods(), averaging_batch_norm():
             results = bound.compute()
         marks.after_forward(results, bound.held)
-        parameters = {id(tensor): place for place, tensor in enumerate(tensors) if tensor.requires_grad}
-        returned = {place: parameters[id(result)] for place, result in enumerate(results) if id(result) in parameters}
-        # So that no result is a view, and each grad_output is contiguous.
+        parameters = {id(tensor): index for index, tensor in enumerate(tensors) if tensor.requires_grad}
+        returned = {index: parameters[id(result)] for index, result in enumerate(results) if id(result) in parameters}
+        # The copies ensure that no result is a view, and that each grad_output is contiguous.
         return [result.clone(memory_format=torch.contiguous_format) for result in bound.converted(results)]
 
+    # The graph's outputs are: effect tokens, the primals that forward writes, the results, and the gradients.
     module, tokens, written = autograd.trace_joint(forward, primals, table)
     graph, count = module.graph, len(function.result_names)
     arguments = graph.find_nodes(op="placeholder")[tokens:]
@@ -141,30 +143,26 @@ def _trace(function: Function, primals: Sequence[Tensor], table: Any, mode: _Loc
     if not all(is_statistic(node, arguments) for node in writes):
         raise unfollowable_write("one that it leaves alone in eager")
     intermediates, backward_writes = take_marks(graph, arguments, function.names)
-    _locate(graph, getattr(mode, "places", []))
+    _locate(graph, getattr(mode, "locations", []))
     constants, draws = _lift_constants(module), hoist_draws(graph)
     outputs: Any = graph.output_node().args[0][tokens:]
-    grad_outputs = dict(zip(sorted(marks.results), arguments[len(primals) :]))
-    gradients = {
-        place: node for place, node in enumerate(outputs[written + count :][: len(primals)]) if node is not None
-    }
-    results = outputs[written : written + count]
+    gradients = outputs[written + count :][: len(primals)]
     return Joint(
-        module,
-        constants,
-        arguments[: len(primals)],
-        draws,
-        grad_outputs,
-        results,
-        gradients,
-        marks.results,
-        intermediates,
-        backward_writes,
-        returned,
+        module=module,
+        constants=constants,
+        primals=arguments[: len(primals)],
+        draws=draws,
+        grad_outputs=dict(zip(sorted(marks.results), arguments[len(primals) :])),
+        results=outputs[written : written + count],
+        gradients={index: node for index, node in enumerate(gradients) if node is not None},
+        info=marks.results,
+        intermediates=intermediates,
+        writes=backward_writes,
+        returned_primals=returned,
     )
 
 
-def _refuse_unusual(joint: Joint, model: nn.Module) -> None:
+def _refuse_unsupported(joint: Joint, model: nn.Module) -> None:
     if any(tensor.requires_grad for tensor in joint.constants.values()):
         cause = "it uses a tensor that requires a gradient, but is neither an argument nor one of its parameters"
         raise export_refusal(model, cause, "register it, as in an nn.ParameterList")
@@ -180,18 +178,19 @@ def _refuse_unusual(joint: Joint, model: nn.Module) -> None:
         raise export_refusal(model, "its gradients are sparse", "use sparse=False")
 
 
-def _locate(graph: fx.Graph, places: Sequence[tuple[str, str]]) -> None:
-    """Give each node its module and source line. One in the backward has those of the node whose gradient it is."""
-    by_step: dict[Any, tuple[str, str]] = {}
+def _locate(graph: fx.Graph, locations: Sequence[tuple[str, str]]) -> None:
+    """Give each node its module and source line. A backward node gets those of the forward node it differentiates."""
+    by_seq_nr: dict[Any, tuple[str, str]] = {}
     for node in graph.nodes:
-        number, step = str(node.meta.get("stack_trace")), node.meta.get("seq_nr")
-        place = by_step.get(step) if is_backward(node) else number.isdigit() and places[int(number)]
+        number, seq_nr = str(node.meta.get("stack_trace")), node.meta.get("seq_nr")
+        place = by_seq_nr.get(seq_nr) if is_backward(node) else number.isdigit() and locations[int(number)]
         node.meta = {"val": example_of(node), "place": place or ("", "")}
         if place:
-            by_step.setdefault(step, place)
+            by_seq_nr.setdefault(seq_nr, place)
 
 
 def _lift_constants(module: fx.GraphModule) -> dict[fx.Node, Tensor]:
+    """Make each tensor that the module holds an argument, and return the arguments with their values."""
     constants = {}
     for node in module.graph.find_nodes(op="get_attr"):
         value = operator.attrgetter(node.target)(module)
@@ -205,15 +204,15 @@ def _lift_constants(module: fx.GraphModule) -> dict[fx.Node, Tensor]:
 
 
 def assertions(joint: Joint, forward_only: bool = False) -> list[fx.Node]:
-    """The nodes that only check values, as of indices."""
+    """The nodes that give no result and only check values, such as that indices are in range."""
     graph = joint.module.graph
     backward = descendants(graph, joint.grad_outputs.values()) if forward_only else ()
-    checks = [node for node in graph.nodes if node.op == "call_function" and not examples_of(node)]
-    return [node for node in checks if not node.users and node not in backward and _checks_values(node)]
-
-
-def _checks_values(node: fx.Node) -> bool:
-    return node.target is not operator.getitem and "_assert_tensor_metadata" not in str(node.target)
+    return [
+        node
+        for node in graph.nodes
+        if node.op == "call_function" and not (examples_of(node) or node.users or node in backward)
+        if node.target is not operator.getitem and "_assert_tensor_metadata" not in str(node.target)
+    ]
 
 
 def as_graph(
@@ -223,14 +222,11 @@ def as_graph(
     results: Sequence[fx.Node],
     checks: Collection[fx.Node],
 ) -> Graph:
-    """All that computes the results and the checks from the arguments. Its only weights are constants."""
-    needed, graph = ancestors([*results, *checks]), fx.Graph()
+    """The part of a joint graph that computes the results and the checks, as a graph for a backend.
+
+    The model's weights are among the `arguments`, so the graph's own `weights` are only constants.
+    """
+    needed = ancestors([*results, *checks])
     constants = [node for node in joint.constants if node in needed]
-    copies = {node: add_argument(graph, node.name, example_of(node)) for node in (*constants, *arguments)}
-    for node in joint.module.graph.nodes:
-        if node in needed and node not in copies:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta.pop("original", None)
-    graph.output(tuple(copies[node] for node in results))
     weights = tuple(Weight(node.name, joint.constants[node]) for node in constants)
-    return Graph(fx.GraphModule(joint.module, graph), weights, tuple(names))
+    return Graph(subgraph(joint.module, [*constants, *arguments], needed, results), weights, tuple(names))

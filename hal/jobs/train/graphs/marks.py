@@ -1,6 +1,6 @@
 """What a joint graph does not show by itself: the gradients of intermediate results, and the backward's writes.
 
-While the model is traced, an operator that computes nothing *marks* each such value. The marks are then taken out.
+While the model is traced, an operator that computes nothing *marks* each such value. `take_marks` removes the marks.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from hal.graph.editing import add_argument, ancestors, apply, descendants
 from hal.graph.nodes import example_of, is_view
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
-_LIBRARY.define("mark_for_backward(Tensor[] values, str kind, int place) -> Tensor")
+_LIBRARY.define("mark_for_backward(Tensor[] values, str kind, int index) -> Tensor")
 torch.library.register_fake(
     "hal::mark_for_backward", lambda values, *_: values[0].new_empty(values[0].shape), lib=_LIBRARY
 )
@@ -35,10 +35,10 @@ class ResultInfo(NamedTuple):
     """Where a result that requires a gradient stands in eager's autograd graph."""
 
     sources: tuple[int, ...]
-    """The results that it is computed from, with no other result in between."""
+    """The indices of the results that this result is computed from, with no other result in between."""
     retains_grad: bool
     is_hooked: bool
-    """Whether forward has registered a hook on it."""
+    """Whether forward has registered a hook on the result."""
 
 
 class Write(NamedTuple):
@@ -52,14 +52,14 @@ class Write(NamedTuple):
 
 
 class Marks:
-    """For one trace of a model."""
+    """Adds the marks during one trace of a model."""
 
     def __init__(self) -> None:
         self.results: dict[int, ResultInfo] = {}
         self._hooked: list[Tensor] = []
 
     def register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
-        """In the place of `Tensor.register_hook`."""
+        """Replaces `Tensor.register_hook`, to mark where the hook runs."""
 
         def marked(gradient: Tensor) -> Any:
             _mark_custom_code([gradient])
@@ -69,16 +69,16 @@ class Marks:
         return tensor.register_hook(marked)
 
     def after_forward(self, results: Sequence[Tensor], primals: Callable[[], Mapping[int, Tensor]]) -> None:
-        """Prepare the backward's marks. `primals` gives the tensors that the model holds at that moment, by place."""
-        places = {(each.grad_fn, each.output_nr): place for place, each in enumerate(results) if each.grad_fn}
-        for place, result in enumerate(results):
+        """Register the hooks that mark the backward. `primals()` gives the model's current tensors, by index."""
+        indices = {(each.grad_fn, each.output_nr): index for index, each in enumerate(results) if each.grad_fn}
+        for index, result in enumerate(results):
             if result.requires_grad:
-                sources = _walk_back([result], places)[0]
-                self.results[place] = ResultInfo(sources, result.retains_grad, any(result is x for x in self._hooked))
-        order = graphlib.TopologicalSorter({place: info.sources for place, info in self.results.items()}).static_order()
-        self.results = {place: self.results[place] for place in order}
-        for place in {source for info in self.results.values() for source in info.sources}:
-            results[place].register_hook(functools.partial(_mark_gradient, place))
+                sources = _walk_back([result], indices)[0]
+                self.results[index] = ResultInfo(sources, result.retains_grad, any(result is x for x in self._hooked))
+        order = graphlib.TopologicalSorter({index: info.sources for index, info in self.results.items()}).static_order()
+        self.results = {index: self.results[index] for index in order}
+        for index in {source for info in self.results.values() for source in info.sources}:
+            results[index].register_hook(functools.partial(_mark_gradient, index))
         nodes = custom_nodes(results)
         for node in nodes:
             node.register_prehook(_mark_custom_code)
@@ -86,31 +86,34 @@ class Marks:
             _mark_each(primals, _BEFORE)
             at_end = functools.partial(after_backward, functools.partial(_mark_each, primals, _AFTER))
             once = functools.cache(at_end)
-            for place in self.results:
-                results[place].register_hook(lambda gradient: once())
+            for index in self.results:
+                results[index].register_hook(lambda gradient: once())
 
 
 def custom_nodes(results: Sequence[Tensor]) -> list[Any]:
-    """The nodes of their autograd graph that run the backward of a `torch.autograd.Function`."""
+    """The autograd nodes behind these results that run the backward of a `torch.autograd.Function`."""
     return [node for node in _walk_back(results, {})[1] if isinstance(node, BackwardCFunction)]
 
 
-def _walk_back(results: Sequence[Tensor], places: Mapping[Any, int]) -> tuple[tuple[int, ...], set[Any]]:
-    """The nearest results behind these, by the autograd edges in `places`; and the autograd nodes on the way."""
+def _walk_back(results: Sequence[Tensor], indices: Mapping[Any, int]) -> tuple[tuple[int, ...], set[Any]]:
+    """Walk the autograd graph back from `results`, stopping at other results, whose edges are the keys of `indices`.
+
+    Returns the indices of the results that it stops at, and the autograd nodes that it passes.
+    """
     pending: list[Any] = [result.grad_fn for result in results if result.grad_fn]
     sources, seen = set[int](), set(pending)
     while pending:
         for edge in pending.pop().next_functions:
-            if edge in places:
-                sources.add(places[edge])
+            if edge in indices:
+                sources.add(indices[edge])
             elif edge[0] is not None and edge[0] not in seen:
                 seen.add(edge[0])
                 pending.append(edge[0])
     return tuple(sorted(sources)), seen
 
 
-def _mark_gradient(place: int, gradient: Tensor | None) -> Any:
-    return None if gradient is None else _MARK([gradient], _GRADIENT, place)
+def _mark_gradient(index: int, gradient: Tensor | None) -> Any:
+    return None if gradient is None else _MARK([gradient], _GRADIENT, index)
 
 
 def _mark_custom_code(gradients: Sequence[Tensor | None]) -> None:
@@ -120,14 +123,14 @@ def _mark_custom_code(gradients: Sequence[Tensor | None]) -> None:
 
 def _mark_each(tensors: Callable[[], Mapping[int, Tensor]], kind: str) -> None:
     with torch.no_grad():
-        for place, tensor in tensors().items():
-            _MARK([tensor], kind, place)
+        for index, tensor in tensors().items():
+            _MARK([tensor], kind, index)
 
 
 def take_marks(
     graph: fx.Graph, primals: Sequence[fx.Node], names: Sequence[str]
 ) -> tuple[dict[int, fx.Node], dict[int, Write]]:
-    """Remove the marks. Returns the gradient of each intermediate result, and the write to each primal, by place."""
+    """Remove the marks. Returns the gradient of each intermediate result, and the write to each primal, by index."""
     marks: dict[str, dict[int, Any]] = defaultdict(dict)
     backward: dict[fx.Node, Any] = {}  # For each node of the backward, the mark of the last custom code before it.
     custom = None
@@ -138,17 +141,17 @@ def take_marks(
         if custom is not None:
             backward[node] = custom
     writes = {}
-    for place, after in marks[_AFTER].items():
-        (old,), (new,) = marks[_BEFORE][place].args[0], after.args[0]
+    for index, after in marks[_AFTER].items():
+        (old,), (new,) = marks[_BEFORE][index].args[0], after.args[0]
         if new is old:
             continue
         if (example_of(new).shape, example_of(new).dtype) != (example_of(old).shape, example_of(old).dtype):
-            message = f"the backward changes the shape or dtype of {names[place]}"
+            message = f"the backward changes the shape or dtype of {names[index]}"
             raise CompileError(message, code="python-state", help="write into the tensor instead, as with copy_")
-        current = _read_anew(graph, old, primals[place], backward)
+        current = _read_from_argument(graph, old, primals[index], backward)
         steps = (descendants(graph, [current]) & ancestors([new])) | {new}
         triggers = [mark.args[0] for mark in {backward[step] for step in steps if step in backward}]
-        writes[place] = Write(current, new, triggers)
+        writes[index] = Write(current, new, triggers)
     for node in marks[_GRADIENT].values():
         node.target, node.args = torch.ops.aten.clone.default, (node.args[0][0],)
         node.kwargs = {"memory_format": torch.contiguous_format}
@@ -157,7 +160,7 @@ def take_marks(
     return marks[_GRADIENT], writes
 
 
-def _read_anew(graph: fx.Graph, old: fx.Node, primal: fx.Node, backward: Collection[fx.Node]) -> fx.Node:
+def _read_from_argument(graph: fx.Graph, old: fx.Node, primal: fx.Node, backward: Collection[fx.Node]) -> fx.Node:
     """Have the backward read a new argument in the place of `old`, and of the views that the forward took of it."""
     like = example_of(old)
     with graph.inserting_before(old.next):
