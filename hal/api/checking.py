@@ -8,7 +8,7 @@ from typing import Any, Collection, Iterable
 
 from torch import nn
 
-from hal.api.compiled import source_model
+from hal.api.compiling import source_model
 from hal.api.configuring import ConfigLike, salvage_config
 from hal.compiler.pipeline import run_pipeline
 from hal.compiler.selection import Selection, select

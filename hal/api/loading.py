@@ -18,11 +18,10 @@ from hal.frontend.saved_source import requantizing_error
 from hal.jobs.train.by_backend.dispatcher import program_for
 from hal.registry.loading import registry
 from hal.stages import stage, timed
-from hal.store.artifact import Artifact, Trust, unpickled
+from hal.store.artifact import Artifact, Trust, on_cpu, unpickled
+from hal.store.encoding import decode_call
 from hal.store.folder import reading
-from hal.store.layouts import decode_call
 from hal.store.manifest import Bundle, Manifest
-from hal.store.placement import on_cpu
 from hal.store.screening import NOT_OWN, PASS_TRUST, allows_option, allows_setting, screened
 
 log = logging.getLogger("hal")

@@ -18,7 +18,7 @@ from hal.frontend.tensors import resized, spec_of
 from hal.sizes.describing import describe_sizes
 from hal.sizes.plan import SizePlan, shapes_of
 from hal.stages import task
-from hal.store.layouts import decode_call
+from hal.store.encoding import decode_call
 
 log = logging.getLogger("hal")
 

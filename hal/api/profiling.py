@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hal.api.compiled import compile, source_model
+from hal.api.compiling import compile, source_model
 from hal.bench.profiling import Profile, profile
 from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher

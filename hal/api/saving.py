@@ -19,13 +19,21 @@ from hal.frontend.isolation import isolated
 from hal.frontend.saved import SavedModel
 from hal.frontend.source import Source
 from hal.integrations.transformers.processors import processor_files
-from hal.integrations.transformers.skeletons import generation_settings, library_class, own_generation_code
+from hal.integrations.transformers.saved import generation_settings, library_class, own_generation_code
 from hal.registry.discovery import choose_target
 from hal.report import Report
 from hal.runtime.variant import Variant
 from hal.sizes.plan import SizePlan
 from hal.store.artifact import Artifact
-from hal.store.layouts import alias_key, encode_layout, encode_signature, key_of
+from hal.store.encoding import (
+    alias_key,
+    encode_bucket,
+    encode_config,
+    encode_layout,
+    encode_signature,
+    encode_sizes,
+    key_of,
+)
 from hal.store.manifest import (
     Bundle,
     GenerationRecord,
@@ -36,8 +44,6 @@ from hal.store.manifest import (
     add_file,
     parameter_records,
 )
-from hal.store.settings import encode_config
-from hal.store.size_plans import encode_bucket, encode_sizes
 from hal.store.weights import TensorTable, pickle_model
 from hal.verify.verifier import HIDDEN_STATE
 

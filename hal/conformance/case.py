@@ -10,7 +10,8 @@ from typing import Any, Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal.api.compiled import CompiledModel, compile
+from hal.api.compiling import compile
+from hal.api.module import CompiledModel
 from hal.errors import summarize
 from hal.frontend.tensors import spec_of
 from hal.frontend.tree import Flattener, paths

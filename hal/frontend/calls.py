@@ -15,10 +15,10 @@ from hal.frontend.effects import Effect
 from hal.frontend.encoders import encoders_of, off_fast_path
 from hal.frontend.entries import DECODE, ENTRY, is_saved, summary_of_step
 from hal.frontend.isolation import is_isolated
+from hal.frontend.library import model_library
 from hal.frontend.shadow import Slot
 from hal.frontend.tensors import Strides, blank, laid_out, plain, spec_of, strides_of, type_of, view_of
 from hal.frontend.tree import Builder, Flattener, Node, constant, paths
-from hal.integrations.transformers.conventions import keyword_defaults
 
 _CPU = torch.device("cpu")
 _SIMPLE = (type(None), bool, int, float, str)
@@ -186,7 +186,7 @@ class Binder:
             self.signature = inspect.signature(lambda *args, **kwargs: None)
         # A decorator, a hook or the model's own __call__ can tell an argument that is spelt out from one that is not.
         hidden = has_own_call(model) or bool(vars(model)[HOOK_TABLES[0]])
-        self._implied = {} if hidden else keyword_defaults(model)
+        self._implied = {} if hidden else model_library().keyword_defaults(model)
         is_wrapped = hidden or (hasattr(model.forward, "__wrapped__") and not self._implied)
         self._type_of = _type_on_cpu if is_saved(model) else type_of
         kinds = (type(None), bool) if is_wrapped or is_saved(model) else _SIMPLE

@@ -57,7 +57,7 @@ def synthetic(
     else:
         bound = 2 if dtype == torch.bool else min(index_bound(name, model), torch.iinfo(dtype).max)
         values = torch.randint(bound, shape, generator=generator)
-        end = end_token(name, model)
+        end = model_library().end_token(name, model)
         if end is not None and end < bound and shape:
             values = with_ends(values, torch.arange(shape[-1]) == shape[-1] - 1, end)
     weight = next(model.parameters(), None)
@@ -71,11 +71,6 @@ def index_bound(name: str, model: nn.Module) -> int:
         return 2
     vocabulary = model_library().vocabulary_size(name, model)
     return vocabulary if vocabulary is not None and vocabulary in sizes else min(sizes, default=_INTEGER_BOUND)
-
-
-def end_token(name: str, model: nn.Module) -> int | None:
-    """See `ModelLibrary.end_token`."""
-    return model_library().end_token(name, model)
 
 
 def with_ends(ids: Tensor, places: Tensor, token: int) -> Tensor:

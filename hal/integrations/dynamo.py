@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, fx
 
-from hal.api.compiled import compile
+from hal.api.compiling import compile
 from hal.api.configuring import ConfigLike, resolve_config
 from hal.config.schema import Config
 from hal.errors import BackendNotFoundError, ConfigError, HalError, HalWarning

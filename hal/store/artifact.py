@@ -1,9 +1,10 @@
-"""A bundle, decoded: its model, and what it holds for each signature."""
+"""A bundle, decoded: its model, and its saved programs by signature."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from functools import cached_property
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -22,11 +23,14 @@ from hal.sizes.buckets import Bucket
 from hal.sizes.describing import describe_sizes
 from hal.sizes.plan import SizePlan, shapes_of
 from hal.sizes.symbolic import SymbolicGraph
-from hal.store.layouts import (
+from hal.store.encoding import (
     Classes,
     alias_key,
+    decode_bucket,
     decode_call,
+    decode_config,
     decode_context,
+    decode_plan,
     decode_results,
     encode_signature,
     key_of,
@@ -35,26 +39,26 @@ from hal.store.layouts import (
 )
 from hal.store.manifest import Bundle, CheckRecord, SignatureRecord, VariantRecord
 from hal.store.screening import constant_class, data_class
-from hal.store.settings import decode_config
-from hal.store.size_plans import decode_bucket, decode_plan
 from hal.store.weights import TensorTable, restore_tensor, restore_tensors, unpickle_model
 
 log = logging.getLogger("hal")
 
+_DEVICE = re.compile(rb'"device": "(?!cpu"|meta")[\w:]+"')
+
 
 class Check(NamedTuple):
-    """What code for a target is held against when it is loaded: a synthetic input, and eager's results for it."""
+    """The test that cross-compiled code must pass as it is loaded: synthetic inputs, and eager's results for them."""
 
     inputs: Sequence[Tensor] = ()
     results: Sequence[Tensor] = ()
-    """Empty if the saved graph is to give them."""
+    """Empty if the saved graph is to compute the expected results."""
     others: Sequence[Tensor] = ()
-    """Those of a run in another precision, which show eager's own rounding."""
+    """The results of a run in another precision, which show eager's own rounding error."""
     computed: torch.dtype | None = None
     """The coarsest type that eager computed in. None if the results are random."""
 
     def record(self, name: str, table: TensorTable) -> CheckRecord:
-        """Its tensors are added to the table, under keys that begin with `name`."""
+        """The check's record. Its tensors are added to the table, under keys that begin with `name`."""
         tensors = {
             part: [table.add(f"{name}.{part}.{index}", tensor) for index, tensor in enumerate(getattr(self, part))]
             for part in self._fields[:3]
@@ -70,7 +74,7 @@ class Check(NamedTuple):
 
 
 class SavedVariant(NamedTuple):
-    """One signature, one bucket or one plan of an artifact."""
+    """What an artifact holds for one signature, one size bucket or one size plan."""
 
     record: VariantRecord
     results: ResultSpec
@@ -88,19 +92,19 @@ class Trust(NamedTuple):
     native: bool
     """Whether its native code may run."""
     screened: bool
-    """Whether it is held to the limits of `hal.store.screening`."""
+    """Whether it is subject to the limits of `hal.store.screening`."""
     plain: bool
     """Whether its results and its config are plain data, whatever classes it names."""
 
     def classes(self) -> Classes:
-        """Those that its results may be built of."""
+        """The classes that the artifact's results may use."""
         if self.plain:
             return Classes(plain_class, plain_class)
         return Classes(data_class, constant_class) if self.screened else Classes()
 
 
 class Artifact:
-    """Finds the saved program for a call."""
+    """The decoded programs of a bundle, and the search for the one that serves a call."""
 
     def __init__(self, bundle: Bundle, trust: Trust) -> None:
         self.manifest = manifest = bundle.manifest
@@ -149,11 +153,11 @@ class Artifact:
         return saved_model(self, restore_tensors(self.manifest.model.tensors, bundle.tensors))
 
     def get(self, call: Call) -> SavedVariant | None:
-        """What is saved for exactly this call's signature; or else a plan whose graph takes it."""
+        """The variant with exactly this call's signature; or else a size plan whose graph takes the call."""
         with contextlib.suppress(ArtifactError):
             signature, shapes = encode_signature(call.signature), shapes_of(call)
             return self.variants.get(key_of(signature)) or next(
-                (saved for saved, symbolic in self._alike(signature) if symbolic.domain.admits(shapes)), None
+                (saved for saved, symbolic in self._plans_like(signature) if symbolic.domain.admits(shapes)), None
             )
         return None
 
@@ -173,12 +177,12 @@ class Artifact:
         return next((form for form in forms if self.get(form)), call)
 
     def context(self) -> Context:
-        """The usual autocast and default dtype if anything was saved for them, or else those of the first program."""
+        """The context to call the artifact in: the default one if a program has it, or else the first program's."""
         contexts = [decode_context(saved.record) for saved in self._by_signature]
         return contexts[0] if contexts and Context() not in contexts else Context()
 
     def doubts(self, call: Call, as_saved: Call) -> Iterator[InputError]:
-        """Errors, where a call differs from the saved one in a way that may change the model's answer."""
+        """An error for each way in which a call differs from the saved call that may change the model's answer."""
         given, saved = call.spec, as_saved.spec
         if given == saved or self._is_alias(call.signature):
             return
@@ -230,17 +234,17 @@ class Artifact:
 
     def _plans_for(self, call: Call) -> list[tuple[SavedVariant, SymbolicGraph]]:
         with contextlib.suppress(ArtifactError):
-            return self._alike(encode_signature(call.simplified(self.manifest.model.mutating).signature))
+            return self._plans_like(encode_signature(call.simplified(self.manifest.model.mutating).signature))
         return []
 
-    def _alike(self, signature: SignatureRecord) -> list[tuple[SavedVariant, SymbolicGraph]]:
+    def _plans_like(self, signature: SignatureRecord) -> list[tuple[SavedVariant, SymbolicGraph]]:
         """The plans that have a graph, and whose signatures differ from this one in sizes alone."""
         with_graphs = [(saved, saved.plan.symbolic) for saved in self.plans if saved.plan and saved.plan.symbolic]
         return [pair for pair in with_graphs if sizeless_key(pair[0].record.signature) == sizeless_key(signature)]
 
 
 def unpickled(bundle: Bundle) -> tuple[nn.Module | None, Any]:
-    """The pickled model and its optimizer; or None if there is no such model, or if graphs can stand in for it."""
+    """The pickled model and its optimizer. None if there is none, or if it fails to load and the graphs will do."""
     record, variants = bundle.manifest.model, bundle.manifest.variants
     if record.pickle is None:
         return None, None
@@ -264,3 +268,20 @@ def _described(context: Context) -> str:
 def _entry_of(signature: SignatureRecord) -> str | None:
     node: Any = dict(signature["arguments"]).get(ENTRY)
     return str(node["value"]) if node else None
+
+
+def on_cpu(bundle: Bundle) -> Bundle:
+    """The bundle with the CPU for every torch device in its signatures and graphs, so that it loads on any machine."""
+
+    def moved(types: Any) -> list[Any]:
+        return [(*rest, "cpu") for *rest, _ in types]
+
+    def moved_record(record: VariantRecord) -> VariantRecord:
+        types = {"inputs": moved(record.layout.inputs), "results": moved(record.layout.results)}
+        signature = {**record.signature, "tensors": moved(record.signature["tensors"])}
+        return record.model_copy(update={"layout": record.layout.model_copy(update=types), "signature": signature})
+
+    manifest = bundle.manifest
+    files = {name: _DEVICE.sub(b'"device": "cpu"', bundle.files[name]) for name in manifest.graph_files()}
+    records = {"variants": [*map(moved_record, manifest.variants)], "ladders": [*map(moved_record, manifest.ladders)]}
+    return bundle._replace(manifest=manifest.model_copy(update=records), files={**bundle.files, **files})

@@ -22,7 +22,7 @@ from hal.errors import ArtifactError, summarize
 from hal.store.manifest import FORMAT, VERSION, Bundle, Manifest, checksum, signed_text
 from hal.store.places import copy_access
 from hal.store.signing import is_signed, sign
-from hal.store.weights_file import read_weights
+from hal.store.weights import read_weights
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 * 2**20

@@ -46,7 +46,7 @@ BranchRecord = TypedDict(
 
 
 class SignatureRecord(TypedDict):
-    """A `Signature`. Its strides and its context stand only where they are unusual."""
+    """A `Signature`. Its strides and its context are present only where they are unusual."""
 
     arguments: List[Tuple[str, NodeRecord]]
     positions: List[Index]
@@ -61,7 +61,7 @@ class _Record(BaseModel):
 
 
 class TensorRecord(_Record):
-    """One of the model's tensors. Tied ones have the same `key` in the weights file."""
+    """One of the model's tensors. Tied tensors have the same `key` in the weights file."""
 
     key: str
     kind: Literal["parameter", "frozen", "buffer", "attribute"]
@@ -87,7 +87,7 @@ class ModelRecord(_Record):
 
     name: str
     parameters: List[Tuple[str, str, Any]]
-    """Of forward: name, kind and default."""
+    """The name, kind and default of each parameter of forward."""
     tensors: Dict[TensorName, TensorRecord]
     state: List[str]
     mutating: bool
@@ -102,7 +102,7 @@ class ModelRecord(_Record):
     @field_validator("tensors")
     @classmethod
     def _few_modules(cls, tensors: dict[str, TensorRecord]) -> dict[str, TensorRecord]:
-        """Each part of a name becomes a module, which takes a thousand times the memory."""
+        """Each part of a name becomes a module, which takes a thousand times the memory of its text."""
         modules = {name[:end] for name in tensors for end, letter in enumerate(name) if letter == "."}
         if len(modules) > 8 * len(tensors) + 256:
             raise ValueError("the tensors' names make far more modules than there are tensors")
@@ -148,7 +148,7 @@ class LayoutRecord(_Record):
 
 
 class RungRecord(_Record):
-    """A `Rung`, of the ladder at this position."""
+    """A `Bucket`. `ladder` is the position of its size plan in the manifest."""
 
     ladder: Index
     sizes: Optional[Tuple[Index, ...]]
@@ -192,7 +192,7 @@ class SizesRecord(_Record):
 
 
 class LadderRecord(VariantRecord):
-    """A `Ladder`: its example's signature and layout, and its symbolic graph, with no native code."""
+    """A `SizePlan`: its example's signature and layout, and its symbolic graph, with no native code."""
 
     mode: Literal["symbolic", "padded", "exact", "static"]
     sizes: Optional[SizesRecord]
@@ -204,7 +204,7 @@ class LadderRecord(VariantRecord):
 
 
 class Manifest(_Record):
-    """All but the format, the list of files, the signature and the checksum, which the folder adds."""
+    """All of manifest.json but the format, the list of files, the signature and the checksum."""
 
     config: Dict[str, Any]
     versions: Dict[str, str]
@@ -216,6 +216,10 @@ class Manifest(_Record):
     """Keys of signatures with other strides, repeats or context, for which the model was seen to answer alike."""
     foreign: bool = False
     """Whether its graphs and settings come from an artifact that its signer did not make."""
+
+    def graph_files(self) -> set[str]:
+        """The names of the files that hold graphs."""
+        return {record.graph for record in (*self.variants, *self.ladders) if record.graph}
 
 
 class Bundle(NamedTuple):
@@ -229,18 +233,18 @@ class Bundle(NamedTuple):
 
 
 def add_file(files: dict[str, bytes], name: str, content: bytes) -> str:
-    """Add a file under a name that follows its content, and return that name."""
+    """Add a file under a name that begins with its digest, and return that name."""
     name = f"{hashlib.sha256(content).hexdigest()[:16]}-{name}"
     files[name] = content
     return name
 
 
 def signed_text(document: dict[str, Any]) -> str:
-    """What a manifest's signature is of. Through the digests in the manifest, it covers every file."""
+    """The text that a manifest's signature signs. Through the digests in the manifest, it covers every file."""
     return "artifact " + checksum({key: value for key, value in document.items() if key != "signature"})
 
 
 def checksum(document: dict[str, Any]) -> str:
-    """Of a manifest's content, however it is laid out."""
+    """The SHA-256 of a manifest's content, whatever its spacing and order of keys."""
     content = {key: value for key, value in document.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

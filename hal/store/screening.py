@@ -16,7 +16,7 @@ from hal.contract.options import Options, literal_choices
 from hal.errors import ArtifactError
 from hal.frontend.constants import imported
 from hal.frontend.library import model_library
-from hal.store.layouts import plain_class
+from hal.store.encoding import plain_class
 from hal.store.manifest import Bundle
 
 NOT_OWN = "unsigned or another user's"
@@ -33,10 +33,10 @@ _ENDS_A_LITERAL = re.compile(r"""["'\\{}\x00-\x1f]""")
 
 def screened(bundle: Bundle) -> Bundle:
     """The bundle without the text and settings that could load or inject code. Raises for an unsafe name or graph."""
-    manifest, model, files = bundle.manifest, bundle.manifest.model, dict(bundle.files)
+    model, files = bundle.manifest.model, dict(bundle.files)
     for name in filter(_ENDS_A_LITERAL.search, (model.name, *model.tensors)):
         raise _untrusted(f"has the name {name!r:.100}, which could be taken as code")
-    for name in {record.graph for record in (*manifest.variants, *manifest.ladders) if record.graph}:
+    for name in bundle.manifest.graph_files():
         from hal.graph.stored.serializing import with_strings
 
         files[name] = with_strings(files[name], lambda text: _ENDS_A_LITERAL.sub("`", text))

@@ -23,7 +23,7 @@ def stripped(bundle: Bundle) -> Bundle:
 
 def _without_sources(bundle: Bundle) -> Bundle:
     manifest = bundle.manifest
-    graph_files = {record.graph for record in (*manifest.variants, *manifest.ladders) if record.graph}
+    graph_files = manifest.graph_files()
     files = {name: content for name, content in bundle.files.items() if name not in graph_files}
     graphs: dict[str | None, str | None] = {None: None}
     for name in graph_files:

@@ -7,7 +7,8 @@ from typing import Collection, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal.frontend.examples import end_token, index_bound, with_ends
+from hal.frontend.examples import index_bound, with_ends
+from hal.frontend.library import model_library
 from hal.verify.tolerance import numbers, scale_of
 
 _HOLES = 0.4
@@ -68,7 +69,7 @@ class Sampler:
             return (noise.abs() * kind.sign if kind.sign else noise) * size
         if "position" in name:  # Libraries take it on trust that positions fit the cache and the mask.
             return _nearby(tensor, generator)
-        drawn, end = self._integers(name, tensor, kind, generator), end_token(name, self._model)
+        drawn, end = self._integers(name, tensor, kind, generator), model_library().end_token(name, self._model)
         return drawn if end is None else with_ends(drawn, tensor == end, end)
 
     def _integers(self, name: str, tensor: Tensor, kind: Draw, generator: torch.Generator) -> Tensor:

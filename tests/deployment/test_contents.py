@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import hal
 from hal.cli.outputs import write_output
-from hal.store.weights_file import read_weights
+from hal.store.weights import read_weights
 from support.commands import run_hal
 from support.models import Function, Parts, mlp, tiny_bert
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -11,9 +11,7 @@ from hal.errors import InputError
 from hal.frontend.library import ModelLibrary
 from hal.integrations.transformers.saved import saved_attribute
 from hal.integrations.transformers.screening import without_code, without_paths
-
-if TYPE_CHECKING:
-    from hal.store.artifact import Artifact
+from hal.store.artifact import Artifact
 
 _FROM_CONFIG = ("return_dict", "output_attentions", "output_hidden_states", "use_cache")
 
@@ -65,6 +63,3 @@ class Transformers(ModelLibrary):
 
 def _setting(model: nn.Module, name: str) -> Any:
     return getattr(getattr(model, "config", None), name, None)
-
-
-keyword_defaults = Transformers().keyword_defaults

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+import inspect
+import json
+from typing import Any
 
 import torch
 from torch import nn
 
 from hal.errors import ArtifactError, UncompiledMethodError, summarize
+from hal.frontend.saved import SavedModel
 from hal.integrations.transformers.processors import processor_from, tokenizer_of
-
-if TYPE_CHECKING:
-    from hal.frontend.saved import SavedModel
 
 _OF_GENERATION = ("generation_config", "can_generate", "main_input_name", "input_modalities", "output_modalities")
 
@@ -85,3 +85,24 @@ def _config_from_json(data: dict[str, Any]) -> Any:
 
         return transformers.CONFIG_MAPPING[data["model_type"]].from_dict(dict(data))
     return None
+
+
+def library_class(model: Any) -> str | None:
+    """The name of the model's class if transformers has that class, or else of the nearest such base class."""
+    known = (cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
+    return next((cls.__name__ for cls in known if hasattr(cls, "generate")), None)
+
+
+def own_generation_code(model: Any) -> list[str]:
+    """The methods of transformers' generation loop that the model overrides with code from elsewhere."""
+    from transformers import GenerationMixin
+
+    outside = [vars(cls) for cls in type(model).__mro__ if not cls.__module__.startswith("transformers.")]
+    methods = [name for name, member in vars(GenerationMixin).items() if inspect.isfunction(member)]
+    return [name for name in methods if any(name in members for members in (*outside, vars(model)))]
+
+
+def generation_settings(model: Any) -> dict[str, Any]:
+    """The model's generation config, as JSON data."""
+    settings: dict[str, Any] = json.loads(model.generation_config.to_json_string(use_diff=True))
+    return settings

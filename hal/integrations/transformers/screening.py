@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
-if TYPE_CHECKING:
-    from hal.store.manifest import Bundle
+from hal.store.manifest import Bundle, add_file
 
 _LOADS_CODE = re.compile(r"__.*__|auto_map|custom_pipelines|custom_generate|trust_remote_code|.*attn_implementation.*")
 _HOLDS_A_PATH = re.compile(r".*(_file|_dir|_path)")
@@ -42,8 +41,6 @@ def without_paths(bundle: Bundle) -> Bundle:
 
 def _cleaned(bundle: Bundle, processor: dict[str, str], in_settings: IsUnwanted, in_config: IsUnwanted) -> Bundle:
     """The bundle with only these files of its processor, and without the unwanted keys."""
-    from hal.store.manifest import add_file
-
     model = bundle.manifest.model
     files = {name: content for name, content in bundle.files.items() if name not in model.processor.values()}
     changes: dict[str, Any] = {"processor": {}}

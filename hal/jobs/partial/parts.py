@@ -22,7 +22,7 @@ from hal.jobs.partial.runner import Compiler, Runner, needs_gradients
 from hal.report import Report
 
 if TYPE_CHECKING:
-    from hal.api.compiled import CompiledModel
+    from hal.api.module import CompiledModel
     from hal.graph.arithmetic import Work
 
 MAX_SIZES = 8

@@ -15,7 +15,7 @@ from hal.jobs.partial.views import Views
 from hal.report import Report
 
 if TYPE_CHECKING:
-    from hal.api.compiled import CompiledModel
+    from hal.api.module import CompiledModel
 
 Compiler = Callable[[nn.Module], "CompiledModel"]
 Pools = Callable[[Sequence[nn.Parameter]], Pool]

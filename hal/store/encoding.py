@@ -1,43 +1,63 @@
-"""Signatures, and the specs of calls and results, to and from their records in a manifest."""
+"""Converting to and from a manifest's records: signatures, layouts, size plans, buckets and a model's config."""
 
 from __future__ import annotations
 
 import json
+import logging
 from collections import OrderedDict, deque
 from types import SimpleNamespace
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
+from pydantic_core import to_jsonable_python
+from torch import nn
 
 from hal.frontend.calls import Call, CallSpec, Signature
 from hal.frontend.constants import decode, encode, imported, name_of, torch_constant
 from hal.frontend.context import Context
+from hal.frontend.library import model_library
 from hal.frontend.results import ResultSpec, Trim
 from hal.frontend.tensors import Strides, name_of_dtype
 from hal.frontend.tree import TENSOR, Keys, Node, constant, is_container
-from hal.store.manifest import LayoutRecord, NodeRecord, SignatureRecord, VariantRecord
-from hal.store.placeholders import empty_record as _blank_record  # noqa: F401  # Released pickles of results name it here.
+from hal.graph.domain import Constraint, Domain, symbols_in
+from hal.sizes.buckets import Bucket
+from hal.sizes.plan import SizePlan
+from hal.sizes.symbolic import SymbolicGraph
+from hal.store.manifest import (
+    ConfigRecord,
+    LadderRecord,
+    LayoutRecord,
+    NodeRecord,
+    RungRecord,
+    SignatureRecord,
+    SizesRecord,
+    VariantRecord,
+)
 from hal.store.placeholders import record_class, tuple_class
 
+log = logging.getLogger("hal")
+
 _PLAIN_CLASSES = (dict, list, tuple, OrderedDict, deque, SimpleNamespace, torch.Size)
-_SHARED_FIELDS = ("picked", "mutated", "sources", "reads_storage", "loss", "carried")
+# The fields that a record has in common with a `ResultSpec`, and with a `SymbolicGraph`.
+_LAYOUT_FIELDS = ("picked", "mutated", "sources", "reads_storage", "loss", "carried")
+_SIZES_FIELDS = ("example", "results", "extents", "exact", "rows")
 
 
 class Classes(NamedTuple):
-    """Finds by name the classes that a result may have instances of, and those that it may hold as values."""
+    """How to find a class by name: one that a result has an instance of, and one that a result holds as a value."""
 
     of_instance: Callable[[str], Any] = imported
     as_value: Callable[[str], Any] = imported
 
 
 def plain_class(name: str) -> type | None:
-    """Like `imported`, but only for classes that do nothing with their data."""
+    """Like `imported`, but only for the standard containers, which run no code of their own."""
     cls = imported(name)
     return cls if cls in _PLAIN_CLASSES or getattr(cls, "__module__", "") == "torch.return_types" else None
 
 
 def encode_signature(signature: Signature) -> SignatureRecord:
-    """The record is the same in every process."""
+    """A signature's record, which is the same in every process."""
     record: SignatureRecord = {
         "arguments": [(name, _encode_node(node)) for name, node in signature.arguments],
         "positions": list(signature.positions),
@@ -70,12 +90,12 @@ def encode_layout(call: Call, results: ResultSpec) -> LayoutRecord:
         edits=[(number, _encode_node(node)) for number, node in results.edits],
         results=list(zip(results.names, map(name_of_dtype, results.dtypes), map(str, results.devices))),
         cuts=results.trims,
-        **{name: getattr(results, name) for name in _SHARED_FIELDS},
+        **{name: getattr(results, name) for name in _LAYOUT_FIELDS},
     )
 
 
 def decode_results(layout: LayoutRecord, find: Classes) -> ResultSpec:
-    """Classes that `find` does not give get stand-ins."""
+    """A class that `find` does not give is replaced by a placeholder."""
     return ResultSpec(
         result=_decode_node(layout.result, find),
         edits=tuple((number, _decode_node(node, find, exists=True)) for number, node in layout.edits),
@@ -83,7 +103,7 @@ def decode_results(layout: LayoutRecord, find: Classes) -> ResultSpec:
         dtypes=tuple(torch_constant(dtype) for _, dtype, _ in layout.results),
         devices=tuple(torch.device(device) for _, _, device in layout.results),
         trims=tuple(Trim(*trim) for trim in layout.cuts),
-        **{name: getattr(layout, name) for name in _SHARED_FIELDS},
+        **{name: getattr(layout, name) for name in _LAYOUT_FIELDS},
     )
 
 
@@ -140,7 +160,7 @@ def _encode_node(node: Node) -> Any:
 
 
 def _decode_node(data: NodeRecord, find: Classes, exists: bool = False) -> Node:
-    """A container that `exists` is the caller's, and is only filled."""
+    """With `exists`, the container is one of the caller's arguments, which is filled and not built."""
     if data == "tensor":
         return TENSOR
     if "reference" in data:
@@ -153,7 +173,70 @@ def _decode_node(data: NodeRecord, find: Classes, exists: bool = False) -> Node:
         known = cls is not None and issubclass(cls, tuple) and not hasattr(cls, "__del__")
         return Node("tuple", cls if known else tuple_class(name, tuple(data["fields"])), None, children)
     keys = Keys(tuple(decode(data["items"], find.as_value)), tuple(data["attributes"]), data["maxlen"])
-    # With __del__, the data could make an instance do anything as it dies.
+    # With __del__, the data could make an instance do anything in its finalizer.
     if cls is None or not is_container(cls) or hasattr(cls, "__del__"):
         cls, keys = record_class(name), keys if keys.items or exists else Keys(keys.attributes, (), None)
     return Node("container", cls, keys, children)
+
+
+def encode_sizes(symbolic: SymbolicGraph) -> SizesRecord:
+    """A symbolic graph's sizes. Its nodes have a file of their own."""
+    return SizesRecord(**symbolic.domain._asdict(), **{name: getattr(symbolic, name) for name in _SIZES_FIELDS})
+
+
+def decode_plan(record: LadderRecord, example: Call, results: ResultSpec, graph: Any) -> SizePlan:
+    """A size plan, from its record and the parts of that record that are decoded already."""
+    sizes, symbolic = record.sizes, None
+    if sizes is not None:
+        domain = Domain(sizes.shapes, tuple(Constraint(*each) for each in sizes.constraints), sizes.fixed)
+        texts = [size for part in (*sizes.shapes, *sizes.results, sizes.extents, sizes.rows) for size in part]
+        known = symbols_in(*texts, *(each.text for each in domain.constraints)) <= sizes.example.keys()
+        counts = (len(sizes.shapes), len(sizes.results)) == (len(example.tensors), len(results.names))
+        if graph is None or not known or not counts or list(domain.places()) != list(sizes.example):
+            raise ValueError("its symbolic sizes do not fit its graph")
+        symbolic = SymbolicGraph(graph, domain, **{name: getattr(sizes, name) for name in _SIZES_FIELDS})
+    return SizePlan(example, results, record.mode, symbolic, record.buckets, record.why, any_size=record.any_size)
+
+
+def encode_bucket(bucket: Bucket, plans: Sequence[SizePlan]) -> RungRecord:
+    """A bucket's record, which names the bucket's plan by its position in `plans`."""
+    position = [plan.symbolic for plan in plans].index(bucket.symbolic)
+    return RungRecord(ladder=position, sizes=bucket.sizes, padded=sorted(bucket.padded), rows=bucket.rows)
+
+
+def decode_bucket(record: RungRecord, plan: SizePlan) -> Bucket:
+    """The inverse of `encode_bucket`."""
+    if plan.symbolic is None:
+        raise ValueError("a bucket's plan has no graph")
+    return Bucket(plan.symbolic, record.sizes, frozenset(record.padded), record.rows)
+
+
+def encode_config(model: nn.Module) -> ConfigRecord | None:
+    """None if the model has no config, or if a value in the config has no JSON form."""
+    try:
+        config = model.config
+        data = model_library().config_as_json(config)
+        return ConfigRecord(
+            transformers=data is not None, data=data or to_jsonable_python(config, fallback=_attributes_as_json)
+        )
+    except Exception as error:
+        if not isinstance(error, AttributeError):
+            log.info("the model's config is not saved: %s", error)
+        return None
+
+
+def _attributes_as_json(value: Any) -> dict[str, Any]:
+    if (
+        callable(value)
+        or not (isinstance(value, SimpleNamespace) or is_container(type(value)))
+        or hasattr(value, "shape")
+    ):
+        raise TypeError(f"a {type(value).__name__} has no JSON")
+    return dict(vars(value))
+
+
+def decode_config(data: Any) -> Any:
+    """The config's JSON data as nested mappings with attribute access."""
+    if isinstance(data, dict):
+        return record_class("Config")({key: decode_config(value) for key, value in data.items()})
+    return list(map(decode_config, data)) if isinstance(data, list) else data
