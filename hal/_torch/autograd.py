@@ -49,14 +49,6 @@ def backward_decompositions() -> dict[Any, Any]:
     return {op: rule for op, rule in decomposition_table.items() if wanted.search(str(op)) and not is_mutable(op)}
 
 
-def checkpoint_stand_ins() -> Iterator[tuple[Any, str, Any]]:
-    """Patches under which activation checkpointing is a plain call."""
-    from torch.utils import checkpoint
-
-    yield checkpoint.CheckpointFunction, "apply", lambda function, keeps_seed, *args: function(*args)
-    yield checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: iter([None])
-
-
 def without_checkpointing() -> ContextManager[None]:
     """Inside the block, activation checkpointing is a plain call."""
 

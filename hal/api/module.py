@@ -13,9 +13,9 @@ from typing import Any, Callable, Mapping, Protocol, Sequence
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from hal._torch.eager import GLOBAL_HOOKS, MODULE_TABLES, call_with_hooks, hook_tables_in, move_with
+from hal._torch.patches import register_hooks
 from hal.api.closing import close_when_idle, refusing
 from hal.api.configuring import config_fields
 from hal.api.methods import attribute_of
@@ -350,4 +350,4 @@ def _assigned_as_forward(module: nn.Module, name: str, child: nn.Module) -> nn.M
     return nn.Identity().eval()
 
 
-register_module_module_registration_hook(_assigned_as_forward)  # type: ignore[arg-type]
+register_hooks("submodules", _assigned_as_forward)

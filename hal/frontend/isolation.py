@@ -15,7 +15,7 @@ import torch
 from hal._torch.autograd import without_saved_tensor_hooks
 from hal._torch.dynamo import constant_for_dynamo
 from hal._torch.eager import OperatorMode, arguments_of, run_kernel, set_grad_enabled
-from hal._torch.patches import as_another_thread, by_thread, patch, patched, targets, this_thread, with_globals
+from hal._torch.patches import as_another_thread, patch, patched, targets, this_thread, with_globals
 from hal._torch.tracing import dispatch_keys, is_tracing, outside_tracers
 from hal.frontend.context import without_autocast
 from hal.frontend.locking import compile_lock
@@ -209,8 +209,3 @@ def global_generator_states() -> Any:
 def host_draws() -> int:
     """Inside `isolated`, how often this thread has called Python's or NumPy's random functions."""
     return int(_own.host_draws)
-
-
-def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
-    """Like `patched`, for a function. Other threads still get the original."""
-    return patched(owner, name, by_thread(replacement, getattr(owner, name)))

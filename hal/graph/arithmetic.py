@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy
@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
 from hal._torch.eager import OperatorMode, OpOverload, run_kernel, tree_flatten, tree_map
-from hal.frontend.isolation import for_this_thread
+from hal._torch.patches import patch
 
 _PRODUCTS = r"linear|attention|conv|matmul|einsum|rnn|lstm|gru|(mm|mv|dot)\b"
 _BUILT_IN = ("aten", "prim", "profiler", "quantized", "_quantized")
@@ -78,10 +78,8 @@ def counting() -> Iterator[Work]:
 
         return replacement
 
-    with ExitStack() as stack:
-        for owner, name in ((Tensor, "numpy"), (numpy, "asarray"), (numpy, "array"), (numpy, "ascontiguousarray")):
-            stack.enter_context(for_this_thread(owner, name, giving_counted(getattr(owner, name))))
-        yield stack.enter_context(work)
+    with patch("numpy conversions", lambda target: giving_counted(target.original)), work:
+        yield work
 
 
 def _counted_array(work: Work) -> type[Any]:

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+import threading
+import traceback
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple, NoReturn
+from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import nn
 
+from hal._torch.patches import patch
 from hal.errors import HalError, ModelLoadError, summarize
 from hal.integrations.transformers.releases import dtype_keyword
+
+_untrusted_load_lock = threading.RLock()
 
 
 class Checkpoint(NamedTuple):
@@ -146,11 +153,14 @@ def _untrusted(name: str, reason: str) -> ModelLoadError:
 def _no_unpickling(name: str) -> Iterator[None]:
     """A checkpoint's config or index can name pickled files even when safetensors are asked for."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise _untrusted(name, "keeps weights in a pickle")
+    loader = threading.get_ident()
 
-    original, torch.load = torch.load, refuse
-    try:
+    def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        # transformers may read shards in threads of its own.
+        if threading.get_ident() == loader or any(caller.startswith("transformers.") for caller in callers):
+            raise _untrusted(name, "keeps weights in a pickle")
+        return original(*args, **kwargs)
+
+    with _untrusted_load_lock, patch("unpickling", lambda target: partial(load, target.original)):
         yield
-    finally:
-        torch.load = original

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hal._torch.autograd import checkpoint_stand_ins, has_backward_hooks
+from hal._torch.autograd import has_backward_hooks, without_checkpointing
 from hal._torch.eager import without_operator_modes
 from hal._torch.tracing import require_graphs
 from hal.errors import IncompatibleConfigError
@@ -20,7 +20,6 @@ from hal.frontend.eager import EagerRun
 from hal.frontend.effects import Effect, recorded_slots
 from hal.frontend.encoders import follow_fast_path
 from hal.frontend.flat import FlatModule, in_precision
-from hal.frontend.isolation import for_this_thread
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import Slot, slots, twin
 from hal.frontend.source import Source
@@ -140,9 +139,7 @@ def state_places(call: Call) -> dict[int, str]:
 @contextmanager
 def plain_kernels() -> Iterator[None]:
     """Switch off fused layers, which hide their dropout and backward, and checkpointing, which draws twice."""
-    with PlainKernels(), ExitStack() as stack:
-        for patch in checkpoint_stand_ins():
-            stack.enter_context(for_this_thread(*patch))
+    with PlainKernels(), without_checkpointing():
         yield
 
 
