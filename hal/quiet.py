@@ -4,42 +4,33 @@ from __future__ import annotations
 
 import logging
 import warnings
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from threading import get_ident
 from typing import Any, Iterator
 
 
 @contextmanager
-def ignoring_warnings() -> Iterator[None]:
-    """Ignore the warnings that this thread gives."""
+def silenced(logger_prefixes: tuple[str, ...]) -> Iterator[None]:
+    """Drop this thread's warnings, and its records for the loggers whose names start with one of the prefixes."""
     threads = {get_ident()}
 
     class MatchesThread(type):
         def __subclasscheck__(cls, category: type) -> bool:
             return get_ident() in threads
 
+    def is_from_other_thread(record: logging.LogRecord) -> bool:
+        return get_ident() not in threads
+
     category: Any = MatchesThread("AnyWarningOfOneThread", (Warning,), {})
-    warnings.filterwarnings("ignore", category=category)
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(logger_prefixes)]
     try:
+        warnings.filterwarnings("ignore", category=category)
+        for name in names:
+            logging.getLogger(name).addFilter(is_from_other_thread)
         yield
     finally:
         threads.clear()  # Another thread's `catch_warnings` may have saved the filter, and bring it back.
-        filters: Any = warnings.filters
+        for name in names:
+            logging.getLogger(name).removeFilter(is_from_other_thread)
         with suppress(ValueError):
-            filters.remove(("ignore", None, category, None, 0))
-
-
-@contextmanager
-def ignoring_logs(prefixes: tuple[str, ...]) -> Iterator[None]:
-    """Drop the records that this thread logs to the loggers whose names start with one of the prefixes."""
-    thread = get_ident()
-
-    def is_from_other_thread(record: logging.LogRecord) -> bool:
-        return get_ident() != thread
-
-    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(prefixes)]
-    with ExitStack() as stack:
-        for logger in map(logging.getLogger, names):
-            logger.addFilter(is_from_other_thread)
-            stack.callback(logger.removeFilter, is_from_other_thread)
-        yield
+            warnings.filters.remove(("ignore", None, category, None, 0))  # type: ignore[attr-defined]

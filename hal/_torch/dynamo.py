@@ -12,7 +12,7 @@ import torch
 
 from hal._torch.patches import patch
 from hal._torch.tracing import TRACER_LOGGERS
-from hal.quiet import ignoring_logs, ignoring_warnings
+from hal.quiet import silenced
 
 
 def is_from_dynamo(error: Exception) -> bool:
@@ -81,7 +81,7 @@ class PrivateDynamo:
                 # Dynamo would make `is_compiling()` true in every thread. The code that it traces sees True anyway.
                 flag, sizes = patch("dynamo flag", lambda _: nullcontext), patch("dynamo sizes", lambda _: self._sizes)
                 # Graph breaks are expected, and the report says what came of them.
-                with flag, sizes, ignoring_warnings(), ignoring_logs(("torch._dynamo", *TRACER_LOGGERS)):
+                with flag, sizes, silenced(("torch._dynamo", *TRACER_LOGGERS)):
                     return convert(frame, entry, self._frames.setdefault(id(frame.f_code), (frame.f_code, {}))[1])
 
         vars(callback).update(vars(convert), _torchdynamo_orig_backend=convert, _torchdynamo_orig_callable=convert)

@@ -32,12 +32,9 @@ class Context(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         """What is unusual in it, for people."""
-        unusual: dict[str, object] = (
-            {"the default dtype": self.default_dtype} if self.default_dtype != torch.float32 else {}
-        )
-        unusual.update({f"autocast on {device}": dtype for device, dtype in self.autocast})
-        unusual.update({"autograd": "on"} if self.ordinary_encoders else {})
-        return {name: str(dtype) for name, dtype in unusual.items()}
+        unusual = {} if self.default_dtype == torch.float32 else {"the default dtype": str(self.default_dtype)}
+        unusual.update({f"autocast on {device}": str(dtype) for device, dtype in self.autocast})
+        return {**unusual, "autograd": "on"} if self.ordinary_encoders else unusual
 
 
 def current_context() -> Context:

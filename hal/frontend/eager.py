@@ -123,12 +123,15 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
     tensors = call.spec.with_strides([tensor.clone() for tensor in call.tensors])
     marks = [WriteMarks([tensor]) for tensor in tensors]
     weights = {name: (slot, slot.tensor, WriteMarks([slot.tensor])) for name, slot in slots(scratch).items()}
-    observer, draws = (
-        Observer(tensor for _, tensor, _ in weights.values() if not isinstance(tensor, nn.Parameter)),
-        host_draws(),
-    )
+    observer = Observer(tensor for _, tensor, _ in weights.values() if not isinstance(tensor, nn.Parameter))
+    draws, has_masks = host_draws(), []
+
+    def note_mask(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        has_masks.append(kwargs.get("src_key_padding_mask") is not None)
+
     with ExitStack() as stack:
-        masks = _watch_padding_masks(scratch, stack)
+        for encoder in encoders_of(scratch).values():
+            stack.enter_context(encoder.layers[0].register_forward_pre_hook(note_mask, with_kwargs=True))
         generators = stack.enter_context(PrivateRng())
         read = _watch_reads(watched, stack) if watched else None
         if watched:
@@ -137,27 +140,29 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
 
     mutated = [i for i, tensor in enumerate(tensors) if _was_written(tensor, marks[i], inputs[i])]
     spec, results = _result_spec(outcome, call.spec, tensors, mutated)
-    spec, results = spec._replace(reads_storage=observer.reads_storage), list(map(without_history, results))
-    originals = slots(model)
-    reassigned = [name for name, (slot, tensor, _) in weights.items() if slot.tensor is not tensor]
-    written = [
-        n for n, (_, t, mark) in weights.items() if n in reassigned or _was_written(t, mark, originals[n].tensor)
-    ]
-    dtypes = observer.dtypes if watched else {tensor.dtype for _, tensor, _ in weights.values()}
-    run = EagerRun(FlatModule(scratch, call.spec, spec, None), spec, results, dtypes, generators.drew)
-    run.drew_on_host, run.reads = host_draws() != draws, Reads(None if read is None else frozenset(read))
-    run.written, run.reassigned, run.leaves, run.masks_an_encoder = (
-        written,
-        reassigned,
-        [*map(without_history, outcome.leaves)],
-        any(masks),
-    )
+    spec = spec._replace(reads_storage=observer.reads_storage)
     unused = observer.unused - set(map(id, outcome.leaves)) if watched else set()
-    # An attribute that is assigned before it is read is an effect, as with the weight of `weight_norm`.
-    run.leave_out(
-        [n for n, (slot, old, _) in weights.items() if n in reassigned and id(old) in unused and slot.is_attribute]
+    originals, written, reassigned = slots(model), [], []
+    for name, (slot, old, mark) in weights.items():
+        if slot.tensor is old:
+            written += [name] if _was_written(old, mark, originals[name].tensor) else []
+        # An attribute that is assigned before it is read is an effect, as with the weight of `weight_norm`.
+        elif not (slot.is_attribute and id(old) in unused):
+            written.append(name)
+            reassigned.append(name)
+    return EagerRun(
+        FlatModule(scratch, call.spec, spec, None),
+        spec,
+        [*map(without_history, results)],
+        observer.dtypes if watched else {tensor.dtype for _, tensor, _ in weights.values()},
+        uses_rng=generators.drew,
+        drew_on_host=host_draws() != draws,
+        leaves=[*map(without_history, outcome.leaves)],
+        masks_an_encoder=any(has_masks),
+        reads=Reads(None if read is None else frozenset(read)),
+        written=written,
+        reassigned=reassigned,
     )
-    return run
 
 
 def carried_pairs(spec: ResultSpec, call: Call, results: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
@@ -246,18 +251,6 @@ def _watch_reads(surveys: Sequence[Survey], stack: ExitStack) -> set[Root]:
 
 def _has_own_lookup(cls: type) -> bool:
     return issubclass(cls, nn.Module) or any("__getattribute__" in vars(base) for base in cls.__mro__[:-1])
-
-
-def _watch_padding_masks(model: nn.Module, stack: ExitStack) -> list[bool]:
-    """Until the stack closes, collect for each call of a TransformerEncoder whether it has a padding mask."""
-    found: list[bool] = []
-
-    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
-        found.append(kwargs.get("src_key_padding_mask") is not None)
-
-    for encoder in encoders_of(model).values():
-        stack.enter_context(encoder.layers[0].register_forward_pre_hook(note, with_kwargs=True))
-    return found
 
 
 def _was_written(tensor: Tensor, marks: WriteMarks, original: Tensor) -> bool:

@@ -18,17 +18,12 @@ def trained_by_hand(model: nn.Module) -> set[int]:
     return {id(module) for child in inside.values() for module in child.modules() if _is_training(module)}
 
 
-def left_in_training(model: nn.Module) -> list[nn.Module]:
-    """The modules that are in training mode, and are compiled as in `eval()`."""
-    training = [module for module in model.modules() if _is_training(module)]
-    by_hand = trained_by_hand(model) if training else ()
-    return [module for module in training if id(module) not in by_hand]
-
-
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """For one call, the model is in the modes in which it is compiled."""
-    training = left_in_training(model)
+    training = [module for module in model.modules() if _is_training(module)]
+    by_hand = trained_by_hand(model) if training else ()
+    training = [module for module in training if id(module) not in by_hand]
     try:
         for module in training:
             module.training = False

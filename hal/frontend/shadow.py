@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections import OrderedDict
 from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 import torch
@@ -120,10 +121,10 @@ def twin(model: nn.Module, convert: Callable[[str, Tensor], Tensor], memo: dict[
 
 def copied(value: Any, memo: dict[int, Any]) -> Any:
     """A deep copy; or the value itself where it has none, as with locks and open files."""
-    if isinstance(value, torch.fx.Graph):
+    if type(value) in (bool, int, float, str) or value is None or isinstance(value, torch.fx.Graph):
         return value
-    if isinstance(value, (dict, set)) and not value and type(value).__module__ in ("builtins", "collections"):
-        return memo.setdefault(id(value), copy.copy(value))
+    if type(value) in (OrderedDict, dict, set) and not value:  # A shortcut, for a module's many empty tables.
+        return memo.setdefault(id(value), type(value)())
     known = len(memo)
     try:
         return copy.deepcopy(value, memo)

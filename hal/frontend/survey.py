@@ -9,7 +9,7 @@ import operator
 import random
 import re
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from typing import Any, Callable, Collection, Container, Iterable, Iterator, NamedTuple, Optional, Tuple
 
 import numpy
@@ -158,12 +158,19 @@ class Survey:
         yield from (((EVERY_MODULE, str(index)), table, None) for index, table in enumerate(GLOBAL_HOOKS))
 
     def _kept(self, parts: Iterable[Part]) -> list[Part]:
-        return [part for part in parts if not (self._skipped and part[2] and self._is_skipped(part[2]))]
-
-    def _is_skipped(self, place: Place) -> bool:
-        return (id(place.cls or place.holder), place.key) in self._skipped
+        """The parts, apart from those that effects write to."""
+        if not self._skipped:
+            return list(parts)
+        return [(s, v, at) for s, v, at in parts if not (at and (id(at.cls or at.holder), at.key) in self._skipped)]
 
     def _visit(self, path: Path, value: Any, place: Place | None) -> None:
+        # The first two cases are shortcuts, for most of a module's attributes.
+        if type(value) in PLAIN:
+            self.entries[path] = Entry(repr(value), value, place)
+            return
+        if len(path) == 1 and type(value) in (dict, OrderedDict) and not value:
+            self.entries[path] = Entry((type(value), []), value, place, value, ())
+            return
         if id(value) in self._filled:
             self.entries[path] = Entry(type(value), value, place)
             return
@@ -172,7 +179,7 @@ class Survey:
             items = None if _counts_by_identity(path, value) else _items_of(value)
         except Exception:  # A lazy tensor, a dead proxy, or whatever else cannot be looked into.
             fact, parts, items = id(value), [], None
-        outline = _outline(items)
+        outline: Any = None if items is None else tuple(items) if isinstance(items, (dict, set)) else len(items)
         if parts and (len(path) > MAX_DEPTH or len(parts) > self._room):
             fact, parts = id(value), []
             self.unlisted.add(path)
@@ -285,12 +292,6 @@ def _items_of(value: Any) -> Any:
         return value
     opaque = isinstance(value, (Tensor, nn.Module, type, types.ModuleType, types.FunctionType))
     return None if opaque or _OPAQUE.match(str(type(value).__module__)) else getattr(value, "__dict__", None)
-
-
-def _outline(items: Any) -> Any:
-    if items is None:
-        return None
-    return tuple(items) if isinstance(items, (dict, set)) else len(items)
 
 
 def _attributes(value: Any, names: Collection[str]) -> Iterator[Part]:

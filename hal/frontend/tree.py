@@ -13,14 +13,12 @@ import inspect
 import os
 from collections import OrderedDict, UserDict, defaultdict, deque
 from types import SimpleNamespace
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy
 import torch
 
 from hal.errors import OR_FALL_BACK, InputError
-
-T = TypeVar("T")
 
 MAX_DEPTH = 64
 
@@ -45,14 +43,14 @@ class Keys(NamedTuple):
     maxlen: int | None
 
 
-class _Held:
+class _Constant:
     """Carries a constant that its node's `detail` already identifies."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Held)
+        return isinstance(other, _Constant)
 
     def __hash__(self) -> int:
         return 0
@@ -150,7 +148,7 @@ class Builder:
 def constant(value: Any) -> Node:
     """The node of a value that is passed whole."""
     cls = type(value)
-    return Node("plain", cls, value) if cls in _PLAIN else Node("constant", cls, _identity(value), (_Held(value),))
+    return Node("plain", cls, value) if cls in _PLAIN else Node("constant", cls, _identity(value), (_Constant(value),))
 
 
 def is_container(cls: type) -> bool:
@@ -187,10 +185,6 @@ def paths(node: Node, prefix: str) -> Iterator[tuple[str, Node]]:
         yield from paths(child, prefix + step)
 
 
-def _per_class(function: Callable[[type], T]) -> Callable[[Any], T]:
-    return functools.lru_cache(maxsize=1024)(function)
-
-
 def _attributes(container: Any) -> dict[str, Any]:
     found = getattr(container, "__dict__", {})
     if isinstance(container, UserDict):
@@ -202,15 +196,15 @@ def _attributes(container: Any) -> dict[str, Any]:
     return {**found, **{name: getattr(container, name) for name in slots if hasattr(container, name)}}
 
 
-@_per_class
-def slot_names(cls: type) -> tuple[str, ...]:
+@functools.lru_cache(maxsize=1024)
+def slot_names(cls: Any) -> tuple[str, ...]:
     """The attributes that its instances keep outside `__dict__`."""
     names = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
     return (*names, "default_factory") if issubclass(cls, defaultdict) else names
 
 
-@_per_class
-def _base(cls: type) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _base(cls: Any) -> Any:
     """The built-in type that can make a blank instance of `cls`, or None if its instances are opaque."""
     opaque = (enum.Enum, torch.nn.Module, os.PathLike, type, torch.SymInt, torch.SymFloat, torch.SymBool)
     if cls is object or issubclass(cls, opaque):

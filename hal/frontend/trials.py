@@ -58,15 +58,11 @@ class Trial:
 
     def changes(self, earlier: Survey, later: Survey) -> list[Change]:
         """Each location that holds another value, and each value that was changed in place."""
-        then, now = guarded(earlier, self.reads), guarded(later, self.reads)
-        differing = [
-            path
-            for path in {**earlier.entries, **later.entries}
-            if (path in then or path in now) and path[0][1] != "training"
-            if _fact(earlier, path) != _fact(later, path)
-        ]
+        paths = (path for path in {**earlier.entries, **later.entries} if path[0][1] != "training")
+        differing = [path for path in paths if _fact(earlier, path) != _fact(later, path)]
+        reached = {*guarded(earlier, self.reads), *guarded(later, self.reads)} if differing else set()
         found: dict[Any, Change] = {}
-        for path in differing:
+        for path in filter(reached.__contains__, differing):
             change = _outermost_change(path, earlier, later)
             if change and not any(is_within(change.path, each.path) for each in found.values()):
                 # Several paths may lead to one container, or to one variable.

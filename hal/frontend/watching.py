@@ -45,10 +45,10 @@ class WeightWatch(WriteMarks):
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors)
-        self._usual = [tensor for tensor in self._stored if _is_usual(tensor)]
-        self._aliases = [tensor.detach() for tensor in self._usual]
-        unusual = [tensor for tensor in self.tensors if not _is_usual(tensor)]
-        self._unusual = WriteMarks(unusual) if unusual else None
+        self._comparable = [tensor for tensor in self._stored if _is_comparable(tensor)]
+        self._aliases = [tensor.detach() for tensor in self._comparable]
+        others = [tensor for tensor in self.tensors if not _is_comparable(tensor)]
+        self._sparse_or_wrapped = WriteMarks(others) if others else None
 
         self._small = [tensor for tensor in self._stored if _is_small(tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._small))
@@ -67,9 +67,11 @@ class WeightWatch(WriteMarks):
     def hold(self, values: bool = True) -> bool:
         """Whether no tensor has changed. It is on every call's path."""
         return (
-            all(map(Tensor.is_set_to, self._usual, self._aliases))
-            and (self._unusual is None or self._unusual.hold())
-            and (not self._small or self._same_small_ones())
+            all(map(Tensor.is_set_to, self._comparable, self._aliases))
+            and (self._sparse_or_wrapped is None or self._sparse_or_wrapped.hold())
+            # The addresses come first: if one has changed, its buffer's memory is gone.
+            and (not self._small or [*map(Tensor.data_ptr, self._small)] == self._addresses)
+            and (not self._small or b"".join(self._buffers) == self._bytes)
             and [*map(version_of, self._versioned)] == self._versions
             and (
                 not values
@@ -83,10 +85,6 @@ class WeightWatch(WriteMarks):
         """Mark the storages again now, and not in the next call. A backend's NumPy views are only for reading."""
         self._same_contents(new_views_only_read=True)
 
-    def _same_small_ones(self) -> bool:
-        in_place = [*map(Tensor.data_ptr, self._small)] == self._addresses  # Or the buffers' memory is gone.
-        return in_place and b"".join(self._buffers) == self._bytes
-
     def _same_contents(self, new_views_only_read: bool = False) -> bool:
         with _ledger.lock:
             same = _ledger.contents(self._large, new_views_only_read) == self._contents
@@ -99,7 +97,7 @@ def _is_small(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu" and tensor.untyped_storage().nbytes() <= _SMALL_BYTES
 
 
-def _is_usual(tensor: Tensor) -> bool:
+def _is_comparable(tensor: Tensor) -> bool:
     """Whether `is_set_to` can tell that it still reads the same memory in the same way."""
     return is_dense(tensor) and bool(storage_of(tensor)) and not (tensor.is_conj() or tensor.is_neg())
 

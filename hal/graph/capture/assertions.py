@@ -6,11 +6,14 @@ graph may take the other, and check it at run time. That holds unless the model 
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dis
+import functools
+import linecache
 import sys
-from functools import partial
 from types import FrameType
-from typing import Any, Callable, ContextManager, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -19,9 +22,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from hal._torch.eager import assert_at_run_time
 from hal._torch.patches import patch
 from hal.errors import FAILED_ASSERTION
-from hal.graph.capture.handlers import is_caught
+from hal.frontend.frames import model_callers
 
-_BETWEEN = ("__torch_function__", "handle_torch_function", "__bool__", "choose_by_thread")
+_FORWARDERS = ("__torch_function__", "handle_torch_function", "__bool__", "choose_by_thread")
+"""The functions that lie between the model's line and hal's handling of `bool()`."""
 _PREFIXES = ("TO_BOOL", "EXTENDED_ARG")
 _ENDS = ("RETURN", "YIELD")
 _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAISE")
@@ -52,12 +56,12 @@ def asserting_on_numbers() -> ContextManager[None]:
                 raise
         return assertion.check(condition)
 
-    return patch("symbolic truth", lambda target: partial(truth, target.original))
+    return patch("symbolic truth", lambda target: functools.partial(truth, target.original))
 
 
 def assertion_at(frame: FrameType | None) -> Assertion | None:
     """The assertion that a frame is making, if that is why it asks for a truth value."""
-    while frame is not None and frame.f_code.co_name in _BETWEEN:
+    while frame is not None and frame.f_code.co_name in _FORWARDERS:
         frame = frame.f_back
     if frame is None:
         return None
@@ -70,7 +74,7 @@ def assertion_at(frame: FrameType | None) -> Assertion | None:
     sides = {name.endswith("TRUE"): places[code[jump].argval], name.endswith("FALSE"): jump + 1}
     raising = {answer: _raising(code, places, start) for answer, start in sides.items()}
     for answer, path in raising.items():
-        if path and not raising[not answer] and not is_caught(frame, path):
+        if path and not raising[not answer] and not _is_caught(frame, path):
             words = [
                 each.argval.strip() for each in path if each.opname == "LOAD_CONST" and isinstance(each.argval, str)
             ]
@@ -91,3 +95,52 @@ def _raising(code: list[dis.Instruction], places: dict[int, int], start: int) ->
             pending += [] if name.startswith(_NO_FALLING_THROUGH) else [index + 1]
         reached.add(index)
     return [code[index] for index in sorted(reached)]
+
+
+def _is_caught(frame: FrameType, raising: Sequence[dis.Instruction]) -> bool:
+    """Whether the model goes on after the frame has run these instructions, which end in a `raise`."""
+    named = [_look_up(each.argval, frame) for each in raising if each.opname == "LOAD_GLOBAL"]
+    named += [AssertionError for each in raising if "AssertionError" in each.argrepr or "ASSERTION" in each.opname]
+    raised = [kind for kind in named if _is_error(kind)]
+    handled = tuple(kind for caller in model_callers(frame) for kind in _handled(caller))
+    return any(issubclass(kind, handled) for kind in raised) if raised else bool(handled)
+
+
+def _handled(frame: FrameType) -> Iterator[type]:
+    """The errors that the frame survives, on the line where it is."""
+    for block in _blocks("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))):
+        inside = block.body[0].lineno <= frame.f_lineno <= (block.body[-1].end_lineno or 0)
+        if inside and block.lineno >= frame.f_code.co_firstlineno:  # A function may be defined in a block.
+            for name in _names_caught(block):
+                kind = _look_up(ast.unparse(name), frame) if name else None
+                kinds = kind if isinstance(kind, tuple) else (kind,)
+                yield from (each if _is_error(each) else BaseException for each in kinds)
+
+
+def _names_caught(block: ast.Try | ast.With) -> list[ast.expr | None]:
+    if isinstance(block, ast.Try):
+        return [handler.type for handler in block.handlers if not _only_raises(handler)]
+    calls = [item.context_expr for item in block.items if isinstance(item.context_expr, ast.Call)]
+    return [name for call in calls if ast.unparse(call.func).endswith("suppress") for name in call.args]
+
+
+def _only_raises(handler: ast.ExceptHandler) -> bool:
+    leaves = any(isinstance(node, (ast.Return, ast.Continue, ast.Break)) for node in ast.walk(handler))
+    return isinstance(handler.body[-1], ast.Raise) and not leaves
+
+
+@functools.lru_cache(maxsize=32)
+def _blocks(source: str) -> list[ast.Try | ast.With]:
+    with contextlib.suppress(SyntaxError):
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.Try, ast.With))]
+    return []
+
+
+def _look_up(expression: str, frame: FrameType) -> Any:
+    with contextlib.suppress(Exception):
+        return eval(expression, frame.f_globals, frame.f_locals)
+    return None
+
+
+def _is_error(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseException)

@@ -32,10 +32,10 @@ def explaining_failures(module: nn.Module, called: set[str]) -> Iterator[None]:
     except HalError:
         raise
     except Exception as error:
-        raise _explained(error, module, called) from error
+        raise _refusal_for(error, module, called) from error
 
 
-def _explained(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
+def _refusal_for(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
     place = source_of(error)
     notes = [f"at {place}"] if place else []
     for name in sorted(called.intersection(_CAUSES)):

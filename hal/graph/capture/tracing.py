@@ -20,7 +20,7 @@ from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, faster_export, leav
 from hal.frontend.confining import confined_tracer
 from hal.frontend.int8 import as_floats
 from hal.graph.capture.assertions import assertion_at
-from hal.quiet import ignoring_logs, ignoring_warnings
+from hal.quiet import silenced
 from hal.stages import stage
 
 log = logging.getLogger("hal")
@@ -110,9 +110,8 @@ def undisturbed() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(lambda: log.debug("torch.export printed: %s", stderr.captured.getvalue() or "nothing"))
         stack.callback(setattr, stderr, "thread", None)  # A log handler that was made meanwhile keeps the stream.
-        stack.enter_context(ignoring_warnings())
         stack.enter_context(patch("stderr", lambda _: stderr))
-        stack.enter_context(ignoring_logs(TRACER_LOGGERS))
+        stack.enter_context(silenced(TRACER_LOGGERS))
         stack.enter_context(confined_tracer())
         stack.enter_context(leaving_no_caches())
         stack.enter_context(without_operator_modes())
