@@ -1,4 +1,4 @@
-"""How many CPU threads a call has. PyTorch keeps that number for each of the program's threads."""
+"""How many CPU threads a call uses. PyTorch keeps that number separately for each Python thread."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ _latest = 0
 
 
 def followed_threads() -> int:
-    """PyTorch's number as it was last set, within the container's CPU quota, which PyTorch ignores.
+    """PyTorch's thread count as any thread last set it, within the container's CPU quota, which PyTorch ignores.
 
-    Callers whose own numbers differ must not each rebuild a model that they share.
+    The count is shared, since callers with different counts must not each rebuild a model that they share.
     """
     global _latest
     count = torch.get_num_threads()
@@ -31,7 +31,7 @@ def followed_threads() -> int:
 
 
 def on_threads(count: int | None, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call it with so many of PyTorch's. Unlike `torch.set_num_threads`, this leaves other threads alone."""
+    """Call `function` with `count` intra-op threads. Unlike `torch.set_num_threads`, it leaves other threads alone."""
     before = torch.get_num_threads()
     if count is None or count == before:
         return function(*args, **kwargs)
@@ -47,6 +47,6 @@ def on_threads(count: int | None, function: Callable[..., T], /, *args: Any, **k
 
 @functools.lru_cache(maxsize=None)
 def _setters() -> list[Any]:
-    """Not every build of torch has both libraries."""
+    """The functions that set OpenMP's and MKL's thread counts. Not every build of torch has both libraries."""
     library = ctypes.PyDLL(NATIVE_LIBRARY)
     return [getattr(library, name, lambda count: 0) for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")]

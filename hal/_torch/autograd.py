@@ -16,14 +16,15 @@ from hal._torch.tracing import fake_tensors
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    """Whether autograd calls anything around this module's part of the backward."""
+    """Whether the module has backward hooks or backward pre-hooks."""
     return bool(module._backward_pre_hooks or module._backward_hooks)
 
 
 def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: Any) -> tuple[Any, int, int]:
-    """AOT autograd's graph, from primals and grad_outputs to results and gradients; and the counts of what comes first.
+    """AOT autograd's graph, from primals and grad_outputs to results and gradients; and two counts.
 
-    Those are tokens for side effects, on both sides; and then, among the results, the primals that were written to.
+    The first counts the effect tokens that lead both inputs and outputs; the second, the mutated primals that come
+    next.
     """
     from torch._export.utils import _compiling_state_context
     from torch._functorch.aot_autograd import _aot_export_function
@@ -37,12 +38,12 @@ def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: 
 
 
 def is_backward(node: Any) -> bool:
-    """Whether autograd made this node of a joint graph."""
+    """Whether this node of a joint graph belongs to the backward."""
     return bool(node.meta.get("partitioner_tag") == "is_backward")
 
 
 def backward_decompositions() -> dict[Any, Any]:
-    """All of PyTorch's own for backward operators; and that for a batch norm in training, which is not in Core ATen."""
+    """PyTorch's decompositions of backward operators, and of a training batch norm, which is not in Core ATen."""
     from torch._decomp import decomposition_table
 
     wanted = re.compile("backward|batch_norm_legit_functional")
@@ -60,7 +61,7 @@ def without_checkpointing() -> ContextManager[None]:
 
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """Those of the caller, as inside its activation checkpoint."""
+    """Suspend the caller's saved-tensor hooks, such as those of an activation checkpoint around the call."""
     autograd, popped = torch._C._autograd, []
     while hooks := getattr(autograd, "_top_saved_tensors_default_hooks", lambda always: None)(True):
         popped.append(hooks)
@@ -73,22 +74,22 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
-    """Whether autograd calls anything with its gradient."""
+    """Whether the parameter has a gradient hook or a post-accumulate hook."""
     return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
 
 
 def current_backward() -> int:
-    """A number for the run of autograd's engine that this thread works for."""
+    """The id of the backward pass that this thread is running."""
     return int(torch._C._current_graph_task_id())
 
 
 def is_selective_backward() -> bool:
-    """Whether that run takes the gradients of chosen tensors, as `autograd.grad` and `backward(inputs=...)` do."""
+    """Whether the running backward is for chosen tensors, as with `autograd.grad` and `backward(inputs=...)`."""
     return not torch.autograd._is_checkpoint_valid()
 
 
 def after_backward(callback: Callable[[], Any]) -> None:
-    """Have that run call this at its end."""
+    """Have the running backward pass call `callback` at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -98,7 +99,7 @@ def function_of(node: Any) -> Any:
 
 
 def gradient_hooks_of(tensor: Tensor) -> dict[int, Any]:
-    """The table that `register_hook` adds to, in the order of calling. It outlives the tensor."""
+    """The dict that `register_hook` adds to, in the order of calling. The dict outlives the tensor."""
     handle = tensor.register_hook(id)
     handle.remove()
     hooks: dict[int, Any] = tensor._backward_hooks  # type: ignore[assignment]
@@ -111,7 +112,7 @@ def step_hooks(optimizer: Any) -> list[Any]:
 
 
 def global_step_hooks() -> list[Any]:
-    """Those around every optimizer's."""
+    """The hooks that run around every optimizer's step."""
     return [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
 
 
@@ -122,7 +123,7 @@ def has_own_step(optimizer: Any) -> bool:
 
 
 def mark_stepped(optimizer: Any) -> None:
-    """Tell its schedulers, which warn if they step first."""
+    """Tell the optimizer's schedulers that it has stepped. They warn if they step first."""
     optimizer._opt_called = True
     if hasattr(optimizer, "_step_count"):  # Before torch 2.4, they count.
         optimizer._step_count += 1

@@ -16,7 +16,7 @@ from hal.quiet import silenced
 
 
 def is_from_dynamo(error: Exception) -> bool:
-    """Whether Dynamo raised this."""
+    """Whether Dynamo raised the error."""
     return type(error).__module__.startswith("torch._dynamo")
 
 
@@ -26,10 +26,10 @@ def constant_for_dynamo(function: Any) -> None:
 
 
 class PrivateDynamo:
-    """`torch.compile(function, backend=backend)`, with settings, limits and a memory of sizes that are its own.
+    """`torch.compile(function, backend=backend)`, with its own settings, limits and record of the sizes seen.
 
-    Dynamo keeps its cache on code objects, which every model of a class shares, and its other state in globals.
-    It traces each frame inside `tracing()`.
+    Dynamo keeps its cache on code objects, which every model of a class shares, and its other state in globals. Each
+    frame is traced inside `tracing()`.
     """
 
     _retired: ClassVar[list[PrivateDynamo]] = []
@@ -69,7 +69,7 @@ class PrivateDynamo:
         self.run: Callable[..., Any] = context(function)
 
     def retire(self) -> None:
-        """Its cache goes when the next one is made: this may run in a finalizer, while Dynamo is reading that."""
+        """Have the next instance drop this one's cache. Not now: a finalizer may call this while Dynamo reads it."""
         self._compile, self._tracing, vars(self._backend)["retired"] = None, nullcontext, True
         self._retired.append(self)
 
@@ -89,7 +89,7 @@ class PrivateDynamo:
 
     @classmethod
     def _sweep(cls) -> None:
-        """Entries count against a limit that all users of the code share. They can only be dropped all together."""
+        """Drop retired cache entries, which count against a shared limit. A code object can only lose all at once."""
         from torch._dynamo import convert_frame, eval_frame
 
         with convert_frame.compile_lock:

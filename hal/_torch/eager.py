@@ -23,17 +23,17 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 GLOBAL_HOOKS = (_global_forward_pre_hooks, _global_forward_hooks)
 WRAPPED_MODULE = "_orig_mod"
-"""The child of what `torch.compile` returns."""
+"""The attribute in which the result of `torch.compile` holds the original module."""
 COMPILED_CALL = "_compiled_call_impl"
-"""What `Module.compile` leaves on a module."""
+"""The attribute that `Module.compile` sets."""
 RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
-"""A recurrent layer derives these from its named weights."""
+"""The attributes in which a recurrent layer caches its named weights."""
 
 parameters_of, buffers_of, children_of, unsaved_buffers_of = map(attrgetter, MODULE_TABLES)
 hook_tables_in = itemgetter(*HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
-"""From a module's `__dict__`."""
+"""Gives all four tables of hooks, from a module's `__dict__`."""
 keyword_hooks_of = attrgetter("_forward_hooks", "_forward_hooks_with_kwargs")
-"""A module's forward hooks, and the table that marks those that take keywords."""
+"""Gives a module's forward hooks, and the table that says which of them take keyword arguments."""
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
 version_of, version_and_shape_of = attrgetter("_version"), attrgetter("_version", "shape")
 any_autocast = _is_any_autocast_enabled
@@ -90,7 +90,7 @@ def without_function_mode(mode: Any) -> Iterator[None]:
 
 
 NATIVE_LIBRARY = torch._C.__file__
-"""Through it, the symbols of OpenMP and MKL can be reached."""
+"""torch's extension module, through which ctypes reaches the symbols of OpenMP and MKL."""
 
 
 def arguments_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
@@ -107,7 +107,7 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 
 
 def operator_named(name: str) -> Any:
-    """One of ATen's, whose name may be private."""
+    """The default overload of an ATen operator, whose name may be private."""
     return getattr(torch.ops.aten, name).default
 
 
@@ -127,12 +127,12 @@ def assert_at_run_time(holds: Any, message: str) -> None:
 
 
 def scalar_assertion() -> Any:
-    """The operator that asserts a symbolic truth."""
+    """The operator that asserts a `SymBool`."""
     return torch.ops.aten._assert_scalar.default
 
 
 def run_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) -> Any:
-    """Run an operator's own code, so that `mode` sees the operators which that code calls, and not this one."""
+    """Run an operator's kernel, so that `mode` sees the operators that the kernel calls, but not `op` itself."""
     device = next((value.device.type.upper() for value in args if isinstance(value, Tensor)), "CPU")
     for key in (device, "CompositeExplicitAutograd"):
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
@@ -142,24 +142,24 @@ def run_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any) 
 
 
 def move_with(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """What `to`, `cuda` and the like do."""
+    """Convert each of the module's tensors in place, as `to` and `cuda` do."""
     module._apply(convert)
 
 
 def tables_of_handle(handle: Any) -> list[dict[int, Any]]:
-    """Those from which a `RemovableHandle` removes its hook. Before torch 2.1 it has at most one extra."""
+    """The dicts from which a `RemovableHandle` removes its hook. Before torch 2.1 it has at most one extra dict."""
     extra = handle.extra_dict_ref or ()
     tables = (reference() for reference in (handle.hooks_dict_ref, *(extra if isinstance(extra, tuple) else [extra])))
     return [table for table in tables if table is not None]
 
 
 def is_view(tensor: Tensor) -> bool:
-    """Whether autograd takes it as a view of another."""
+    """Whether autograd treats the tensor as a view of another."""
     return tensor._is_view()
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether no other tensor has its storage, but for the one that it is a view of."""
+    """Whether no other tensor shares this tensor's storage, apart from its base if it is a view."""
     storage = tensor.untyped_storage()  # This counts as one user.
     return bool(torch._C._storage_Use_Count(storage._cdata) <= 2 + tensor._is_view())
 
@@ -170,14 +170,14 @@ def has_native_owner(tensor: Tensor) -> bool:
 
 
 HAS_COPY_ON_WRITE = hasattr(torch._C, "_is_cow_tensor")
-"""From torch 2.3."""
+"""Whether storages can be copy-on-write, as they can from torch 2.3."""
 is_copy_on_write: Callable[[Tensor], bool] = getattr(torch._C, "_is_cow_tensor", lambda tensor: False)
 storage_address: Callable[[Tensor], int] = getattr(torch._C, "_data_address", lambda t: t.untyped_storage().data_ptr())
 """Unlike `data_ptr`, it asks for no write access, and so leaves a storage copy-on-write."""
 
 
 def mark_copy_on_write(tensor: Tensor) -> None:
-    """Mark its storage, which stays the memory's only owner. Raises for memory that PyTorch did not allocate."""
+    """Make the tensor's storage copy-on-write, with no second owner. Raises unless PyTorch allocated the memory."""
     _make_resizing_clear_marks()
     torch._lazy_clone(tensor)
 
@@ -227,7 +227,7 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def wrapper_tensor(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
-    """An instance of a subclass, with no memory of its own."""
+    """An instance of the tensor subclass `cls`, with no memory of its own."""
     return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
 
 

@@ -27,7 +27,7 @@ def is_tracing() -> bool:
 
 
 def require_graphs(instead: str) -> None:
-    """Raise if this torch is too old to trace with."""
+    """Raise if this torch is too old to trace with. `instead` is the other remedy that the error offers."""
     if torch.__version__ < OLDEST_FOR_GRAPHS:
         raise UnavailableError(
             f"graph capture needs torch {OLDEST_FOR_GRAPHS} or later, not {torch.__version__}",
@@ -37,7 +37,7 @@ def require_graphs(instead: str) -> None:
 
 
 def dispatch_keys() -> tuple[Any, Any]:
-    """The dispatch keys that this thread includes, but for those of Python's modes; and those that it excludes."""
+    """This thread's included dispatch keys, without the keys of Python modes; and its excluded keys."""
     included, keys = torch._C._dispatch_tls_local_include_set(), torch._C.DispatchKey
     for key in (keys.Python, keys.PythonTLSSnapshot):
         included = included - torch._C.DispatchKeySet(key)
@@ -70,17 +70,17 @@ def fake_tensors() -> tuple[Any, Any]:
 
 
 def is_traced_without_value(tensor: Tensor) -> bool:
-    """Whether it is a fake tensor, and not one of the small constants whose values the tracer follows."""
+    """Whether the tensor is fake, and is not one of the small constants whose values the tracer follows."""
     if hasattr(type(tensor), "__tensor_flatten__"):  # Its attributes would each add a node to the graph.
         return all(is_traced_without_value(inner) for inner in vars(tensor).values() if isinstance(inner, Tensor))
     return type(tensor) is fake_tensors()[0] and vars(tensor).get("constant") is None
 
 
 class Placeholder(Tensor):
-    """Passes for a tensor in Python, and has neither a shape nor values. No operator takes it."""
+    """Passes for a tensor in Python, but has neither a shape nor values. Any operator raises on it."""
 
     device: Any = None
-    """A fake tensor's is read past any `TorchFunctionMode`, so this one's must be too."""
+    """A plain attribute, so that no `TorchFunctionMode` sees the read, just as for a fake tensor."""
     number: int
     traced: Tensor | None = None
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -188,7 +188,7 @@ def _for_few_devices(override: Any) -> Any:
 
 
 def unwrap_in_control_flow(cls: type, unwrap: Callable[[Any], Any]) -> None:
-    """Have torch.cond and the loops take a wrapper subclass, as `unwrap` of it."""
+    """Have torch.cond and the loop operators accept the wrapper subclass `cls`, by passing it through `unwrap`."""
     for op in CONTROL_FLOW:
         from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -198,12 +198,12 @@ def unwrap_in_control_flow(cls: type, unwrap: Callable[[Any], Any]) -> None:
 
 
 def stop_caching_results(traced: Any) -> None:
-    """Have this fake tensor's mode work out each operator's result anew."""
+    """Switch off the cache of operator results in this fake tensor's mode."""
     traced.fake_mode.cache_enabled = False
 
 
 def filter_stack_traces(choose_frames: Callable[[Any], Any]) -> None:
-    """Have the running tracer choose each node's frames so. By itself it keeps only functions named forward."""
+    """Set how the running tracer chooses a node's stack frames. By itself it keeps only functions named forward."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     if (mode := get_proxy_mode()) is not None:

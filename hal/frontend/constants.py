@@ -16,7 +16,7 @@ _TORCH_KINDS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def encode(value: Any) -> Any:
-    """JSON for a constant: itself, or an object whose one key says what it is."""
+    """A constant as JSON: the value itself, or an object whose only key names the value's kind."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
@@ -73,7 +73,7 @@ def name_of(named: Any) -> str:
 
 
 def imported(name: str) -> type | None:
-    """The class of this name, if its module is imported already. `vars` wakes no lazy module."""
+    """The class of this name, if its module is already imported. Reading `__dict__` triggers no lazy import."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     if module == "torch.return_types":
@@ -84,7 +84,7 @@ def imported(name: str) -> type | None:
 
 
 def torch_constant(name: str) -> Any:
-    """A dtype, a layout or a memory format."""
+    """The dtype, layout or memory format of this name."""
     value = vars(torch).get(name)
     if not isinstance(value, _TORCH_KINDS):
         raise ValueError(f"torch {torch.__version__} has no dtype or layout {name!r}")

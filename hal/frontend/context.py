@@ -11,17 +11,17 @@ from hal._torch.eager import any_autocast
 
 
 class Context(NamedTuple):
-    """Part of a signature."""
+    """The settings that one call runs under. They are part of its signature."""
 
     default_dtype: torch.dtype = torch.float32
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
-    """The kinds of device that have it on, each with its dtype."""
+    """The device types that have autocast on, each with its dtype."""
     ordinary_encoders: tuple[str, ...] = ()
     """The `nn.TransformerEncoder`s that eager keeps off their fast path, by name. See `encoders.py`."""
 
     @contextmanager
     def applied(self, with_dtype: bool) -> Iterator[None]:
-        """Make it the current one. Every thread shares the default dtype, so a call leaves that alone."""
+        """Apply the settings. All threads share the default dtype, so it is only set `with_dtype`, while compiling."""
         with ExitStack() as stack:
             if with_dtype and torch.get_default_dtype() != self.default_dtype:
                 stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -31,14 +31,14 @@ class Context(NamedTuple):
             yield
 
     def describe(self) -> dict[str, str]:
-        """What is unusual in it, for people."""
+        """The settings that differ from torch's defaults, as text for reports."""
         unusual = {} if self.default_dtype == torch.float32 else {"the default dtype": str(self.default_dtype)}
         unusual.update({f"autocast on {device}": str(dtype) for device, dtype in self.autocast})
         return {**unusual, "autograd": "on"} if self.ordinary_encoders else unusual
 
 
 def current_context() -> Context:
-    """The calling thread's."""
+    """The calling thread's settings."""
     if not any_autocast():
         return Context(torch.get_default_dtype())
     if hasattr(torch, "get_autocast_dtype"):

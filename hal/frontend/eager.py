@@ -36,31 +36,31 @@ T = TypeVar("T")
 
 @dataclass
 class EagerRun:
-    """What the run showed."""
+    """What an eager run showed."""
 
     module: FlatModule
-    """The model that ran, as it stands afterwards."""
+    """The copy of the model that ran, as it stands afterwards."""
     spec: ResultSpec
     results: list[Tensor]
     dtypes: set[torch.dtype]
-    """Of everything that was computed."""
+    """The dtypes of all tensors that were computed."""
     uses_rng: bool
-    """Whether it drew from torch's generators."""
+    """Whether forward drew from torch's generators."""
     drew_on_host: bool = False
-    """Whether it drew from Python's or NumPy's."""
+    """Whether forward drew from Python's or NumPy's generator."""
     drew_past_hal: bool = False
-    """Whether it did so through a name from `from random import ...`, which no seed of hal's reaches."""
+    """Whether it drew through a name from `from random import ...`, which hal can neither patch nor seed."""
     leaves: Sequence[Tensor] = ()
-    """As `ResultSpec` defines them."""
+    """Every tensor in the result, the edited arguments, the effects and the state. See `ResultSpec`."""
     effects: tuple[Effect, ...] = ()
-    """All that are known after this run. If the call has others, it has to run again with these."""
+    """All effects that are known after this run. If the call was bound with others, it has to be bound again."""
     masks_an_encoder: bool = False
     """Whether an `nn.TransformerEncoder` got a padding mask."""
     reads: Reads = field(default_factory=Reads)
     written: Sequence[str] = ()
     """Tensors of the model that forward changed, and that the call does not yet pass as state."""
     reassigned: Sequence[str] = ()
-    """Those of them that it replaced, rather than wrote to."""
+    """The `written` tensors that forward replaced, rather than wrote to in place."""
     random: bool = False
 
     def leave_out(self, names: Collection[str]) -> None:
@@ -70,7 +70,7 @@ class EagerRun:
 
 
 class Observer(TorchFunctionMode):
-    """Notes the dtypes that are computed in, any code that addresses a tensor's storage, and which are `unused`."""
+    """Notes the dtypes that are computed, whether `as_strided` is used, and which of `tensors` no function takes."""
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class Observer(TorchFunctionMode):
 
 
 def observed(action: Callable[[bool], T]) -> T:
-    """Run `action(True)`; or, if the model uses Dynamo, as torch.cond does, and it cannot bear being watched, False."""
+    """Run `action(watch=True)`. If Dynamo, which torch.cond uses, fails on hal's watching, run it with False."""
     try:
         return action(True)
     except Exception as error:
@@ -166,7 +166,7 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
 
 
 def carried_pairs(spec: ResultSpec, call: Call, results: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
-    """The state that keeps its shape and dtype, each as its input and its result."""
+    """For each state tensor that keeps its shape and dtype, the index of its input and of its result."""
     count, first = len(call.tensors), len(spec.sources) - len(call.spec.state)
     by_result: dict[int, int] = {}
     for index, place in zip(call.spec.positions[::-1], spec.sources[first:][::-1]):

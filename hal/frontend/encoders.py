@@ -19,11 +19,11 @@ from hal.frontend.shadow import copied
 from hal.frontend.trials import on_trial_copy
 
 _HOOK = -1
-"""The hook's id. It is always the same, so that Dynamo's guards hold."""
+"""The id of the `_zero_padding` hook. It never changes, so that Dynamo's guards hold."""
 
 
 def encoders_of(model: nn.Module) -> dict[str, nn.TransformerEncoder]:
-    """Those that have a fast path, by name."""
+    """The model's encoders that have a fast path, by name."""
     modules = model.named_modules()
     return {n: m for n, m in modules if isinstance(m, nn.TransformerEncoder) and vars(m).get("use_nested_tensor")}
 
@@ -37,7 +37,7 @@ def off_fast_path(
 ) -> tuple[str, ...]:
     """The encoders for which eager would take the ordinary path in this call, since autograd has to record them.
 
-    One eager run shows that. `known` remembers it for all calls in which the same tensors require a gradient.
+    One eager run finds them. `known` caches the answer for all calls in which the same tensors require a gradient.
     """
     if not torch.backends.mha.get_fastpath_enabled():
         return encoders
@@ -69,7 +69,8 @@ def _recorded_by_autograd(scratch: nn.Module, inputs: Sequence[Tensor], argument
 def follow_fast_path(model: nn.Module, ordinary: Collection[str], stays_fast: bool = False) -> None:
     """Make a copy of a model give eager's result on either path.
 
-    The encoders named in `ordinary` take the ordinary path. So do the others, with zeros added, unless it `stays_fast`.
+    The encoders named in `ordinary` take the ordinary path. The others get a hook that zeroes padded positions, and
+    take the ordinary path too, unless `stays_fast`.
     """
     for name, encoder in encoders_of(model).items():
         if name not in ordinary:
@@ -93,7 +94,7 @@ def following_fast_path(model: nn.Module, ordinary: Collection[str]) -> Iterator
 
 
 def _zero_padding(layer: Any, args: Any, kwargs: Mapping[str, Any], output: Tensor) -> Tensor:
-    """A forward hook on an encoder's last layer, with the conditions of the fast path."""
+    """A forward hook for an encoder's last layer. It zeroes padded positions whenever the fast path would."""
     mask = kwargs.get("src_key_padding_mask")
     if mask is None or kwargs.get("src_mask") is not None or layer.training or output.dim() != 3:
         return output

@@ -40,7 +40,7 @@ def source_at(frame: FrameType | None) -> str:
 
 
 def module_at(frame: FrameType | None, names: Mapping[int, str]) -> str:
-    """The name of the innermost module that is being called. `names` has them by identity."""
+    """The name of the innermost module that is being called. `names` maps modules' ids to their names."""
     calls = (each for each, _ in traceback.walk_stack(frame) if each.f_code is call_with_hooks.__code__)
     return next((names.get(id(each.f_locals["self"]), "") for each in calls), "")
 
@@ -53,20 +53,20 @@ def source_in(stack_trace: str) -> str:
 
 
 def model_frames(stack: Sequence[traceback.FrameSummary]) -> traceback.StackSummary:
-    """The innermost frame of the model's own code, if any. What called the flat module is not the model."""
+    """The innermost frame of the model's own code, if any. Frames outside the `FlatModule` are the caller's."""
     inside = itertools.takewhile(lambda frame: frame.filename != _FLAT_MODULE, reversed(stack))
     return traceback.StackSummary([frame for frame in inside if not frame.filename.startswith(_MACHINERY)][:1])
 
 
 def model_callers(frame: FrameType) -> list[FrameType]:
-    """Among a frame and its callers, those of the model's own code."""
+    """The frames of the model's own code, among a frame and its callers."""
     stack = (each for each, _ in traceback.walk_stack(frame))
     inside = itertools.takewhile(lambda each: each.f_code.co_filename != _FLAT_MODULE, stack)
     return [each for each in inside if not each.f_code.co_filename.startswith(_MACHINERY)]
 
 
 def is_model_code(frame: FrameType) -> bool:
-    """Whether it runs neither hal nor torch, nor a library that they use."""
+    """Whether the frame runs neither hal nor torch, nor a library that they use."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 

@@ -1,4 +1,4 @@
-"""Guards: the one answer to whether a model is still the one that was compiled."""
+"""Guards: the check, before each call, that the model is still the one that was compiled."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from hal.stages import reraise_if_from_signal
 from hal.threads import followed_threads
 
 EVERY, WATCHED = "__dict__", ""
-"""Among reads: all of an object's attributes at once; and that reads from a class's instances were noted at all."""
+"""Special attribute names in `Reads`: all of an object's attributes were read; a class's instances were watched."""
 
 
 class Reads(NamedTuple):
-    """What eager runs did with a model's attributes."""
+    """The attributes that eager runs read or wrote."""
 
     read: frozenset[Root] | None = frozenset()
-    """By a module's name, or by a plain object's class. None if that is not known, and any of them may matter."""
+    """Pairs of a module's name or an object's class, and an attribute's name. None if any attribute may matter."""
 
     def merged(self, other: Reads) -> Reads:
-        """Those of both."""
+        """The union of the two."""
         return Reads(None if self.read is None or other.read is None else self.read | other.read)
 
     def covers(self, key: Any) -> bool:
@@ -37,10 +37,10 @@ class Reads(NamedTuple):
 
 
 class Guards:
-    """The part of a survey that captures have read. Compiled code holds for models with equal `facts`."""
+    """Checks the part of a survey that eager runs read. Compiled code is valid for models with equal `facts`."""
 
     def __init__(self, survey: Survey, reads: Reads, follows_threads: bool = False, copies: bool = True) -> None:
-        """Without `copies`, every program reads the weights where they lie, so hidden writes need no watching."""
+        """`copies` is False if every program reads the weights in place, so that writes to them need no watching."""
         self.threads = followed_threads() if follows_threads else None
         entries = guarded(survey, reads)
         self.facts = {path: entry.fact for path, entry in entries.items()}, survey.classes
@@ -54,7 +54,7 @@ class Guards:
         # Parallel lists, so that `hold` runs no Python for each value. The modules' own tables are compared whole.
         self._modules, self._classes = list(survey.modules.values()), survey.classes
         self._attributes = [vars(survey.modules[name]) for name in survey.structure]
-        # Most tables are empty. Such a table stands for itself, which compares at once, and has to stay empty.
+        # Most tables are empty. Such a table is compared with itself, which is instant, and has to stay empty.
         self._structure: list[tuple[Any, ...]] = []
         self._empty: list[Any] = []
         for attributes, saved in zip(self._attributes, survey.structure.values()):
@@ -69,7 +69,7 @@ class Guards:
         for path, (_, value, place, items, outline) in entries.items():
             whole = len(path) <= 2 and path[0][0] in survey.structure and path[0][1] in STRUCTURE
             if place is not None and not whole:
-                get = getitem if type(place.holder) is dict else place.get  # Fewer kinds make fewer loops.
+                get = getitem if type(place.holder) is dict else place.get  # Fewer getters make fewer loops in `hold`.
                 for column, item in zip(self._places.setdefault(get, ([], [], [])), (*place[1:3], value)):
                     column.append(item)
             if isinstance(outline, int):
@@ -102,13 +102,13 @@ class Guards:
                 and self._compared == self._copies
                 and (self.threads is None or self.threads == followed_threads())
             )
-        except Exception as error:  # Something is gone, or a tensor was compared with the one that it replaced.
+        except Exception as error:  # Something is gone, or `==` met a tensor that has been replaced.
             reraise_if_from_signal(error)
             return False
 
 
 def guarded(survey: Survey, reads: Reads) -> dict[Path, Entry]:
-    """The entries that can be reached from what was read. A value that was met before leads to where it is listed."""
+    """The survey's entries that can be reached from the attributes that were read, following its `links`."""
     below: dict[Path, list[Path]] = defaultdict(list)
     for path in survey.entries:
         below[path[:-1]].append(path)

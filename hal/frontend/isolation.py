@@ -1,4 +1,4 @@
-"""Running a model for hal's own ends, so that neither the caller nor another thread can tell."""
+"""Running a model for hal's own purposes, with no effect on the caller's state or on other threads."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ from hal.stages import interruptible
 from hal.toolchain.precision import without_tf32
 
 _own = threading.local()
-_ALLOCATIONS = 50_000
+"""Inside `isolated`: this thread's generators, its count of host draws, and whether attention may be fused."""
+_GC_THRESHOLD = 50_000
 GLOBAL_GENERATORS = (random.random.__self__, numpy.random.rand.__self__)  # type: ignore[attr-defined]
-"""Python's and NumPy's."""
+"""The global random generators of Python and of NumPy. These two are called the host's."""
 _EXTREME_WORDS = {"lowest": [0, 1], "highest": [0x12DD9BB3] * 2}
 """The states of a Mersenne Twister that give a number just above 0, and just below 1."""
 _FILLS = ("bernoulli_", "normal_", "uniform_", "exponential_")
@@ -40,7 +41,7 @@ _AS_FILL = {
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Alone, with no gradients, no autocast or inference mode from the caller, and random generators of its own."""
+    """Hold the compile lock, with gradients, autocast and inference mode off, and with private random generators."""
     with compile_lock(), ExitStack() as stack:
         had_gradients = torch.is_grad_enabled()
         for manager in (torch.inference_mode(False), torch.no_grad(), without_autocast()):
@@ -93,17 +94,17 @@ def _set_random_states(states: tuple[Any, Any, Any]) -> None:
 
 
 def _isolate_globals(stack: ExitStack, states: list[Any]) -> None:
-    """Saving and restoring the global generators, as torch's tracer does, would repeat other threads' numbers.
+    """Give this thread private generators. Saving and restoring the global ones would repeat other threads' numbers.
 
-    So there are `states` to restore only if no other thread runs. That also covers code that gets past the stand-ins.
+    So there are `states` to restore only if no other thread runs. They cover code that gets past the patches.
     """
     if states:
         stack.callback(states.clear)
         stack.callback(lambda: _set_random_states(states[0]))
     # Tracing makes so many objects that the usual threshold has the collector walk all of torch again and again.
-    if 0 < gc.get_threshold()[0] < _ALLOCATIONS:
+    if 0 < gc.get_threshold()[0] < _GC_THRESHOLD:
         stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(_ALLOCATIONS)
+        gc.set_threshold(_GC_THRESHOLD)
     stack.callback(vars(_own).clear)
     python, array = random.Random(0), numpy.random.RandomState(0)
     vars(_own).update(active=True, generators={}, host_generators=(python, array), host_draws=0, fuses=False)
@@ -126,7 +127,7 @@ def _on_own_generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 
 class PrivateRng(OperatorMode):
-    """Inside `isolated`, makes operators draw from this thread's generators. `drew` says whether any did."""
+    """Inside `isolated`, makes operators draw from this thread's generators. `drew` says whether any operator did."""
 
     drew = False
 
@@ -140,7 +141,7 @@ class PrivateRng(OperatorMode):
             return args[0] * kept / (1 - given["p"]), kept
         if op is _aten.bernoulli.default:
             return self.call(_aten.bernoulli_.Tensor, (torch.empty_like(args[0]), *args), kwargs)
-        if op in _AS_FILL:  # A graph's form of a fill must meet the same numbers as eager's.
+        if op in _AS_FILL:  # A graph's functional form must draw the same numbers as eager's in-place form.
             return self.call(_AS_FILL[op], (torch.empty_like(args[0]), *args[1:]), kwargs)
         if "generator" not in given:
             return run_kernel(op, args, kwargs, self)
@@ -149,14 +150,14 @@ class PrivateRng(OperatorMode):
             device = next((v.device for v in args if isinstance(v, torch.Tensor)), given.get("device") or "cpu")
             kwargs = {**kwargs, "generator": own_generator(str(device))}
             if op.overloadpacket.__name__ in _FILLS and not args[0].is_complex():
-                # So that runs in other precisions, or with other strides, meet the same numbers.
+                # So that runs in other precisions, or with other strides, draw the same numbers.
                 blank = torch.empty(args[0].shape, dtype=torch.float32, device=device)
                 return args[0].copy_(op(blank, *args[1:], **kwargs))
         return op(*args, **kwargs)
 
 
 def private_rng(enabled: bool) -> ContextManager[Any]:
-    """`PrivateRng`, only where it is `enabled`, since the mode slows every operator."""
+    """`PrivateRng` if `enabled`, and otherwise nothing, since the mode slows every operator."""
     return PrivateRng() if enabled else nullcontext()
 
 
@@ -166,7 +167,7 @@ def is_isolated() -> bool:
 
 
 def own_generator(device: str = "cpu") -> torch.Generator:
-    """Inside `isolated`, the generator that stands in for a device's default one."""
+    """Inside `isolated`, the private generator that replaces a device's default generator."""
     generators: dict[str, torch.Generator] = _own.generators
     return generators.get(device) or generators.setdefault(device, torch.Generator(device).manual_seed(0))
 
@@ -179,7 +180,7 @@ def reseed(seed: int) -> None:
 
 
 def reseed_host(seed: int | str) -> None:
-    """Seed only Python's and NumPy's. After "lowest" or "highest", their next 300 numbers are at that extreme."""
+    """Seed only Python's and NumPy's generators. After "lowest" or "highest", 300 numbers are at that extreme."""
     python, array = _own.host_generators
     python.seed(seed)
     version, state, _ = python.getstate()
@@ -200,7 +201,7 @@ def generator_states() -> list[bytes]:
 
 
 def global_generator_states() -> Any:
-    """Those of `GLOBAL_GENERATORS`, in a form that compares."""
+    """The states of `GLOBAL_GENERATORS`, in a form that `==` can compare."""
     python, array = GLOBAL_GENERATORS
     _, words, *rest = array.get_state()
     return python.getstate(), words.tobytes(), rest

@@ -17,10 +17,10 @@ _PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", re.M)
 
 
 def copy_mapped_weights(model: nn.Module) -> None:
-    """Move them into ordinary memory, where no other tensor shares theirs.
+    """Move the model's memory-mapped weights into ordinary memory, unless another tensor shares their storage.
 
-    Only there can `WeightWatch` see writes without reading the weights in each call. A runtime would also copy those
-    that are unaligned, in every training step.
+    Only there can `WeightWatch` see writes without reading the weights in each call. A runtime would also copy
+    unaligned weights in every training step.
     """
     if not HAS_COPY_ON_WRITE:  # Such a torch can neither watch weights nor trace a step.
         return

@@ -9,7 +9,7 @@ from torch import nn
 
 
 def trained_by_hand(model: nn.Module) -> set[int]:
-    """The ids of the modules that are in training mode inside one that is not, as for Monte Carlo dropout.
+    """The ids of the modules that are in training mode inside a module in eval mode, as for Monte Carlo dropout.
 
     They keep their mode. Any other module is in training mode only because nobody has called `eval()`.
     """
@@ -20,7 +20,7 @@ def trained_by_hand(model: nn.Module) -> set[int]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """For one call, the model is in the modes in which it is compiled."""
+    """For one call, put the model in eval mode, apart from the modules that are `trained_by_hand`."""
     training = [module for module in model.modules() if _is_training(module)]
     by_hand = trained_by_hand(model) if training else ()
     training = [module for module in training if id(module) not in by_hand]

@@ -1,4 +1,4 @@
-"""What is made of a model's weights, shared among several models over the same parameters, as Dynamo's graphs are."""
+"""Sharing converted and uploaded weights among models that have the same parameters, as Dynamo's graphs do."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _POOLS: Any = WeakIdKeyDictionary()
 
 
 class Made(NamedTuple):
-    """What the backend has made of the weights, and their copies in other precisions. Both go by name."""
+    """What is derived from the weights, by name: the backend's `Request.shared`, and copies in other precisions."""
 
     shared: dict[Any, Any]
     converted: dict[Any, dict[str, Tensor]]
 
 
 class Pool:
-    """Models that share what is made of their weights. They have one config, and one name for each parameter."""
+    """Models that share what is derived from their weights. They have one config, and one name for each parameter."""
 
     def __init__(self, config: Hashable) -> None:
         self.config = config
@@ -31,7 +31,7 @@ class Pool:
         self._marks: dict[str, Any] = {}
 
     def knows_any(self, parameters: Iterable[Tensor]) -> bool:
-        """Whether it has named one of them."""
+        """Whether the pool has named any of the parameters."""
         return any(parameter in self._numbers for parameter in parameters)
 
     def name_of(self, parameter: Tensor) -> str:
@@ -45,7 +45,7 @@ class Pool:
         _POOLS[model] = self
 
     def made_for(self, model: nn.Module) -> Made:
-        """What the pool has made so far; or nothing, if any of the model's weights has changed."""
+        """What the pool has derived so far. It starts afresh if any of the model's weights has changed."""
         marks = {name: WeightWatch([slot.tensor]).marks for name, slot in slots(model).items()}
         if any(self._marks.get(name, mark) != mark for name, mark in marks.items()):
             self._made, self._marks = Made({}, {}), {}
@@ -54,6 +54,6 @@ class Pool:
 
 
 def made_for(model: nn.Module) -> Made:
-    """For a new reading of a model: empty, unless it is in a pool."""
+    """What a new source of the model starts with: nothing, unless the model is in a pool."""
     pool: Pool | None = _POOLS.get(model)
     return Made({}, {}) if pool is None else pool.made_for(model)

@@ -1,4 +1,4 @@
-"""Copies of a model that share its weights' memory, so that hal never has to touch the caller's."""
+"""Shadows: copies of a model that share its weights' memory, so that hal never has to touch the caller's model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from hal.frontend.tensors import leaves_of, storage_of
 T = TypeVar("T")
 
 ATTRIBUTE_BUFFERS = "_hal_attribute_buffers"
-"""On a shadow's module: the names of those buffers that are plain attributes in the caller's model."""
+"""An attribute of a shadow's module. It names the buffers that are plain attributes in the caller's model."""
 
 
 class Slot(NamedTuple):
@@ -43,7 +43,7 @@ class Slot(NamedTuple):
 
     @property
     def is_attribute(self) -> bool:
-        """Whether it is neither a parameter nor a buffer."""
+        """Whether the tensor is a plain attribute, and neither a parameter nor a buffer."""
         return self.holder is vars(self.module)
 
 
@@ -59,13 +59,13 @@ def slots(model: nn.Module, repeats: bool = False) -> dict[str, Slot]:
 
 
 def same_memory(first: nn.Module, second: nn.Module) -> bool:
-    """Whether each tensor of one model lies where the other's of that name does."""
+    """Whether each tensor of the first model shares its storage with the second model's tensor of that name."""
     mine, theirs = ({name: storage_of(slot.tensor) for name, slot in slots(each).items()} for each in (first, second))
     return mine.items() <= theirs.items()
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """A module's attributes, as they were before a compiled call was put in the place of its own."""
+    """A module's attributes, as they were before a compiled call replaced its `forward`."""
     found = {name: value for name, value in vars(module).items() if name != COMPILED_CALL}
     compiled, replaced = getattr(found.get("forward"), "hal_replaces", (None, {}))
     if compiled is module:
@@ -98,7 +98,7 @@ def restore_attributes(model: nn.Module) -> list[Slot]:
 
 
 def twin(model: nn.Module, convert: Callable[[str, Tensor], Tensor], memo: dict[int, Any]) -> nn.Module:
-    """A shadow with every attribute where it was. `memo` is deepcopy's, and may hold tensors that are to be shared."""
+    """Like `shadow`, but tensor attributes stay attributes. `memo` is deepcopy's, and may hold tensors to share."""
     modules = list(model.modules())
     memo.update({id(module): object.__new__(type(module)) for module in modules})
     for name, slot in slots(model).items():
@@ -114,13 +114,13 @@ def twin(model: nn.Module, convert: Callable[[str, Tensor], Tensor], memo: dict[
         for module in modules:
             vars(memo[id(module)]).update({name: copied(value, memo) for name, value in own_attributes(module).items()})
     for module in modules:
-        children_of(memo[id(module)]).pop("forward", None)  # It holds a compiled model's place.
+        children_of(memo[id(module)]).pop("forward", None)  # The placeholder for an assigned compiled model.
     result: nn.Module = memo[id(model)]
     return result
 
 
 def copied(value: Any, memo: dict[int, Any]) -> Any:
-    """A deep copy; or the value itself where it has none, as with locks and open files."""
+    """A deep copy; or the value itself if it cannot be copied, as with locks and open files."""
     if type(value) in (bool, int, float, str) or value is None or isinstance(value, torch.fx.Graph):
         return value
     if type(value) in (OrderedDict, dict, set) and not value:  # A shortcut, for a module's many empty tables.
@@ -141,7 +141,7 @@ def copied(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def on_scratch(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
-    """Run `action` on a shadow that it may write to."""
+    """Run `action` on a scratch copy: a shadow whose tensors it may write to."""
 
     def attempt(guard: WriteGuard | None) -> T:
         scratch = shadow(model, lambda _, t: t if guard and isinstance(t, nn.Parameter) else t.clone())
@@ -152,7 +152,7 @@ def on_scratch(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
 
 
 def sparing_parameters(model: nn.Module, attempt: Callable[[WriteGuard | None], T]) -> T:
-    """Run `attempt` with a guard, so that it can share the parameters; if that fails, again with None, to copy them."""
+    """Run `attempt` with a guard, so that it can share the parameters. If that fails, pass None: it must copy them."""
     with contextlib.suppress(Exception):
         guard = WriteGuard({storage_of(parameter) for parameter in model.parameters()} - {0})
         result = attempt(guard)
@@ -180,7 +180,7 @@ def in_eval(model: nn.Module) -> nn.Module:
 
 
 class WriteGuard(OperatorMode):
-    """Stops an operator before it writes to protected memory."""
+    """Raises before an operator writes to a storage at one of the `addresses`, and notes that in `tripped`."""
 
     def __init__(self, addresses: set[int]) -> None:
         super().__init__()

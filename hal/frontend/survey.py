@@ -1,4 +1,4 @@
-"""Everything that can be reached from a model's attributes, as it stands at one moment."""
+"""A survey: every value that can be reached from a model's attributes, as it stands at one moment."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from hal.frontend.writes import ContentMarks, WriteMarks
 
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
-"""For each attribute. Past either limit, a container's items count only by their identity."""
+"""For each attribute of a module. Past either limit, a container's items are compared only by identity."""
 
 STRUCTURE = (*MODULE_TABLES[:3], *HOOK_TABLES)
 """The attributes that every call of a module depends on."""
@@ -48,7 +48,8 @@ structure_of = operator.itemgetter(*STRUCTURE)
 _BOOKKEEPING = {*vars(nn.Module()), *RNN_WEIGHT_LISTS, ATTRIBUTE_BUFFERS}.difference(STRUCTURE, ["training"])
 # Objects of these packages hold caches and registries, not a model's settings.
 _OPAQUE = re.compile(
-    r"hal\.(api|runtime|store|graph|model)|torch\.(_|library|fx\.graph$)|(logging|threading|typing|enum)\b"
+    r"hal\.(api|jobs|dispatch|runtime|store|graph|frontend)|torch\.(_|library|fx\.graph$)"
+    r"|(logging|threading|typing|enum)\b"
 )
 _INNER = {
     types.MethodType: ("__func__", "__self__"),
@@ -62,35 +63,35 @@ _CONTAINERS = (dict, set, list, deque)
 
 
 class Place(NamedTuple):
-    """`get(holder, key)` gives what is there now."""
+    """Where a value is kept: `get(holder, key)` gives the value that is there now."""
 
     get: Callable[[Any, Any], Any]
     holder: Any
     key: Any
     cls: type | None = None
-    """The class whose `__dict__` the holder is."""
+    """If the holder is a class's `__dict__`, that class."""
 
 
 Part = Tuple[Any, Any, Optional[Place]]
-"""A step of a path, the value there and its place."""
+"""A value inside another: the step of the path that leads to it, the value, and its place."""
 
 
 class Entry(NamedTuple):
-    """A value that was found. `fact` is equal for values that compile alike; a container's is only its keys."""
+    """A surveyed value. Values with equal `fact`s compile to the same code. A container's fact holds only its keys."""
 
     fact: Any
     value: Any
     place: Place | None
     items: Any = None
-    """The container that holds its parts, if that can change."""
+    """The mutable container or `__dict__` that holds the value's parts, if there is one."""
     outline: Any = None
-    """The keys of `items`, or its length; or a copy of it, if its parts are not listed."""
+    """The keys of `items`, or its length; or a copy of `items`, if the value is `unlisted`."""
 
 
 class Survey:
-    """Weights count by name, shape and dtype, and `weights` tells whether they were written.
+    """`entries` has each value by path. A weight's fact is its name, shape and dtype; `weights` detects writes to it.
 
-    It leaves out what calls change: the values of the `state`, and the locations of the `effects`.
+    What calls change is left out: the values of the `state` tensors, and the locations of the `effects`.
     """
 
     def __init__(
@@ -108,7 +109,7 @@ class Survey:
         self.sizes = list(map(len, self.namespaces))
         written = locations_of(model, effects)
         self._skipped = {(id(each.holder), each.key) for each in written}
-        self._filled = {id(each.read()) for each in written if isinstance(each.read(), (set, list, deque))}
+        self._appended_to = {id(each.read()) for each in written if isinstance(each.read(), (set, list, deque))}
         every = {name: s for name, s in slots(model).items() if (id(s.holder), s.key) not in self._skipped}
         self.weights = marks([slot.tensor for name, slot in every.items() if name not in state])
         self.state = [slot for name, slot in every.items() if name in state]
@@ -122,11 +123,11 @@ class Survey:
         """By module, copies of its tables in `STRUCTURE`, where those can be compared whole."""
         self.entries: dict[Path, Entry] = {}
         self.links: dict[Path, Path] = {}
-        """For a value that was met before, where it is listed."""
+        """For a second path to a value, the path under which its parts are listed."""
         self.unlisted: set[Path] = set()
         """The values that are too large or too deep for their parts to be listed."""
         self.constants: dict[Path, WriteMarks | ContentMarks] = {}
-        """The arrays and the like, and the tensors outside the modules' own slots. A graph holds them by value."""
+        """Arrays and the like, and tensors outside the modules' own slots. A graph holds these by value."""
         self._training, self._constant_marks = training, constant_marks
         self._seen: dict[int, Path] = {}
         self._names: dict[int, Any] = {id(module): name for name, module in self.modules.items()}
@@ -135,8 +136,8 @@ class Survey:
         for name, slot in every.items():
             for path, tensor in tensors_in(name, slot.tensor).items():
                 self._names[id(tensor)] = None if name in state else first_names.setdefault(view_of(tensor), path)
-        for root, value, place in self._kept(self._roots()):
-            self._room = MAX_VALUES
+        for root, value, place in self._without_effects(self._roots()):
+            self._budget = MAX_VALUES
             self._visit((root,), value, place)
         by_hand = trained_by_hand(model)
         for name, module in () if training else self.modules.items():  # The other modules compile as in eval().
@@ -157,7 +158,7 @@ class Survey:
             yield from (((cls, step.name), value, place) for step, value, place in _class_attributes(cls))
         yield from (((EVERY_MODULE, str(index)), table, None) for index, table in enumerate(GLOBAL_HOOKS))
 
-    def _kept(self, parts: Iterable[Part]) -> list[Part]:
+    def _without_effects(self, parts: Iterable[Part]) -> list[Part]:
         """The parts, apart from those that effects write to."""
         if not self._skipped:
             return list(parts)
@@ -171,7 +172,7 @@ class Survey:
         if len(path) == 1 and type(value) in (dict, OrderedDict) and not value:
             self.entries[path] = Entry((type(value), []), value, place, value, ())
             return
-        if id(value) in self._filled:
+        if id(value) in self._appended_to:
             self.entries[path] = Entry(type(value), value, place)
             return
         try:
@@ -180,20 +181,20 @@ class Survey:
         except Exception:  # A lazy tensor, a dead proxy, or whatever else cannot be looked into.
             fact, parts, items = id(value), [], None
         outline: Any = None if items is None else tuple(items) if isinstance(items, (dict, set)) else len(items)
-        if parts and (len(path) > MAX_DEPTH or len(parts) > self._room):
+        if parts and (len(path) > MAX_DEPTH or len(parts) > self._budget):
             fact, parts = id(value), []
             self.unlisted.add(path)
             if items is not None:
                 outline = dict(items) if isinstance(items, dict) else items.copy()
                 inside = [*outline, *outline.values()] if isinstance(outline, dict) else outline
                 fact = id(value), hash(tuple(map(id, inside)))
-        self._room -= len(parts)
+        self._budget -= len(parts)
         self.entries[path] = Entry(fact, value, None if fact is None else place, items, outline)
         for step, part, inner in parts:
             self._visit((*path, step), part, inner)
 
     def _describe(self, path: Path, value: Any) -> tuple[Any, list[Part]]:
-        """A value's fact, which is None for state; and its parts."""
+        """A value's fact, which is None for a state tensor; and the value's parts."""
         if isinstance(value, PLAIN):
             return repr(value), []
         if isinstance(value, Tensor) and id(value) in self._names:
@@ -209,8 +210,8 @@ class Survey:
         if id(value) in self._names:
             return self._names[id(value)], []
         if type(value) is types.ModuleType and not (isinstance(path[-1], Variable) or is_from_library(value)):
-            # It is held like a config object. A function that names a module has the attributes that it uses.
-            return id(value), self._kept(_attributes(value, settings_of(value)))
+            # A Python module that is held as a config. One that a function names has only its used attributes listed.
+            return id(value), self._without_effects(_attributes(value, settings_of(value)))
         if id(value) in self._seen:
             self.links[path] = self._seen[id(value)]
             return self._seen[id(value)], []
@@ -229,7 +230,7 @@ class Survey:
             return frozenset(value), []
         if isinstance(value, type) and not is_from_library(value):
             parts = [part for base in classes_of(value)[::-1] for part in _class_attributes(base)]
-            return value, self._kept(part for part in parts if not isinstance(part[1], type))
+            return value, self._without_effects(part for part in parts if not isinstance(part[1], type))
         if isinstance(value, (type, types.ModuleType, enum.Enum)) or _OPAQUE.match(str(cls.__module__)):
             return id(value), []
         if hasattr(cls, "tobytes"):
@@ -237,9 +238,11 @@ class Survey:
         if isinstance(value, types.FunctionType):
             if value.__globals__ is vars(torch.random):  # Inside `isolated`, these functions have other code.
                 return id(value), []
-            return id(value.__code__), [] if hasattr(value, "hal_replaces") else self._kept(_variables(value))
+            return id(value.__code__), [] if hasattr(value, "hal_replaces") else self._without_effects(
+                _variables(value)
+            )
         if isinstance(value, (dict, list, tuple, deque, types.MappingProxyType)):
-            parts = self._kept(self._items(value))
+            parts = self._without_effects(self._items(value))
             return (cls, [step for step, _, _ in parts]), parts
         fields = getattr(value, "__dict__", {})
         parts = [(Field(cls, key), item, Place(dict.get, fields, key)) for key, item in list(fields.items())]
@@ -247,7 +250,7 @@ class Survey:
         if not is_from_library(cls):
             parts.append((Attribute("__class__"), cls, None))
         name = value.__name__ if cls is types.BuiltinMethodType else None
-        return (cls, name) if parts or hasattr(value, "__dict__") else id(value), self._kept(parts)
+        return (cls, name) if parts or hasattr(value, "__dict__") else id(value), self._without_effects(parts)
 
     def _items(self, container: Any) -> Iterator[Part]:
         get: Any = dict.get if isinstance(container, dict) else operator.getitem
@@ -261,7 +264,7 @@ class Survey:
 
 
 def classes_of(cls: type) -> list[type]:
-    """Those in which its instances' attributes are looked for, apart from the base classes of all."""
+    """The classes in which an instance's attributes are looked up, apart from `nn.Module` and `object`."""
     return [base for base in cls.__mro__ if base not in (nn.Module, object)]
 
 
@@ -279,7 +282,7 @@ def _is_plain_key(key: Any) -> bool:
 
 
 def _counts_by_identity(path: Path, value: Any) -> bool:
-    """Whether it is a library's global, or a library's method other than `forward`. A patch then still shows."""
+    """Whether the value is a library's global, or a library's method other than `forward`. Only its id is kept."""
     step, is_function = path[-1], isinstance(value, types.FunctionType)
     if isinstance(step, Variable):
         return step.of_library and (not is_function or is_from_library(value))

@@ -16,7 +16,7 @@ _CHECKSUM_WIDTH = 1021
 """A prime, so that the checksum's columns do not line up with a tensor's own."""
 
 type_of = attrgetter("shape", "dtype", "device", "layout")
-"""A tensor's part of a signature."""
+"""Gives what a signature records of a tensor."""
 
 
 class Strides(NamedTuple):
@@ -25,7 +25,7 @@ class Strides(NamedTuple):
     order: tuple[int, ...]
     """The dimensions, outermost first."""
     gaps: tuple[int, ...] = ()
-    """Those whose steps skip memory, as after slicing."""
+    """The dimensions whose strides skip memory, as after slicing."""
     expanded: tuple[int, ...] = ()
 
 
@@ -36,7 +36,7 @@ def memory_order(tensor: Tensor) -> list[int]:
 
 
 def strides_of(tensor: Tensor) -> Strides | None:
-    """None for a contiguous tensor."""
+    """The tensor's `Strides`, or None if it is contiguous."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return None
     steps, order = tensor.stride(), memory_order(tensor)
@@ -60,7 +60,7 @@ def laid_out(tensor: Tensor, strides: Strides | None) -> Tensor:
         tensor = tensor.narrow(dim, 0, 1)
     tensor = tensor.permute(order).contiguous()
     gaps = sorted(order.index(dim) + 1 for dim in strides.gaps)
-    for gap in reversed(gaps):  # Everything twice, of which the first copy is then taken.
+    for gap in reversed(gaps):  # Stack two copies; selecting the first then leaves a gap.
         tensor = torch.stack([tensor, tensor], gap).contiguous()
     for gap in gaps:
         tensor = tensor.select(gap, 0)
@@ -68,7 +68,7 @@ def laid_out(tensor: Tensor, strides: Strides | None) -> Tensor:
 
 
 def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """An example of another shape: cut short, or repeated."""
+    """An example of another shape, with the tensor's values cut short or repeated."""
     for dim, size in enumerate(shape):
         if size != tensor.shape[dim]:
             tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
@@ -76,7 +76,7 @@ def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Contiguous, with zeros after its end in each dimension."""
+    """A contiguous tensor of this shape, with zeros after the values in each dimension."""
     if tensor.shape == tuple(shape):
         return tensor.contiguous()
     result = tensor.new_zeros(tuple(shape))
@@ -104,17 +104,17 @@ def without_history(tensor: Tensor) -> Tensor:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it has ordinary memory of its own."""
+    """Whether the tensor has ordinary memory of its own: it is not sparse, quantized or a wrapper subclass."""
     return tensor.layout == torch.strided and not tensor.is_quantized and not inner_names(tensor)
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether executables can take it as it is."""
+    """Whether executables can take the tensor as it is."""
     return tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj())
 
 
 def storage_of(tensor: Tensor) -> int:
-    """The address of its storage; 0 if it has none, as an empty, sparse or meta tensor."""
+    """The address of the tensor's storage; 0 if it has none, as an empty, sparse or meta tensor."""
     try:
         return storage_address(tensor)
     except (RuntimeError, NotImplementedError):
@@ -122,7 +122,7 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def view_of(tensor: Tensor) -> Any:
-    """What makes two tensors the same one: they read the same memory in the same way."""
+    """A key that is equal for tensors that read the same memory in the same way."""
     if not (storage := storage_of(tensor)):
         return id(tensor)
     start = storage + tensor.storage_offset() * tensor.element_size()
@@ -144,12 +144,12 @@ def tensors_in(name: str, tensor: Tensor) -> dict[str, Tensor]:
 
 
 def leaves_of(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The ordinary tensors that it consists of: for most, just itself."""
+    """The ordinary tensors inside a wrapper subclass, by dotted name. For any other tensor, just itself."""
     return {path: part for path, part in tensors_in(name, tensor).items() if not inner_names(part)}
 
 
 def span_of(tensor: Tensor) -> range:
-    """The addresses from its first element to its last."""
+    """The addresses from the tensor's first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel()))
 
@@ -188,10 +188,10 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
 
 
 def checksum(tensor: Tensor) -> int:
-    """A hash of its bytes, at the speed of memory and on any device.
+    """A hash of the tensor's bytes, at the speed of memory and on any device.
 
-    It lays the bytes out as a table, and hashes the sums of the rows and of the columns. So it also changes when
-    values only move.
+    The bytes are laid out as a table, and the sums of its rows and of its columns are hashed. So the hash also changes
+    when values only move.
     """
     memory = plain(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     memory = memory.clone() if memory.storage_offset() % 8 else memory
@@ -204,6 +204,6 @@ def checksum(tensor: Tensor) -> int:
 
 
 def _words(tensor: Tensor) -> Tensor:
-    """Its bytes; in eights where they can be, which is several times quicker."""
+    """The tensor's bytes; as 64-bit words if possible, which compare several times faster."""
     memory = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     return memory if len(memory) % 8 or memory.storage_offset() % 8 or not len(memory) else memory.view(torch.int64)

@@ -27,7 +27,7 @@ _BASES = (OrderedDict, defaultdict, dict, list, deque, SimpleNamespace, object)
 
 
 class Node(NamedTuple):
-    """`kind` is "tensor", "plain", "constant", "tuple", "container" or "reference"."""
+    """One value's structure. `kind` is "tensor", "plain", "constant", "tuple", "container" or "reference"."""
 
     kind: str
     cls: Any = None
@@ -44,7 +44,7 @@ class Keys(NamedTuple):
 
 
 class _Constant:
-    """Carries a constant that its node's `detail` already identifies."""
+    """Carries a constant's value without affecting comparisons: its node's `detail` already identifies the value."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -146,7 +146,7 @@ class Builder:
 
 
 def constant(value: Any) -> Node:
-    """The node of a value that is passed whole."""
+    """The node of a value that is not taken apart."""
     cls = type(value)
     return Node("plain", cls, value) if cls in _PLAIN else Node("constant", cls, _identity(value), (_Constant(value),))
 
@@ -198,7 +198,7 @@ def _attributes(container: Any) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def slot_names(cls: Any) -> tuple[str, ...]:
-    """The attributes that its instances keep outside `__dict__`."""
+    """The attributes that the class's instances keep outside `__dict__`."""
     names = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
     return (*names, "default_factory") if issubclass(cls, defaultdict) else names
 
@@ -217,7 +217,7 @@ def _base(cls: Any) -> Any:
 
 
 def _identity(value: Any) -> Any:
-    """What makes two constants the same. Floats go by their text, since 0.0 == -0.0 and nan != nan."""
+    """A key that is equal for equal constants. Floats go by their text, since 0.0 == -0.0 and nan != nan."""
     if isinstance(value, (float, complex, slice, numpy.generic, torch.SymInt, torch.SymFloat, torch.SymBool)):
         return repr(value)
     if isinstance(value, numpy.ndarray):

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class Change(NamedTuple):
-    """`old` is `new` if the value was changed in place. Either may be `MISSING`."""
+    """A value that a run changed. `old` is `new` if it was changed in place. Either may be `MISSING`."""
 
     path: Path
     old: Any
@@ -38,7 +38,7 @@ class Change(NamedTuple):
 
 
 class Trial:
-    """Made before `scratch`, a copy of the model, runs. Only what the `reads` lead to can be that run's doing."""
+    """Make it before `scratch`, a copy of the model, runs. Only changes that the `reads` lead to count as the run's."""
 
     def __init__(self, scratch: nn.Module) -> None:
         with reserving(self) as reserved:
@@ -57,7 +57,7 @@ class Trial:
         }
 
     def changes(self, earlier: Survey, later: Survey) -> list[Change]:
-        """Each location that holds another value, and each value that was changed in place."""
+        """Each location that holds another value in the later survey, and each value that was changed in place."""
         paths = (path for path in {**earlier.entries, **later.entries} if path[0][1] != "training")
         differing = [path for path in paths if _fact(earlier, path) != _fact(later, path)]
         reached = {*guarded(earlier, self.reads), *guarded(later, self.reads)} if differing else set()
@@ -70,7 +70,7 @@ class Trial:
         return list(found.values())
 
     def undo(self, only_shared_with: nn.Module | None = None) -> list[Change]:
-        """Restore every value that has changed, or only those that another model has too. Returns all changes."""
+        """Restore every changed value, or only the values that are shared with another model. Returns all changes."""
         changes = self.changes(self.before, Survey(self.scratch))
         for table, hooks in self._hook_tables:
             if hooks.keys() - table.keys():
@@ -84,7 +84,7 @@ class Trial:
         return changes
 
     def is_shared(self, change: Change, model: nn.Module) -> bool:
-        """Whether the scratch copy has what changed in common with this model."""
+        """Whether the changed value or location belongs to `model` as well as to the scratch copy."""
         try:
             own, original = (locate(each, change.path) for each in (self.scratch, model))
         except LookupError:
@@ -108,10 +108,10 @@ class Trial:
         return id(location.holder), location.key
 
     def _contents_of(self, path: Path, entry: Entry) -> Any:
-        """A copy of what can change in place without a part of its own changing."""
+        """A copy of the value's contents, if they can change in place without any surveyed part changing."""
         value = entry.value
         if path in self.before.constants and isinstance(value, Tensor):
-            return None if isinstance(value, nn.Parameter) else value.detach().clone()  # That is another model's.
+            return None if isinstance(value, nn.Parameter) else value.detach().clone()  # Another model owns it.
         if isinstance(value, queue.SimpleQueue):
             return value.qsize()
         if path in self.before.constants:
@@ -136,16 +136,16 @@ def on_trial_copy(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
 
 
 def _fact(survey: Survey, path: Path) -> Any:
-    """With a tensor's identity, since a module's own tensors otherwise count only by name and type."""
+    """The fact at a path, with a tensor's identity added: a weight's fact has only its name and type."""
     entry = survey.entries.get(path)
     return entry and (entry.fact, id(entry.value) if isinstance(entry.value, Tensor) else None)
 
 
 def _outermost_change(path: Path, earlier: Survey, later: Survey) -> Change | None:
-    """The change that makes the facts at this path differ. None for a dict or an object, whose parts tell."""
+    """The change that makes the facts at this path differ. None for a dict or an object: its parts show the change."""
     for length in range(1, len(path) + 1):
         then, now = (survey.entries.get(path[:length]) for survey in (earlier, later))
-        if (then is None or now is None) and not all(_lists(each, path[:length]) for each in (earlier, later)):
+        if (then is None or now is None) and not all(_would_list(each, path[:length]) for each in (earlier, later)):
             return None
         if then is None or now is None:
             return Change(path[:length], then.value if then else MISSING, now.value if now else MISSING)
@@ -153,7 +153,7 @@ def _outermost_change(path: Path, earlier: Survey, later: Survey) -> Change | No
             return Change(path[:length], then.value, now.value)
         if isinstance(now.value, (list, deque)) and then.outline != now.outline and isinstance(now.outline, int):
             return Change(path[:length], now.value, now.value)
-        if isinstance(now.value, deque):  # A full one keeps its length.
+        if isinstance(now.value, deque):  # A full deque keeps its length.
             return Change(path[:length], now.value, now.value)
     assert now is not None
     has_parts = isinstance(now.items, dict) and not isinstance(now.outline, dict)
@@ -162,7 +162,7 @@ def _outermost_change(path: Path, earlier: Survey, later: Survey) -> Change | No
     return None if has_parts or is_alias else Change(path, now.value, now.value)
 
 
-def _lists(survey: Survey, path: Path) -> bool:
+def _would_list(survey: Survey, path: Path) -> bool:
     """Whether the survey would have an entry at this path, if there were a value."""
     if len(path) > 1:
         return path[:-1] not in survey.links and path[:-1] not in survey.unlisted

@@ -41,7 +41,7 @@ _SMALL_BYTES = 64
 
 
 class WeightWatch(WriteMarks):
-    """Its marks include a checksum of each tensor's storage."""
+    """`WriteMarks` that also see writes which bump no version. The `marks` include each storage's checksum."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors)
@@ -82,7 +82,7 @@ class WeightWatch(WriteMarks):
         )
 
     def accept_own_reads(self) -> None:
-        """Mark the storages again now, and not in the next call. A backend's NumPy views are only for reading."""
+        """Mark the storages again now, and not in the next call. NumPy views that a backend made count as read-only."""
         self._same_contents(new_views_only_read=True)
 
     def _same_contents(self, new_views_only_read: bool = False) -> bool:
@@ -98,7 +98,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 def _is_comparable(tensor: Tensor) -> bool:
-    """Whether `is_set_to` can tell that it still reads the same memory in the same way."""
+    """Whether `is_set_to` can tell that the tensor still reads the same memory in the same way."""
     return is_dense(tensor) and bool(storage_of(tensor)) and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -108,16 +108,16 @@ class _Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.markings = 0
-        """How often a storage was marked. A watch that has seen them all knows that a mark is not a new one."""
+        """A count of all markings. If it has moved, a storage may have been written and then marked again."""
         self._marked: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
-        """The contents of each storage when it was marked."""
+        """Each storage's address and checksum at the time when it was marked."""
         self._views: weakref.WeakKeyDictionary[Any, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
         """The NumPy views that keep a storage unmarked."""
         self._foreign: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The address at which a storage could not be marked."""
+        """For memory that PyTorch did not allocate, the address at which marking failed."""
 
     def contents(self, tensors: Sequence[Tensor], new_views_only_read: bool = False) -> list[tuple[int, int]]:
-        """The address and the checksum of each tensor's storage. It marks those that can be watched."""
+        """The address and the checksum of each tensor's storage. Storages that can be marked are marked."""
         by_storage = {storage_identity(tensor): tensor for tensor in tensors}
         known = {key: is_copy_on_write(t) and self._marked.get(t.untyped_storage()) for key, t in by_storage.items()}
         touched = {key: tensor for key, tensor in by_storage.items() if not known[key]}
@@ -155,7 +155,7 @@ class _Ledger:
         return True
 
     def _look_for_views(self, tensors: Sequence[Tensor]) -> None:
-        """`numpy()` makes a storage unresizable for good. Its array then holds a tensor that nothing else refers to."""
+        """Find NumPy views. `numpy()` makes a storage unresizable, and only its array refers to an alias tensor."""
         exported = {
             storage_identity(tensor): tensor.untyped_storage()
             for tensor in tensors

@@ -14,7 +14,7 @@ from hal.frontend.tensors import storage_of, tensors_in, type_of, view_of
 
 
 class WriteMarks:
-    """Tensors' versions and addresses. Writes through `.data` or NumPy leave no such mark: see `WeightWatch`."""
+    """A snapshot of tensors' versions and addresses. For writes through `.data` or NumPy, see `WeightWatch`."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         tensors = self.tensors = [part for tensor in tensors for part in tensors_in("", tensor).values()]
@@ -38,14 +38,14 @@ class WriteMarks:
 
 
 class TypeMarks(WriteMarks):
-    """For tensors that every call reads anew, whose values do not matter."""
+    """Watches only shapes, dtypes and devices, for tensors that every call reads anew."""
 
     def read(self) -> list[Any]:
         return list(map(type_of, self._counted))
 
 
 class ContentMarks:
-    """For an object whose contents are neither items nor attributes, and which has no version."""
+    """A snapshot of an object that has no version, and whose contents are neither items nor attributes."""
 
     KINDS = (numpy.ndarray, bytearray, queue.SimpleQueue, ContextVar)
 
@@ -54,7 +54,7 @@ class ContentMarks:
         self.marks = self.read()
 
     def read(self) -> list[Any]:
-        """What tells its contents apart, as they are now."""
+        """The current contents, in a form that `==` can compare."""
         value = self._value
         if isinstance(value, numpy.ndarray):
             return [value.shape, value.dtype.str, value.tobytes()]
@@ -67,5 +67,5 @@ class ContentMarks:
         return [bytes(value) if isinstance(value, bytearray) else value.qsize()]
 
     def hold(self) -> bool:
-        """Whether they are unchanged."""
+        """Whether the contents are unchanged."""
         return self.read() == self.marks

@@ -1,7 +1,7 @@
 """A model's assertions on values, such as `if not valid.all(): raise ...`, as checks in its graph.
 
-Python asks a tensor for its truth, which tracing cannot give. But where one answer can only lead to a `raise`, the
-graph may take the other, and check it at run time. That holds unless the model catches the error.
+A trace cannot answer `bool(tensor)`. But where one answer can only lead to a `raise`, the graph may assume the other,
+and check it at run time. That is right unless the model catches the error, which is read from its source.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAIS
 
 
 class Assertion(NamedTuple):
-    """`holds` is the truth value with which the model does not raise, and `message` is what it raises otherwise."""
+    """`holds` is the truth value with which the model does not raise. `message` is the text of its error."""
 
     holds: bool
     message: str
@@ -45,7 +45,7 @@ class Assertion(NamedTuple):
 
 
 def asserting_on_numbers() -> ContextManager[None]:
-    """Also follow `assert x.sum().item() > 0`, which asks a symbolic number for its truth, and not a tensor."""
+    """Also follow `assert x.sum().item() > 0`, which calls `bool()` on a `SymBool`, and not on a tensor."""
 
     def truth(decide: Callable[[torch.SymBool], bool], condition: torch.SymBool) -> bool:
         try:
@@ -60,7 +60,7 @@ def asserting_on_numbers() -> ContextManager[None]:
 
 
 def assertion_at(frame: FrameType | None) -> Assertion | None:
-    """The assertion that a frame is making, if that is why it asks for a truth value."""
+    """The assertion that a frame is making, if that is why it has called `bool()`."""
     while frame is not None and frame.f_code.co_name in _FORWARDERS:
         frame = frame.f_back
     if frame is None:
@@ -83,7 +83,7 @@ def assertion_at(frame: FrameType | None) -> Assertion | None:
 
 
 def _raising(code: list[dis.Instruction], places: dict[int, int], start: int) -> list[dis.Instruction]:
-    """The instructions that can run from `start`; or none, if they may end other than by raising."""
+    """The instructions that can run from `start`; or an empty list, if they may end other than by raising."""
     reached, pending = set(), [start]
     while pending:
         index = pending.pop()
@@ -107,7 +107,7 @@ def _is_caught(frame: FrameType, raising: Sequence[dis.Instruction]) -> bool:
 
 
 def _handled(frame: FrameType) -> Iterator[type]:
-    """The errors that the frame survives, on the line where it is."""
+    """The classes of the errors that the frame would catch, on its current line."""
     for block in _blocks("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))):
         inside = block.body[0].lineno <= frame.f_lineno <= (block.body[-1].end_lineno or 0)
         if inside and block.lineno >= frame.f_code.co_firstlineno:  # A function may be defined in a block.

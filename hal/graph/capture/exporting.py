@@ -42,8 +42,8 @@ from hal.graph.passes.slices.narrowing import push_slices_back
 log = logging.getLogger("hal")
 
 _MANY_INPUTS = 16
-_ABOUT_SIZES = {torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int}
-"""Export leaves these in, though it has decompositions for them."""
+_SIZE_OPERATORS = {torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int}
+"""Export leaves these operators in a graph, though it has decompositions for them."""
 
 
 def capture(
@@ -54,7 +54,7 @@ def capture(
     saved: Graph | None = None,
     symbols: Symbols | None = None,
 ) -> Graph:
-    """Export `module` to Core ATen, changed by `decompositions`; or give its `saved` graph, if that fits.
+    """Export `module` to Core ATen, changed by `decompositions`; or return the `saved` graph, if that fits.
 
     With `symbols`, the export has symbolic sizes.
     """
@@ -73,11 +73,11 @@ def capture(
 def _fits(saved: Graph, module: nn.Module, table: Any) -> bool:
     """Whether a saved graph has these dtypes and decompositions. It may be for another backend or precision."""
     dtypes = all(node.meta["val"].dtype == w.read(module).dtype for node, w in zip(saved.arguments, saved.weights))
-    operators = {node.target for part in graph_modules(saved.module) for node in part.graph.nodes} - _ABOUT_SIZES
+    operators = {node.target for part in graph_modules(saved.module) for node in part.graph.nodes} - _SIZE_OPERATORS
     return dtypes and not any(op in table for op in operators if isinstance(op, OpOverload))
 
 
-class _Nameless(nn.Module):
+class _WithoutNames(nn.Module):
     """Hides a module's tree from the tracer, which then takes its weights as constants."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -89,7 +89,7 @@ class _Nameless(nn.Module):
 
 
 def _decomposed(module: nn.Module, inputs: Sequence[Tensor], mode: Tracing, symbols: Symbols | None, table: Any) -> Any:
-    """Export with each repeated layer traced once. If that fails, trace every layer, which works or says why not."""
+    """Export with each repeated layer traced once. If that fails, trace every layer, which gives the right error."""
     if any(repeated_layers(module)):
         try:
             program = _export(module, inputs, mode, symbols, once=True).run_decompositions(table)
@@ -111,7 +111,7 @@ def _export(
 
     def traceable(*inputs: Tensor) -> Any:
         filter_stack_traces(model_frames)
-        if once and symbols and len(inputs) > _MANY_INPUTS:  # As with a decoder's cache: few results recur.
+        if once and symbols and len(inputs) > _MANY_INPUTS:  # As with a decoder's cache: cache hits are rare.
             stop_caching_results(inputs[0])
         watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))
         with watching or nullcontext(), mode or nullcontext(), asserting_on_numbers(), traceable_methods():
@@ -121,9 +121,9 @@ def _export(
     # torch.fx pastes names into Python source without escaping them.
     parts = {part for name in (*slots(module), *dict(module.named_modules())) for part in name.split(".")}
     if any(keyword.iskeyword(part) or not re.fullmatch(r"[\w -]*", part) for part in parts):
-        throwaway = _Nameless(throwaway.requires_grad_(False))
+        throwaway = _WithoutNames(throwaway.requires_grad_(False))
     varying = (tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.dims),) if symbols else None
-    examples = tuple(tensor.detach() for tensor in inputs)  # Export leaves its marks on them.
+    examples = tuple(tensor.detach() for tensor in inputs)  # Export sets attributes on its inputs.
     return torch.export.export(throwaway, examples, dynamic_shapes=varying, strict=False)
 
 
@@ -143,7 +143,7 @@ def _as_graph(program: Any, module: nn.Module, input_names: tuple[str, ...]) -> 
 
 
 def _take_weights(program: Any, module: nn.Module) -> tuple[Weight, ...]:
-    """Leave one argument for each tensor that the graph uses, and say where each one's values are to be read."""
+    """Keep one placeholder for each weight that the graph uses, and return where each weight is read from."""
     signature, graph = program.graph_signature, program.graph
     tensors = _by_exported_name(module)
     names = {view_of(tensor): name for name, tensor in reversed(tensors.values())}
@@ -169,7 +169,7 @@ def _take_weights(program: Any, module: nn.Module) -> tuple[Weight, ...]:
 
 
 def _by_exported_name(module: nn.Module) -> dict[str, tuple[str, Tensor]]:
-    """The module's ordinary tensors with their own names. Export takes wrappers apart, as parametrizations."""
+    """By export's name, each ordinary tensor with hal's name. Export unwraps subclasses as parametrizations."""
     found = {}
     for name, slot in slots(module, repeats=True).items():
         unwrapped = f"{name[: -len(slot.key)]}parametrizations.{slot.key}.original"

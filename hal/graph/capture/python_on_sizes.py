@@ -1,4 +1,4 @@
-"""Python's own functions on a symbolic size, made to act as they do on eager's numbers."""
+"""Making `repr`, `len` and `isinstance` treat a symbolic size as they treat the int that eager has in its place."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from hal._torch.patches import Target, patch
 from hal.frontend.frames import is_model_code
 
-_FOR_PEOPLE = re.compile("(?i)assert|check|warn|logg|print|error")
+_MESSAGE_NAMES = re.compile("(?i)assert|check|warn|logg|print|error")
 _ENDS_A_STATEMENT = ("POP_", "STORE_", "RETURN_")
 
 
@@ -49,7 +49,7 @@ def _is_message(frame: FrameType) -> bool:
     earlier = [each for each in dis.get_instructions(frame.f_code) if each.offset < frame.f_lasti]
     statement = itertools.takewhile(lambda each: not each.opname.startswith(_ENDS_A_STATEMENT), reversed(earlier))
     names = (each.argval for each in statement if each.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"))
-    return any(map(_FOR_PEOPLE.search, names))
+    return any(map(_MESSAGE_NAMES.search, names))
 
 
 def _files_of(model: nn.Module) -> list[ModuleType]:
@@ -65,5 +65,5 @@ def _is_instance(value: Any, kinds: Any) -> bool:
 
 
 def _length(value: Any) -> Any:
-    """`len`, but symbolic. Python's own would fix the size at the example's."""
+    """`len`, but symbolic. The built-in function would fix the size at the example's value."""
     return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)

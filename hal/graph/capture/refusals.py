@@ -32,19 +32,15 @@ def explaining_failures(module: nn.Module, called: set[str]) -> Iterator[None]:
     except HalError:
         raise
     except Exception as error:
-        raise _refusal_for(error, module, called) from error
-
-
-def _refusal_for(error: Exception, module: nn.Module, called: set[str]) -> CompileError:
-    place = source_of(error)
-    notes = [f"at {place}"] if place else []
-    for name in sorted(called.intersection(_CAUSES)):
-        return export_refusal(module, *_CAUSES[name], [*notes, f"torch.export says: {summarize(error)}"])
-    if re.search("DataDependent|data.dependent", f"{type(error).__name__} {error}"):
-        refusal = export_refusal(module, "its Python code depends on the values in a tensor", _NO_BRANCHES, notes)
-        refusal.code = "data-dependent"
-        return refusal
-    return export_refusal(module, summarize(error), "keep forward to torch operators on tensors", notes)
+        notes = [f"at {place}"] if (place := source_of(error)) else []
+        if names := sorted(called.intersection(_CAUSES)):
+            refusal = export_refusal(module, *_CAUSES[names[0]], [*notes, f"torch.export says: {summarize(error)}"])
+        elif re.search("DataDependent|data.dependent", f"{type(error).__name__} {error}"):  # torch's text, not hal's.
+            refusal = export_refusal(module, "its Python code depends on the values in a tensor", _NO_BRANCHES, notes)
+            refusal.code = "data-dependent"
+        else:
+            refusal = export_refusal(module, summarize(error), "keep forward to torch operators on tensors", notes)
+        raise refusal from error
 
 
 def export_refusal(module: nn.Module, cause: str, remedy: str, notes: Sequence[str] = ()) -> CompileError:

@@ -1,4 +1,4 @@
-"""What takes the place of PyTorch's own functions while a model is traced, where those trace badly or not at all."""
+"""Stand-ins: functions that are traced in the place of PyTorch's own, where those trace badly or not at all."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def _results_of_layers(op: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """PyTorch works out a recurrent layer's shapes by tracing each of its steps. One step tells as much."""
+    """A recurrent layer's fake results. PyTorch would trace every time step, but one step gives the shapes."""
     time = int(arguments[-1])
     output, *states = op(x.narrow(time, 0, 1), *arguments)
     sequence = output.new_empty(x.shape[time], x.shape[1 - time], output.shape[2])
@@ -34,7 +34,7 @@ for _name in _RECURRENT:
 
 
 def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
-    """What to trace for each function, unless its operator is to be decomposed anyway."""
+    """The stand-in for each function in an export. `decomposed` holds the operators that the export decomposes."""
     kept = {name: op for name in _RECURRENT if (op := getattr(torch.ops.aten, name).input) not in decomposed}
     layers: dict[Any, Callable[..., Any]] = {
         function: functools.partial(_recurrent_layers, function, op, getattr(torch.ops.hal, name).default)
@@ -47,7 +47,7 @@ def stand_ins(decomposed: Container[Any]) -> dict[Any, Callable[..., Any]]:
 
 
 def stand_ins_with_gradients() -> dict[Any, Callable[..., Any]]:
-    """What to trace for each function in a joint graph."""
+    """The stand-in for each function in a joint graph."""
     recurrent = [getattr(torch, name) for name in _RECURRENT]
     determinants = [
         getattr(owner, name, None) for owner in (torch, torch.linalg, Tensor) for name in ("det", "logdet", "slogdet")
@@ -60,15 +60,15 @@ def stand_ins_with_gradients() -> dict[Any, Callable[..., Any]]:
 
 
 def _by_columns(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Pass matrices in column-major order: a determinant's backward counts on eager's factors, which are of those."""
+    """Pass matrices in column-major order, as eager does: a determinant's backward relies on those LU factors."""
     args, kwargs = tree_map(lambda x: x.mT.contiguous().mT if isinstance(x, Tensor) else x, (args, kwargs))
     return function(*args, **kwargs)
 
 
 def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's decomposition of a stack of recurrent layers leaves out the dropout between them.
+    """Call a stack of recurrent layers one at a time: PyTorch's decomposition leaves out the dropout between them.
 
-    That of an LSTM in torch 2.11 also gives the final states a dimension too many.
+    In torch 2.11, an LSTM's decomposition also gives the final states a dimension too many.
     """
     if kwargs or not isinstance(args[3], bool):
         return function(*args, **kwargs)
@@ -85,7 +85,7 @@ def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _attention(*args: Any, **kwargs: Any) -> Tensor:
-    """Attention with eager's strides. Its decomposition gives others, which would break the views that follow."""
+    """Attention with eager's strides. The decomposition gives other strides, which would break later views."""
     result = nn.functional.scaled_dot_product_attention(*args, **kwargs)
     order = sorted(range(result.dim()), key=lambda dim: -size_hint(result.stride(dim)))
     dense = result.permute(order).clone(memory_format=torch.contiguous_format)
@@ -101,7 +101,7 @@ def _close(*args: Any, **kwargs: Any) -> Any:
 
 
 _COMPARISONS = {torch.equal: _equal, Tensor.equal: _equal, torch.allclose: _close, Tensor.allclose: _close}
-"""These give a symbolic truth, which an assertion can take."""
+"""These stand-ins give a `SymBool`, which an assertion can take, where the originals give a Python bool."""
 
 
 @contextmanager
@@ -152,7 +152,7 @@ def _recurrent_layers(function: Any, op: Any, stand_in: Any, *args: Any, **kwarg
 def restore_operators(module: fx.GraphModule) -> None:
     """Put ATen's operators back in the place of their stand-ins.
 
-    Libraries have one too, for a grouped product, since ATen's can be traced only in bfloat16.
+    That includes a library's stand-in for the grouped matrix product, which ATen can trace only in bfloat16.
     """
     for part in graph_modules(module):
         for node in part.graph.nodes:

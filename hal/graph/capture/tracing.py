@@ -1,4 +1,4 @@
-"""What surrounds a model while it is traced, with gradients or without."""
+"""The modes and patches that surround a model while it is traced, with gradients or without."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from hal.stages import stage
 log = logging.getLogger("hal")
 
 Decompositions = Mapping[Any, Any]
-"""By operator, a function; or None, to keep it whole."""
+"""By operator, its decomposition; or None, to keep the operator undecomposed."""
 
 
 def decomposition_table(decompositions: Decompositions) -> Any:
@@ -41,7 +41,7 @@ def decomposition_table(decompositions: Decompositions) -> Any:
 
 
 def inline_effects(graph: fx.Graph) -> None:
-    """Tracing threads a token through operators with side effects, such as error checks. Call them plainly."""
+    """Call operators with side effects, such as error checks, directly. Tracing wraps them to pass a token on."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
         token, node.target, *arguments = node.args
         node.args = tuple(arguments)
@@ -56,7 +56,7 @@ def inline_effects(graph: fx.Graph) -> None:
 
 
 class Tracing(TorchFunctionMode):
-    """Mends what the tracer would get wrong, and notes the functions that the model calls, to explain a failure by."""
+    """Traces stand-ins, assertions and `.data`. `called` has the functions that the model calls, to explain errors."""
 
     def __init__(self, stand_ins: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
@@ -102,9 +102,9 @@ class _Stderr:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Keep a trace from the caller's operator modes, and from leaving warnings, output or cache entries behind.
+    """Keep a trace from the caller's dispatch modes, and from leaving warnings, output or cache entries behind.
 
-    Other threads do not notice it. A trace that fails prints its partial graph, which goes to hal's debug log.
+    Other threads do not notice the trace. If it fails it prints its partial graph, which goes to hal's debug log.
     """
     stderr = _Stderr()
     with ExitStack() as stack:

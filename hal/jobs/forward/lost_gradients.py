@@ -1,4 +1,4 @@
-"""When a caller needs gradients from a model that was compiled for inference, so that they cannot go missing silently.
+"""Noticing that a caller needs gradients from a model that was compiled for inference, so none go missing silently.
 
 A model in eval mode is taken to be frozen, as a feature extractor is, until an optimizer shows otherwise.
 """
@@ -22,7 +22,7 @@ note_call_with_gradients_on = _called.add
 
 
 def gradient_sources(model: nn.Module, tensors: Iterable[Tensor]) -> list[Tensor]:
-    """What a call may have to give gradients to: some of `tensors`, which it reads, and the trainable parameters."""
+    """The tensors that may need a gradient from a call: the `tensors` that require one, and trainable parameters."""
     if not torch.is_grad_enabled():
         return []
     tracked = [tensor for tensor in tensors if tensor.requires_grad]
@@ -32,7 +32,7 @@ def gradient_sources(model: nn.Module, tensors: Iterable[Tensor]) -> list[Tensor
 
 
 def no_gradient_error(message: str) -> ConfigError:
-    """With the ways to mend it."""
+    """The error for missing gradients, with both remedies as its help."""
     help = (
         "to train it, compile it with gradients=True; to keep it frozen, call it under torch.no_grad(),"
         " or call requires_grad_(False) on it and detach its inputs"
@@ -41,9 +41,9 @@ def no_gradient_error(message: str) -> ConfigError:
 
 
 def _check_step(optimizer: Any) -> None:
-    """Raise if the optimizer holds the parameters of such a model, and none of them has a gradient."""
+    """Raise if the optimizer holds parameters of a model in `_called`, and none of them has a gradient."""
     stepped = {id(each): each for group in optimizer.param_groups for each in group["params"]}
-    is_from_torch = type(optimizer).__module__.startswith("torch.optim")  # Another may need no gradients at all.
+    is_from_torch = type(optimizer).__module__.startswith("torch.optim")  # Other optimizers may need no gradients.
     if not (is_from_torch or any(each.grad is not None for each in stepped.values())):
         return
     for reference in list(_called):
