@@ -1,6 +1,6 @@
 """The public names for backends that compile graphs.
 
-These modules import on any torch, since `domain.py` is needed there too. Making a graph needs torch 2.6.
+Making a graph needs torch 2.6, but the modules below must import on older versions, which use `domain.py`.
 """
 
 from hal.graph.graph import Graph, Weight

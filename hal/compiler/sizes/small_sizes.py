@@ -6,7 +6,7 @@ and the constraints are dropped if the two agree.
 
 Torch's `backed_size_oblivious` cannot replace the probes (tried on torch 2.13 and 2.16). It traces
 `x / x.squeeze().shape[0]` with no guard, so for a batch of 1 the graph silently divides by the wrong size. It also
-keeps incidental guards, so BERT is exported three times instead of once.
+keeps incidental guards, so a BERT whose first input is one token is exported three times instead of once.
 """
 
 from __future__ import annotations

@@ -89,7 +89,7 @@ class Symbols:
         conditions, bounds = size_conditions(size for size in sizes if isinstance(size, torch.SymInt))
         noted = {guard.expression for guard in self._guards}
         guards = [_Guard(condition, "", False) for condition in conditions if condition not in noted]
-        # The other bounds are on sizes that depend on tensors' values, which the graph asserts as it runs.
+        # A bound that cannot be printed is on a size that depends on tensors' values. The graph asserts it as it runs.
         return guards + [_Guard(bound, "", True) for bound in bounds if printer.text(self._updated(bound))]
 
     def _fixed_by(self, index: int, dim: int) -> str:

@@ -67,7 +67,7 @@ class Split:
         return found
 
     def forward(self, names: Sequence[str]) -> Graph:
-        """The forward's graph. `names` are those of all primals."""
+        """The forward's graph. `names` has the name of every primal."""
         joint = pruned(self.joint, used=())
         graph, copies = joint.module.graph, joint.copies
         with graph.inserting_before(graph.output_node()):
@@ -120,14 +120,9 @@ def _needed_by_backward(joint: Joint, forward: set[fx.Node]) -> tuple[set[fx.Nod
     computed = [node for node in varying if node.op == "call_function" and _operator_of(node) in forward]
     saveable = {node for node in computed if is_static_tensor(node) and not is_view(_operator_of(node))}
     available = ancestors(joint.outputs_of_backward(), stop=saveable.__contains__)
-    for node in (node for node in graph.nodes if node in forward):
+    for node in (node for node in graph.nodes if node in forward and node.op == "call_function"):
         is_cheap = node not in saveable or has_tag(node, torch.Tag.pointwise)
-        if (
-            is_cheap
-            and node.op == "call_function"
-            and not is_random(node)
-            and available.issuperset(node.all_input_nodes)
-        ):
+        if is_cheap and not is_random(node) and available.issuperset(node.all_input_nodes):
             available.add(node)
             saveable.discard(node)
     needed = ancestors(joint.outputs_of_backward(), stop=saveable.__contains__)
