@@ -56,9 +56,9 @@ PATCHES = {
         How.CODE,
     ),
     "cuda seeding": Patch("isolated", "torch.cuda:set_rng_state,manual_seed_all", "Leave the GPU's generator alone"),
-    "fused attention": Patch("isolated", "torch.backends.mha:get_fastpath_enabled?", "Take the path that traces take"),
-    "module reads": Patch("eager run", "torch.nn:Module.__getattribute__", "Learn what to guard", How.SHARED),
-    "object reads": Patch("eager run", ":__getattribute__,__setattr__", "The same, for config objects", How.SHARED),
+    "fused attention": Patch("isolated", "torch.backends.mha:get_fastpath_enabled?", "Traces take the unfused path"),
+    "module reads": Patch("eager run", "torch.nn:Module.__getattribute__", "Find what to guard", How.SHARED),
+    "object reads": Patch("eager run", ":__getattribute__,__setattr__", "Find the fields to guard", How.SHARED),
     "numpy conversions": Patch(
         "counting arithmetic", "torch:Tensor.numpy numpy:asarray,array,ascontiguousarray", "Follow tensors into NumPy"
     ),
@@ -70,44 +70,44 @@ PATCHES = {
     "tracing flags": Patch(
         "trace",
         "torch.compiler:is_compiling,is_exporting? torch.fx._symbolic_trace:is_fx_tracing,is_fx_symbolic_tracing?",
-        "They read flags that the tracer sets for every thread",
+        "The tracer sets the flags behind these queries for every thread",
         How.CODE,
     ),
     "fx patcher": Patch("trace", "torch.fx._symbolic_trace:_Patcher.patch_method", "Confine fx's patches of nn.Module"),
-    "builtins patcher": Patch("trace", "torch.export._trace:_override_builtin_ops?", "Confine export's next patches"),
-    "builtins": Patch("trace", "builtins:max,min math:pow", "Export's own patches, for symbolic sizes"),
-    "rng patcher": Patch("trace", "torch._functorch.aot_autograd:patch?", "Confine its patch of cuda.set_rng_state"),
+    "builtins patcher": Patch("trace", "torch.export._trace:_override_builtin_ops?", "Confine the next row"),
+    "builtins": Patch("trace", "builtins:max,min math:pow", "Export's versions, which take symbolic sizes"),
+    "rng patcher": Patch("trace", "torch._functorch.aot_autograd:patch?", "Confine AOT's patch of set_rng_state"),
     "library switch": Patch(
-        "export on the CPU", "torch.export._trace:_ignore_backend_decomps", "It turns oneDNN off for every thread"
+        "export on the CPU", "torch.export._trace:_ignore_backend_decomps", "Export turns oneDNN off for all threads"
     ),
     "kernel choosers": Patch(
         "export on the CPU",
         "torch._C:_select_conv_backend torch._decomp.decompositions:select_one_layer_lstm_function",
-        "Turn oneDNN off only while these choose a kernel",
+        "Turn oneDNN off only while a trace chooses a kernel",
     ),
     "stderr": Patch("trace", "sys:stderr", "A failed trace prints its partial graph", How.SHARED),
     "symbolic truth": Patch("trace", "torch:SymBool.__bool__", "Follow an assertion on `.item()`"),
     "symbolic repr": Patch("symbolic trace", "torch:SymInt.__repr__", "A model may branch on the text of a size"),
     "symbolic len": Patch("symbolic trace", ":len,isinstance", "In the model's files, treat a symbolic size as an int"),
-    "module to": Patch("trace", "torch.nn:Module.to", "It fails on fake tensors, even where nothing moves"),
-    "causal mask": Patch("trace", "torch.nn.modules.transformer:_detect_is_causal_mask", "It branches on values"),
-    "definiteness": Patch("trace", "torch.distributions.constraints:_PositiveDefinite.check", "It branches on values"),
-    "batch norm": Patch("joint trace", "torch.nn.modules.batchnorm:_BatchNorm.forward", "It reads a count as a float"),
+    "module to": Patch("trace", "torch.nn:Module.to", "`to` fails on fake tensors, even where nothing moves"),
+    "causal mask": Patch("trace", "torch.nn.modules.transformer:_detect_is_causal_mask", "Branches on values"),
+    "definiteness": Patch("trace", "torch.distributions.constraints:_PositiveDefinite.check", "Branches on values"),
+    "batch norm": Patch("joint trace", "torch.nn.modules.batchnorm:_BatchNorm.forward", "Reads a count as a float"),
     "operator list": Patch(
-        "trace", "torch._export.utils:_materialize_cpp_cia_ops", "It runs for each namespace", only_saves_time=True
+        "trace", "torch._export.utils:_materialize_cpp_cia_ops", "Runs for each namespace", only_saves_time=True
     ),
     "operator overrides": Patch(
         "trace on the CPU",
         "torch.export.exported_program:_override_composite_implicit_decomp",
-        "It overrides each composite operator for every kind of device",
+        "Overrides each composite operator for every kind of device",
         only_saves_time=True,
     ),
     "tensor metadata": Patch(
         "symbolic trace", "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata", "Unused", only_saves_time=True
     ),
-    "dynamo flag": Patch("Dynamo traces", "torch.compiler:_compile_session_context?", "It sets `is_compiling` for all"),
+    "dynamo flag": Patch("Dynamo traces", "torch.compiler:_compile_session_context?", "Sets a flag for all threads"),
     "dynamo sizes": Patch(
-        "Dynamo traces, under its own lock", "torch._dynamo.pgo:_CODE_STATE", "Sizes seen stay private", How.SHARED
+        "Dynamo traces, under its own lock", "torch._dynamo.pgo:_CODE_STATE", "Keep sizes seen apart", How.SHARED
     ),
     "unpickling": Patch("loading an untrusted checkpoint", "torch:load", "Refuse pickled weights", How.SHARED),
     "resizing": Patch(
@@ -228,7 +228,7 @@ def _call_on(*args: Any, hal_function: Callable[..., Any], **kwargs: Any) -> Any
 
 
 @contextmanager
-def _with_code_of(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+def _with_code_of(function: Any, replacement: Any) -> Iterator[None]:
     code, defaults = function.__code__, function.__kwdefaults__
     try:
         function.__kwdefaults__ = {**(defaults or {}), "hal_function": replacement}

@@ -181,7 +181,8 @@ def faster_export(symbolic: bool, on_cpu: bool) -> Iterator[None]:
 
 def _for_few_devices(override: Any) -> Any:
     """A copy of export's context manager, with shorter lists of dispatch keys."""
-    function = override.__wrapped__
+    if (function := getattr(override, "__wrapped__", None)) is None:
+        return override
     lists = {name: keys for name, keys in function.__globals__.items() if name.endswith("BACKEND_KEYS_TO_OVERRIDE")}
     few = {name: [key for key in keys if key.name.endswith(("CPU", "CUDA", "Meta"))] for name, keys in lists.items()}
     return contextmanager(with_globals(function, **few))

@@ -13,12 +13,14 @@ import inspect
 import os
 from collections import OrderedDict, UserDict, defaultdict, deque
 from types import SimpleNamespace
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
 import numpy
 import torch
 
 from hal.errors import OR_FALL_BACK, InputError
+
+T = TypeVar("T")
 
 MAX_DEPTH = 64
 
@@ -185,6 +187,10 @@ def paths(node: Node, prefix: str) -> Iterator[tuple[str, Node]]:
         yield from paths(child, prefix + step)
 
 
+def _cached_by_class(function: Callable[[type], T]) -> Callable[[Any], T]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
 def _attributes(container: Any) -> dict[str, Any]:
     found = getattr(container, "__dict__", {})
     if isinstance(container, UserDict):
@@ -196,15 +202,15 @@ def _attributes(container: Any) -> dict[str, Any]:
     return {**found, **{name: getattr(container, name) for name in slots if hasattr(container, name)}}
 
 
-@functools.lru_cache(maxsize=1024)
-def slot_names(cls: Any) -> tuple[str, ...]:
+@_cached_by_class
+def slot_names(cls: type) -> tuple[str, ...]:
     """The attributes that the class's instances keep outside `__dict__`."""
     names = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
     return (*names, "default_factory") if issubclass(cls, defaultdict) else names
 
 
-@functools.lru_cache(maxsize=1024)
-def _base(cls: Any) -> Any:
+@_cached_by_class
+def _base(cls: type) -> Any:
     """The built-in type that can make a blank instance of `cls`, or None if its instances are opaque."""
     opaque = (enum.Enum, torch.nn.Module, os.PathLike, type, torch.SymInt, torch.SymFloat, torch.SymBool)
     if cls is object or issubclass(cls, opaque):
