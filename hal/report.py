@@ -85,7 +85,7 @@ class Report:
     """Its class, and whether its update is compiled or else why it runs in PyTorch."""
 
     def include(self, backward: Report) -> None:
-        """For a forward: what the compilation of one of its backwards found."""
+        """Add what the compilation of a companion found: the only kind so far is the backward of a forward."""
         errors = [each for each in (self.gradient_error, backward.gradient_error) if each is not None]
         self.gradient_error = max(errors, default=None)
         self.cache_hit &= backward.cache_hit

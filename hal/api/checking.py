@@ -21,6 +21,7 @@ from hal.frontend.isolation import isolated
 from hal.frontend.locking import compile_lock_for
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, candidates, check_auto
+from hal.jobs.dispatchers import new_dispatcher
 from hal.jobs.partial.copies import run_copies
 from hal.jobs.partial.refusals import as_refusal, explained
 from hal.jobs.partial.router import check_parts, may_run_in_parts
@@ -116,7 +117,8 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
         except ConfigError as error:  # The rest can be checked with another.
             report.record([error])
             selection.config = config.model_copy(update={"optimizer": "sgd"})
-    source = selection.read(nn.Identity() if refusal else model)
+    variants = new_dispatcher(selection, nn.Identity() if refusal else model).variants
+    source = variants.table.source
 
     def record(findings: Iterable[Finding]) -> None:
         report.record(finding for finding in findings if not _follows_from(selection.doubted, finding))
@@ -132,7 +134,9 @@ def _check_selection(model: nn.Module, selection: Selection, report: CheckReport
         report.record([HalWarning(f"it cannot run here: {error.message}", code=error.code, help=error.help)])
     try:
         if refusal is None:
-            run_pipeline(selection, source, None, record, until="dry run" if report.available else "validate")
+            run_pipeline(
+                selection, source, None, record, "dry run" if report.available else "validate", derive=variants.derive
+            )
     except HalError as error:
         if isinstance(error, UnsupportedOperatorError) and config.fallback:
             report.record(HalWarning(f"{use} will run in PyTorch", code="fallback") for use in error.operators)

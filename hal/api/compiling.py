@@ -70,5 +70,5 @@ def wrap_loaded(dispatcher: Dispatcher) -> CompiledModel:
     """Wrap loaded programs. If the model's Python code came with them, it can still train or have graph breaks."""
     model, config = dispatcher.model, dispatcher.selection.config
     if config.training or config.gradients:
-        return wrap(Trainable(model, config, dispatcher if dispatcher.variants.table.source.training else None))
+        return wrap(Trainable(model, config, dispatcher))
     return wrap(Fallback(model, config, wrap, dispatcher) if may_run_in_parts(model, config) else dispatcher)

@@ -15,7 +15,8 @@ from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.frontend.isolation import isolated
 from hal.frontend.saved import SavedModel
 from hal.frontend.saved_source import requantizing_error
-from hal.jobs.train.by_backend.dispatcher import program_for
+from hal.jobs.dispatchers import new_dispatcher
+from hal.jobs.train.setup import refuse_artifact
 from hal.registry.loading import registry
 from hal.stages import stage, timed
 from hal.store.artifact import Artifact, Trust, on_cpu, unpickled
@@ -58,9 +59,10 @@ def program_from(bundle: Bundle, name: str, overrides: Mapping[str, Any], trust:
     selection = select(resolve_config(saved, overrides)).checked()
     if selection.config.quantize != saved.quantize and isinstance(model, SavedModel):
         raise requantizing_error()
-    selection.refuse_saved(model)
+    if selection.config.training or selection.config.gradients:
+        refuse_artifact(model)
     with reading(name):
-        program = program_for(selection, selection.read(model, manifest.model.state, manifest.model.mutating))
+        program = new_dispatcher(selection, model, state=manifest.model.state, mutating=manifest.model.mutating)
     is_foreign = trust.screened and not (trust.native or trust.plain)
     is_withheld = is_foreign and any(record.native for record in manifest.variants)
     is_declined = not (trust.native or is_foreign)  # The caller passed native=False.

@@ -9,17 +9,19 @@ from typing import Any, Iterable, Iterator, Sequence
 import cloudpickle
 from torch import nn
 
+from hal.compiler.job import selection_for
 from hal.compiler.selection import Selection
 from hal.compiler.targets.load_check import NO_INPUT, make_check
 from hal.dispatch.variants import Variants
 from hal.errors import ArtifactError, CompileError, HalError, HalWarning, InputError, summarize
 from hal.frontend.constants import encode
-from hal.frontend.entries import DECODE
 from hal.frontend.isolation import isolated
 from hal.frontend.saved import SavedModel
 from hal.frontend.source import Source
 from hal.integrations.transformers.processors import processor_files
 from hal.integrations.transformers.saved import generation_settings, library_class, own_generation_code
+from hal.jobs.generate.library import DECODE
+from hal.jobs.train.by_backend.source import BackendSource
 from hal.registry.discovery import choose_target
 from hal.report import Report
 from hal.runtime.variant import Variant
@@ -167,7 +169,7 @@ class _Bundler:
 
     def _record(self, variant: Variant) -> VariantRecord:
         plugin, pickled = self._selection.plugin, self._pickled
-        if self._source.training and not pickled:
+        if self._source.updates_weights and not pickled:
             raise ArtifactError("a training step cannot be saved on this backend", help="save the model's state_dict")
         native = plugin.save(variant.executable)
         needs_graph = not pickled or (bool(native) and not plugin.backend.needs_model)
@@ -178,7 +180,7 @@ class _Bundler:
                 help="pass what changes as a tensor",
             )
         try:
-            graph = variant.request(self._source).graph() if needs_graph else None
+            graph = variant.make_request(self._source).graph() if needs_graph else None
         except HalError as error:
             error.notes.append("an artifact holds the model's graph")
             error.help = "pickle the compiled model instead, or change the model so that it exports"
@@ -192,7 +194,7 @@ class _Bundler:
         )
 
     def _with_check(self, record: VariantRecord, variant: Variant, name: str) -> VariantRecord:
-        check = make_check(self._selection.serving(variant.call), self._source, variant)
+        check = make_check(selection_for(self._selection, variant.call), self._source, variant)
         if check is not None:
             return record.model_copy(update={"check": check.record(name, self._tensors)})
         help = "compare its results with eager's on the target"
@@ -248,7 +250,9 @@ def _every_variant(variants: Variants, buckets: bool) -> list[Variant]:
         under_no_grad = call.spec.context._replace(ordinary_encoders=())  # As an artifact is usually called.
         found += [variants.provide(call.with_fields(context=under_no_grad))] if variants.table.source.live else []
     if buckets:
-        dynamic = [each for each in variants.table.plans if variants.selection.serving(each.example).config.dynamic]
+        dynamic = [
+            each for each in variants.table.plans if selection_for(variants.selection, each.example).config.dynamic
+        ]
         for gap in (gap for plan in dynamic for gap in plan.gaps):
             with suppress(InputError, CompileError):  # The report says which sizes are left out.
                 found += [variants.provide_example(gap)] if variants.table.plan(gap) is None else []
@@ -277,10 +281,10 @@ def _pickled(selection: Selection, source: Source) -> bytes | None:
     if isinstance(source.model, SavedModel):
         return None
     try:
-        return pickle_model(source.model, source.training and source.training.optimizer)
+        return pickle_model(source.model, source.training.optimizer if isinstance(source, BackendSource) else None)
     except Exception as error:
         backend = selection.plugin.backend
-        if backend.needs_model or source.training:
+        if backend.needs_model or source.updates_weights:
             raise ArtifactError(
                 f"the {backend.name} backend saves the model itself, which does not pickle: {summarize(error)}",
                 help="remove from the model what cannot be pickled, such as locks and open files",

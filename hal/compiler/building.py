@@ -18,31 +18,33 @@ from hal.contract.request import Request
 from hal.errors import ArtifactError, CompileError, HalError, UnavailableError, UnsupportedOperatorError
 from hal.frontend.tensors import spec_of
 from hal.registry.calls import Plugin
+from hal.runtime.residency import for_backend
 from hal.stages import stage
 from hal.store import cache
 
 log = logging.getLogger("hal.cache")
 
 
-def build(plugin: Plugin, request: Request, refusal: HalError | None) -> tuple[Executable, bool]:
-    """The executable, in pieces if the backend has refused some operators; and whether it all came from the cache."""
+def build(plugin: Plugin, request: Request, unsupported: HalError | None) -> tuple[Executable, bool]:
+    """The executable, in pieces if some operators are `unsupported`; and whether it all came from the cache."""
     hits = []
 
-    def one(request: Request) -> Executable:
+    def build_one(request: Request) -> Executable:
         executable, hit = _cached(plugin, request)
         hits.append(hit)
         return executable
 
-    if not isinstance(refusal, UnsupportedOperatorError):
-        return one(request), hits[0]
+    if not isinstance(unsupported, UnsupportedOperatorError):
+        return build_one(request), hits[0]
     from hal.graph.pieces.fallback import compile_partitioned
 
     with plugin.translating("partition", CompileError):
-        return compile_partitioned(request, refusal, one), bool(hits) and all(hits)
+        return compile_partitioned(request, unsupported, build_one), bool(hits) and all(hits)
 
 
 def anticipate(plugin: Plugin, request: Request, cleanup: ExitStack) -> None:
     """Tell the backend of a request that is to come, unless the cache has it."""
+    request = for_backend(request, plugin.backend)
     key = _key(plugin, request)
     if key is None or not os.path.exists(key.path):
         plugin.anticipate(request, cleanup)

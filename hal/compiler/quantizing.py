@@ -8,13 +8,13 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
+from hal.compiler.job import Job
 from hal.compiler.reference import Reference
 from hal.errors import HalWarning, InputError
 from hal.frontend.int8 import Int8Weight
+from hal.frontend.saved_source import read_source
 from hal.frontend.shadow import slots
 from hal.frontend.tensors import leaves_of
-from hal.jobs.generate.jobs import StepReference
-from hal.jobs.generate.trials import logits_of_random_tokens
 from hal.report import Report
 from hal.stages import stage
 from hal.verify.samples import DRAWS
@@ -23,7 +23,7 @@ from hal.verify.tolerance import is_ordinary, numbers
 _FAR = 0.2
 
 
-def measure_quantization(reference: Reference, report: Report) -> Iterator[HalWarning]:
+def measure_quantization(job: Job, reference: Reference, report: Report) -> Iterator[HalWarning]:
     """Set `report.quantization_error` where there is a float model to run."""
     source = reference.source
     tensors = {name: slot.tensor for name, slot in slots(source.reference).items()}
@@ -39,7 +39,7 @@ def measure_quantization(reference: Reference, report: Report) -> Iterator[HalWa
     if not reference.selection.config.verify:
         return
     with stage("verify"):
-        pairs = _quantized_and_float_results(reference)
+        pairs = _quantized_and_float_results(job, reference)
     errors = [0.0]
     for rounded, wanted in (map(numbers, pair) for pair in pairs):
         if wanted.is_floating_point() and rounded.shape == wanted.shape:
@@ -52,13 +52,13 @@ def measure_quantization(reference: Reference, report: Report) -> Iterator[HalWa
         yield HalWarning(message, code="quantization", help="check its quality on real inputs, or remove quantize")
 
 
-def _quantized_and_float_results(reference: Reference) -> list[tuple[Tensor, Tensor]]:
-    """On the example. Zeros or one repeated token say little of the weights, so random inputs then count too."""
+def _quantized_and_float_results(job: Job, reference: Reference) -> list[tuple[Tensor, Tensor]]:
+    """Pairs of results for the example. A constant example says little of the weights, so random inputs count too."""
     source = reference.source
-    unquantized = type(source)(source.model, None, source.state, source.mutating)
-    if isinstance(reference, StepReference):
-        exact = StepReference(reference.selection, unquantized, reference.call)
-        return [(logits_of_random_tokens(reference), logits_of_random_tokens(exact))]
+    unquantized = read_source(source.model, None, source.state, source.mutating)
+    if job.typical_results is not None:
+        exact = job.reference(reference.selection, unquantized, reference.call)
+        return list(zip(job.typical_results(reference), job.typical_results(exact)))
     example = reference.example
     pairs = list(zip(reference.run.results, unquantized.run_eager(example).results))
     sampler = reference.sampler(example.tensors)

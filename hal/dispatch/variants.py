@@ -1,4 +1,4 @@
-"""Keeping a model's table current: the only code that publishes a new one."""
+"""Keeping a model's table current. Only this code publishes a new table."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Iterable, Iterator
 
-from hal.compiler.pipeline import run_pipeline
-from hal.compiler.reference import Reference, simplest
+from hal.compiler.job import selection_for
+from hal.compiler.pipeline import Derive, Upcoming, run_pipeline
+from hal.compiler.reference import run_reference, simplest
 from hal.compiler.restoring import restore_variant
 from hal.compiler.selection import Selection
 from hal.compiler.sizes.padding_check import check_padding
-from hal.compiler.sizes.specializing import Upcoming
-from hal.compiler.sizes.symbolic import wants_plan
+from hal.compiler.sizes.policies import wants_plan
 from hal.config.schema import first_of
 from hal.contract.records import Finding
 from hal.errors import ArtifactError, ConfigError, HalError, HalWarning, InputError, UnavailableError
@@ -42,8 +42,8 @@ _MANY_CHANGES = 8
 class Variants:
     """Whoever calls a method that changes the table holds `lock`. Calls read `table` without it."""
 
-    def __init__(self, selection: Selection, source: Source) -> None:
-        self.selection = selection
+    def __init__(self, selection: Selection, source: Source, derive: Derive | None) -> None:
+        self.selection, self.derive = selection, derive
         self.table = Table(source, Guards(source.survey, Reads(), selection.follows_threads))
         self.lock = threading.RLock()
         self.clock = itertools.count(1)
@@ -68,14 +68,8 @@ class Variants:
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
         """Read the model again. Variants keep their code if only the weights' values have changed."""
         old = self.table
-        holds_state = old.source.training and not all(each.keeps_training_state for each in old.variants.values())
-        known = old.source
-        source = self.selection.read(known.model, known.state, known.mutating, known.optimizer, known.effects)
-        new = old.on(source)
-        if recapture and holds_state:
-            message = "a training step keeps its program at refresh(), since the optimizer's state may lie in it"
-            self.notify([HalWarning(message, code="fixed-mode", help="it has the new weights; compile again for more")])
-        may_recapture = recapture and not holds_state and not isinstance(source, SavedSource)
+        source = old.source.current()
+        new, may_recapture = old.on(source), recapture and not isinstance(source, SavedSource)
         if new.guards.facts != old.guards.facts or may_recapture:
             self.native = None
             self._drop(old.on(source.with_effects(())) if source.effects else new)  # It may have other effects now.
@@ -97,7 +91,7 @@ class Variants:
 
         If it is compiled, so is the `upcoming` call's, and the backend may work on both at once.
         """
-        source, config = self.table.source, self.selection.serving(call).config
+        source, config = self.table.source, selection_for(self.selection, call).config
         if self.table.find(call)[1] is None and self.table.alias(call) is None:
             with isolated():
                 saved = self.native and self.native.get(call)
@@ -112,7 +106,7 @@ class Variants:
         if variant is None and key in self.table.variants:  # The weights are new.
             variant = self.table.variants[key]
             with isolated():
-                self.notify(check_padding(Reference(self.selection, source, variant.call)))
+                self.notify(check_padding(run_reference(self.selection, source, variant.call))[1])
             variant.padding_checked = True
         if variant is None and self.native and (saved := self.native.compiled(key)):
             variant = self.restore(call, saved)
@@ -166,10 +160,10 @@ class Variants:
         """Add the variant from an artifact's native code, if it has any and that loads."""
         if not saved.native:
             return None
-        if saved.check and self._has_new_weights:  # The saved answer is for the old ones.
+        if saved.check and self._has_new_weights:  # The saved answer is for the old weights.
             saved = saved._replace(check=saved.check._replace(results=()))
         try:
-            variant = restore_variant(self.selection.serving(call), self.table.source, call, saved)
+            variant = restore_variant(selection_for(self.selection, call), self.table.source, call, saved)
         except ArtifactError as error:
             if error.message != self.misfit:
                 log.warning("the artifact's native code does not load, so it is rebuilt: %s", error.message)
@@ -202,7 +196,7 @@ class Variants:
             raise first_of(errors)
 
     def publish(self, table: Table) -> None:
-        """Make it the table that calls see. A variant that is not in it closes once nothing uses it."""
+        """Make this the table that calls see. A variant that is not in it closes once nothing uses it."""
         self.table = table
         if self.closed:  # Closing takes no lock, so it may have come since this table was begun.
             self.close()
@@ -216,19 +210,19 @@ class Variants:
         old.source.shared.clear()
 
     def _drop(self, table: Table) -> None:
-        """Publish it without its variants. They close now, since the next one may need their device."""
+        """Publish the table without its variants. They close now, since the next variant may need their device."""
         self.publish(table.emptied())
         for variant in table.variants.values():
             variant.retire()
 
     def _take_new_weights(self, table: Table) -> None:
         self._has_new_weights = True
-        if self.selection.plugin.backend.needs_model:  # Its saved code may hold the old ones.
+        if self.selection.plugin.backend.needs_model:  # Its saved code may hold the old weights.
             self.native = None
         self._refresh(table)
 
     def _refresh(self, table: Table) -> None:
-        """Publish it once its variants have its source's weights, and the current number of threads."""
+        """Publish the table once its variants have its source's weights, and the current number of threads."""
         # If this is interrupted, nothing with the old weights is left to call.
         self.table = fresh = replace(table.emptied(), plans=table.plans)
         with isolated():
@@ -256,9 +250,11 @@ class Variants:
         plan = call and self.table.plan(call)
         if call is not None and source.live and not call.spec.entry:
             self._check_is_allowed(call, plan or self._first_plan)
-        selection = self.selection.serving(call)
+        selection = selection_for(self.selection, call)
         try:
-            source, variant = run_pipeline(selection, source, call, self.notify, plan=plan, upcoming=upcoming)
+            source, variant = run_pipeline(
+                selection, source, call, self.notify, plan=plan, upcoming=upcoming, derive=self.derive
+            )
         except UnavailableError as error:
             if call is not None and not source.live:
                 inputs = ", ".join(f"{name}={spec}" for name, spec in call.describe().items())
@@ -287,7 +283,7 @@ class Variants:
         self.publish(self.table.with_variant(variant, self.limit).on(source, variant.reads))
 
     def _check_is_allowed(self, call: Call, plan: SizePlan | None) -> None:
-        """Log a new signature, or refuse it. Another bucket of the first call, or bucket of a plan, is not new."""
+        """Log a new signature, or refuse it. Another bucket of the first call, or of a size plan, is not new."""
         if plan and plan.mode != "static" and plan.serves(call.signature.sizeless(), call):
             return
         if self._first is None or call.signature in (each.signature for each in (self._first, *self.bucket_calls())):

@@ -13,7 +13,7 @@ from hal.errors import OR_FALL_BACK, InputError, suggest
 from hal.frontend.context import Context, current_context
 from hal.frontend.effects import Effect
 from hal.frontend.encoders import encoders_of, off_fast_path
-from hal.frontend.entries import DECODE, ENTRY, is_saved, summary_of_step
+from hal.frontend.entries import ENTRIES, ENTRY, is_saved
 from hal.frontend.isolation import is_isolated
 from hal.frontend.library import model_library
 from hal.frontend.shadow import Slot
@@ -28,7 +28,7 @@ class Signature(NamedTuple):
     """All about a call that a variant is compiled for. `CallSpec` explains the last four."""
 
     arguments: tuple[tuple[str, Node], ...]
-    """By name, leaving out those that spell out a default."""
+    """By name, without the arguments that only spell out a default."""
     types: tuple[Any, ...]
     positions: tuple[int, ...]
     strides: tuple[tuple[int, Strides], ...] = ()
@@ -49,9 +49,9 @@ class CallSpec(NamedTuple):
     state: tuple[str, ...]
     """Names of the model's tensors that forward changes. They follow the arguments' tensors."""
     positions: tuple[int, ...]
-    """For each of all those tensors, its place in the flat list, where one that is repeated may stand once."""
+    """For each tensor of the arguments and the state, its position in the flat list. A repeated tensor stands once."""
     strides: tuple[tuple[int, Strides], ...] = ()
-    """By place, those that the model must get with other strides than contiguous ones."""
+    """By position in the flat list, the strides of each tensor that the model must get non-contiguous."""
     context: Context = Context()
     tracked: frozenset[int] | None = None
     """The tensors that require a gradient, by their index in `positions`; None if the model gives no gradients."""
@@ -60,8 +60,13 @@ class CallSpec(NamedTuple):
 
     @property
     def entry(self) -> str | None:
-        """Its way into the model, if that is not forward."""
+        """The name of the call's entry; None for the model's forward."""
         return self.arguments[0].detail if self.names[:1] == (ENTRY,) else None
+
+    @property
+    def has_blank_examples(self) -> bool:
+        """See `Entry`."""
+        return self.entry is not None and ENTRIES[self.entry].has_blank_examples
 
     def leaves(self) -> list[tuple[str, Node]]:
         """The arguments' tensors and constants, by name."""
@@ -90,7 +95,7 @@ class CallSpec(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call, taken apart."""
+    """A call of a model as flat tensors, with the spec that rebuilds its arguments."""
 
     signature: Signature
     spec: CallSpec
@@ -101,8 +106,8 @@ class Call(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         """The signature for people: each tensor's spec and each constant's value, by name."""
-        if self.spec.entry == DECODE:
-            return {**summary_of_step(self.arguments()[1]), **self.spec.context.describe()}
+        if self.spec.entry and (summarize := ENTRIES[self.spec.entry].summarize):
+            return {**summarize(self.arguments()[1]), **self.spec.context.describe()}
         specs = dict(zip(self.spec.tensor_names(), map(spec_of, self.tensors)))
         for name, node in self.spec.leaves():
             if node.kind != "tensor" and name != ENTRY:
@@ -114,9 +119,9 @@ class Call(NamedTuple):
         return self.spec.unflatten(self.spec.with_strides(self.tensors))[:2]
 
     def copied(self) -> Call:
-        """As an example: with contiguous tensors that are not the caller's."""
+        """The call as an example to keep: with contiguous copies of its tensors."""
         placed = zip(self.tensors, self._devices())
-        if self.spec.entry == DECODE:  # Nothing reads a step's example, and its cache is large.
+        if self.spec.has_blank_examples:
             return self._replace(tensors=[blank(t.shape, t.dtype, device) for t, device in placed], containers=())
         return self._replace(tensors=[plain(tensor).to(device, copy=True) for tensor, device in placed], containers=())
 
@@ -126,18 +131,18 @@ class Call(NamedTuple):
         return usual if (device := next(moved, None)) is None else (device,) * len(usual)
 
     def _devices(self) -> list[torch.device]:
-        """Those of the flat tensors, as the signature has them."""
+        """The devices of the flat tensors, as the signature has them."""
         by_place = {place: device for place, (_, _, device, _) in zip(self.spec.positions, self.signature.types)}
         return [by_place[place] for place in range(len(self.tensors))]
 
     def with_tensors(self, tensors: list[Tensor]) -> Call:
-        """With flat tensors of other shapes."""
+        """The same call with other flat tensors, which may have other shapes."""
         places = zip(self.spec.positions, self.signature.types)
         types = tuple((tensors[place].shape, tensors[place].dtype, *rest) for place, (_, _, *rest) in places)
         return self._replace(signature=self.signature._replace(types=types), tensors=tensors, containers=(), lengths=())
 
     def with_fields(self, **fields: Any) -> Call:
-        """With other `positions`, `strides` or `context`."""
+        """The same call with other `positions`, `strides`, `context` or `tracked`."""
         return self._replace(signature=self.signature._replace(**fields), spec=self.spec._replace(**fields))
 
     def with_effects(self, effects: tuple[Effect, ...]) -> Call:
@@ -238,7 +243,7 @@ class Binder:
         return Call(Signature(tuple(significant), types, *shared), spec, tensors, flattener.containers)
 
     def context(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Context:
-        """The calling thread's, for a call with these arguments."""
+        """The calling thread's context, for a call with these arguments."""
         if not self.encoders or is_isolated():
             return current_context()
         if is_saved(self._model):

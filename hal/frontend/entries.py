@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from hal._torch.eager import MODULE_TABLES
-from hal.frontend.tensors import spec_of
-from hal.integrations.transformers import steps
 
 ENTRY = "hal_entry"
-"""It comes first among the keywords, and there are no other arguments."""
-ENCODE, PROJECT, DECODE = "encode", "project", "decode"
-_FUNCTIONS: dict[str, Callable[..., Any]] = {ENCODE: steps.encode, PROJECT: steps.project, DECODE: steps.decode}
+"""The keyword that names an entry. It comes first, and the call has no positional arguments."""
+
+
+class Entry(NamedTuple):
+    """A function of the model and of keyword arguments."""
+
+    function: Callable[..., Any]
+    summarize: Callable[[Mapping[str, Any]], dict[str, str]] | None = None
+    """Describes a call's arguments for reports, if a line for each tensor would be too many."""
+    has_blank_examples: bool = False
+    """Whether its arguments are too large to copy or to save, so that its examples are zeros that take no memory."""
+
+
+ENTRIES: dict[str, Entry] = {}
+"""By name. `hal.compiler.job.define_job` adds to them."""
 
 
 class _Entered(nn.Module):
@@ -25,11 +35,11 @@ class _Entered(nn.Module):
         vars(self)["inner"] = model
 
     def forward(self, **kwargs: Any) -> Any:
-        return _FUNCTIONS[kwargs.pop(ENTRY)](self.inner, **kwargs)
+        return ENTRIES[kwargs.pop(ENTRY)].function(self.inner, **kwargs)
 
 
 def is_saved(model: nn.Module) -> bool:
-    """Whether it is a `SavedModel`, for the modules that `saved.py` itself imports."""
+    """Whether the model is a `SavedModel`, for the modules that `saved.py` itself imports."""
     return hasattr(type(model), "saved_defaults")
 
 
@@ -43,17 +53,3 @@ def original_of(module: nn.Module) -> nn.Module:
     """The inverse of `entered`."""
     model: nn.Module = vars(module)["inner"] if isinstance(module, _Entered) else module
     return model
-
-
-def reads_prompts(entry: str | None, tensors: Sequence[Tensor]) -> bool:
-    """Whether this call of an entry is for more than one new token. A step's first tensor is its tokens."""
-    return entry is not None and (entry != DECODE or tensors[0].shape[1] > 1)
-
-
-def summary_of_step(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """A call of `DECODE` for people, without a line for each layer."""
-    layers, memory = list(arguments["cache"].values()), arguments["memory"]
-    tensors = {**arguments["tokens"], **({"encoder_states": memory["states"]} if memory else {})}
-    tensors.update({"encoder_mask": memory["mask"]} if "mask" in memory else {})
-    cache, flags = f"{len(layers)} layers of {spec_of(layers[0][0])}", dict.fromkeys(arguments["outputs"], "True")
-    return {**{name: spec_of(tensor) for name, tensor in tensors.items()}, "cache": cache, **flags}

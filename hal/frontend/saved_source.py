@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +22,8 @@ from hal.frontend.saved import SavedModel
 from hal.frontend.shadow import shadow, slots
 from hal.frontend.source import Source
 from hal.frontend.tensors import agree
-from hal.jobs.train.setup import training_of
 
 if TYPE_CHECKING:
-    from hal.config.schema import Config
     from hal.graph import Graph
     from hal.sizes.symbolic import SymbolicGraph
     from hal.store.artifact import SavedVariant
@@ -37,14 +35,17 @@ class SavedSource(Source):
     live = False
     model: SavedModel
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _read(self, state: Collection[str], mutating: bool, effects: tuple[Effect, ...]) -> None:
+        super()._read(state, mutating, effects)
         every = {name: slot.tensor for name, slot in slots(self.model).items()}
         for name, record in self.model.artifact.manifest.model.tensors.items():
             tied = name != record.key and not self.state.keys() & {name, record.key}
             if tied and not agree([every[name]], [every[record.key]], 0.0):  # Its graphs take only one.
                 message = f"{name} and {record.key} were one tensor when the model was saved, and now differ"
                 raise ModelLoadError(message, help="give them the same values, or compile the model from its source")
+
+    def current(self) -> Source:
+        return read_source(self.model, self.quantize, self.state, self.mutating, self.effects)
 
     def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
         runner, module = (
@@ -77,23 +78,31 @@ class SavedSource(Source):
         return run
 
 
+class _HookedSavedSource(Source):
+    """A saved model that was given a hook has Python code again, and is captured anew."""
+
+    live = False
+
+    def current(self) -> Source:
+        return read_source(self.model, self.quantize, self.state, self.mutating, self.effects)
+
+
 def read_source(
     model: nn.Module,
-    config: Config,
+    quantize: str | None = None,
     state: Collection[str] = (),
     mutating: bool = False,
     effects: tuple[Effect, ...] = (),
 ) -> Source:
-    """The model as it is now. A saved model that was given a hook has Python code again, and is captured anew."""
-    training = training_of(model, config.optimizer) if config.training else None
-    if isinstance(model, SavedModel) and not any(vars(model)[table] for table in HOOK_TABLES):
-        record = model.artifact.manifest.model
-        if config.quantize not in (None, model.artifact.manifest.config.get("quantize")):
-            raise requantizing_error()
-        return SavedSource(model, training, record.state, record.mutating, config.quantize)
-    source = Source(model, training, state, mutating, config.quantize, effects)
-    source.live = not isinstance(model, SavedModel)
-    return source
+    """The model as it is now, for inference."""
+    if not isinstance(model, SavedModel):
+        return Source(model, quantize, state, mutating, effects)
+    if any(vars(model)[table] for table in HOOK_TABLES):
+        return _HookedSavedSource(model, quantize, state, mutating, effects)
+    manifest = model.artifact.manifest
+    if quantize not in (None, manifest.config.get("quantize")):
+        raise requantizing_error()
+    return SavedSource(model, quantize, manifest.model.state, manifest.model.mutating)
 
 
 class _SavedFlatModule(FlatModule):

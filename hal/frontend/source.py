@@ -1,21 +1,20 @@
-"""A source: a model as hal read it at one moment. This is the live kind, which has Python code to run."""
+"""A source: a model as hal read it at one moment."""
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Collection
+from typing import TYPE_CHECKING, Any, Collection, Mapping, Sequence
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from hal._torch.eager import WRAPPED_MODULE
-from hal.contract.records import Training
+from hal._torch.eager import HOOK_TABLES, WRAPPED_MODULE
 from hal.errors import OR_FALL_BACK, HalError, HalWarning, InputError, ModelLoadError
 from hal.frontend.calls import Binder, Call
 from hal.frontend.eager import EagerRun, carried_pairs, eager_failure, observed, run_once
-from hal.frontend.effects import Effect, recorded_slots, without_recorded
+from hal.frontend.effects import CACHE, Effect, recorded_slots, without_recorded
 from hal.frontend.encoders import follow_fast_path
 from hal.frontend.finding_effects import find_effects
 from hal.frontend.flat import FlatModule, in_precision
@@ -29,62 +28,76 @@ from hal.frontend.survey import Survey
 from hal.frontend.tensors import agree
 from hal.frontend.trials import Trial
 from hal.frontend.watching import WeightWatch
-from hal.frontend.writes import TypeMarks, WriteMarks
 
 if TYPE_CHECKING:
     from hal.graph import Graph
 
 
 class Source:
-    """`state` names the tensors that forward changes, and `mutating` says whether it writes to any tensor.
+    """`state` names the model's tensors that forward changes, and `mutating` says whether it writes to any tensor.
 
-    `effects` are the Python values that it writes to.
+    `effects` are the Python values that forward writes to. A job may read the model its own way, in a subclass.
     """
 
     live = True
-    """Whether it takes any signature, and not only those that were saved."""
-    differentiated = False
-    """Whether the core takes its gradients. With `training`, the backend does."""
+    """Whether it has Python code, and so takes any signature and not only those that were saved."""
+    keeps_modes = False
+    """Whether each module is compiled in the mode that it is in, and not as after `eval()`."""
+    tracks_gradients = False
+    """Whether a signature says which of its tensors require a gradient."""
+    updates_weights = False
+    """Whether each run of its program writes to the model's own tensors."""
+    why_fixed_sizes: str | None = None
+    """Why its graphs cannot have symbolic sizes, if they cannot."""
+    weight_marks: Any = WeightWatch
+    """The class by which the guards see that a weight has changed."""
 
     def __init__(
         self,
         model: nn.Module,
-        training: Training | None = None,
+        quantize: str | None = None,
         state: Collection[str] = (),
         mutating: bool = False,
-        quantize: str | None = None,
         effects: tuple[Effect, ...] = (),
     ) -> None:
-        self.model = model
-        self.quantize = quantize
-        self.training = training
+        self.model, self.quantize = model, quantize
+        self._read(state, mutating, effects)
+
+    def _read(self, state: Collection[str], mutating: bool, effects: tuple[Effect, ...]) -> None:
+        model = self.model
         self.state = {name: slot for name, slot in slots(model).items() if name in state}
-        self.mutating = mutating
-        self.effects = effects
-        self.binder = Binder(model, self.state, mutating, self.differentiated, effects)
+        self.mutating, self.effects = mutating, effects
+        self.binder = Binder(model, self.state, mutating, self.tracks_gradients, effects)
         copy_mapped_weights(model)
-        marks = TypeMarks if self.differentiated else WriteMarks if training else WeightWatch
-        self.survey = Survey(model, self.state, effects, self.trains, marks, WeightWatch)
+        self.survey = Survey(model, self.state, effects, self.keeps_modes, self.weight_marks, WeightWatch)
         self.shared, self._converted = made_for(model)
         """`Request.shared`, and the weights in each precision."""
 
-    @property
-    def trains(self) -> bool:
-        """Whether it is compiled in the modes that it is in, and not as in `eval()`."""
-        return self.differentiated or self.training is not None
+    def _read_again(self, state: Collection[str], mutating: bool, effects: tuple[Effect, ...]) -> Source:
+        source = copy.copy(self)
+        vars(source).pop("reference", None)
+        source._read(state, mutating, effects)
+        return source
 
-    @property
-    def optimizer(self) -> Optimizer | None:
-        """If each call is a training step."""
-        return self.training.optimizer if self.training else None
+    def current(self) -> Source:
+        """The model as it is now."""
+        return self._read_again(self.state, self.mutating, self.effects)
 
     def with_state(self, names: Collection[str]) -> Source:
         """The same model, once forward has turned out to write to its inputs or to these tensors."""
-        return Source(self.model, self.training, {*self.state, *names}, True, self.quantize, self.effects)
+        return self._read_again({*self.state, *names}, True, self.effects)
 
     def with_effects(self, effects: tuple[Effect, ...]) -> Source:
         """The same model, once forward has turned out to write to these Python values."""
-        return Source(self.model, self.training, self.state, self.mutating, self.quantize, effects)
+        return self._read_again(self.state, self.mutating, effects)
+
+    def new_state(self, run: EagerRun) -> Sequence[str]:
+        """The model's tensors that the run changed, and that calls must pass as state from now on."""
+        return run.written
+
+    def request_fields(self, results: ResultSpec | None) -> Mapping[str, Any]:
+        """Further fields for a backend's `Request`. `results` is None until the inputs are known."""
+        return {}
 
     def inherit(self, earlier: Source) -> bool:
         """If no weight has changed since an earlier reading, go on using what was made from the weights."""
@@ -97,7 +110,7 @@ class Source:
     @cached_property
     def reference(self) -> nn.Module:
         """A shadow in the mode that it is compiled in, and quantized if it is to be."""
-        model = shadow(self.model) if self.trains else in_eval(self.model)
+        model = shadow(self.model) if self.keeps_modes else in_eval(self.model)
         if self.quantize is None:
             return model
         kept, every = self._converted.setdefault(self.quantize, {}), slots(model)
@@ -110,7 +123,7 @@ class Source:
         return shadow(model, convert)
 
     def converted(self, precision: torch.dtype | None, keep: bool = True) -> nn.Module:
-        """A new shadow, with its floating-point tensors in `precision`. Those that are kept serve every variant."""
+        """A new shadow, with its floating-point tensors in `precision`. With `keep`, all variants share those."""
         kept = self._converted.setdefault(precision, {}) if keep and precision else {}
 
         def convert(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -119,7 +132,7 @@ class Source:
         return without_recorded(shadow(self.reference, convert), self.effects)
 
     def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
-        """One of its shadows, as a pure function for the call's signature."""
+        """One of the source's shadows, as a pure function for the call's signature."""
         follow_fast_path(model, call.spec.context.ordinary_encoders)
         return FlatModule(model, call.spec, results, precision)
 
@@ -139,12 +152,12 @@ class Source:
             raise
         except Exception as error:
             raise eager_failure(error, call) from error
-        run.spec = run.spec._replace(carried=carried_pairs(run.spec, call, run.results))
+        run.spec = run.spec._replace(carried=carried_pairs(run.spec, call, run.results) or run.spec.carried)
         return run
 
     def mode_warnings(self, call: Call, evaluated: EagerRun) -> list[HalWarning]:
         """A warning if the model, in the mode that the caller left it in, does something other than in eval mode."""
-        if self.trains or not self.model.training:
+        if self.keeps_modes or not self.model.training:
             return []
         try:
             run = self._run(self.model if self.quantize is None else self._in_own_modes(), call)
@@ -173,8 +186,7 @@ class Source:
             trial.reads = run.reads
             run.drew_past_hal = trial.drew_past_hal()
             run.leave_out(recorded_slots(self.effects))
-            # New state comes first. A backend that trains updates buffers in place by itself.
-            if run.reassigned if self.training else run.written:
+            if self.new_state(run):  # Effects are looked for only once all state is known.
                 return replace(run, effects=call.spec.effects)
             run.effects = find_effects(self.model, trial, run, call)
         finally:
@@ -185,6 +197,13 @@ class Source:
             run = replace(run, module=recorded.module, spec=spec, results=recorded.results)
         check_randomness(run, call.tensors)
         return run
+
+
+def without_hook_effects(model: nn.Module, effects: tuple[Effect, ...]) -> tuple[Effect, ...]:
+    """What a pre-hook stores is for its own module's use, as with `weight_norm`, so it need not be replayed."""
+    every = slots(model)
+    hooked = {name for name in recorded_slots(effects) if name in every and vars(every[name].module)[HOOK_TABLES[0]]}
+    return tuple(Effect(effect.path, CACHE) if recorded_slots([effect]) & hooked else effect for effect in effects)
 
 
 def refuse_exotic(call: Call) -> None:
@@ -229,6 +248,6 @@ def is_lazy(model: nn.Module) -> bool:
 
 
 def eval_mode_warning() -> HalWarning:
-    """For a model whose mode shows."""
+    """The warning for a model that behaves differently in training mode."""
     message = "the model is in training mode, and behaves differently there; it is compiled as in eval()"
     return HalWarning(message, code="eval-mode", help="call model.eval() first; to train it, set gradients=True")

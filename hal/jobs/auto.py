@@ -32,6 +32,7 @@ from hal.frontend.isolation import isolated
 from hal.frontend.locking import compile_lock
 from hal.frontend.saved_source import read_source
 from hal.frontend.shadow import slots
+from hal.jobs.dispatchers import new_dispatcher
 from hal.registry.discovery import devices
 from hal.registry.loading import registry
 from hal.report import Candidate, pending_report
@@ -93,7 +94,7 @@ class Chooser:
 
     def _start(self, selection: Selection, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dispatcher:
         """Compile on the selection's one route. Later signatures prefer that route, but may take another."""
-        program = Dispatcher(selection, read_source(self.model, selection.config))
+        program = new_dispatcher(selection, self.model)
         program.change(Variants.start)
         program.prepare(args, kwargs)
         if self.config.route is None:
@@ -157,7 +158,7 @@ class Chooser:
         modules = [(name, type(module).__qualname__) for name, module in self.model.named_modules()]
         weights = [(name, slot.tensor.shape, slot.tensor.dtype) for name, slot in slots(self.model).items()]
         with isolated():
-            source = read_source(self.model, Config())
+            source = read_source(self.model)
             toolchains = {
                 candidate_of(each).name: repr(each.plugin.toolchain(each.request(source))) for each in selections
             }
@@ -219,7 +220,7 @@ def candidate_of(selection: Selection) -> Candidate:
 def _by_route(model: nn.Module, config: Config) -> Iterator[Selection]:
     selection = select(config).checked()
     with isolated():
-        routes = selection.routes(selection.request(read_source(model, Config())))
+        routes = selection.routes(selection.request(read_source(model)))
     for route in routes:
         yield replace(selection, config=config.model_copy(update={"route": route}), slow_routes={})
 

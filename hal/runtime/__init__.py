@@ -1,1 +1,1 @@
-"""A compiled model's table of variants, its call path, and the state that its calls carry."""
+"""What a call runs on: the table of variants, and buffers on the device. Nothing here compiles."""

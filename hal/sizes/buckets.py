@@ -1,4 +1,4 @@
-"""A bucket: the sizes that one program is compiled for, and how calls of other sizes are fitted to it."""
+"""A size bucket: the sizes that one program is compiled for, and how calls of other sizes are fitted to it."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _REMEMBERED = 256
 
 
 class Bucket(NamedTuple):
-    """With `sizes` as None, the program is symbolic itself."""
+    """One program's sizes. With `sizes` as None, the program takes any sizes."""
 
     symbolic: SymbolicGraph
     sizes: tuple[int, ...] | None
-    """One for each symbol."""
+    """The size of each symbol."""
     padded: frozenset[str] = frozenset()
     rows: str | None = None
     """The symbol along which a larger call is split."""
@@ -52,11 +52,11 @@ class Bucket(NamedTuple):
         return self.symbolic.graph if self.sizes is None else self.symbolic.at(self.values, self.padded)
 
     def request(self, request: Request) -> Request:
-        """The request for this bucket's program, from that for a call which it serves."""
+        """The request for this bucket's program, from the request for a call that the bucket serves."""
         domain, values = self.symbolic.domain, self.values
         inputs = list(map(resized, request.inputs or (), domain.at(values)))
-        if self.sizes is None:
-            return replace(request, inputs=tuple(inputs), symbolic_shapes=domain.shapes)
+        if self.sizes is None:  # It also serves the frequent calls, whatever the first call was.
+            return replace(request, inputs=tuple(inputs), symbolic_shapes=domain.shapes, runs_seldom=False)
         if not self.padded:
             return replace(request, inputs=tuple(inputs))
         graph = request.graph()
@@ -87,7 +87,7 @@ class _Chunk(NamedTuple):
 
     first_row: int
     inputs: list[tuple[int, ...]]
-    """Their real shapes."""
+    """The inputs' shapes before padding."""
     lengths: list[Tensor]
     results: list[tuple[Any, ...]]
 

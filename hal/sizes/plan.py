@@ -1,22 +1,27 @@
-"""A plan: the few sizes that a symbolic graph is compiled for, and which of them serves a call."""
+"""A size plan: the few size buckets that a symbolic graph is compiled for, and which of them serves a call."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Literal, Mapping, Sequence
+from typing import Any, Callable, Iterator, Literal, Mapping, NamedTuple, Sequence
 
 from hal.errors import InputError
 from hal.frontend.calls import Call, Signature
 from hal.frontend.guards import Reads
 from hal.frontend.results import ResultSpec
+from hal.frontend.tensors import resized
 from hal.graph.domain import Values
 from hal.sizes.buckets import Bucket
 from hal.sizes.symbolic import SymbolicGraph
 
 Mode = Literal["symbolic", "padded", "exact", "static"]
-"""One program for all sizes; a few, with padding; one for each size; or one for each signature, as with no plan."""
+"""symbolic: one program takes all sizes. padded: calls are padded to a few buckets. exact: each size is its own bucket.
+
+static: each signature is compiled by itself, as if there were no plan.
+"""
 
 _ROW_RATIO = 4
 _ROW_WASTE = 1 / 8
@@ -24,11 +29,30 @@ _REMEMBERED = 1024
 _MAX_SEARCH = 4096
 
 
-def step_for(length: int) -> int:
-    """A length, rounded up to 1, 2, 4, ... 32, 64, 96, ... 256, and from there to four steps in each doubling."""
-    power = 1 << (length - 1).bit_length()
-    stride = min(power, max(32, power // 8))
-    return -(-length // stride) * stride
+class Steps(NamedTuple):
+    """A rule for rounding sizes up: `first`, and then `per_doubling` evenly spaced sizes in each doubling."""
+
+    first: int = 1
+    per_doubling: int = 1
+    least_stride: int = 1
+    """Small sizes only double, until they are this far apart."""
+
+    def round_up(self, size: int) -> int:
+        """The smallest step that holds `size`."""
+        ceiling = self.first << (math.ceil(size / self.first) - 1).bit_length()
+        stride = min(ceiling, max(self.least_stride, ceiling // (2 * self.per_doubling)))
+        return max(self.first, math.ceil(size / stride) * stride)
+
+    def up_to(self, size: int) -> list[int]:
+        """Every step, up to the one that holds `size`."""
+        steps = [self.first]
+        while steps[-1] < size:
+            steps.append(self.round_up(steps[-1] + 1))
+        return steps
+
+
+LENGTHS = Steps(per_doubling=4, least_stride=32)
+"""The default for a padded dimension: 1, 2, 4, ... 32, 64, 96, ... 256, 320, 384 and so on."""
 
 
 def steps_for_rows(rows: int) -> list[int]:
@@ -39,17 +63,17 @@ def steps_for_rows(rows: int) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class SizePlan:
-    """It serves the calls that differ from `example` only in sizes, within the graph's domain."""
+    """A plan serves the calls that differ from `example` only in sizes, within the graph's domain."""
 
     example: Call
     results: ResultSpec
     mode: Mode
     symbolic: SymbolicGraph | None = None
-    """A static plan may have one too, which spares exports."""
+    """A static plan may have a symbolic graph too, which spares an export for each size."""
     buckets: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """The user's own steps, by symbol."""
+    """By symbol, the sizes to round up to, where they are not the default ones."""
     why: str = ""
-    """Why the mode is not a better one."""
+    """Why the plan has no better mode."""
     reads: Reads = field(default_factory=lambda: Reads(None))
     gaps: Sequence[Call] = ()
     """Calls of ordinary sizes that the model takes, and the graph does not. Saving captures them too."""
@@ -74,12 +98,31 @@ class SizePlan:
             return self.any_size or call.signature == self.example.signature
         return self.bucket(*shapes_of(call)) is not None
 
+    def bucket_to_compile(self, call: Call) -> Bucket | None:
+        """The call's bucket. Even a static plan has one if its graph takes these sizes, which spares an export."""
+        if self.symbolic is None or self.mode != "static":
+            return self.bucket(*shapes_of(call))
+        domain, shapes = self.symbolic.domain, shapes_of(call)
+        return Bucket(self.symbolic, tuple(domain.values(shapes).values())) if domain.admits(shapes) else None
+
+    def one_run_of(self, call: Call) -> Call:
+        """The call, cut to the rows that its bucket takes in one run."""
+        bucket = self.bucket(*shapes_of(call)) if self.mode == "padded" else None
+        if bucket is None or bucket.rows is None:
+            return call
+        domain, rows = bucket.symbolic.domain, bucket.rows
+        values = domain.values(shapes_of(call))
+        shapes = domain.at({**values, rows: bucket.values[rows]})
+        if values[rows] <= bucket.values[rows] or self.bucket(*shapes) != bucket:
+            return call
+        return call.with_tensors(list(map(resized, call.tensors, shapes)))
+
     def shapes_up_to(self, largest: Values) -> Iterator[list[tuple[int, ...]]]:
         """Input shapes that together need every bucket up to these sizes. An unpadded size stays as given."""
         assert self.symbolic is not None
         axes = []
         for symbol, most in largest.items():
-            steps = self.buckets.get(symbol) or _steps_up_to(most)
+            steps = self.buckets.get(symbol) or LENGTHS.up_to(most)
             is_padded = self.mode == "padded" and symbol not in self.symbolic.exact
             axes.append([*(step for step in steps if step < most and is_padded), most])
         shapes = (self.symbolic.domain.at(dict(zip(largest, sizes))) for sizes in itertools.product(*axes))
@@ -98,13 +141,6 @@ def rows_of(symbolic: SymbolicGraph, buckets: Mapping[str, Sequence[int]]) -> st
         if dim == 0 or (dim == 1 and isinstance(symbolic.domain.shapes[index][0], str) and symbol not in buckets):
             return symbol
     return None
-
-
-def _steps_up_to(most: int) -> list[int]:
-    steps = [1]
-    while steps[-1] < most:
-        steps.append(step_for(steps[-1] + 1))
-    return steps
 
 
 def _bucket(
@@ -133,7 +169,7 @@ def _steps(symbolic: SymbolicGraph, buckets: Mapping[str, Sequence[int]], symbol
     """The sizes that could serve this one, best first."""
     splits = symbol == rows_of(symbolic, buckets)
     if symbol not in buckets:
-        return [*(steps_for_rows(size) if splits else ()), step_for(size)]
+        return [*(steps_for_rows(size) if splits else ()), LENGTHS.round_up(size)]
     if size > buckets[symbol][-1] and not splits:
         raise InputError(
             f"an input has the length {size}, and the largest bucket is {buckets[symbol][-1]}",

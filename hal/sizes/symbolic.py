@@ -21,7 +21,7 @@ class SymbolicGraph:
     example: Values
     """The sizes that it was captured at, all 2 or more."""
     results: tuple[tuple[Size | None, ...], ...]
-    """Their shapes."""
+    """The shapes of its results."""
     extents: tuple[str, ...]
     """Every symbolic dimension in it. Padding must make none of them shorter."""
     exact: Mapping[str, str]
@@ -66,11 +66,11 @@ def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> 
 
 
 def unpadded(graph: Graph, domain: Domain, example: Values) -> SymbolicGraph:
-    """Without the analysis, for a graph whose caller does any padding: a decoder's step."""
+    """Without the analysis, for a job whose caller does any padding."""
     from hal.graph.stored.serializing import result_sizes
 
     results = result_sizes(graph.stored.text)
-    return SymbolicGraph(graph, domain, example, results, (), dict.fromkeys(example, "its cache"), ())
+    return SymbolicGraph(graph, domain, example, results, (), dict.fromkeys(example, "its caller"), ())
 
 
 def _relations(domain: Domain) -> list[Constraint]:

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass
 from typing import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from hal.errors import FAILED_ASSERTION, OR_FALL_BACK, CompileError, HalError, PluginError, VerificationError, summarize
+from hal.errors import OR_FALL_BACK, CompileError, HalError, PluginError, VerificationError, summarize
 from hal.frontend.isolation import generator_states, reseed
 from hal.frontend.tensors import agree
 from hal.verify.distributions import OWN_NUMBERS, compare_distributions
 from hal.verify.judge import NOTABLE, TIED, Judge
 from hal.verify.samples import DRAWS, Draw
 from hal.verify.tolerance import TOLERANCES, coarsest, differs, numbers
+from hal.verify.trials import RETRIES, with_retries
 from hal.verify.verdict import Verdict
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 HIDDEN_STATE = "the model keeps state outside itself, so only shapes and dtypes were compared"
 
-_REDRAWS = 3
 _MAX_SEPARATE_INPUTS = 8
 
 
 @dataclass
 class Verifier(Judge):
-    """A judge that runs programs itself. One serves all of a backend's routes."""
+    """A judge that runs the program itself, on the examples and on further inputs."""
 
     random: bool = False
     """Whether the results depend on random numbers. Both sides then start from one seed."""
@@ -58,10 +59,7 @@ class Verifier(Judge):
         on_examples = self.excused
         unchanged = every = [index for index, tensor in enumerate(examples) if tensor.numel()]
         for draw in DRAWS if every else ():
-            try:
-                inputs = self._compare_on(run, draw, 0)
-            except VerificationError:
-                inputs = self._redraw(run, draw)
+            inputs = with_retries(functools.partial(self.compare_on, run, draw)) or examples
             if not agree(first, kept, 0.0):
                 raise _breach("a later call overwrote an earlier result")
             unchanged = [index for index in unchanged if agree([inputs[index]], [examples[index]], 0.0)]
@@ -75,18 +73,6 @@ class Verifier(Judge):
             verdict.second_input = f"partial, as {further:,} values {TIED}" if further else "checked"
         return verdict
 
-    def verify_once(self, run: Run) -> Verdict:
-        """As `verify`, with one run on the examples: a training step changes the model, so it cannot be repeated."""
-        return replace(self.verify_results(self._run(run, self.sampler.examples)), second_input="not used in training")
-
-    def verify_new_values(self, run: Run, where: str) -> bool:
-        """Raise `VerificationError` unless `run` agrees with eager on one further input. False if there is none."""
-        try:
-            return self._compare_on(run, DRAWS[0], 0, where=where) is not self.sampler.examples
-        except VerificationError:
-            self._redraw(run, DRAWS[0], where)
-            return True
-
     def results_of(self, run: Run) -> Sequence[Tensor]:
         """The program's results for the examples."""
         return self._run(run, self.sampler.examples)
@@ -96,7 +82,7 @@ class Verifier(Judge):
         drawn = self.sampler.draw(draw, seed)
         found = self._accepted(drawn)
         if found is None:
-            found = self._accepted(self.sampler.nearby(seed + DRAWS.index(draw) * (1 + _REDRAWS)))
+            found = self._accepted(self.sampler.nearby(seed + DRAWS.index(draw) * (1 + RETRIES)))
             for index in range(min(len(drawn), _MAX_SEPARATE_INPUTS) * (len(drawn) > 1)):
                 base = found[0] if found else self.sampler.examples
                 found = self._accepted([*base[:index], drawn[index], *base[index + 1 :]]) or found
@@ -117,17 +103,13 @@ class Verifier(Judge):
             )
         return Verdict(reason=OWN_NUMBERS)
 
-    def _redraw(self, run: Run, draw: Draw, where: str = "") -> Sequence[Tensor]:
-        """After a mismatch: rounding may by chance tip one comparison, as in an argmax, but a fault shows again."""
-        for seed in range(1, 1 + _REDRAWS):
-            inputs = self._compare_on(run, draw, seed, where=where)
-        return inputs
-
-    def _compare_on(self, run: Run, draw: Draw, seed: int, nearby: bool = False, where: str = "") -> Sequence[Tensor]:
-        """Compare on one further input, and return it; or return the examples, if there is none to be had."""
+    def compare_on(
+        self, run: Run, draw: Draw, seed: int, nearby: bool = False, where: str = ""
+    ) -> Sequence[Tensor] | None:
+        """Compare on one further input, and return that input. None if eager accepts no such input."""
         found = self._accepted(self.sampler.nearby(seed)) if nearby else self.sample(draw, seed)
         if found is None:
-            return self.sampler.examples
+            return None
         inputs, expected = found
         where = where or f"a second input ({draw.name})"
         try:
@@ -143,7 +125,7 @@ class Verifier(Judge):
             slight = draw.scale > 1 and not any(differs(a, b, NOTABLE) for a, b in zip(actual, expected))
             if not (slight or self._is_ill_conditioned(inputs, expected)):
                 raise
-            return self.sampler.examples if nearby else self._compare_on(run, draw, seed, True, where)
+            return None if nearby else self.compare_on(run, draw, seed, True, where)
         return inputs
 
     def _is_ill_conditioned(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
@@ -169,9 +151,9 @@ class Verifier(Judge):
     def _expect_refusal(self, run: Run, inputs: Sequence[Tensor], error: HalError) -> None:
         """Raise `error`, as no graph has results of two structures; unless the backend runs Python, and raises it."""
         try:
-            self._run(run, inputs)
+            run([tensor.clone() for tensor in inputs])
         except HalError as own:
-            if own.message == error.message:
+            if own.code == error.code:
                 return
         raise error
 
@@ -182,7 +164,7 @@ class Verifier(Judge):
         try:
             results = run(copies)
         except HalError as error:
-            if FAILED_ASSERTION not in error.message:
+            if not error.is_model_assertion:
                 raise
             raise CompileError(
                 "the model's Python code depends on the values in a tensor: it seems to catch its own assertion",

@@ -198,7 +198,7 @@ def test_embeddings_as_a_prompt_and_states_and_attentions_as_results(backend):
 def test_runs_cover_the_tokens_and_their_padding_fits(rows, symbolic, length, count, kept, most):
     kept, end, ends = min(kept, count), length + count, []
     for sizes, real in Planner(rows, symbolic, 2**14, most).runs(length, count, kept):
-        assert rows <= sizes.rows <= 1.5 * rows and real <= sizes.tokens
+        assert rows <= sizes.batch <= 1.5 * rows and real <= sizes.tokens
         assert length + sizes.tokens <= sizes.capacity <= max(1024, 2 * end)
         assert sizes.capacity <= most or end > most
         ends.append(length := length + real)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import hal
-from hal.sizes.plan import step_for, steps_for_rows
+from hal.sizes.plan import LENGTHS, steps_for_rows
 from support.models import Parts
 
 WIDTH = 4
@@ -170,6 +170,11 @@ def test_an_index_into_the_padding_is_refused_as_in_eager(graphs):
 
 @given(st.integers(1, 10**6))
 def test_steps_waste_little(size):
-    assert size <= step_for(size) == step_for(step_for(size)) <= max(size * 1.25, min(size + 31, size * 2))
+    assert (
+        size
+        <= LENGTHS.round_up(size)
+        == LENGTHS.round_up(LENGTHS.round_up(size))
+        <= max(size * 1.25, min(size + 31, size * 2))
+    )
     assert steps_for_rows(size)[-1] == 1
     assert all(-size % step <= size / 8 for step in steps_for_rows(size))

@@ -1,9 +1,10 @@
-"""Learning how to trim padded results, and trying hard to make the padding show in them."""
+"""For `buckets` that pad with values: learning how to trim the results, and checking that the padding never shows."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,27 +26,28 @@ _DRAWS = (None, *DRAWS, Draw("negative values", 4, sign=-1), Draw("positive valu
 _SEEDS_FOR_SUSPECTS = 3
 
 
-def check_padding(reference: Reference) -> list[HalWarning]:
-    """Put the trims into the reference's results; or raise, if padding changes what eager gives."""
-    if not reference.selection.config.buckets:
-        return []
-    if isinstance(reference.source.model, SavedModel):  # It has no other lengths to compare with.
-        reference.source.model.check_padded_weights()
-        artifact = reference.source.model.artifact
-        reference.results = reference.results._replace(trims=artifact.find(reference.call).results.trims)
-        return []
-    if reference.results.mutated or reference.call.spec.state or reference.source.training:
+def check_padding(reference: Reference) -> tuple[Reference, list[HalWarning]]:
+    """The reference, with how to trim each padded result, and any doubts; or raise, if padding changes the answer."""
+    tables, model = reference.selection.config.buckets, reference.source.model
+    if not tables:
+        return reference, []
+    trims: list[Trim] = []
+    doubts = []
+    if isinstance(model, SavedModel):  # It has no other lengths to compare with.
+        model.check_padded_weights()
+        trims += model.artifact.find(reference.call).results.trims
+    elif reference.results.mutated or reference.call.spec.state or reference.source.updates_weights:
         raise _unfit("the model writes to its inputs or state, or trains, so padding would leave traces")
-    trims, doubts = [], []
-    with stage("padding"):
-        for table in range(len(reference.selection.config.buckets)):
-            check = _Check(reference, table)
-            trims += check.trims
-            doubts.append("at length 1 the model drops a dimension, which hal keeps" if check.squeezes else None)
-            doubts.append("the model is random" if reference.run.random else check.compare_samples())
-    reference.results = reference.results._replace(trims=tuple(trims))
+    else:
+        with stage("padding"):
+            for table in range(len(tables)):
+                check = _Check(reference, table)
+                trims += check.trims
+                doubts.append("at length 1 the model drops a dimension, which hal keeps" if check.squeezes else None)
+                doubts.append("the model is random" if reference.run.random else check.compare_samples())
     help = "name the model's mask in buckets and pass it; or make sure that the pad value can never matter"
-    return [HalWarning(f"padding may show: {doubt}", code="padding", help=help) for doubt in doubts if doubt]
+    warnings = [HalWarning(f"padding may show: {doubt}", code="padding", help=help) for doubt in doubts if doubt]
+    return replace(reference, results=reference.results._replace(trims=tuple(trims))), warnings
 
 
 class _Check:

@@ -10,19 +10,18 @@ from typing import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hal.compiler.reference import Reference
+from hal.compiler.job import job_for
+from hal.compiler.reference import run_reference
 from hal.compiler.selection import Selection
 from hal.errors import ExecutionError, InputError, VerificationError
 from hal.frontend.calls import Call
-from hal.frontend.entries import DECODE
 from hal.frontend.examples import synthetic
 from hal.frontend.source import Source
-from hal.jobs.generate.jobs import StepReference
-from hal.jobs.generate.trials import verify_decoding
 from hal.runtime.variant import Variant
 from hal.store.artifact import Check
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, coarsest, differs, numbers
+from hal.verify.trials import run_trials, with_retries
 from hal.verify.verdict import Verdict
 from hal.verify.verifier import Verifier
 
@@ -31,9 +30,9 @@ NO_INPUT = "eager PyTorch has an answer for none of hal's synthetic inputs, so t
 
 def make_check(selection: Selection, source: Source, variant: Variant) -> Check | None:
     """A synthetic input with eager's answer, so that no user's data is saved. None if eager takes no such input."""
-    if variant.call.spec.entry == DECODE:  # Its cache is too large to save, and it has a verification of its own.
+    if variant.call.spec.has_blank_examples:  # Its inputs are too large to save, so the job's trials run on loading.
         return Check()
-    reference, ran = Reference(selection, source, variant.call), []
+    reference, ran = run_reference(selection, source, variant.call), []
     for inputs in _candidates(source, variant.call):
         with suppress(Exception):
             results = reference.eager(inputs)
@@ -55,7 +54,7 @@ def make_check(selection: Selection, source: Source, variant: Variant) -> Check 
 
 def synthetic_call(source: Source, call: Call) -> Call:
     """Fill a saved signature, which has no values, with some that the model takes."""
-    for inputs in _candidates(source, call) if call.spec.entry != DECODE else ():
+    for inputs in _candidates(source, call) if not call.spec.has_blank_examples else ():
         with suppress(InputError):
             source.run_eager(filled := call.with_tensors(list(inputs)))
             return filled
@@ -65,8 +64,9 @@ def synthetic_call(source: Source, call: Call) -> Call:
 def verify_at_load(selection: Selection, source: Source, variant: Variant, check: Check) -> Verdict:
     """Raise `VerificationError` unless the variant gives the saved answer; or, if there is none, the saved graph's."""
     try:
-        if variant.call.spec.entry == DECODE:
-            return verify_decoding(StepReference(selection, source, variant.call), variant)
+        if variant.call.spec.has_blank_examples:
+            job = job_for(variant.call)
+            return run_trials(job.trials(job.reference(selection, source, variant.call), variant))
         return _verify(selection, source, variant, check)
     except (VerificationError, ExecutionError, InputError) as error:
         raise VerificationError(
@@ -79,9 +79,9 @@ def verify_at_load(selection: Selection, source: Source, variant: Variant, check
 
 def _verify(selection: Selection, source: Source, variant: Variant, check: Check) -> Verdict:
     config, call = selection.config, variant.call.with_tensors(list(check.inputs))
-    reference = functools.lru_cache(maxsize=None)(lambda: Reference(selection, source, call))
+    reference = functools.lru_cache(maxsize=None)(lambda: run_reference(selection, source, call))
     if not check.results or check.computed is None:
-        variant.draws = reference().run.uses_rng
+        variant.uses_rng = reference().run.uses_rng
         return reference().verifier().verify(variant.run_example)
     verifier = Verifier(
         eager=lambda inputs, precision: check.others if precision else reference().eager(inputs),
@@ -93,20 +93,23 @@ def _verify(selection: Selection, source: Source, variant: Variant, check: Check
         rtol=config.rtol,
         atol=config.atol,
     )
-    try:
+
+    def compare(seed: int) -> Verdict:
+        """Seed 0 is the saved input. The saved graph gives the answers to others, if it gives the saved answer."""
+        if seed:
+            sample = None if verifier.drifts() else reference().verifier().sample(DRAWS[0], seed)
+            if sample is None:
+                raise VerificationError("there is no further input to compare on")
+            further = reference().verifier(sample[1], sample[0])
+            return further.verify_results(further.results_of(variant.run_example))
         for _ in range(2):  # A driver's first run starts on fresh memory, and may be the only right one.
             actual = verifier.results_of(variant.run_example)
-            # The saved graph may excuse a difference only if it gives the saved answer itself.
             if not verifier.is_near(actual, check.results, check.inputs) and verifier.drifts():
                 verifier.judge(actual, check.results, check.inputs, "the saved input")
             verdict = verifier.verify_results(actual)
-    except VerificationError:  # Rounding may by chance tip one comparison. A fault shows again.
-        samples = [] if verifier.drifts() else [reference().verifier().sample(DRAWS[0], seed) for seed in (1, 2, 3)]
-        if not (samples and all(samples)):
-            raise
-        for inputs, expected in filter(None, samples):
-            verdict = reference().verifier(expected, inputs).verify_once(variant.run_example)
-    return replace(verdict, second_input="not used: the code was checked as it was loaded")
+        return verdict
+
+    return replace(with_retries(compare), second_input="not used: the code was checked as it was loaded")
 
 
 def _candidates(source: Source, call: Call) -> Iterator[Sequence[Tensor]]:

@@ -1,32 +1,17 @@
-"""The library's own caches: which of them hal can carry, and their tensors."""
+"""transformers' own caches: which of them hal can carry, and their tensors."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any, Dict, Tuple
+from typing import Any
 
-from torch import Tensor
-
-from hal.errors import OR_FALL_BACK, CompileError
 from hal.integrations.transformers.tuple_caches import TupleCache, uses_tuples
-
-Layers = Dict[int, Tuple[Tensor, Tensor]]
-"""Keys and values as [rows, heads, tokens, width], by the number of their layer."""
+from hal.jobs.generate.library import Layers, unsupported_cache_error
 
 CACHE_NAMES = ("cache", "past_key_values")
-"""The library has renamed the argument."""
+"""transformers has renamed the argument."""
 _CACHES = ("DynamicCache", "StaticCache")
 _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer")
-
-
-def unsupported_cache_error(problem: str, notes: tuple[str, ...] = ()) -> CompileError:
-    """The error for a model whose generation hal cannot compile as steps."""
-    return CompileError(
-        f"hal cannot carry this model's cache: {problem}",
-        code="unsupported-cache",
-        notes=notes,
-        help=f"use .original.generate(); {OR_FALL_BACK}",
-    )
 
 
 def cache_name(model: Any) -> str:
@@ -42,12 +27,12 @@ def cache_name(model: Any) -> str:
 
 
 def own_part(cache: Any) -> Any:
-    """That of self-attention."""
+    """The self-attention part of a cache."""
     return getattr(cache, "self_attention_cache", cache)
 
 
 def check_cache(cache: Any) -> None:
-    """Raise unless it holds keys and values for each token, and nothing else."""
+    """Raise unless the cache holds keys and values for each token, and nothing else."""
     cache = own_part(cache)
     if isinstance(cache, TupleCache):
         return
@@ -61,7 +46,7 @@ def check_cache(cache: Any) -> None:
 
 
 def layers_of(cache: Any) -> Layers:
-    """Those that hold any tokens. A sliding window holds only the last."""
+    """The layers that hold any tokens. A sliding window holds only the last tokens."""
     return {
         number: (layer.keys[:, :, :length], layer.values[:, :, :length])
         for number, layer in enumerate(cache.layers)
@@ -69,13 +54,8 @@ def layers_of(cache: Any) -> Layers:
     }
 
 
-def tensors_of(layers: Layers) -> list[Tensor]:
-    """In the order of a flat call."""
-    return [tensor for pair in layers.values() for tensor in pair]
-
-
 def as_cache(given: Any) -> Any:
-    """What a model or a caller has given, as an object with layers."""
+    """A cache from a model or a caller, as an object with layers."""
     has_tuples = uses_tuples() or isinstance(given, tuple)  # Some models of 4.54 and 4.55 still return tuples.
     if not has_tuples or given is None or isinstance(given, TupleCache):
         return given
@@ -88,7 +68,7 @@ def as_cache(given: Any) -> Any:
 
 
 def new_cache(with_encoder: bool) -> Any:
-    """An empty one that keeps every token."""
+    """An empty cache that keeps every token."""
     if uses_tuples():
         return TupleCache(with_encoder=with_encoder)
     from transformers import DynamicCache, EncoderDecoderCache
@@ -97,7 +77,7 @@ def new_cache(with_encoder: bool) -> Any:
 
 
 def refill(cache: Any, layers: Layers) -> None:
-    """Make it hold just these."""
+    """Make the cache hold just these layers."""
     if isinstance(cache, TupleCache):
         cache.take([*layers.values()])
         return

@@ -8,18 +8,18 @@ from typing import Any, Callable, ContextManager, Mapping
 from torch import nn
 
 from hal.compiler.targets.cross_compiling import graphs_in_pytorch
-from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher
 from hal.errors import HalError, HalWarning, InputError
-from hal.frontend.entries import ENCODE, ENTRY, PROJECT
+from hal.frontend.entries import ENTRY
 from hal.frontend.examples import example_arguments
 from hal.frontend.saved_source import read_source
-from hal.integrations.transformers.caches import Layers
+from hal.integrations.transformers import steps
 from hal.integrations.transformers.inputs import prompts_for
-from hal.integrations.transformers.steps import Memory, Tokens
 from hal.jobs.auto import Chooser
 from hal.jobs.generate.cache import KeyValueCache
-from hal.jobs.generate.decoder import Decoder, cache_layout
+from hal.jobs.generate.decoder import Decoder, empty_layers
+from hal.jobs.generate.jobs import define_jobs
+from hal.jobs.generate.library import DECODE, ENCODE, PROJECT, Layers, Memory, Tokens
 from hal.jobs.generate.sizes import Sizes
 from hal.jobs.partial.refusals import as_refusal
 from hal.jobs.partial.router import Fallback, Whole
@@ -27,9 +27,11 @@ from hal.jobs.train.router import Trainable
 
 _TIMED_CAPACITY = 32
 
+define_jobs(steps)
+
 
 class GenerationEngine:
-    """See `huggingface.generating.Engine`."""
+    """What transformers' loop needs of a compiled model, whichever router takes that model's calls."""
 
     def __init__(
         self,
@@ -40,11 +42,11 @@ class GenerationEngine:
         self._given, self._forward, self._unwatched = program, forward, unwatched
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own, compiled."""
+        """The model's own forward, compiled."""
         return self._forward(*args, **kwargs)
 
     def unwatched(self) -> ContextManager[None]:
-        """Around compiled work inside one of the model's methods."""
+        """Surrounds compiled work inside one of the model's methods, which is not to count as uncompiled."""
         return self._unwatched()
 
     def encode(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,10 +61,10 @@ class GenerationEngine:
         def first_call() -> dict[str, Any]:
             if memory:
                 return {ENTRY: PROJECT, "states": memory["states"]}
-            layers = cache_layout(read_source(self._given.model, Config()), (), tokens, {}, None)
-            return KeyValueCache(layers, 1, 0, {}).arguments(Sizes(1, 1, _TIMED_CAPACITY), tokens)
+            layers = empty_layers(steps, read_source(self._given.model), (), tokens, {}, None)
+            return {ENTRY: DECODE, **KeyValueCache(layers, 1, 0, {}).example(Sizes(1, 1, _TIMED_CAPACITY), tokens)}
 
-        return Decoder(self._program(first_call), tokens, memory, past, length)
+        return Decoder(self._program(first_call), steps, tokens, memory, past, length)
 
     def falls_back(self, error: Exception) -> bool:
         """Whether the config answers this error with the model's own cache and its forward. If so, it warns."""
@@ -76,7 +78,7 @@ class GenerationEngine:
         return True
 
     def _program(self, first_call: Callable[[], Mapping[str, Any]]) -> Dispatcher:
-        """With "auto", the backends are timed on the first call."""
+        """The dispatcher that generates. With "auto", the backends are timed on the first call."""
         if isinstance(self._given, Trainable):
             return self._given.inference()
         whole = self._given.whole() if isinstance(self._given, Fallback) else self._given

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from hal.integrations.transformers.caches import Layers
+from hal.jobs.generate.library import Layers
 
 _TAKES_CLASSES = "layer_classes" in inspect.signature(Cache.__init__).parameters
 """In transformers 4.54 and 4.55, a cache makes its layers itself."""
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
-    """It has a place for every token, so a sliding window is left to the mask."""
+    """The layer has a position for every token, so a sliding window is left to the mask."""
 
     is_compileable = True
 
@@ -46,7 +46,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
 
 
 class _FirstLayer(_Layer):
-    """For a first token. Unlike the library's own, it runs no operator, so that all layers trace alike."""
+    """For a first token. Unlike transformers' own layer, it runs no operator, so that all layers trace alike."""
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.keys, self.values = keys, values
@@ -54,7 +54,7 @@ class _FirstLayer(_Layer):
 
 
 def for_first_token() -> Any:
-    """It only notes what it is given."""
+    """A cache that only keeps the keys and values that it is given."""
 
     def new_layer(**settings: Any) -> _Layer:
         return _FirstLayer((None, None), None, 0, 1)
@@ -71,11 +71,11 @@ def _cache_of(layers: list[_Layer]) -> Any:
 
 
 def writable(layers: Layers, places: Tensor, start: Tensor, capacity: int) -> Any:
-    """New tokens go to `places`. A layer that is not listed keeps nothing, as where it shares another's keys."""
+    """New tokens go to the positions `places`. A layer that is not listed shares another's keys, and keeps none."""
     return _cache_of([_Layer(layers.get(i, (None, None)), places, start, capacity) for i in range(max(layers) + 1)])
 
 
 def filled(layers: Layers) -> Any:
-    """For cross-attention, which only reads."""
+    """A cache for cross-attention, which only reads it."""
     length = next(iter(layers.values()))[0].shape[2]
     return _cache_of([_Layer(layers.get(i, (None, None)), None, length, length) for i in range(max(layers) + 1)])

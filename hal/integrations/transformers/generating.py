@@ -1,4 +1,4 @@
-"""The library's own `generate`, with compiled steps in the place of the model's forward and of its cache."""
+"""transformers' own `generate`, with compiled steps in the place of the model's forward and of its cache."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from hal.errors import HalError, InputError
 from hal.integrations.transformers.caches import (
     CACHE_NAMES,
-    Layers,
     as_cache,
     cache_name,
     check_cache,
@@ -22,11 +21,11 @@ from hal.integrations.transformers.caches import (
     new_cache,
     own_part,
     refill,
-    unsupported_cache_error,
 )
 from hal.integrations.transformers.releases import check_release, note_old_release
-from hal.integrations.transformers.steps import Memory, Tokens
 from hal.integrations.transformers.tuple_caches import TupleCache
+from hal.jobs.generate.decoder import Decoder
+from hal.jobs.generate.library import Layers, Memory, Tokens, unsupported_cache_error
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _OUTPUTS = ("output_hidden_states", "output_attentions")
@@ -42,29 +41,14 @@ _CACHE_SETTINGS = (
 """Members of the library's cache that do not depend on its keys and values. The loop may use them for each token."""
 
 
-class Decoding(Protocol):
-    """One generation's compiled steps, with their cache."""
-
-    @property
-    def length(self) -> int: ...
-
-    def feed(self, tokens: Tokens, mask: Tensor, kept: int, outputs: Sequence[str]) -> dict[str, Any]: ...
-
-    def reorder(self, rows: Tensor) -> None: ...
-
-    def truncate(self, length: int) -> None: ...
-
-    def layers(self) -> tuple[Layers, Layers]: ...
-
-
 class Engine(Protocol):
-    """The compiled model."""
+    """The compiled model. See `GenerationEngine`."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def encode(self, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
 
-    def start(self, tokens: Tokens, memory: Memory, past: Layers, length: int) -> Decoding: ...
+    def start(self, tokens: Tokens, memory: Memory, past: Layers, length: int) -> Decoder: ...
 
     def falls_back(self, error: Exception) -> bool: ...
 
@@ -72,7 +56,7 @@ class Engine(Protocol):
 
 
 def generates(model: Any) -> bool:
-    """Whether it has the library's loop."""
+    """Whether the model has transformers' generation loop."""
     names = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(model).__mro__)
     return ("transformers", "GenerationMixin") in names and bool(model.can_generate())
 
@@ -83,54 +67,54 @@ def is_loop_helper(function: Any) -> bool:
 
 
 class CarriedCache:
-    """What the loop holds as its cache. `given` is the library's own, which is filled only when it is looked at.
+    """The loop's view of a KV cache on the device. `given` is transformers' own cache, filled only when it is read.
 
-    It passes for `given`, and has all of its members. Those defined here work without a copy from the device.
+    This object passes for `given`, and has all of its members. The methods defined here need no copy from the device.
     """
 
     is_compileable, is_croppable = False, True
 
     def __init__(self, given: Any, engine: Engine) -> None:
         self.given, self._engine = as_cache(given), engine
-        self.decoding: Decoding | None = None
+        self.decoder: Decoder | None = None
         self._is_written = True
 
     def feed(self, tokens: Tokens, mask: Tensor, memory: Memory, kept: int, outputs: Sequence[str]) -> dict[str, Any]:
-        """See `Decoding`."""
-        decoding = self.decoding
-        if decoding is None:
+        """See `Decoder.feed`."""
+        decoder = self.decoder
+        if decoder is None:
             check_release()
             check_cache(self.given)
-            decoding = self._engine.start(tokens, memory, layers_of(own_part(self.given)), self.get_seq_length())
-        result = decoding.feed(tokens, mask, kept, outputs)
-        self.decoding, self._is_written = decoding, False
+            decoder = self._engine.start(tokens, memory, layers_of(own_part(self.given)), self.get_seq_length())
+        result = decoder.feed(tokens, mask, kept, outputs)
+        self.decoder, self._is_written = decoder, False
         return result
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        """The tokens so far."""
-        return int(self.given.get_seq_length()) if self.decoding is None else self.decoding.length
+        """The number of tokens so far."""
+        return int(self.given.get_seq_length()) if self.decoder is None else self.decoder.length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Beams stay with their own prompt, so cross-attention's part need not move."""
-        if self.decoding is None:
+        if self.decoder is None:
             self.given.reorder_cache(beam_idx)
             return
         with self._engine.unwatched():
-            self.decoding.reorder(beam_idx)
+            self.decoder.reorder(beam_idx)
         self._is_written = False
 
     def crop(self, tokens: int) -> None:
         """Drop so many tokens, if the number is negative; or else keep so many."""
-        if self.decoding is None:
+        if self.decoder is None:
             self.given.crop(tokens)
             return
-        self.decoding.truncate(tokens if tokens > 0 else self.decoding.length + tokens)
+        self.decoder.truncate(tokens if tokens > 0 else self.decoder.length + tokens)
         self._is_written = False
 
     def written(self) -> Any:
-        """`given`, with all that is here."""
-        if self.decoding is not None and not self._is_written:
-            own, crossing = self.decoding.layers()
+        """`given`, brought up to date from the device."""
+        if self.decoder is not None and not self._is_written:
+            own, crossing = self.decoder.layers()
             refill(own_part(self.given), own)
             if crossing:
                 refill(self.given.cross_attention_cache, crossing)
@@ -139,7 +123,7 @@ class CarriedCache:
         return self.given
 
     def as_given(self) -> Any:
-        """Likewise, in the form that the library's release has."""
+        """`written()`, in the form that the installed release of transformers uses."""
         return self.written().as_given() if isinstance(self.given, TupleCache) else self.written()
 
     def __getitem__(self, layer: int) -> tuple[Tensor]:
@@ -161,7 +145,7 @@ class CarriedCache:
 
     def _call_on_host(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """The method may change the cache, so the next step starts from `given` again."""
-        given, self.decoding = self.written(), None
+        given, self.decoder = self.written(), None
         return getattr(given, method)(*args, **kwargs)
 
     def __len__(self) -> int:
@@ -183,13 +167,13 @@ class Generation:
         self.model, self.engine = model, engine
         self.active = False
         self.passed: list[CarriedCache] = []
-        """Those over caches that are the caller's."""
+        """The views of caches that the caller passed."""
         self._has_encoder = bool(model.config.is_encoder_decoder)
         self._signature = inspect.signature(model.forward)
         self._fell_back = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """In the place of the model's."""
+        """Takes the place of the model's forward."""
         if not self.active:
             return self.engine.forward(*args, **kwargs)
         arguments = {**dict(zip(self._signature.parameters, args)), **kwargs}
@@ -200,7 +184,7 @@ class Generation:
             try:
                 return self._step({key: value for key, value in arguments.items() if key != name}, cache)
             except Exception as error:
-                if cache.decoding is not None or not self.engine.falls_back(error):
+                if cache.decoder is not None or not self.engine.falls_back(error):
                     raise
                 self._fell_back = True
         if "logits_to_keep" not in self._signature.parameters:
@@ -208,7 +192,7 @@ class Generation:
         return self.engine.forward(**{**arguments, **({name: cache.as_given()} if name else {})})
 
     def encode(self, **arguments: Any) -> Any:
-        """In the place of the encoder."""
+        """Takes the place of the model's encoder."""
         from transformers.modeling_outputs import BaseModelOutput
 
         inputs = {name: value for name, value in sorted(_given(arguments).items()) if name not in _SETTLED}
@@ -248,7 +232,7 @@ class Generation:
         )
 
     def _memory(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
-        """It takes from the arguments all that is the encoder's."""
+        """The encoder's states and mask. It removes the encoder's arguments from `arguments`."""
         encoded, mask = arguments.pop("encoder_outputs", None), arguments.pop("attention_mask", None)
         if encoded is None:
             encoded = self.encode(**arguments, attention_mask=mask)
@@ -260,13 +244,13 @@ class Generation:
 
 
 class Generating:
-    """Comes before the model's own class, for the `self` of its methods."""
+    """Overrides of transformers' generation methods, mixed into the `self` that those methods see."""
 
     __slots__ = ()
     _hal_generation: Generation
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
-        """No cache on the device outlives it: one that the caller passes or gets is the library's own."""
+        """No KV cache stays on the device afterwards: a cache that the caller passes or gets is transformers' own."""
         generation = self._hal_generation
         was_active, generation.active = generation.active, True
         try:
@@ -313,7 +297,7 @@ class Generating:
 
 
 class _Encoder:
-    """The loop reads the signature of its forward, and calls it."""
+    """The encoder as the loop sees it: the loop reads the signature of its forward, and calls it."""
 
     def __init__(self, encoder: Any, generation: Generation) -> None:
         self._encoder, self._generation = encoder, generation
@@ -330,7 +314,7 @@ def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(tokens: Tokens, mask: Tensor | None, length: int) -> tuple[dict[str, Tensor], Tensor]:
-    """In one form for every call: int64, with as many rows as the first, and with a mask."""
+    """The tokens and the mask in one form for every call: int64, and all with the same batch size."""
     first = next(iter(tokens.values()), None)
     if first is None or first.dim() < 2 or not first.numel():
         raise InputError("there are no tokens to generate from", help="give a prompt of at least one token")

@@ -1,9 +1,9 @@
-"""The parts of generation that are compiled, each as a function of the model and of tensors."""
+"""Running transformers' models for generation. This module is a `Library`, where each function is explained."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,35 +11,25 @@ from torch import Tensor
 from hal._torch.tracing import assume
 from hal.integrations.transformers import tuple_caches
 from hal.integrations.transformers.caches import (
-    Layers,
     as_cache,
     cache_name,
     check_cache,
     layers_of,
     new_cache,
     own_part,
-    tensors_of,
-    unsupported_cache_error,
 )
 from hal.integrations.transformers.tuple_caches import TupleCache, uses_tuples
+from hal.jobs.generate.library import Layers, Memory, Tokens, tensors_of, unsupported_cache_error
 
-Tokens = Mapping[str, Tensor]
-"""What the decoder takes for each token, as [rows, tokens, ...]: `input_ids`, `position_ids` and the like."""
-Memory = Mapping[str, Any]
-"""The encoder's "states", perhaps their "mask", and the "cache" of keys and values that cross-attention makes of them.
-
-It is empty for a model that has no encoder.
-"""
 _LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
 def encode(model: Any, **inputs: Any) -> dict[str, Any]:
-    """The encoder's results."""
     return dict(model.get_encoder()(**inputs, return_dict=True))
 
 
 def project(model: Any, states: Tensor) -> Layers:
-    """Cross-attention's keys and values. They come from a first step, of which a compiler keeps no more."""
+    """The keys and values come from a first decoder step, the rest of which a compiler removes as dead code."""
     cache = new_cache(with_encoder=True) if uses_tuples() else _for_first_token()
     tokens = {"input_ids": states.new_zeros((states.shape[0], 1), dtype=torch.long)}
     _forward(model, tokens, None, {"states": states}, cache)
@@ -64,11 +54,7 @@ def decode(
     cache: Layers,
     memory: Memory,
     outputs: Sequence[str],
-) -> tuple[dict[str, Any], Layers, list[Tensor]]:
-    """Write tokens into the cache from `start` on. Gives the `last` one's logits, and then the cache and the memory.
-
-    The mask is as long as the cache. `outputs` names flags such as "output_attentions".
-    """
+) -> tuple[dict[str, Any], Layers]:
     first, crossing = next(iter(tokens.values())), memory.get("cache", {})
     places = start + torch.arange(first.shape[1], device=start.device)
 
@@ -83,7 +69,7 @@ def decode(
         every, written = tuple_caches.step(model, forward, places, mask, cache, crossing)
     asked = tuple(name[len("output_") :] for name in outputs)
     more = {name: value for name, value in every.items() if name.endswith(asked) and not name.startswith("encoder")}
-    return {"logits": every["logits"], **more}, written, [tensor.clone() for tensor in memory_tensors(memory)]
+    return {"logits": every["logits"], **more}, written
 
 
 def _step(
@@ -110,14 +96,15 @@ def _step(
     return forward(mask, given), {number: (own.layers[number].keys, own.layers[number].values) for number in cache}
 
 
-def at_once(model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Tensor) -> tuple[Tensor, Any]:
-    """The reference for `decode`: the logits at the `wanted` places of one ordinary forward, and its cache."""
+def plain_forward(
+    model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Tensor
+) -> tuple[Tensor, Layers, Layers]:
     cache = new_cache(with_encoder=bool(memory))
-    return _forward_at(wanted, model, tokens, mask, memory, cache)["logits"], cache
+    logits = _forward_at(wanted, model, tokens, mask, memory, cache)["logits"]
+    return logits, layers_of(own_part(cache)), layers_of(cache.cross_attention_cache) if memory else {}
 
 
 def own_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
-    """The cache that the model makes for itself for one token; or raise, if hal cannot carry it."""
     cache = as_cache(_forward(model, tokens, None, memory, None).get(cache_name(model)))
     check_cache(cache)
     layers = layers_of(own_part(cache))
@@ -126,13 +113,7 @@ def own_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
     return layers
 
 
-def memory_tensors(memory: Memory) -> list[Tensor]:
-    """In the order of a flat call."""
-    return [tensor for name, value in memory.items() for tensor in (tensors_of(value) if name == "cache" else [value])]
-
-
 def max_positions(model: Any) -> int | None:
-    """How many tokens the decoder was made for, if its config says."""
     config: Any = getattr(model, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
     limits = (getattr(config, name, None) for name in _LIMITS)
@@ -159,7 +140,7 @@ def _forward(model: Any, tokens: Tokens, mask: Tensor | None, memory: Memory, ca
 
 
 def _forward_at(wanted: Tensor, model: Any, *arguments: Any, **more: Any) -> dict[str, Any]:
-    """With the logits of these places alone."""
+    """The model's outputs, with the logits of the `wanted` positions alone."""
     if _takes(model, "logits_to_keep"):
         return dict(_forward(model, *arguments, **more, logits_to_keep=wanted))
     result = _forward(model, *arguments, **more)

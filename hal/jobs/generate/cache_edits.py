@@ -1,4 +1,4 @@
-"""Small programs of hal's own that edit a cache on the device: they reorder its rows, or give it more room."""
+"""Small jobs that edit a KV cache on the device: they reorder its rows, or give it more capacity."""
 
 from __future__ import annotations
 
@@ -9,96 +9,90 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hal.compiler.example_trials import example_trials
+from hal.compiler.job import Job, Role, define_job
 from hal.dispatch.dispatcher import Dispatcher
 from hal.errors import HalError
+from hal.frontend.calls import Call
+from hal.frontend.entries import ENTRY, Entry
 from hal.frontend.source import Source
+from hal.jobs.forward.dispatcher import ForwardDispatcher
 from hal.jobs.generate.cache import KeyValueCache
+from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
 
 log = logging.getLogger("hal")
 
+_REORDER, _GROW = "reorder cache", "grow cache"
 _BLOCK = 64
 
 
-class _Edit(nn.Module):
-    """Its buffers stand for handles."""
-
-    def __init__(self, **likes: Tensor) -> None:
-        super().__init__()
-        self.training, generator = False, torch.Generator().manual_seed(0)
-        for name, like in likes.items():
-            self.register_buffer(name, torch.randn(like.shape, generator=generator).to(like.dtype))
+def reorder_job(call: Call) -> Job:
+    """Gives each row another row's keys, at one block of positions, so that the cost follows the tokens so far."""
+    return Job(example_trials, roles=[Role.DATA, Role.DATA, Role.DONATED])
 
 
-class _Lengthen(_Edit):
-    short: Tensor
-    long: Tensor
-
-    def forward(self) -> None:
-        self.long[:, :, : self.short.shape[2]] = self.short
-        self.short.neg_()  # Only what a model writes to is carried.
+def _reordered(model: nn.Module, rows: Tensor, positions: Tensor, cache: Tensor) -> Any:
+    return torch.ops.aten.index_put(cache, [None, None, positions], cache[:, :, positions][rows])
 
 
-class _Reorder(_Edit):
-    """A block at a time, so that the cost follows the tokens so far."""
-
-    cache: Tensor
-
-    def forward(self, rows: Tensor, positions: Tensor) -> None:
-        self.cache[:, :, positions] = self.cache[:, :, positions][rows]
+def grow_job(call: Call) -> Job:
+    """Copies a buffer into the start of one with more capacity."""
+    return Job(example_trials, roles=[Role.RESIDENT, Role.DONATED])
 
 
-def reorder(program: Dispatcher, cache: KeyValueCache, rows: Tensor) -> None:
-    """Row `i` takes what row `rows[i]` held. Where programs cannot share handles, it goes through the host."""
-    step: Any = cache.step
-    rows, identity = rows.cpu().long(), torch.arange(cache.sizes.rows)
-    rows = torch.cat([rows, identity[len(rows) :]])
-    if step is None or torch.equal(rows, identity):
+def _grown(model: nn.Module, short: Tensor, long: Tensor) -> Tensor:
+    return long.slice_scatter(short, dim=2, end=short.shape[2])
+
+
+define_job(_REORDER, reorder_job, Entry(_reordered))
+define_job(_GROW, grow_job, Entry(_grown))
+
+
+def reorder(dispatcher: Dispatcher, step: Variant, cache: KeyValueCache, rows: Tensor) -> None:
+    """Row `i` takes what row `rows[i]` held. Where programs cannot share buffers, the cache goes through the host."""
+    assert cache.sizes is not None
+    identity, capacity = torch.arange(cache.sizes.batch), cache.sizes.capacity
+    rows = torch.cat([rows.cpu().long(), identity[len(rows) :]])
+    if torch.equal(rows, identity):
         return
-    capacity = cache.sizes.capacity
-    block = min(_BLOCK, capacity)
-    # Past the capacity, the last place is written again with the same values.
-    blocks = [torch.arange(start, start + block).clamp(max=capacity - 1) for start in range(0, cache.length, block)]
-
-    def reordered(handle: Any, like: Tensor) -> Any:
-        helper = _helper(program, step, _Reorder, {"cache": like}, rows, blocks[0])
-        if helper is None:
-            tensor = step.get(handle)
-            return step.put(tensor[rows.to(tensor.device)])
-        for positions in blocks:
-            (handle,) = helper.run([rows, positions, handle])
-        return handle
-
-    cache.change(reordered)
+    size = min(_BLOCK, capacity)
+    # Past the capacity, the last position is written again with the same values.
+    blocks = [torch.arange(start, start + size).clamp(max=capacity - 1) for start in range(0, cache.length, size)]
+    for index, buffer in enumerate(cache.buffers):
+        edit = _edit(
+            dispatcher, step, _REORDER, rows=rows, positions=blocks[0], cache=cache.outline(index, cache.sizes)
+        )
+        if edit is None:
+            tensor = buffer.read()
+            cache.buffers[index] = Buffer(tensor[rows.to(tensor.device)])
+        else:
+            for positions in blocks:
+                edit.run([rows, positions, buffer])
 
 
-def lengthened(program: Dispatcher, step: Variant, handle: Any, like: Tensor, zeros: Tensor) -> Any | None:
-    """A handle to `zeros` that begin with the handle's tokens. None where a copy through the host is as good."""
-    if program.selection.device is None or program.selection.device.name == "cpu":
+def grow(dispatcher: Dispatcher, step: Variant, buffer: Buffer, like: Tensor, zeros: Tensor) -> Buffer | None:
+    """A buffer of `zeros` that begin with this buffer's tokens. None where a copy through the host is as good."""
+    if dispatcher.selection.device_name == "cpu":
         return None
-    helper = _helper(program, step, _Lengthen, {"short": like, "long": zeros})
-    return helper and helper.run([handle, helper.put(zeros)])[1]
+    edit = _edit(dispatcher, step, _GROW, short=like, long=zeros.to("meta"))
+    return edit.run([buffer, Buffer(zeros)])[0] if edit else None
 
 
-def _helper(
-    program: Dispatcher, step: Variant, edit: type[_Edit], likes: dict[str, Tensor], *arguments: Tensor
-) -> Variant | None:
-    key: Any = edit, *((like.shape, like.dtype) for like in likes.values()), step.report.route
-    if key not in program.helpers and step.takes_handles_of(step):
-        plain: dict[str, Any] = {
-            "route": step.report.route,
-            "precision": None,
-            "quantize": None,
-            "inputs": None,
-            "dynamic": False,
-            "buckets": [],
-        }
-        selection = replace(program.selection, config=program.selection.config.model_copy(update=plain))
-        helper = Dispatcher(selection, Source(edit(**likes)))
+def _edit(dispatcher: Dispatcher, step: Variant, entry: str, **examples: Tensor) -> Variant | None:
+    """The edit's program, if it can work on the step's buffers. A meta tensor among the examples stands for noise."""
+    key = entry, step.report.route, *((tensor.shape, tensor.dtype) for tensor in examples.values())
+    if key not in dispatcher.helpers and step.shares_buffers_with(step):
+        generator = torch.Generator().manual_seed(0)
+        for name, like in examples.items():
+            examples[name] = torch.randn(like.shape, generator=generator).to(like.dtype) if like.is_meta else like
+        plain = {"route": step.report.route, "precision": None, "quantize": None, "inputs": None}
+        selection = replace(dispatcher.selection, config=dispatcher.selection.config.model_copy(update=plain))
         try:
-            program.helpers[key] = next(iter(helper.prepare(arguments, {}).variants.values()))
+            helper = ForwardDispatcher(selection, Source(nn.Module().eval()))
+            dispatcher.helpers[key] = helper.variant(key, lambda: {ENTRY: entry, **examples})
         except HalError as error:  # An artifact may run where nothing can be compiled.
             log.info("the cache is edited on the host: %s", error.message)
-            program.helpers[key] = None
-    found = program.helpers.get(key)
-    return found if found and found.takes_handles_of(step) and step.takes_handles_of(found) else None
+            dispatcher.helpers[key] = None
+    edit = dispatcher.helpers.get(key)
+    return edit if edit and edit.shares_buffers_with(step) else None

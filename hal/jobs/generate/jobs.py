@@ -1,59 +1,125 @@
-"""A decoder's step in the pipeline. Its cache is large, so its examples are blank, and its eager run is small."""
+"""The jobs that generation compiles: encode, project, prefill and decode."""
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
-from typing import Sequence
+from dataclasses import replace
+from typing import Any, Mapping, Sequence
 
 from torch import Tensor
 
-from hal.compiler.reference import Reference
+from hal.compiler.example_trials import example_trials
+from hal.compiler.job import Job, Role, define_job
+from hal.compiler.reference import Reference, run_reference
 from hal.compiler.selection import Selection
+from hal.compiler.sizes.policies import exact_plan, padded_plan
 from hal.errors import InputError
 from hal.frontend.calls import Call
+from hal.frontend.effects import names_of
+from hal.frontend.entries import Entry
 from hal.frontend.source import Source
-from hal.frontend.tensors import blank
-from hal.integrations.transformers.caches import unsupported_cache_error
-from hal.integrations.transformers.steps import max_positions
+from hal.frontend.tensors import blank, spec_of
+from hal.jobs.generate.library import DECODE, ENCODE, PROJECT, Library, unsupported_cache_error
+from hal.jobs.generate.sizes import ENCODER_LENGTHS
+from hal.jobs.generate.trials import decode_trials, logits_of_random_tokens
+from hal.sizes.plan import SizePlan
 
+HINTS = {"generates": True, "lends_weights": True}
+_ONCE_PER_PROMPT = {**HINTS, "runs_seldom": True}
 _SMALL = {"tokens": (1, 2), "mask": (1, 4), "cache": (2, 4)}
-"""By argument, a dimension and its size in the eager run."""
+"""By argument of a step: a dimension, and its size in the eager run."""
 
 
-class StepReference(Reference):
-    """Its `call` has the program's sizes. The cache and the memory are carried."""
+def define_jobs(library: Library) -> None:
+    """Let calls name generation's entries, which the library runs."""
 
-    def __init__(self, selection: Selection, source: Source, call: Call) -> None:
-        small = call.with_tensors(list(map(_small, call.spec.tensor_names(), call.tensors))) if source.live else call
-        try:
-            super().__init__(selection, source, small)
-        except InputError as error:
-            if error.stage != "eager" or error.__cause__ is None:
-                raise
-            problem = f"with one of a fixed size, {error.message.partition(': ')[2]}"
-            raise unsupported_cache_error(
-                problem, tuple(note for note in error.notes if note.startswith("at "))
-            ) from error
-        _refuse_changes([*self.source.state, *["its inputs"] * len(self.results.mutated)])
-        if selection.precision is not None:  # The tolerance must follow the model's own dtypes, not its cache's.
-            own = {each.dtype for each in source.model.parameters()}
-            self.run.dtypes = own | (self.run.dtypes - {selection.precision})
-        carried = [name.startswith(("cache", "memory")) for name in call.spec.tensor_names()]
-        places = zip(range(len(carried))[-sum(carried) :], range(len(self.results.names))[-sum(carried) :])
-        self.call, self.outlines = call.copied(), []
-        self.results = self.results._replace(carried=tuple(places))
+    def step_job(call: Call) -> Job:
+        is_prefill = call.tensors[0].shape[1] > 1  # The first flat argument holds the tokens.
+        return prefill_job(library, call) if is_prefill else decode_job(library, call)
 
-    def refuse_late_changes(self) -> None:
-        """For Python code that depends on values: past its last position, a model may rescale its own tensors."""
-        names, far = self.example.spec.tensor_names(), 2 * (max_positions(self.source.model) or 0)
-        tensors = [tensor + far if "position" in name else tensor for name, tensor in zip(names, self.example.tensors)]
-        with suppress(InputError):  # It takes no such positions.
-            _refuse_changes(self.source.run_eager(self.example.with_tensors(tensors)).written)
+    define_job(ENCODE, encode_job, Entry(library.encode))
+    define_job(PROJECT, project_job, Entry(library.project))
+    define_job(DECODE, step_job, Entry(library.decode, summarize_step, has_blank_examples=True))
 
 
-def _refuse_changes(changed: Sequence[str]) -> None:
-    if changed:
-        raise unsupported_cache_error(f"its forward also changes {changed[0]}, which generations would share")
+def encode_job(call: Call) -> Job:
+    """The encoder, with its inputs padded to a few lengths."""
+    return Job(example_trials, sizes=functools.partial(padded_plan, lengths=ENCODER_LENGTHS), hints=_ONCE_PER_PROMPT)
+
+
+def project_job(call: Call) -> Job:
+    """Cross-attention's keys and values, which every step then reads."""
+    return Job(example_trials, sizes=_step_plan, run_eager=_run_without_effects, hints=_ONCE_PER_PROMPT)
+
+
+def decode_job(library: Library, call: Call) -> Job:
+    """One token for each row. The KV cache is donated, and the encoder's memory is resident."""
+
+    def sizes(reference: Reference) -> SizePlan:
+        plan = _step_plan(reference)
+        if plan.why:
+            _refuse_late_changes(library, reference)
+        return plan
+
+    return Job(
+        functools.partial(decode_trials, library),
+        roles=roles_by_argument(call, {"cache": Role.DONATED, "memory": Role.RESIDENT}),
+        sizes=sizes,
+        run_eager=_run_small_step,
+        hints=HINTS,
+        typical_results=functools.partial(logits_of_random_tokens, library),
+    )
+
+
+def prefill_job(library: Library, call: Call) -> Job:
+    """A chunk of a prompt. It is the decode step for many tokens, and shares that step's symbolic graph."""
+    return replace(decode_job(library, call), hints=_ONCE_PER_PROMPT)
+
+
+def roles_by_argument(call: Call, roles: Mapping[str, Role]) -> list[Role]:
+    """The role of each flat tensor, from that of the argument which holds it. The default is data."""
+    return [roles.get(name.partition("[")[0], Role.DATA) for name in call.spec.tensor_names()]
+
+
+def summarize_step(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """A step's arguments for a report, without a line for each layer."""
+    layers, memory = list(arguments["cache"].values()), arguments["memory"]
+    tensors = {**arguments["tokens"], **({"encoder_states": memory["states"]} if memory else {})}
+    tensors.update({"encoder_mask": memory["mask"]} if "mask" in memory else {})
+    cache, flags = f"{len(layers)} layers of {spec_of(layers[0][0])}", dict.fromkeys(arguments["outputs"], "True")
+    return {**{name: spec_of(tensor) for name, tensor in tensors.items()}, "cache": cache, **flags}
+
+
+def _step_plan(reference: Reference) -> SizePlan:
+    """The batch size and the number of tokens vary. Keys and values have their tokens in dimension 2."""
+    ranks = [tensor.dim() for tensor in reference.call.tensors]
+    return exact_plan(reference, [(0, 2) if rank == 4 else (0, 1) if rank > 1 else () for rank in ranks])
+
+
+def _run_without_effects(selection: Selection, source: Source, call: Call) -> Reference:
+    reference = run_reference(selection, source, call)
+    if names := ", ".join(names_of([write.effect.path for write in reference.results.writes])):
+        raise unsupported_cache_error(f"its forward also writes to {names:.200}, which would see padded steps")
+    return reference
+
+
+def _run_small_step(selection: Selection, source: Source, call: Call) -> Reference:
+    """A step's KV cache is large, so eager runs on a small one. The reference's call has the program's sizes."""
+    small = call.with_tensors(list(map(_small, call.spec.tensor_names(), call.tensors))) if source.live else call
+    try:
+        reference = _run_without_effects(selection, source, small)
+    except InputError as error:
+        if error.stage != "eager" or error.__cause__ is None:
+            raise
+        problem = f"with one of a fixed size, {error.message.partition(': ')[2]}"
+        raise unsupported_cache_error(problem, tuple(note for note in error.notes if note.startswith("at "))) from error
+    _refuse_changes([*reference.source.state, *["its inputs"] * len(reference.results.mutated)])
+    run = reference.run
+    if selection.precision is not None:  # The tolerance must follow the model's own dtypes, not its cache's.
+        own = {parameter.dtype for parameter in source.model.parameters()}
+        run = replace(run, dtypes=own | (run.dtypes - {selection.precision}))
+    return replace(reference, call=call.copied(), run=run, outlines=())
 
 
 def _small(name: str, tensor: Tensor) -> Tensor:
@@ -62,3 +128,17 @@ def _small(name: str, tensor: Tensor) -> Tensor:
         dim, size = _SMALL[argument]
         shape[dim] = min(shape[dim], size)
     return blank(shape, tensor.dtype, tensor.device)
+
+
+def _refuse_late_changes(library: Library, reference: Reference) -> None:
+    """A model whose Python depends on values may rescale its own tensors, once past its last position."""
+    example, far = reference.example, 2 * (library.max_positions(reference.source.model) or 0)
+    names = example.spec.tensor_names()
+    tensors = [tensor + far if "position" in name else tensor for name, tensor in zip(names, example.tensors)]
+    with suppress(InputError):  # The model takes no such positions.
+        _refuse_changes(reference.source.run_eager(example.with_tensors(tensors)).written)
+
+
+def _refuse_changes(changed: Sequence[str]) -> None:
+    if changed:
+        raise unsupported_cache_error(f"its forward also changes {changed[0]}, which generations would share")

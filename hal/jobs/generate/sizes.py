@@ -1,91 +1,82 @@
-"""The few sizes that a decoder's step is compiled for, and how tokens are cut into runs of those."""
+"""The few sizes that prefill and decode are compiled for, and how a prompt is cut into chunks of those sizes."""
 
 from __future__ import annotations
 
 from typing import Iterator, NamedTuple
 
+from hal.sizes.plan import Steps
+
+BATCH_SIZES = Steps(per_doubling=2, least_stride=2)
+"""1, 2, 4, 6, 8, 12, 16, 24 and so on."""
+ENCODER_LENGTHS = Steps(64)
+"""An encoder runs once for many steps, so its padding costs less than more programs would."""
+MEMORY_LENGTHS = Steps(512)
+"""What the decoder's steps see of the encoder's states, if a mask can hide the padding."""
+
 _CHUNK, _SYMBOLIC_CHUNK = 64, 256
 _FEW_TOKENS = 4
-"""Up to this many single steps take less time than one chunk."""
-_LEAST_CAPACITY, _SYMBOLIC_STRIDE = 1024, 32
-_ROOMY_BYTES = 2**28
-"""The cache of a batch starts smaller, if it would take more."""
-_LEAST_MEMORY = 512
+"""Up to this many decode steps take less time than one prefill chunk."""
+_FIRST_CAPACITY, _SYMBOLIC_STRIDE = 1024, 32
+_FIRST_CACHE_BYTES = 2**28
+"""A batch's KV cache starts with less capacity, if it would take more memory than this."""
 
 
 class Sizes(NamedTuple):
-    """Those of one program: its rows, the tokens that it takes at once, and the tokens that its cache has room for."""
+    """One program's batch size, the tokens that it takes at once, and the capacity of its KV cache."""
 
-    rows: int
+    batch: int
     tokens: int
     capacity: int
 
 
 class Planner(NamedTuple):
-    """For one generation. A `symbolic` program takes any sizes, and so is given hardly any padding."""
+    """Chooses the sizes for one generation. A `symbolic` program takes any sizes, and so gets hardly any padding."""
 
-    real_rows: int
+    real_batch: int
     symbolic: bool
     token_bytes: int
-    """What one token of one row takes in the cache."""
+    """What one token of one row takes in the KV cache."""
     max_positions: int | None
-    least_capacity: int | None = None
-    has_chunks: bool = True
-    """Whether a prompt has a program of its own."""
+    first_capacity: int | None = None
+    has_prefill: bool = True
+    """Whether prompts have a program of their own."""
 
     @property
-    def rows(self) -> int:
-        """The number of rows, padding included."""
-        return rows_for(self.real_rows, self.symbolic)
+    def batch(self) -> int:
+        """The batch size, padding included."""
+        return self.real_batch if self.symbolic else BATCH_SIZES.round_up(self.real_batch)
 
-    def step(self, length: int) -> Sizes:
-        """The sizes for one token at a time, in a cache with room for `length`."""
-        return Sizes(self.rows, 1, self._capacity(length))
+    def decode(self, length: int) -> Sizes:
+        """The sizes for one token at a time, in a cache that holds `length` tokens."""
+        return Sizes(self.batch, 1, self._capacity(length))
 
-    def chunk(self, length: int) -> Sizes:
-        """The sizes for many tokens at a time, as in a prompt."""
+    def prefill(self, length: int) -> Sizes:
+        """The sizes for a chunk of a prompt, in a cache that holds `length` tokens."""
         capacity = self._capacity(length)
-        tokens = (_SYMBOLIC_CHUNK if self.symbolic else _CHUNK) if self.has_chunks else 1
-        return Sizes(self.rows, min(tokens, capacity), capacity)
+        tokens = (_SYMBOLIC_CHUNK if self.symbolic else _CHUNK) if self.has_prefill else 1
+        return Sizes(self.batch, min(tokens, capacity), capacity)
 
     def runs(self, length: int, count: int, kept: int) -> Iterator[tuple[Sizes, int]]:
-        """To add `count` tokens to `length`: each run's sizes and real tokens. The last `kept` each end a run."""
-        end, step, chunk = length + count, self.step(length + count), self.chunk(length + count)
+        """To add `count` tokens to a cache of `length`: the sizes of each run, and how many of its tokens are real.
+
+        A run gives only its last token's logits, so each of the last `kept` tokens ends a run.
+        """
+        end, decode, prefill = length + count, self.decode(length + count), self.prefill(length + count)
         while length < end:
-            real = min(end - kept + 1 - length, chunk.tokens)
+            real = min(end - kept + 1 - length, prefill.tokens)
             if self.symbolic and real > 1:
-                yield chunk._replace(tokens=real), real
-            elif real > _FEW_TOKENS and length + chunk.tokens <= chunk.capacity:
-                yield chunk, real
+                yield prefill._replace(tokens=real), real
+            elif real > _FEW_TOKENS and length + prefill.tokens <= prefill.capacity:
+                yield prefill, real
             else:
-                yield step, (real := 1)
+                yield decode, (real := 1)
             length += real
 
     def _capacity(self, length: int) -> int:
-        if self.symbolic:
-            capacity = -(-length // _SYMBOLIC_STRIDE) * _SYMBOLIC_STRIDE
-        elif self.least_capacity:
-            capacity = self.least_capacity * _doubled(1, -(-length // self.least_capacity))
-        else:
-            least = _LEAST_CAPACITY
-            while self.rows > 1 and least > _CHUNK and self.rows * least * self.token_bytes > _ROOMY_BYTES:
-                least //= 2
-            capacity = _doubled(least, length)
-        # Padding must not reach past a table of positions.
-        limit = self.max_positions
+        first = self.first_capacity or _FIRST_CAPACITY
+        may_shrink = self.batch > 1 and not self.first_capacity
+        while may_shrink and first > _CHUNK and self.batch * first * self.token_bytes > _FIRST_CACHE_BYTES:
+            first //= 2
+        capacity = length + -length % _SYMBOLIC_STRIDE if self.symbolic else Steps(first).round_up(length)
+        limit = self.max_positions  # Padding must not reach past the model's table of positions.
         return limit if limit is not None and length <= limit < capacity else capacity
-
-
-def rows_for(rows: int, symbolic: bool) -> int:
-    """The padded number of rows: 1, 2, 4, 6, 8, 12, 16, 24 and so on."""
-    power = _doubled(1, rows)
-    return rows if symbolic else power * 3 // 4 if 4 < rows <= power * 3 // 4 else power
-
-
-def memory_length(length: int, symbolic: bool) -> int:
-    """What an encoder's states are padded to, if they have a mask."""
-    return length if symbolic else _doubled(_LEAST_MEMORY, length)
-
-
-def _doubled(least: int, length: int) -> int:
-    return max(least, 1 << (length - 1).bit_length())

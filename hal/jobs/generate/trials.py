@@ -1,213 +1,204 @@
-"""Verifying a decoder's step: runs that hand the cache on, against the logits of one ordinary forward."""
+"""The trials for prefill and decode: runs that hand the KV cache on, against the logits of one ordinary forward."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
-from typing import Any, Sequence
+from dataclasses import replace
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from hal.compiler.reference import Reference
 from hal.errors import VerificationError, eager_errors
-from hal.frontend.calls import Call
 from hal.frontend.entries import original_of
 from hal.frontend.flat import FlatModule, in_precision
 from hal.frontend.isolation import private_rng
-from hal.frontend.results import ResultSpec
 from hal.frontend.tensors import padded
 from hal.graph.domain import Domain
 from hal.heap import release_memory
-from hal.integrations.transformers.caches import layers_of, own_part, unsupported_cache_error
-from hal.integrations.transformers.steps import at_once, max_positions
 from hal.jobs.generate.cache import KeyValueCache, Step
+from hal.jobs.generate.library import Layers, Library, shape_of, unsupported_cache_error
 from hal.jobs.generate.sizes import Sizes
+from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
 from hal.sizes.plan import shapes_of
+from hal.verify.trials import Trial
 from hal.verify.verdict import Verdict
 
-_STEPS, _TAIL = 4, 5
+DECODE_STEPS, _SHORT_CHUNK = 4, 5
 _SHORT_PAST, _LONG_PAST = 3, 70
-_PADDING = 2
-_LARGE = 1024
-_SAMPLE_ROWS, _SAMPLE_TOKENS = 4, 32
+_LEFT_PADDING = 2
+_LARGE_CAPACITY = 1024
+_SAMPLE_BATCH, _SAMPLE_TOKENS = 4, 32
 
 
-def verify_decoding(reference: Reference, variant: Variant) -> Verdict:
-    """A program for chunks takes a whole one and a padded one; one for steps takes several, after a prompt."""
+def decode_trials(library: Library, reference: Reference, variant: Variant) -> Iterator[Trial]:
+    """Prefill is tried on a full and a padded chunk, and decode on several tokens after a prompt."""
     release_memory()  # The trial's cache would come on top of what compiling has left.
-    arguments = reference.call.arguments()[1]
-    rows, tokens = next(iter(arguments["tokens"].values())).shape[:2]
-    capacity = arguments["mask"].shape[1]
-    if variant.bucket is not None and variant.bucket.sizes is None:
-        sizes = (
-            Sizes(2, 0, capacity),
-            Sizes(1, 0, _large_capacity(reference, variant.bucket.symbolic.domain) or capacity),
-        )
-        trials = [_Trial(reference, each, (_TAIL, *[1] * _STEPS)) for each in sizes]
+    sizes = sizes_of(reference)
+    if variant.bucket is not None and variant.bucket.sizes is None:  # One symbolic program does both.
+        large = _large_capacity(library, reference, variant.bucket.symbolic.domain) or sizes.capacity
+        cases = [
+            (each, [_SHORT_CHUNK, *[1] * DECODE_STEPS]) for each in (Sizes(2, 0, sizes.capacity), Sizes(1, 0, large))
+        ]
     else:
-        counts = [1] * _STEPS if tokens == 1 else [tokens, min(_TAIL, tokens)]
-        trials = [_Trial(reference, Sizes(rows, tokens, capacity), counts)]
-    verdicts = [trial.verify(variant) for trial in trials]
-    return max(verdicts, key=lambda verdict: verdict.max_scaled_error or 0)
+        cases = [(sizes, [1] * DECODE_STEPS if sizes.tokens == 1 else [sizes.tokens, min(_SHORT_CHUNK, sizes.tokens)])]
+    for case in cases:
+        yield RandomText(library, reference, *case).trial(variant)
 
 
-def logits_of_random_tokens(reference: Reference) -> Tensor:
-    """Eager's logits at each place of seeded random prompts. A step's own example is only token 0."""
-    length = min(max_positions(reference.source.model) or _SAMPLE_TOKENS, _SAMPLE_TOKENS)
-    trial = _Trial(reference, Sizes(_SAMPLE_ROWS, 0, length), [1] * length)
-    return torch.cat(trial.eager_logits(seed=0), 1)
+def logits_of_random_tokens(library: Library, reference: Reference) -> list[Tensor]:
+    """Eager's logits at each position of seeded random prompts. A step's own example is only token 0."""
+    length = min(library.max_positions(reference.source.model) or _SAMPLE_TOKENS, _SAMPLE_TOKENS)
+    return [torch.cat(RandomText(library, reference, Sizes(_SAMPLE_BATCH, 0, length), [1] * length).draw(0), 1)]
 
 
-def _large_capacity(reference: Reference, domain: Domain) -> int | None:
-    """One program serves all sizes, and some models go wrong only in a cache that is longer than their window."""
-    capacity = min(max_positions(reference.source.model) or _LARGE, _LARGE)
+def sizes_of(reference: Reference) -> Sizes:
+    """The sizes of a step's call."""
+    arguments = reference.call.arguments()[1]
+    return Sizes(*shape_of(arguments["tokens"]), arguments["mask"].shape[1])
+
+
+def _large_capacity(library: Library, reference: Reference, domain: Domain) -> int | None:
+    """Some models go wrong only in a cache that is longer than their sliding window."""
+    capacity = min(library.max_positions(reference.source.model) or _LARGE_CAPACITY, _LARGE_CAPACITY)
     symbol = domain.shapes[reference.call.spec.tensor_names().index("mask")][1]
     values = {**domain.values(shapes_of(reference.call)), str(symbol): capacity}
     return capacity if symbol in domain.places() and not domain.broken(values) else None
 
 
-@dataclass
-class _InPyTorch:
-    """The step that the backend was given, as a `Step`."""
+class InPyTorch:
+    """The flat module that the backend was given, run as its variant would be."""
 
-    module: FlatModule
-    call: Call
-    results: ResultSpec
+    def __init__(self, reference: Reference, module: FlatModule | None = None) -> None:
+        self.call, self.results, self._module = reference.call, reference.results, module or reference.run.module
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        return list(self.module.compute(inputs))
-
-    def put(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def get(self, handle: Tensor) -> Tensor:
-        return handle
-
-    def takes_handles_of(self, other: Any) -> bool:
-        return True
-
-    def hold(self) -> None:
-        return None
+        results = list(self._module.compute([each.read() if isinstance(each, Buffer) else each for each in inputs]))
+        for index, result in self.results.carried:
+            inputs[index].handle = results[result]
+        return results
 
 
-class _Trial:
-    """Runs of `counts` random tokens, on a cache that holds some already. `sizes.tokens` is 0 if it may vary."""
+class RandomText:
+    """Random tokens: some that are in the KV cache already, and then runs of `counts` tokens each.
 
-    def __init__(self, reference: Reference, sizes: Sizes, counts: Sequence[int]) -> None:
-        self._reference, self._sizes, self._arguments = reference, sizes, reference.call.arguments()[1]
-        # Each run needs room for its padding too.
+    `sizes.tokens` is 0 if the program takes any number. `vocabulary` is by default the width of the logits.
+    """
+
+    def __init__(
+        self, library: Library, reference: Reference, sizes: Sizes, counts: Sequence[int], vocabulary: int = 0
+    ) -> None:
+        self._library, self._reference, self._sizes = library, reference, sizes
+        self._vocabulary = vocabulary or reference.run.results[0].shape[-1]
+        # Each run needs capacity for its padding too.
         ends = [sum(counts[:index]) + max(count, sizes.tokens) for index, count in enumerate(counts)]
-        self._counts = [count for count, end in zip(counts, ends) if end <= sizes.capacity] or [1]
-        room = sizes.capacity - ends[len(self._counts) - 1]
-        self._past = max(min(_LONG_PAST if sizes.tokens == 1 else _SHORT_PAST, room), 0)
-        self._ends = list(itertools.accumulate(self._counts, initial=self._past))
+        counts = [count for count, end in zip(counts, ends) if end <= sizes.capacity] or [1]
+        spare = sizes.capacity - ends[len(counts) - 1]
+        self.past = max(min(_LONG_PAST if sizes.tokens == 1 else _SHORT_PAST, spare), 0)
+        self.ends = list(itertools.accumulate(counts, initial=self.past))
 
-    def verify(self, variant: Variant) -> Verdict:
-        try:
-            return self._verify(variant, seed=0)
-        except VerificationError as error:
-            first = error
-        try:  # Rounding may by chance tip a choice, as of an expert. A fault shows again.
-            return [self._verify(variant, seed) for seed in (1, 2)][-1]
-        except VerificationError:
-            self._blame_the_model()
-            raise first from None
+    def trial(self, step: Step) -> Trial:
+        """The program must give eager's logits at the end of each run."""
+        return Trial(lambda seed: self._compare(step, seed), diagnose=self._blame_the_model)
 
-    def _blame_the_model(self) -> None:
-        reference = self._reference
-        try:
-            self._verify(_InPyTorch(reference.run.module, reference.call, reference.results), seed=0)
-        except VerificationError as error:
-            problem = "in PyTorch too, it gives other logits with a cache of a fixed size that is filled in chunks"
-            raise unsupported_cache_error(problem, (error.message,)) from None
-
-    def eager_logits(self, seed: int) -> list[Tensor]:
-        """Draw the tokens, and give the logits at the end of each run."""
-        self._draw(torch.Generator().manual_seed(seed))
-        with eager_errors("they are random tokens, to verify generation with"):
-            return self._expected(None)
-
-    def _verify(self, step: Step, seed: int) -> Verdict:
-        reference, expected = self._reference, self.eager_logits(seed)
-        names = [f"the prediction after token {end}" for end in self._ends[1:]]
-        verifier = replace(
-            reference.verifier(expected, [*self._tokens.values()]),
-            eager=lambda inputs, precision: self._expected(precision),
-            output_names=names,
-        )
-        actual = verifier.results_of(lambda inputs: self._logits(step))
-        if verifier.random:
-            return Verdict(reason="the model is random in eval mode, so its logits were not compared")
-        return replace(verifier.verify_results(actual), second_input=f"checked, in {len(names)} runs on one cache")
-
-    def _draw(self, generator: torch.Generator) -> None:
-        arguments, rows, length = self._arguments, self._sizes.rows, self._ends[-1]
+    def draw(self, seed: int) -> list[Tensor]:
+        """Draw `tokens`, `mask` and the cache's contents, and give eager's logits at the end of each run."""
+        generator, arguments = torch.Generator().manual_seed(seed), self._reference.call.arguments()[1]
+        batch, length, memory = self._sizes.batch, self.ends[-1], arguments["memory"]
 
         def noise(like: Tensor, *shape: int) -> Tensor:
-            return torch.randn(rows, *shape, generator=generator).to(like)
+            return torch.randn(batch, *shape, generator=generator).to(like)
 
         def per_token(name: str, like: Tensor) -> Tensor:
             if like.is_floating_point():
                 return noise(like, length, *like.shape[2:])
             if "position" in name:
-                return (self._mask.cumsum(1) - 1).clamp(min=0)
-            bound = self._reference.run.results[0].shape[-1] if name == "input_ids" else 1  # What it gives, it takes.
-            return torch.randint(bound, (rows, length), generator=generator).to(like)
+                return (self.mask.cumsum(1) - 1).clamp(min=0)
+            bound = self._vocabulary if name == "input_ids" else 1
+            return torch.randint(bound, (batch, length), generator=generator).to(like)
 
-        self._mask: Tensor = arguments["mask"].new_ones(rows, length)
-        self._mask[1:, : min(_PADDING, self._past)] = 0
-        self._tokens = {name: per_token(name, like) for name, like in arguments["tokens"].items()}
-        # A saved graph is its own reference, so any keys and values will do for it.
-        self._layers: Any = {
-            n: tuple(noise(t, t.shape[1], self._past, t.shape[3]) for t in pair)
-            for n, pair in arguments["cache"].items()
-        }
-        self._memory = dict(memory := arguments["memory"])
+        self.mask: Tensor = arguments["mask"].new_ones(batch, length)
+        self.mask[1:, : min(_LEFT_PADDING, self.past)] = 0
+        self.tokens = {name: per_token(name, like) for name, like in arguments["tokens"].items()}
+        # A saved graph is its own reference, so any keys and values will do. A live model's run replaces these.
+        self._layers = _mapped(arguments["cache"], lambda like: noise(like, like.shape[1], self.past, like.shape[3]))
+        self._memory = dict(memory)
         if memory:
             self._memory["states"] = noise(memory["states"], *memory["states"].shape[1:])
-            self._memory["cache"] = {n: tuple(noise(t, *t.shape[1:]) for t in p) for n, p in memory["cache"].items()}
+            self._memory["cache"] = _mapped(memory["cache"], lambda like: noise(like, *like.shape[1:]))
         self._real_memory = {name: self._memory[name] for name in memory if name != "cache"}
         if "mask" in memory:
-            self._real_memory["mask"] = self._memory["mask"] = memory["mask"].new_ones(rows, memory["mask"].shape[1])
-        if "mask" in memory and memory["mask"].shape[1] == memory["states"].shape[1] > _TAIL:
-            self._memory["mask"][:, _TAIL:] = 0
-            self._real_memory = {name: tensor[:, :_TAIL] for name, tensor in self._real_memory.items()}
+            self._real_memory["mask"] = self._memory["mask"] = memory["mask"].new_ones(batch, memory["mask"].shape[1])
+        if "mask" in memory and memory["mask"].shape[1] == memory["states"].shape[1] > _SHORT_CHUNK:
+            self._memory["mask"][:, _SHORT_CHUNK:] = 0
+            self._real_memory = {name: tensor[:, :_SHORT_CHUNK] for name, tensor in self._real_memory.items()}
+        with eager_errors("they are random tokens, to verify generation with"):
+            return self.eager_logits(None)
 
-    def _expected(self, precision: torch.dtype | None) -> list[Tensor]:
-        """From a live model's run also come the keys and values that the program starts with."""
+    def eager_logits(self, precision: torch.dtype | None) -> list[Tensor]:
+        """At the end of each run: with the model as it is, or wholly in a `precision`."""
         reference, source = self._reference, self._reference.source
         model = reference.run.module.model if precision is None else source.converted(precision, keep=False)
         if not source.live:
             module = source.flat(model, reference.call, reference.results, precision) if precision else None
-            return self._logits(_InPyTorch(module or reference.run.module, reference.call, reference.results))
+            return self._logits(InPyTorch(reference, module))
         tokens, memory = (
             {name: in_precision(tensor, precision) for name, tensor in part.items()}
-            for part in (self._tokens, self._real_memory)
+            for part in (self.tokens, self._real_memory)
         )
-        wanted = self._mask.new_tensor(self._ends[1:]) - 1
+        wanted = self.mask.new_tensor(self.ends[1:]) - 1
         with reference.call.spec.context.applied(True), private_rng(enabled=reference.run.uses_rng):
-            logits, cache = at_once(original_of(model), tokens, self._mask, memory, wanted)
+            logits, own, cross = self._library.plain_forward(original_of(model), tokens, self.mask, memory, wanted)
         if precision is None:
-            self._layers = _like(self._layers, layers_of(own_part(cache)))
+            self._layers = _fitted(own, self._layers)
         if precision is None and memory:
-            self._memory["cache"] = _like(self._memory["cache"], layers_of(cache.cross_attention_cache))
+            self._memory["cache"] = _fitted(cross, self._memory["cache"])
         return list(logits.split(1, dim=1))
 
+    def new_cache(self) -> KeyValueCache:
+        """A cache that holds the past tokens."""
+        return KeyValueCache(self._layers, self._sizes.batch, self.past, self._memory)
+
+    def judge(self, run: Callable[[], list[Tensor]], expected: list[Tensor], eager: Callable[[Any], Any]) -> Verdict:
+        """Compare one result for each run. `eager` gives the expected results again, in any precision."""
+        names = [f"the prediction after token {end}" for end in self.ends[1:]]
+        verifier = self._reference.verifier(expected, [*self.tokens.values()])
+        verifier = replace(verifier, eager=lambda inputs, precision: eager(precision), output_names=names)
+        actual = verifier.results_of(lambda inputs: run())
+        if verifier.random:
+            return Verdict(reason="the model is random in eval mode, so its logits were not compared")
+        return replace(verifier.verify_results(actual), second_input=f"checked, in {len(names)} runs on one cache")
+
+    def _compare(self, step: Step, seed: int) -> Verdict:
+        return self.judge(lambda: self._logits(step), self.draw(seed), self.eager_logits)
+
+    def _blame_the_model(self) -> None:
+        try:
+            self._compare(InPyTorch(self._reference), seed=0)
+        except VerificationError as error:
+            problem = "in PyTorch too, it gives other logits with a cache of a fixed size that is filled in chunks"
+            raise unsupported_cache_error(problem, (error.message,)) from None
+
     def _logits(self, step: Step) -> list[Tensor]:
-        cache, logits = KeyValueCache(self._layers, self._sizes.rows, self._past, self._memory), []
-        for start, end in zip(self._ends, self._ends[1:]):
+        cache, logits = self.new_cache(), []
+        for start, end in zip(self.ends, self.ends[1:]):
             sizes = self._sizes._replace(tokens=self._sizes.tokens or end - start)
-            tokens = {name: tensor[:, start:end] for name, tensor in self._tokens.items()}
+            tokens = {name: tensor[:, start:end] for name, tensor in self.tokens.items()}
             with private_rng(enabled=self._reference.run.uses_rng):
-                logits.append(cache.advance(step, sizes, tokens, self._mask)["logits"])
+                logits.append(cache.advance(step, sizes, tokens, self.mask)["logits"])
         return logits
 
 
-def _like(likes: Any, layers: Any) -> Any:
-    """Cut or padded to as many tokens."""
-    return {
-        n: tuple(padded(t[:, :, : like.shape[2]], like.shape).to(like) for t, like in zip(layers[n], pair))
-        for n, pair in likes.items()
-    }
+def _mapped(layers: Layers, change: Callable[[Tensor], Tensor]) -> Layers:
+    return {number: (change(keys), change(values)) for number, (keys, values) in layers.items()}
+
+
+def _fitted(layers: Layers, likes: Layers) -> Layers:
+    """The layers, cut or padded to as many tokens as `likes` have."""
+
+    def fit(tensor: Tensor, like: Tensor) -> Tensor:
+        return padded(tensor[:, :, : like.shape[2]], like.shape).to(like)
+
+    return {n: (fit(layers[n][0], keys), fit(layers[n][1], values)) for n, (keys, values) in likes.items()}

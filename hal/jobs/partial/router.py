@@ -8,8 +8,8 @@ from typing import Any, Callable, Mapping, Sequence, Union
 
 from torch import nn
 
+from hal.compiler.pipeline import each_size_warning
 from hal.compiler.selection import select
-from hal.compiler.sizes.specializing import each_size_warning
 from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
@@ -20,6 +20,7 @@ from hal.frontend.locking import compile_lock
 from hal.frontend.saved import SavedModel
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, Chooser, check_auto
+from hal.jobs.dispatchers import new_dispatcher
 from hal.jobs.partial.program import PartialProgram
 from hal.jobs.partial.refusals import as_refusal
 from hal.report import Report, pending_report
@@ -32,7 +33,7 @@ def compile_whole(model: nn.Module, config: Config) -> Whole:
     if config.backend == AUTO:
         return Chooser(model, config)
     selection = select(config).checked()
-    program = Dispatcher(selection, selection.read(model))
+    program = new_dispatcher(selection, model)
     program.change(Variants.start)
     return program
 

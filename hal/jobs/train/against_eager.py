@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Callable, Mapping, Sequence
 
@@ -15,11 +15,12 @@ from hal.frontend.tensors import plain
 from hal.heap import release_memory
 from hal.jobs.train.graphs.joint import Joint, trace_joint
 from hal.jobs.train.graphs.splitting import Wanted
-from hal.jobs.train.judging import Gradients, verify_gradients
+from hal.jobs.train.judging import Gradients, judge_gradients
 from hal.jobs.train.side_effects import refuse_python_side_effects
 from hal.jobs.train.source import Function, TrainableSource, plain_kernels
 from hal.verify.precisions import Widening
 from hal.verify.tolerance import TOLERANCES
+from hal.verify.trials import Trial
 from hal.verify.verdict import Verdict
 
 Run = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
@@ -32,10 +33,11 @@ _UNCOMPARED = "its random numbers depend on values, so only shapes and dtypes we
 
 
 class AgainstEager:
-    """For one signature of a model that trains. Without a `joint`, it traces one."""
+    """Makes the trials for one signature of a model that trains. Without a `joint` graph, it traces one."""
 
     def __init__(self, reference: Reference, joint: Joint | None = None) -> None:
-        self.reference, self.examples = reference, reference.call.tensors
+        assert isinstance(reference.source, TrainableSource)
+        self.reference, self.source, self.examples = reference, reference.source, reference.call.tensors
         self.function = self._function(reference.selection.precision)
         self.names = self.function.names
         if joint is None:
@@ -46,55 +48,73 @@ class AgainstEager:
         self._verifier = replace(reference.verifier(), random=self.joint.draws_by_itself, seeded=None)
 
     def arguments(self, inputs: Sequence[Tensor], seed: int = 0) -> tuple[list[Tensor], list[Tensor]]:
-        """The primals, and the numbers that eager draws after this seed."""
+        """The primals, and the random numbers that eager draws after this seed."""
         reseed(seed)
         with PrivateRng():
             return self.function.primals(inputs), [draw() for draw in self.joint.draws.values()]
 
-    def verify_results(self, run: Run) -> Verdict:
-        """The model's own come first among the program's."""
-        count = len(self.joint.results)
-        with plain_kernels(), self.own_numbers():
-            verdict = self._verifier.verify(lambda inputs: run(*self.arguments(inputs))[:count])
-        return replace(verdict, reason=_UNCOMPARED) if self._verifier.random else verdict
+    def results_trial(self, run: Run) -> Trial:
+        """The program's first results must be the model's."""
 
-    def verify_gradients(
+        def compare(seed: int) -> Verdict:
+            with plain_kernels(), self.private_rng():
+                verdict = self._verifier.verify(lambda inputs: run(*self.arguments(inputs))[: len(self.joint.results)])
+            return replace(verdict, reason=_UNCOMPARED) if self._verifier.random else verdict
+
+        return Trial(compare, is_seeded=False)
+
+    def gradients_trial(
         self, run: RunBackward, grad_outputs: Mapping[int, Tensor], wanted: Wanted, places: Sequence[int]
-    ) -> float | None:
-        """Of the primals or intermediates at `places`. Returns the largest error, if they can be compared."""
+    ) -> Trial:
+        """The gradients of the primals or intermediates at `places` must be eager's."""
 
         def eager(inputs: Sequence[Tensor], seed: int, precision: torch.dtype | None) -> Mapping[int, Tensor]:
             return self._eager_backward(inputs, seed, precision, grad_outputs, wanted, places)[0]
 
         names = self.reference.results.names if wanted.of_intermediates else self.names
-        return self._verify(run, [f"the gradient of {name}" for name in names], eager)
+        labels = [f"the gradient of {name}" for name in names]
+        return Trial(lambda seed: Verdict(gradient_error=self._largest_error(run, labels, eager, seed)))
 
-    def verify_writes(
+    def writes_trial(
         self, run: RunBackward, grad_outputs: Mapping[int, Tensor], wanted: Wanted, places: Sequence[int]
-    ) -> None:
-        """The values that the backward leaves in the primals at `places`."""
+    ) -> Trial:
+        """The values that the backward leaves in the primals at `places` must be eager's."""
 
         def eager(inputs: Sequence[Tensor], seed: int, precision: torch.dtype | None) -> Mapping[int, Tensor]:
             held = self._eager_backward(inputs, seed, precision, grad_outputs, wanted, self.function.tracked)[1]
             return {place: held[place] for place in places}
 
-        self._verify(run, [f"what the backward writes to {name}" for name in self.names], eager)
+        def compare(seed: int) -> Verdict:
+            self._largest_error(run, [f"what the backward writes to {name}" for name in self.names], eager, seed)
+            return Verdict()
 
-    def own_numbers(self) -> Any:
-        """Around a program, which must not draw the caller's."""
+        return Trial(compare)
+
+    def private_rng(self) -> Any:
+        """Surrounds a run of a program, which must not draw the caller's random numbers."""
         return private_rng(enabled=self.joint.draws_by_itself)
 
-    def _verify(
-        self, run: RunBackward, names: Sequence[str], eager: Callable[..., Mapping[int, Tensor]]
+    def _largest_error(
+        self, run: RunBackward, names: Sequence[str], eager: Callable[..., Mapping[int, Tensor]], seed: int
     ) -> float | None:
+        """On the examples for seed 0. Those may lie on a kink by chance, so other seeds give inputs close by."""
+        verifier = self._verifier
+        if verifier.random:
+            return None
+        inputs = verifier.sampler.nearby(seed) if seed else verifier.sampler.examples
+
         def named(tensors: Mapping[int, Tensor]) -> Gradients:
             return {names[place]: plain(tensor) for place, tensor in tensors.items()}
 
-        if self._verifier.random:
+        def coarse_and_fine() -> tuple[Gradients, Gradients] | None:
+            with suppress(Exception):  # Not every model runs at both precisions.
+                if verifier.coarsest != verifier.computed:
+                    return named(eager(inputs, seed, verifier.coarsest)), expected
+                return expected, named(eager(inputs, seed, torch.float64))
             return None
-        return verify_gradients(
-            self._verifier, lambda *case: named(run(*self.arguments(*case))), lambda *case: named(eager(*case))
-        )
+
+        actual, expected = named(run(*self.arguments(inputs, seed))), named(eager(inputs, seed, None))
+        return judge_gradients(actual, expected, verifier.coarsest, coarse_and_fine, verifier.rtol, verifier.atol)
 
     def _eager_backward(
         self,
@@ -129,6 +149,4 @@ class AgainstEager:
         return {place: each for place, each in zip(places, found) if each is not None}, bound.held()
 
     def _function(self, precision: torch.dtype | None) -> Function:
-        source = self.reference.source
-        assert isinstance(source, TrainableSource)
-        return Function(source, self.reference.call, self.reference.results, precision)
+        return Function(self.source, self.reference.call, self.reference.results, precision)

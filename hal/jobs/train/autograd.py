@@ -32,24 +32,25 @@ from hal.errors import InputError
 from hal.frontend.context import without_autocast
 from hal.frontend.tensors import plain
 from hal.jobs.train.graphs.splitting import Wanted
-from hal.jobs.train.passes import ForwardVariant, Outcome
+from hal.jobs.train.passes import Outcome, run_forward
+from hal.runtime.variant import Variant
 
-Backward = Callable[[ForwardVariant, Wanted, Sequence[Tensor], Sequence[Tensor], Mapping[int, Tensor]], Outcome]
+Backward = Callable[[Variant, Wanted, Sequence[Tensor], Sequence[Tensor], Mapping[int, Tensor]], Outcome]
 """Runs a backward on the saved tensors, the grad_outputs, and the current values of the primals that it writes."""
 
 
 def run_with_gradients(
-    variant: ForwardVariant, primals: Sequence[Tensor], backward: Backward, current: Callable[[int], Tensor]
+    variant: Variant, primals: Sequence[Tensor], backward: Backward, current: Callable[[int], Tensor]
 ) -> list[Tensor]:
     """The model's flat results, which require a gradient where eager's would.
 
     `current` gives the caller's tensor at a primal's place, at the time of the backward.
     """
-    joint, arguments = variant.split.joint, list(primals)
+    joint, arguments = variant.layout.split.joint, list(primals)
     with torch.no_grad():
         for place in {*variant.results.mutated, *joint.writes}:  # The backward may need their values from before.
             arguments[place] = arguments[place].clone()
-        results, saved = variant.forward(arguments, [draw() for draw in joint.draws.values()])
+        results, saved = run_forward(variant, arguments, [draw() for draw in joint.draws.values()])
     results = [result.detach() for result in results]  # Autograd would forbid writing to a view.
     call = _Call(variant, backward, current)
     hooked = [place for place in joint.gradients if has_gradient_hooks(primals[place])]
@@ -59,7 +60,7 @@ def run_with_gradients(
     gates: dict[int, Tensor] = {}
     for place, info in joint.info.items():
         links = [root, *(gates[source] for source in info.sources)]
-        links += (link for primal, link in own_nodes.items() if primal in variant.split.reached[place])
+        links += (link for primal, link in own_nodes.items() if primal in variant.layout.split.reached[place])
         result = results[place] = _apply(Compiled, call, place, [results[place]], *links)
         if info.retains_grad and result.requires_grad:
             result.retain_grad()
@@ -78,7 +79,7 @@ def _apply(function: Any, *arguments: Any) -> Any:
 
 @dataclass
 class _Progress:
-    """Of one run of autograd through one call."""
+    """The progress of one run of autograd through one call."""
 
     grad_outputs: dict[int, Tensor] = field(default_factory=dict)
     complete: set[int] = field(default_factory=set)
@@ -87,13 +88,13 @@ class _Progress:
     """What each gate has computed."""
     latest: tuple[Wanted, Outcome] | None = None
     saved: Sequence[Tensor] | None = None
-    """Inside an activation checkpoint, they can be unpacked only once."""
+    """The saved tensors. Inside an activation checkpoint, they can be unpacked only once."""
 
 
 class _Call:
     """What the nodes of one call share."""
 
-    def __init__(self, variant: ForwardVariant, backward: Backward, current: Callable[[int], Tensor]) -> None:
+    def __init__(self, variant: Variant, backward: Backward, current: Callable[[int], Tensor]) -> None:
         self.variant, self._backward, self.current = variant, backward, current
         self.root: Any = None
         """A weak reference to the root node, which has the saved tensors."""
@@ -125,7 +126,7 @@ class _Call:
             if progress.saved is None:
                 progress.saved = self.root().saved_tensors
             grad_outputs = [progress.grad_outputs[place] for place in wanted.used]
-            current = {place: self.current(place) for place in self.variant.split.joint.writes}
+            current = {place: self.current(place) for place in self.variant.layout.split.joint.writes}
             with without_autocast():
                 progress.latest = wanted, self._backward(self.variant, wanted, progress.saved, grad_outputs, current)
         return progress.latest[1]
@@ -196,7 +197,7 @@ class Compiled(torch.autograd.Function):
         gated = progress.gated.pop(place, None)
         if grad_output is None or (gated is not None and torch.equal(grad_output, gated)):
             return (None,) * ctx.count
-        if call.variant.split.joint.info[place].is_hooked and (gated is not None or call.is_observed(place)):
+        if call.variant.layout.split.joint.info[place].is_hooked and (gated is not None or call.is_observed(place)):
             name = call.variant.results.names[place]
             message = f"forward has a hook on {name}, so the caller cannot also read or change that result's gradient"
             help = "register the hook outside forward, on the result"

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from hal.errors import VerificationError
 from hal.verify.tolerance import NOISE_ALLOWANCE, TOLERANCES, numbers
-from hal.verify.verifier import Verifier
 
 Gradients = Mapping[str, Tensor]
 """By a description, such as "the gradient of bias". One that is missing counts as zero."""
@@ -19,36 +17,6 @@ _LOOSER, _LOOSEST = 10, 0.1
 """A gradient's tolerance is this many times a result's, up to this limit."""
 _NOISE = 1 / 40
 """Where terms cancel, what may be left is this share of a result's tolerance, times the largest gradient."""
-_RETRIES = 2
-
-
-def verify_gradients(
-    verifier: Verifier,
-    actual: Callable[[Sequence[Tensor], int], Gradients],
-    eager: Callable[[Sequence[Tensor], int, torch.dtype | None], Gradients],
-) -> float:
-    """The largest relative error; or raise. Both functions take inputs and a seed.
-
-    The examples may lie on a kink by chance. A fault shows again on inputs close by.
-    """
-
-    def error_on(inputs: Sequence[Tensor], seed: int) -> float:
-        def precise() -> tuple[Gradients, Gradients] | None:
-            with contextlib.suppress(Exception):  # Not every model runs at both precisions.
-                if verifier.coarsest != verifier.computed:
-                    return eager(inputs, seed, verifier.coarsest), expected
-                return expected, eager(inputs, seed, torch.float64)
-            return None
-
-        got, expected = actual(inputs, seed), eager(inputs, seed, None)
-        return judge_gradients(got, expected, verifier.coarsest, precise, verifier.rtol, verifier.atol)
-
-    try:
-        return error_on(verifier.sampler.examples, 0)
-    except VerificationError as error:
-        with contextlib.suppress(Exception):
-            return max(error_on(verifier.sampler.nearby(seed), seed) for seed in range(1, 1 + _RETRIES))
-        raise error
 
 
 def judge_gradients(
@@ -59,7 +27,7 @@ def judge_gradients(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> float:
-    """The largest relative error; or raise. `rounding` gives eager's at the working precision, and at a finer one."""
+    """The largest relative error; or raise. `rounding` gives eager's gradients at the working and a finer precision."""
     tolerance = min(_LOOSER * TOLERANCES[working], _LOOSEST) if rtol is None else rtol
     sizes = {name: _distance(None, tensor) for name, tensor in expected.items()}
     noise = _NOISE * TOLERANCES[working] * max(sizes.values(), default=0.0) if atol is None else atol

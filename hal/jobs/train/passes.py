@@ -1,178 +1,132 @@
-"""`gradients=True`: a forward that saves what its backward needs, and a backward for each set of results in use."""
+"""`gradients=True`: a forward job that saves activations, and a backward job for each set of results in use."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from hal.compiler.reference import Reference
-from hal.compiler.routes import compile_and_verify
-from hal.contract.executable import Executable
-from hal.contract.request import Request
+from hal.compiler.job import Job, Trace
+from hal.compiler.reference import Reference, run_reference
+from hal.compiler.routes import add_companions
+from hal.compiler.selection import Selection
 from hal.frontend.source import Source
 from hal.frontend.tensors import plain
 from hal.jobs.train.against_eager import AgainstEager
-from hal.jobs.train.derived import DerivedVariant, derived_request
 from hal.jobs.train.graphs.splitting import Backward, Split, Wanted
 from hal.jobs.train.setup import detached_loss_error, losses
 from hal.runtime.variant import Variant
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Trial
 
-Routes = Sequence["str | None"]
+
+class Passes(NamedTuple):
+    """The layout of a forward's variant. Its backwards are the variant's companions, by `Wanted`."""
+
+    split: Split
+    source: Source
+    """What further backwards are compiled from, since the caller's model may be in other modes by then."""
 
 
 class Outcome(NamedTuple):
-    """What a backward gives, by place: gradients, and the new values of the primals that it writes."""
+    """What a backward gives, by position: gradients, and the new values of the primals that it writes."""
 
     gradients: Mapping[int, Tensor]
     written: Mapping[int, Tensor]
 
 
-class BackwardVariant(DerivedVariant):
-    """For the grad_outputs of some results."""
+def forward_job(against: AgainstEager, is_step: bool) -> Job:
+    """The model's results, and then the activations to save. Its companion is the likeliest backward."""
+    reference, split = against.reference, Split(against.joint)
 
-    backward: Backward
+    def examples() -> list[Tensor]:
+        primals, draws = against.arguments(against.examples)
+        return [*(primals[place] for place in split.primals), *draws]
 
-    def outcome(
-        self, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor], current: Mapping[int, Tensor]
-    ) -> Outcome:
-        """Run the backward."""
-        results = self.run(_arguments(self.backward, saved, grad_outputs, current))
-        by_place = self.backward.gradients, self.backward.writes
-        return Outcome(*({place: results[index] for place, index in each.items()} for each in by_place))
+    def trials(reference: Reference, variant: Variant) -> list[Trial]:
+        return [against.results_trial(lambda primals, draws: run_forward(variant, primals, draws)[0])]
+
+    def likeliest_backward(variant: Variant | None) -> dict[Hashable, Job | None]:
+        """That of the loss, or else of all results."""
+        names, differentiable = reference.results.names, against.joint.grad_outputs
+        used = [place for place in losses(names, reference.run.results) if place in differentiable]
+        used = used or [place for place in differentiable if names[place].startswith("output")]
+        if is_step and reference.results.loss not in used:
+            raise detached_loss_error()
+        wanted = Wanted(tuple(used))
+        return {wanted: backward_job(against, split, wanted, variant)}
+
+    result_names = [*reference.results.names, *["a saved value"] * len(split.values)]
+    trace = Trace(split.forward(against.names), result_names, examples)
+    return Job(trials, trace=trace, layout=Passes(split, reference.source), companions=likeliest_backward)
 
 
-def _arguments(
+def backward_job(against: AgainstEager, split: Split, wanted: Wanted, forward: Variant | None) -> Job | None:
+    """From saved activations and the `wanted` results' grad_outputs to gradients. None if they reach no primal."""
+    backward, reference = split.backward(wanted), against.reference
+    if not (backward.gradients or backward.writes):
+        return None
+    generator, grad_outputs = torch.Generator().manual_seed(0), {}
+    for place in wanted.used:
+        like = reference.run.results[place]
+        grad_outputs[place] = torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu").to(
+            like.device
+        )
+
+    def after_forward(primals: Sequence[Tensor], draws: Sequence[Tensor]) -> list[Tensor]:
+        assert forward is not None
+        results, saved = run_forward(forward, primals, draws)
+        state = {place: results[result] for place, result in reference.results.carried}
+        current = {place: state.get(place, primals[place]) for place in against.joint.writes}
+        return backward_arguments(backward, saved, [*grad_outputs.values()], current)
+
+    def examples() -> list[Tensor]:
+        with against.private_rng():
+            return after_forward(*against.arguments(against.examples))
+
+    def trials(reference: Reference, variant: Variant) -> Iterator[Trial]:
+        def run(primals: Sequence[Tensor], draws: Sequence[Tensor]) -> Outcome:
+            return run_backward(variant, after_forward(primals, draws))
+
+        if backward.writes:
+            yield against.writes_trial(lambda *given: run(*given).written, grad_outputs, wanted, [*backward.writes])
+        intermediates = [place for place in against.joint.intermediates if place not in wanted.used]
+        places = intermediates if wanted.of_intermediates else against.function.tracked
+        yield against.gradients_trial(lambda *given: run(*given).gradients, grad_outputs, wanted, places)
+
+    config = reference.selection.config
+    needs_values = forward is not None and (config.fallback or config.debug)  # Both run the graph on its examples.
+    result_names = ["a gradient"] * len({*backward.gradients.values(), *backward.writes.values()})
+    return Job(trials, trace=Trace(backward.graph, result_names, examples if needs_values else None), layout=backward)
+
+
+def add_backward(selection: Selection, forward: Variant, wanted: Wanted) -> None:
+    """Compile and verify a further backward for a forward's variant."""
+    if wanted not in forward.companions:
+        split, source = forward.layout
+        reference = run_reference(selection, source, forward.call)
+        job = backward_job(AgainstEager(reference, split.joint), split, wanted, forward)
+        add_companions(forward, {wanted: job}, reference, selection.routes(selection.request(source)))
+
+
+def run_forward(
+    variant: Variant, primals: Sequence[Tensor], draws: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The model's results, and the tensors to save for the backward."""
+    split: Split = variant.layout.split
+    arguments = [*(plain(primals[place]) for place in split.primals), *draws]
+    results, count = variant.run(arguments), len(split.joint.results)
+    return results[:count], [*(arguments[place] for place in split.kept), *results[count:]]
+
+
+def backward_arguments(
     backward: Backward, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor], current: Mapping[int, Tensor]
 ) -> list[Tensor]:
+    """A backward's flat arguments. `current` has the primals that it writes."""
     return [*(saved[place] for place in backward.saved), *grad_outputs, *map(plain, current.values())]
 
 
-class ForwardVariant(DerivedVariant):
-    """`backwards` has None for results that reach no primal."""
-
-    split: Split
-    backwards: dict[Wanted, BackwardVariant | None]
-    origin: tuple[Source, Routes]
-    """What further backwards are compiled from: the caller's model may be in other modes by then."""
-
-    def forward(self, primals: Sequence[Tensor], draws: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The model's results, and what is saved."""
-        arguments = [*(plain(primals[place]) for place in self.split.primals), *draws]
-        results, count = self.run(arguments), len(self.split.joint.results)
-        return results[:count], [*(arguments[place] for place in self.split.kept), *results[count:]]
-
-    def add_backward(self, wanted: Wanted, against: AgainstEager | None = None) -> None:
-        """Compile and verify a backward."""
-        source, routes = self.origin
-        if wanted not in self.backwards:
-            against = against or AgainstEager(Reference(self._selection, source, self.call), self.split.joint)
-            self.backwards[wanted] = backward = _Backward(against, self, wanted).compile(routes)
-            if backward is not None:
-                self.report.include(backward.report)
-
-    def refreshed(self, source: Source) -> Variant | None:
-        for wanted, backward in list(self.backwards.items()):
-            successor: Any = backward and backward.refreshed(source)
-            self.backwards[wanted] = successor
-            if backward and not successor:
-                del self.backwards[wanted]
-        return super().refreshed(source)
-
-
-def compile_passes(against: AgainstEager, routes: Routes) -> ForwardVariant:
-    """Compile the forward, and the likeliest backward: that of the loss, or else of all results."""
-    variant: ForwardVariant = _Forward(against, routes).compile()
-    reference = against.reference
-    names, differentiable = reference.results.names, against.joint.grad_outputs
-    returned = [place for place in differentiable if names[place].startswith("output")]
-    used = tuple(place for place in losses(names, reference.run.results) if place in differentiable) or tuple(returned)
-    try:
-        if reference.source.optimizer is not None and reference.results.loss not in used:
-            raise detached_loss_error()
-        variant.add_backward(Wanted(used), against)
-    except BaseException:
-        variant.retire()
-        raise
-    return variant
-
-
-class _Forward:
-    def __init__(self, against: AgainstEager, routes: Routes) -> None:
-        self._against, self._split, self._routes = against, Split(against.joint), routes
-
-    def compile(self) -> Any:
-        reference, graph = self._against.reference, self._split.forward(self._against.names)
-        primals, draws = self._against.arguments(self._against.examples)
-        inputs = [*(primals[place] for place in self._split.primals), *draws]
-        request = derived_request(reference.selection.request(reference.source), graph, inputs)
-        return compile_and_verify(reference, request, self._routes, self)
-
-    def variant(self, executable: Executable, request: Request) -> Variant:
-        reference = self._against.reference
-        names = [*reference.results.names, *["a saved value"] * len(self._split.values)]
-        variant = ForwardVariant(reference, executable, request, names)
-        variant.split, variant.backwards, variant.origin = self._split, {}, (reference.source, self._routes)
-        return variant
-
-    def verify(self, variant: ForwardVariant) -> Verdict:
-        return self._against.verify_results(lambda primals, draws: variant.forward(primals, draws)[0])
-
-
-class _Backward:
-    def __init__(self, against: AgainstEager, forward: ForwardVariant, wanted: Wanted) -> None:
-        self._against, self._forward, self._wanted = against, forward, wanted
-        self._backward = forward.split.backward(wanted)
-        generator, results = torch.Generator().manual_seed(0), against.reference.run.results
-        self._grad_outputs = {
-            place: torch.randn(results[place].shape, generator=generator, dtype=results[place].dtype, device="cpu").to(
-                results[place].device
-            )
-            for place in wanted.used
-        }
-
-    def compile(self, routes: Routes) -> Any:
-        if not (self._backward.gradients or self._backward.writes):
-            return None
-        reference = self._against.reference
-        request = derived_request(reference.selection.request(reference.source), self._backward.graph, self._examples())
-        return compile_and_verify(reference, request, routes, self)
-
-    def variant(self, executable: Executable, request: Request) -> Variant:
-        names = ["a gradient"] * len({*self._backward.gradients.values(), *self._backward.writes.values()})
-        variant = BackwardVariant(self._against.reference, executable, request, names)
-        variant.backward = self._backward
-        return variant
-
-    def verify(self, variant: BackwardVariant) -> Verdict:
-        def run(primals: Sequence[Tensor], draws: Sequence[Tensor]) -> Outcome:
-            return variant.outcome(*self._after_forward(primals, draws))
-
-        against, wanted = self._against, self._wanted
-        if self._backward.writes:
-            against.verify_writes(
-                lambda *given: run(*given).written, self._grad_outputs, wanted, [*self._backward.writes]
-            )
-        intermediates = [place for place in against.joint.intermediates if place not in wanted.used]
-        places = intermediates if wanted.of_intermediates else against.function.tracked
-        error = against.verify_gradients(lambda *given: run(*given).gradients, self._grad_outputs, wanted, places)
-        return Verdict(gradient_error=error)
-
-    def _after_forward(
-        self, primals: Sequence[Tensor], draws: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor], dict[int, Tensor]]:
-        """What the backward takes: the saved tensors, the grad_outputs, and the primals that it writes."""
-        results, saved = self._forward.forward(primals, draws)
-        state = {place: results[result] for place, result in self._against.reference.results.carried}
-        current = {place: state.get(place, primals[place]) for place in self._against.joint.writes}
-        return saved, [*self._grad_outputs.values()], current
-
-    def _examples(self) -> list[Tensor] | None:
-        """Only fallback and bisection need real values, as they run the graph on them."""
-        config = self._against.reference.selection.config
-        if not (config.fallback or config.debug):
-            return None
-        with self._against.own_numbers():
-            return _arguments(self._backward, *self._after_forward(*self._against.arguments(self._against.examples)))
+def run_backward(variant: Variant, arguments: Sequence[Tensor]) -> Outcome:
+    """Run a backward's variant on its flat arguments."""
+    results, by_place = variant.run(arguments), (variant.layout.gradients, variant.layout.writes)
+    return Outcome(*({place: results[index] for place, index in each.items()} for each in by_place))

@@ -6,7 +6,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, MutableMapping
 
 import torch
 from torch import nn
@@ -37,14 +37,14 @@ class Resident(ABC):
             other.sync_weights()
 
     def sync_weights(self, keeps_hooks: bool = False) -> None:
-        """Write those on the device into the model's parameters."""
+        """Write the weights that are on the device into the model's parameters."""
         with self._atomic():
             self._write_weights()
             while self._hooks and not keeps_hooks:
                 self._hooks.pop().remove()
 
     def sync(self) -> None:
-        """Bring the optimizer's state back too. The next step starts from the caller's."""
+        """Bring the optimizer's state back too. The next step starts from the caller's tensors."""
         with self._atomic():
             self.sync_weights()
             self._release()
@@ -68,15 +68,54 @@ class Resident(ABC):
             yield
 
 
+class LazyOptimizerState(MutableMapping[Any, Any]):
+    """An optimizer's `state` while the real one is on a device. Its first use calls `sync`, which fills `state`."""
+
+    def __init__(self, state: Any, sync: Callable[[], None]) -> None:
+        self.state, self._sync = state, sync
+
+    def restored(self) -> Any:
+        """The real state."""
+        self._sync()
+        return self.state
+
+    def __getitem__(self, parameter: Any) -> Any:
+        return self.restored()[parameter]
+
+    def __setitem__(self, parameter: Any, state: Any) -> None:
+        self.restored()[parameter] = state
+
+    def __delitem__(self, parameter: Any) -> None:
+        del self.restored()[parameter]
+
+    def __contains__(self, parameter: Any) -> bool:
+        return parameter in self.restored()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.restored()
+
+    def __len__(self) -> int:
+        return len(self.restored())
+
+    def __repr__(self) -> str:
+        return repr(self.restored())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.restored().__reduce_ex__(protocol)
+
+    def get(self, parameter: Any, default: Any = None) -> Any:
+        return self.restored().get(parameter, default)
+
+
 class _Hook:
-    """Syncs before a module's `state_dict`, and as the module is copied. The copy gets one that does nothing."""
+    """Syncs before a module's `state_dict`, and as the module is copied. The copy gets a hook that does nothing."""
 
     def __init__(self, resident: Resident | None = None, module: nn.Module | None = None) -> None:
         self._resident, self._module = resident, module
 
     def __call__(self, *arguments: Any) -> None:
         if self._resident is not None:
-            self._resident.sync_weights(keeps_hooks=True)  # Their table is being read.
+            self._resident.sync_weights(keeps_hooks=True)  # torch is iterating over the hooks.
 
     def __reduce__(self) -> Any:
         self()

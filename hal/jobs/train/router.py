@@ -1,4 +1,4 @@
-"""`gradients=True` and `training=True`: sending each call to the program for the modes that the model is in."""
+"""`gradients=True` and `training=True`: sending each call to the dispatcher for the modes that the model is in."""
 
 from __future__ import annotations
 
@@ -11,44 +11,40 @@ from torch.optim import Optimizer
 from hal._torch.autograd import has_backward_hooks, is_inside_ddp
 from hal._torch.eager import parameters_of
 from hal.compiler.selection import Selection, select
+from hal.config.abilities import core_takes_gradients
 from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
 from hal.errors import IncompatibleConfigError, closed_error
 from hal.frontend.locking import compile_lock_for
-from hal.jobs.train.by_backend.dispatcher import BackendDispatcher, BackendResident
-from hal.jobs.train.carried import CarriedResident
+from hal.jobs.dispatchers import new_dispatcher
+from hal.jobs.train.by_backend.dispatcher import BackendDispatcher
 from hal.jobs.train.optimizers import obstacle, rule_of, structure_of
-from hal.jobs.train.setup import optimizer_for
 from hal.runtime import forks
 
 T = TypeVar("T")
 
-_MAX_PROGRAMS = 8
+_MAX_DISPATCHERS = 8
 _FORWARD_ONLY = {"training": False, "gradients": True, "optimizer": None, "sync_weights": True, "inputs": None}
 _INFERENCE = {"training": False, "gradients": False, "optimizer": None, "sync_weights": True, "inputs": None}
 
 
 class Trainable:
-    """Holds a program for each set of modes. `current` ran last, and `own` is one that was loaded from an artifact."""
+    """Holds a dispatcher for each set of modes. `current` ran last, and `own` was loaded from an artifact."""
 
     def __init__(self, model: nn.Module, config: Config, own: Dispatcher | None = None) -> None:
         self.model, self.config = model, config
         selection = select(config).checked()
-        self.by_backend = not selection.differentiates
+        self.by_backend = not core_takes_gradients(config, selection.plugin.backend)
         self._lasting = (own.selection if own else selection).lasting
         self._resident: Any = None
-        if isinstance(own, BackendDispatcher):
-            self._resident = own.resident
-        elif config.training:
-            kind = BackendResident if self.by_backend else CarriedResident
-            self._resident = kind(model, optimizer_for(model, config.optimizer), config.sync_weights)
         self._flipped: list[nn.Module] | None = None
         self._was_in_train_mode = _has_module_in_train_mode(model)
         self._inference: Dispatcher | None = None
         self._closed = False
-        self.current = own or self._start(selection)
-        self._programs = {self._mode_key(True): self.current}
+        self.current = own if isinstance(own, BackendDispatcher) else self._start(selection)
+        self._resident = getattr(self.current, "resident", None)
+        self._dispatchers = {self._mode_key(True): self.current}
 
     @property
     def training(self) -> bool:
@@ -84,21 +80,21 @@ class Trainable:
                 module.training = False
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Train, or evaluate."""
+        """Take a step, or run a forward with or without gradients, as the modes say."""
         has_gradients = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         if self._runs_inference(has_gradients):
-            program = self.inference()
+            dispatcher = self.inference()
         else:
             if self.config.training and has_gradients:
                 _refuse_inside_ddp()
             elif self.config.training:
                 self.sync_weights()
-            program = self._for_training(has_gradients)
-        self.current = program
-        return program.call(args, kwargs)
+            dispatcher = self._for_training(has_gradients)
+        self.current = dispatcher
+        return dispatcher.call(args, kwargs)
 
     def inference(self) -> Dispatcher:
-        """The model as in `eval()`."""
+        """The dispatcher for the model as after `eval()`."""
         self.sync_weights()
         if self._inference is None:
             with compile_lock_for(self.model):
@@ -116,19 +112,19 @@ class Trainable:
             finally:
                 if not was_training:
                     self.train(False)
-        program = self.inference()
-        trained = [each.variants.table.variants for each in self._programs.values()]
+        dispatcher = self.inference()
+        trained = [each.variants.table.variants for each in self._dispatchers.values()]
         examples = [variant.call for variants in trained for variant in variants.values()]
-        if examples and not (program.variants.table.variants or program.variants.table.outdated):
-            program.prepare(*examples[-1].arguments())
-        return program.change(bundle)
+        if examples and not (dispatcher.variants.table.variants or dispatcher.variants.table.outdated):
+            dispatcher.prepare(*examples[-1].arguments())
+        return dispatcher.change(bundle)
 
     def update(self, **how: bool) -> None:
-        """Tell the programs of a change to the model. Those for other modes will see it when they are next used."""
+        """Tell the dispatchers of a change to the model. Those for other modes see it when they are next used."""
         with compile_lock_for(self.model):
             if how.get("recapture") and not self.by_backend:
-                for program in self._programs.values():
-                    program.change(Variants.drop)
+                for dispatcher in self._dispatchers.values():
+                    dispatcher.change(Variants.drop)
             elif self.by_backend and self.training:
                 self._for_training().update(**how)
             if self._inference is not None:
@@ -153,8 +149,8 @@ class Trainable:
             if self._resident is not None and not forks.would_hang(self.current.selection.plugin.backend):
                 self._resident.sync()
         finally:
-            for program in filter(None, [*self._programs.values(), self._inference]):
-                program.close()
+            for dispatcher in filter(None, [*self._dispatchers.values(), self._inference]):
+                dispatcher.close()
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -171,27 +167,27 @@ class Trainable:
         self._was_in_train_mode = _has_module_in_train_mode(self.model)
 
     def _runs_inference(self, has_gradients: bool) -> bool:
-        """Otherwise a call runs in the modes that the modules are in, which a backend's own step cannot do alone."""
+        """Whether to run the model as after `eval()`. A backend that trains by itself has no other way to evaluate."""
         if self.config.training and not self.training:
             return True
         return not has_gradients and (self.by_backend or not _has_module_in_train_mode(self.model))
 
     def _for_training(self, has_gradients: bool = True) -> Dispatcher:
-        program = self._programs.get(key := self._mode_key(has_gradients))
-        if program is None:
+        dispatcher = self._dispatchers.get(key := self._mode_key(has_gradients))
+        if dispatcher is None:
             with compile_lock_for(self.model):
                 fields = {"inputs": None, "optimizer": self.optimizer} if has_gradients else _FORWARD_ONLY
                 config = self.config.model_copy(update=fields)
-                if self.by_backend and key not in self._programs:  # The next program may need the device.
+                if self.by_backend and key not in self._dispatchers:  # The next program may need the device.
                     self._resident.sync()
-                    while self._programs:
-                        self._programs.popitem()[1].close()
-                program = self._programs.get(key) or self._start(select(config).checked(), has_gradients)
-                self._programs = dict([*self._programs.items(), (key, program)][-_MAX_PROGRAMS:])
-        return program
+                    while self._dispatchers:
+                        self._dispatchers.popitem()[1].close()
+                dispatcher = self._dispatchers.get(key) or self._start(select(config).checked(), has_gradients)
+                self._dispatchers = dict([*self._dispatchers.items(), (key, dispatcher)][-_MAX_DISPATCHERS:])
+        return dispatcher
 
     def _mode_key(self, has_gradients: bool) -> Hashable:
-        """The key of a program: settings that loops switch back and forth, for which guards would recompile."""
+        """The key of a dispatcher: the settings that loops switch back and forth, for which guards would recompile."""
         if self.by_backend:
             return structure_of(self._resident.optimizer)
         key: list[Hashable] = [has_gradients]
@@ -208,18 +204,9 @@ class Trainable:
         if self._closed:
             raise closed_error()
         selection.lasting = self._lasting
-        source = selection.read(self.model, optimizer=self.optimizer)
-        if selection.differentiates:
-            from hal.jobs.train.dispatcher import TrainingDispatcher
-
-            resident = self._resident if has_gradients else None
-            program: Dispatcher = TrainingDispatcher(selection, source, resident, has_gradients)
-        elif source.training:
-            program = BackendDispatcher(selection, source, self._resident)
-        else:
-            program = Dispatcher(selection, source)
-        program.change(Variants.start)
-        return program
+        dispatcher = new_dispatcher(selection, self.model, self._resident, has_gradients)
+        dispatcher.change(Variants.start)
+        return dispatcher
 
 
 def _has_module_in_train_mode(model: nn.Module) -> bool:

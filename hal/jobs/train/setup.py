@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from hal._torch.autograd import has_gradient_hooks, step_hooks
-from hal.contract.records import Training
+from hal.config.abilities import DEFAULT_LEARNING_RATE
 from hal.errors import ConfigError, IncompatibleConfigError, suggest, summarize
-from hal.frontend.shadow import slots
+from hal.frontend.eager import EagerRun
+from hal.frontend.saved import SavedModel
 
-DEFAULT_LEARNING_RATE = 0.01
 
-
-def training_of(model: nn.Module, optimizer: Any) -> Training:
-    """For a backend that trains by itself: the model's tensors by name, with its optimizer."""
-    optimizer = optimizer_for(model, optimizer)
-    if step_hooks(optimizer) or any(has_gradient_hooks(each) for each in model.parameters() if each.requires_grad):
-        raise IncompatibleConfigError(
-            "a parameter has a gradient hook, or the optimizer a step hook, and a compiled step cannot call them",
-            help="remove the hooks; act on the weights between calls instead",
-        )
-    return Training(optimizer, {name: slot.tensor for name, slot in slots(model).items()})
+def refuse_artifact(model: nn.Module) -> None:
+    """Raise if the model was loaded from an artifact, and so has no Python code to train."""
+    if isinstance(model, SavedModel):
+        message = "an artifact holds a graph for inference, which cannot be trained"
+        raise ConfigError(message, code="not-supported", help="compile the original model instead")
 
 
 def optimizer_for(model: nn.Module, optimizer: Any) -> torch.optim.Optimizer:
-    """The config's, if it fits the model; or the one that it names; or else plain SGD."""
+    """The config's optimizer, if it fits the model; or a new one of the kind that it names; or else plain SGD."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise IncompatibleConfigError("the model has no parameter to train", help="unfreeze some, or remove training")
@@ -66,16 +61,16 @@ def _named_optimizer(described: str | Mapping[str, Any], parameters: list[nn.Par
         raise ConfigError(message, code="invalid-value", help="give those that it has in torch.optim") from error
 
 
-def find_loss(names: Sequence[str], results: Sequence[Tensor]) -> int:
-    """The one result that can be the loss."""
-    found = losses(names, results)
+def with_loss(run: EagerRun) -> EagerRun:
+    """The run, with the position of the one result that can be the loss."""
+    found = losses(run.spec.names, run.results)
     if len(found) != 1:
         raise IncompatibleConfigError(
             f"training needs forward to return one loss, but it returns {len(found)} floating-point scalars",
             code="loss",
             help='compute the loss inside forward (pass labels), and return it as the only scalar or as "loss"',
         )
-    return found[0]
+    return replace(run, spec=run.spec._replace(loss=found[0]))
 
 
 def losses(names: Sequence[str], results: Sequence[Tensor]) -> list[int]:
@@ -86,6 +81,6 @@ def losses(names: Sequence[str], results: Sequence[Tensor]) -> list[int]:
 
 
 def detached_loss_error() -> IncompatibleConfigError:
-    """For a step that would change nothing."""
+    """The error for a step that would change nothing."""
     message = "the loss does not depend on any trained parameter"
     return IncompatibleConfigError(message, code="loss", help="do not detach it")

@@ -24,46 +24,40 @@ from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import Slot, slots, twin
 from hal.frontend.source import Source
 from hal.frontend.tensors import is_dense, laid_out, plain, strides_of
+from hal.frontend.writes import TypeMarks
+from hal.jobs.train.setup import optimizer_for, refuse_artifact, with_loss
 
 
 class TrainableSource(Source):
-    """With an optimizer each call is a step. Without one, its results have gradients."""
+    """With an optimizer each call is a step. Without one, a call's results have gradients."""
 
-    differentiated = True
+    keeps_modes = tracks_gradients = True
+    why_fixed_sizes = "training has no symbolic sizes"
+    weight_marks = TypeMarks
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | None,
-        state: Collection[str] = (),
-        mutating: bool = False,
-        effects: tuple[Effect, ...] = (),
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        refuse_artifact(model)
         require_graphs("use a backend that trains by itself")
-        _refuse_untrainable(model)
-        super().__init__(model, None, state, mutating, effects=effects)
-        self._optimizer = optimizer
+        self.optimizer = optimizer
+        super().__init__(model)
+
+    def _read(self, state: Collection[str], mutating: bool, effects: tuple[Effect, ...]) -> None:
+        if self.optimizer is not None:
+            optimizer_for(self.model, self.optimizer)  # It raises if the two no longer fit.
+        _refuse_untrainable(self.model)
+        super()._read(state, mutating, effects)
         first: dict[int, tuple[str, Tensor]] = {}
-        for name, slot in slots(model).items():
+        for name, slot in slots(self.model).items():
             if name not in self.state and name not in recorded_slots(effects):
                 first.setdefault(id(slot.tensor), (name, slot.tensor))
         self.weights = dict(first.values())
-        """The caller's own tensors, but for the state. One that is tied stands once."""
+        """The caller's own tensors, but for the state. A tied weight stands once."""
         self.tracked = {name for name, tensor in self.weights.items() if tensor.requires_grad}
-
-    @property
-    def optimizer(self) -> Optimizer | None:
-        return self._optimizer
-
-    def with_state(self, names: Collection[str]) -> Source:
-        return TrainableSource(self.model, self._optimizer, {*self.state, *names}, True, self.effects)
-
-    def with_effects(self, effects: tuple[Effect, ...]) -> Source:
-        return TrainableSource(self.model, self._optimizer, self.state, self.mutating, effects)
 
     def run_eager(self, call: Call) -> EagerRun:
         with plain_kernels():
-            return super().run_eager(call)
+            run = super().run_eager(call)
+        return run if self.optimizer is None else with_loss(run)
 
 
 class Function:
@@ -81,7 +75,7 @@ class Function:
             place for place, name in enumerate(source.weights, len(call.tensors)) if name in source.tracked
         ]
         self.module_names: dict[int, str] = {}
-        """For the copy that was bound last, by identity."""
+        """The names of the modules of the copy that was bound last, by identity."""
         self._weights = [every[name].tensor for name in source.weights]
         self._state = [every[name].tensor for name in source.state]
         self._flat = functools.partial(FlatModule, call=call.spec, results=results, precision=precision)
@@ -89,12 +83,12 @@ class Function:
         self._slot_names = {**dict(enumerate(source.weights, len(call.tensors))), **state_places(call)}
 
     def primals(self, inputs: Sequence[Tensor], tracked: Collection[int] = ()) -> list[Tensor]:
-        """For a call with these tensors, as executables take them; but that those at some places require a gradient."""
+        """The primals for a call with these tensors, contiguous. Those at the `tracked` places require a gradient."""
         every = enumerate((*inputs, *self._weights))
         return [plain(tensor).detach().requires_grad_(place in tracked) for place, tensor in every]
 
     def bound(self, primals: Sequence[Tensor]) -> Bound:
-        """A copy of the model that computes from these."""
+        """A copy of the model that computes from these primals."""
         count = len(primals) - len(self._weights)
         memo: dict[int, Any] = {id(tensor): tensor for tensor in self._state}  # The flat module replaces them.
         for own, given in zip(self._weights, primals[count:]):

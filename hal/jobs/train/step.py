@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hal.compiler.routes import compile_and_verify
-from hal.contract.executable import Executable
-from hal.contract.request import Request
+from hal.compiler.job import Job, Role, Trace
+from hal.compiler.reference import Reference
 from hal.errors import VerificationError
 from hal.frontend.tensors import blank, plain
 from hal.heap import release_memory
 from hal.jobs.train.against_eager import AgainstEager
-from hal.jobs.train.derived import DerivedVariant, derived_request
 from hal.jobs.train.graphs.splitting import Wanted
 from hal.jobs.train.graphs.updating import Step, label, step_of
 from hal.jobs.train.optimizers import Group, groups_of, rule_of, settings_table
 from hal.jobs.train.setup import detached_loss_error
-from hal.jobs.train.source import TrainableSource
+from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
 from hal.verify.tolerance import TOLERANCES, coarsest, numbers
+from hal.verify.trials import Trial
 from hal.verify.verdict import Verdict
+
+Settings = Sequence[Sequence[float]]
+"""The optimizer's hyperparameters, as a row for each trained parameter."""
 
 _STEPS = 3
 """The update is verified as if this many steps had been taken."""
@@ -32,119 +34,114 @@ _LEAST_RATE = 0.01
 """The least learning rate to verify with: a smaller one would hide the update in the weights' rounding."""
 
 
-class StepVariant(DerivedVariant):
-    """See `Step`."""
+class StepLayout(NamedTuple):
+    """The layout of a step's variant."""
 
     step: Step
     draw: Sequence[Callable[[], Tensor]]
-
-    def advance(
-        self,
-        primals: Sequence[Tensor],
-        draws: Sequence[Tensor],
-        rows: Sequence[Sequence[float]],
-        handles: Sequence[Any],
-    ) -> tuple[list[Tensor], list[Any]]:
-        """The model's results, and the next handles."""
-        table = settings_table(rows, [primals[place] for place in self.step.trained])
-        results = self.run([*(plain(primals[place]) for place in self.step.read), *draws, table, *handles])
-        return results[: -len(handles)], results[-len(handles) :]
+    """Each makes the random numbers of one argument."""
 
 
-class WholeStep:
-    """Compiles and verifies one signature's step."""
+def step_job(against: AgainstEager, optimizer: Optimizer) -> Job:
+    """The trained weights and their moments are donated, and frozen weights on another device are resident."""
+    reference, groups = against.reference, groups_of(optimizer)
+    every = enumerate(against.source.weights.values(), len(against.examples))
+    weights = {place: weight for place, weight in every if weight.numel()}
+    trained = {place: groups[id(weight)] for place, weight in weights.items() if id(weight) in groups}
+    # A weight that lies on the device, and is current after each step, is read where it is.
+    in_buffers = {place for place, weight in weights.items() if str(weight.device) != reference.selection.device_name}
+    in_buffers.update(() if reference.selection.config.sync_weights else trained)
+    rules = {place: rule_of(optimizer, group) for place, group in trained.items()}
+    step = step_of(against.joint, reference.results.loss, rules, in_buffers, against.names)
+    if step is None:
+        raise detached_loss_error()
 
-    def __init__(self, against: AgainstEager, optimizer: Optimizer) -> None:
-        reference, source = against.reference, against.reference.source
-        assert isinstance(source, TrainableSource) and reference.selection.device is not None
-        self._against, self._optimizer = against, optimizer
-        weights = {
-            place: each for place, each in enumerate(source.weights.values(), len(against.examples)) if each.numel()
-        }
-        groups, device = groups_of(optimizer), reference.selection.device.name
-        self._groups = {place: groups[id(each)] for place, each in weights.items() if id(each) in groups}
-        rules = {place: rule_of(optimizer, group) for place, group in self._groups.items()}
-        # One that lies on the device, and is current after each step, is read where it is.
-        resident = {place for place, each in weights.items() if str(each.device) != device}
-        resident.update(() if reference.selection.config.sync_weights else rules)
-        step = step_of(against.joint, reference.results.loss, rules, resident, against.names)
-        if step is None:
-            raise detached_loss_error()
-        self._step = step
+    def examples() -> list[Tensor]:
+        primals, draws = against.arguments(against.examples)
+        likes = [(primals[place], moment) for place, moment in step.donated]
+        donated = [blank(like.shape, like.dtype, like.device) if moment else like for like, moment in likes]
+        return [*_data(step, primals, draws, _revealing(step)), *donated, *(primals[place] for place in step.frozen)]
 
-    def request(self) -> Request:
-        """The request to compile the step, with zeros as examples of the moments."""
-        reference, step = self._against.reference, self._step
-        primals, draws = self._against.arguments(self._against.examples)
-        table = settings_table(self._revealing(), [primals[place] for place in step.trained])
-        likes = [(primals[place], moment) for place, moment in step.carried]
-        carried = [blank(like.shape, like.dtype, like.device) if moment else like for like, moment in likes]
-        inputs = [*(primals[place] for place in step.read), *draws, table, *carried]
-        first, count = len(inputs) - len(carried), len(reference.results.names)
-        pairs = [(first + index, count + index) for index in range(len(carried))]
-        return derived_request(reference.selection.request(reference.source), step.graph, inputs, pairs)
+    def trials(reference: Reference, variant: Variant) -> Iterator[Trial]:
+        return _StepTrials(against, variant, type(optimizer), trained).all()
 
-    def compile(self, routes: Sequence[str | None]) -> Variant:
-        """On the first route that passes."""
-        return compile_and_verify(self._against.reference, self.request(), routes, self)
+    buffers = [Role.DONATED] * len(step.donated) + [Role.RESIDENT] * len(step.frozen)
+    result_names = [*reference.results.names, *(label(against.names, each) for each in step.donated)]
+    return Job(
+        trials,
+        roles=[Role.DATA] * (len(step.graph.input_names) - len(buffers)) + buffers,
+        trace=Trace(step.graph, result_names, examples),
+        hints={"atomic": True},
+        layout=StepLayout(step, [*against.joint.draws.values()]),
+    )
 
-    def variant(self, executable: Executable, request: Request) -> Variant:
-        """See `Derived`."""
-        reference = self._against.reference
-        names = [*reference.results.names, *(label(self._against.names, each) for each in self._step.carried)]
-        variant = StepVariant(reference, executable, request, names)
-        variant.step, variant.draw = self._step, [*self._against.joint.draws.values()]
-        return variant
 
-    def verify(self, variant: StepVariant) -> Verdict:
-        """The results; the gradients, which certain settings reveal; and the update that follows from those."""
-        against, loss = self._against, self._against.reference.results.loss
+def run_step(
+    variant: Variant, primals: Sequence[Tensor], draws: Sequence[Tensor], settings: Settings, buffers: Sequence[Buffer]
+) -> list[Tensor]:
+    """Update the donated buffers, and give the model's results. `buffers` has the donated and then the frozen ones."""
+    step: Step = variant.layout.step
+    return variant.run([*_data(step, primals, draws, settings), *buffers])[: -len(step.donated)]
 
-        def revealed(primals: Sequence[Tensor], draws: Sequence[Tensor]) -> dict[int, Tensor]:
-            handles = self._run(variant, primals, draws, self._revealing())[1]
-            handles = {place: handles[place, None] for place in self._step.trained}
-            return {place: variant.get(handles.pop(place)) for place in self._step.trained}
 
-        verdict = against.verify_results(
-            lambda primals, draws: self._run(variant, primals, draws, self._revealing())[0]
-        )
-        seed = {loss: torch.ones_like(against.reference.run.results[loss])}
-        verdict.gradient_error = against.verify_gradients(revealed, seed, Wanted((loss,)), [*self._step.trained])
-        if verdict.gradient_error is not None:
-            primals, draws = against.arguments(against.examples)
-            gradients = {place: _sample(each) for place, each in revealed(primals, draws).items()}
-            verdict.update_error = self._verify_update(variant, primals, draws, gradients)
-        return verdict
+def _data(step: Step, primals: Sequence[Tensor], draws: Sequence[Tensor], settings: Settings) -> list[Tensor]:
+    table = settings_table(settings, [primals[place] for place in step.trained])
+    return [*(plain(primals[place]) for place in step.read), *draws, table]
 
-    def _revealing(self) -> list[list[float]]:
-        return [rule.revealing() for rule in self._step.trained.values()]
+
+def _revealing(step: Step) -> Settings:
+    """Hyperparameters under which each weight's new value is its gradient."""
+    return [rule.revealing() for rule in step.trained.values()]
+
+
+class _StepTrials:
+    """The results; the gradients, which certain hyperparameters reveal; and the update that follows from those."""
+
+    def __init__(self, against: AgainstEager, variant: Variant, kind: type, groups: Mapping[int, Group]) -> None:
+        self._against, self._variant, self._optimizer_class, self._groups = against, variant, kind, groups
+        self._step: Step = variant.layout.step
+
+    def all(self) -> Iterator[Trial]:
+        against, step, loss = self._against, self._step, self._against.reference.results.loss
+        yield against.results_trial(lambda primals, draws: self._run(primals, draws, _revealing(step))[0])
+        grad_outputs = {loss: torch.ones_like(against.reference.run.results[loss])}
+        yield against.gradients_trial(self._gradients, grad_outputs, Wanted((loss,)), [*step.trained])
+        if not against.joint.draws_by_itself:
+            yield Trial(self._compare_update, is_seeded=False)
 
     def _run(
-        self, variant: StepVariant, primals: Sequence[Tensor], draws: Sequence[Tensor], rows: Sequence[Sequence[float]]
-    ) -> tuple[list[Tensor], dict[Any, Any]]:
+        self, primals: Sequence[Tensor], draws: Sequence[Tensor], settings: Settings
+    ) -> tuple[list[Tensor], dict[Any, Buffer]]:
+        """The model's results, and the donated buffers."""
         release_memory()  # Each run has moments of its own.
-        carried = self._step.carried
-        handles = [variant.put(_moment(primals[place], name) if name else primals[place]) for place, name in carried]
-        results, handles = variant.advance(primals, draws, rows, handles)
-        return results, dict(zip(carried, handles))
+        owner, donated = self._variant.owner(), {}
+        for place, name in self._step.donated:
+            donated[place, name] = Buffer(_moment(primals[place], name) if name else primals[place])
+            donated[place, name].to(owner)  # At once, so that the moments are not all in memory twice.
+        buffers = [*donated.values(), *(Buffer(primals[place]) for place in self._step.frozen)]
+        return run_step(self._variant, primals, draws, settings, buffers), donated
 
-    def _verify_update(
-        self, variant: StepVariant, primals: Sequence[Tensor], draws: Sequence[Tensor], gradients: dict[int, Tensor]
-    ) -> float:
-        """Against PyTorch's own optimizer, on a sample of each parameter. Returns the largest share of a change."""
+    def _gradients(self, primals: Sequence[Tensor], draws: Sequence[Tensor]) -> dict[int, Tensor]:
+        donated = self._run(primals, draws, _revealing(self._step))[1]
+        donated = {place: donated[place, None] for place in self._step.trained}
+        return {place: donated.pop(place).read() for place in self._step.trained}
+
+    def _compare_update(self, seed: int) -> Verdict:
+        """Against PyTorch's own optimizer, on a sample of each parameter. The error is a share of the change."""
+        primals, draws = self._against.arguments(self._against.examples)
+        gradients = {place: _sample(gradient) for place, gradient in self._gradients(primals, draws).items()}
         groups = {place: {**group, "lr": max(float(group["lr"]), _LEAST_RATE)} for place, group in self._groups.items()}
-        rows = [rule.settings(groups[place], _STEPS) for place, rule in self._step.trained.items()]
-        handles, worst = self._run(variant, primals, draws, rows)[1], 0.0
+        settings = [rule.settings(groups[place], _STEPS) for place, rule in self._step.trained.items()]
+        donated, worst = self._run(primals, draws, settings)[1], 0.0
         for place, rule in self._step.trained.items():
             weight = _sample(primals[place])
             before: dict[Any, Tensor] = {None: weight, **{name: _moment(weight, name) for name in rule.moments}}
             counter = rule.counter(_STEPS, groups[place], weight)
-            for name, want in _in_pytorch(
-                type(self._optimizer), groups[place], before, counter, gradients[place]
-            ).items():
-                got = _sample(variant.get(handles.pop((place, name))))
-                worst = max(worst, _judge(got, want, before[name], label(self._against.names, (place, name))))
-        return worst
+            after = _in_pytorch(self._optimizer_class, groups[place], before, counter, gradients[place])
+            for name, expected in after.items():
+                actual = _sample(donated.pop((place, name)).read())
+                worst = max(worst, _judge(actual, expected, before[name], label(self._against.names, (place, name))))
+        return Verdict(update_error=worst)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,14 +11,16 @@ from hal.compiler.selection import Selection
 from hal.contract.records import Training
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
-from hal.errors import HalError, InputError
+from hal.errors import HalError, HalWarning, InputError
 from hal.frontend.calls import Call
-from hal.frontend.source import Source
-from hal.frontend.tensors import checksum, is_dense
+from hal.frontend.context import without_autocast
+from hal.frontend.tensors import checksum, is_dense, plain
 from hal.frontend.writes import WriteMarks
+from hal.jobs.train.by_backend.job import backend_step_job, keeps_state
+from hal.jobs.train.by_backend.source import BackendSource
 from hal.jobs.train.optimizers import groups_of
-from hal.jobs.train.resident import Resident
-from hal.jobs.train.stand_in import StandInState
+from hal.jobs.train.resident import LazyOptimizerState, Resident
+from hal.runtime.buffer import Owner
 from hal.runtime.table import Table
 from hal.runtime.variant import Variant
 from hal.stages import uninterrupted
@@ -27,17 +29,17 @@ T = TypeVar("T")
 
 
 class _Holder(NamedTuple):
-    """The variant that has the newest state. `ownership` keeps its executable open."""
+    """The variant that has the newest state. `owner` keeps its executable open."""
 
     variant: Variant
-    ownership: object
+    owner: Owner
     training: Training
     guarded: WriteMarks
-    stand_in: StandInState
+    lazy_state: LazyOptimizerState
 
 
 class BackendResident(Resident):
-    """The state lies in the executable that took the last step. It goes to another by way of the caller's."""
+    """The executable that took the last step has the state. Another gets it by way of the caller's tensors."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, syncs_weights: bool) -> None:
         super().__init__(model, optimizer, syncs_weights)
@@ -45,22 +47,21 @@ class BackendResident(Resident):
         self._behind: dict[str, WriteMarks] = {}
         """The caller's tensors as they were when they fell behind."""
         self._checksums: list[int] = []
-        """Those of the caller's tensors as they last caught up."""
+        """The checksums of the caller's tensors as they last caught up."""
 
-    def step(self, source: Source, variant: Variant, run: Callable[[], T]) -> T:
-        """Take a step by calling `run`, and note that the variant now has the newest state."""
-        assert source.training is not None
+    def step(self, source: BackendSource, variant: Variant, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Take a step, and note that the variant now has the newest state."""
         optimizer: Any = self.optimizer
         self.take_over()
         with self._lock, uninterrupted():
             if not self._is_held_by(variant):
                 self.sync()
-                if isinstance(optimizer.state, StandInState):  # Another compiled model has stepped with it.
+                if isinstance(optimizer.state, LazyOptimizerState):  # Another compiled model has stepped with it.
                     optimizer.state.restored()
-            results, guarded = run(), source.survey.weights
-            if variant.keeps_training_state and self._holder is None:
-                optimizer.state = StandInState(optimizer.state, self.sync)
-                self._holder = _Holder(variant, variant.hold(), source.training, guarded, optimizer.state)
+            results, guarded = variant.run(inputs), source.survey.weights
+            if keeps_state(variant) and self._holder is None:
+                optimizer.state = LazyOptimizerState(optimizer.state, self.sync)
+                self._holder = _Holder(variant, variant.owner(), source.training, guarded, optimizer.state)
             if self._holder is not None and not self._behind:
                 self._behind = {name: WriteMarks([tensor]) for name, tensor in source.training.tensors.items()}
             with self._atomic():
@@ -69,9 +70,9 @@ class BackendResident(Resident):
             return results
 
     def _is_held_by(self, variant: Variant) -> bool:
-        """Not if the caller has since loaded another optimizer state, or written to a weight through `.data`."""
+        """False if the caller has since loaded another optimizer state, or written to a weight through `.data`."""
         holder: Any = self._holder
-        if holder is None or holder.variant is not variant or holder.stand_in is not self.optimizer.state:
+        if holder is None or holder.variant is not variant or holder.lazy_state is not self.optimizer.state:
             return False
         return bool(self._behind) or _checksums_of(holder.training) == self._checksums
 
@@ -80,10 +81,7 @@ class BackendResident(Resident):
         holder, behind = self._holder, self._behind
         if holder is None or not behind:
             return
-        values, were_guarded = (
-            self._from_device(holder.variant.read_weights),
-            holder.guarded.read() == holder.guarded.marks,
-        )
+        values, were_guarded = self._from_device(holder, "read_weights"), holder.guarded.read() == holder.guarded.marks
         for name, value in values.items():
             if behind[name].read() == behind[name].marks:
                 holder.training.tensors[name].copy_(value)
@@ -94,23 +92,22 @@ class BackendResident(Resident):
     def _release(self) -> None:
         holder = self._holder
         if holder is not None:
-            for name, own in self._from_device(holder.variant.release_optimizer).items():
-                holder.stand_in.state[holder.training.tensors[name]] = dict(own)
+            for name, own in self._from_device(holder, "release_optimizer").items():
+                holder.lazy_state.state[holder.training.tensors[name]] = dict(own)
             self._forget(holder)
 
-    def _from_device(self, read: Callable[[], T]) -> T:
+    def _from_device(self, holder: _Holder, method: str) -> Any:
         try:
-            return read()
+            return holder.owner.ask(method)
         except HalError as error:
             error.notes.append("what the steps had left on the device is lost: load a checkpoint")
-            assert self._holder is not None
-            self._forget(self._holder)
+            self._forget(holder)
             raise
 
     def _forget(self, holder: _Holder) -> None:
         optimizer: Any = self.optimizer
-        if optimizer.state is holder.stand_in:
-            optimizer.state = holder.stand_in.state
+        if optimizer.state is holder.lazy_state:
+            optimizer.state = holder.lazy_state.state
         self._holder, self._behind = None, {}
 
 
@@ -121,8 +118,10 @@ def _checksums_of(training: Training) -> list[int]:
 class BackendDispatcher(Dispatcher):
     """Each call is a step."""
 
-    def __init__(self, selection: Selection, source: Source, resident: BackendResident) -> None:
-        super().__init__(selection, source)
+    always_takes_turns = True
+
+    def __init__(self, selection: Selection, source: BackendSource, resident: BackendResident) -> None:
+        super().__init__(selection, source, backend_step_job)
         self.resident = resident
 
     def change(self, action: Callable[[Variants], T]) -> T:
@@ -135,35 +134,36 @@ class BackendDispatcher(Dispatcher):
 
         return super().change(after_sync)
 
-    def _find(self, table: Table, given: Call) -> tuple[Call, Variant]:
-        self._refuse_lost_gradients(table, given)
-        return super()._find(table, given)
+    def update(self, **how: bool) -> None:
+        """An executable that does not give its optimizer's state back cannot be replaced, even at `refresh()`."""
+        if how.get("recapture") and not all(map(keeps_state, self.variants.table.variants.values())):
+            message = "a training step keeps its program at refresh(), since the optimizer's state may lie in it"
+            warning = HalWarning(message, code="fixed-mode", help="it has the new weights; compile again for more")
+            self.change(lambda variants: variants.notify([warning]))
+            how = {"new_weights": True}
+        super().update(**how)
 
-    def _refuse_lost_gradients(self, table: Table, call: Call) -> None:
+    def _run(self, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        source, given = table.source, self._bind(table, args, kwargs)
+        assert isinstance(source, BackendSource)
+        self._refuse_lost_gradients(source, given)
+        call, variant = self._find(table, given)
+        with without_autocast():
+            results = self.resident.step(source, variant, list(map(plain, call.tensors)))
+        return self._finish(table, call, variant, results)
+
+    def _refuse_lost_gradients(self, source: BackendSource, call: Call) -> None:
         """The backend's step starts from no gradient and keeps its own, so refuse what would be lost."""
-        assert table.source.training is not None
         for place, tensor in enumerate(call.tensors):
             if tensor.requires_grad:
                 name = call.spec.tensor_names()[place]
                 message = f"the input {name} requires a gradient, which a step of this backend cannot give"
                 raise self._refusal(message, "pass tensor.detach(); or move what computes it into the model")
         groups = groups_of(self.resident.optimizer)
-        for name, tensor in table.source.training.tensors.items():
+        for name, tensor in source.training.tensors.items():
             if id(tensor) in groups and tensor.grad is not None and tensor.grad.any():
                 message = f"{name} has a .grad from before the step, which a step of this backend cannot include"
                 raise self._refusal(message, "call optimizer.step() to apply it, and then optimizer.zero_grad()")
 
     def _refusal(self, message: str, help: str) -> InputError:
         return InputError(message, code="not-supported", help=help, backend=self._backend.name, stage="inputs")
-
-    def _execute(self, source: Source, variant: Variant, inputs: list[Tensor]) -> list[Tensor]:
-        execute = super()._execute
-        return self.resident.step(source, variant, lambda: execute(source, variant, inputs))
-
-
-def program_for(selection: Selection, source: Source) -> Dispatcher:
-    """A new one, for inference or for a backend that trains by itself."""
-    if source.training is None:
-        return Dispatcher(selection, source)
-    resident = BackendResident(source.model, source.training.optimizer, selection.config.sync_weights)
-    return BackendDispatcher(selection, source, resident)

@@ -7,7 +7,7 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, fx
 
-from hal.graph.editing import add_argument, ancestors, apply, filled, inline, traced
+from hal.graph.editing import add_argument, ancestors, filled, inline, traced
 from hal.graph.graph import Graph
 from hal.graph.nodes import (
     example_of,
@@ -16,35 +16,37 @@ from hal.jobs.train.graphs.joint import Joint, as_graph, assertions
 from hal.jobs.train.graphs.pruning import pruned
 from hal.jobs.train.optimizers import SETTINGS, Rule, settings_dtype
 
-Carried = tuple[int, str | None]
-"""A primal's place, with the name of one of its moments; or with None, for the primal itself."""
+Donated = tuple[int, str | None]
+"""A trained primal's place, with the name of one of its moments; or with None, for the primal itself."""
 
 
 class Step(NamedTuple):
-    """The graph takes the `read` primals, the draws, the table of settings, and last what it carries.
+    """The graph takes the `read` primals, the draws, the hyperparameters, the `donated` and the `frozen` buffers.
 
-    It gives the results, and then the next values of what it carries. A primal that is trained may be read too:
-    then its carried argument is unused, and only lends its memory to the new value.
+    It gives the model's results, and then the donated buffers' new values. A trained primal may be among the `read`
+    ones too: its donated buffer is then only memory for the new value.
     """
 
     graph: Graph
     read: Sequence[int]
     trained: Mapping[int, Rule]
-    """By a primal's place, in the order of the table's rows."""
-    carried: Sequence[Carried]
+    """By a primal's place, in the order of the rows of hyperparameters."""
+    donated: Sequence[Donated]
+    frozen: Sequence[int]
+    """The primals that stay on the device, and that the step only reads."""
 
 
 def step_of(
-    joint: Joint, loss: int, rules: Mapping[int, Rule], resident: Collection[int], names: Sequence[str]
+    joint: Joint, loss: int, rules: Mapping[int, Rule], in_buffers: Collection[int], names: Sequence[str]
 ) -> Step | None:
-    """None if the loss reaches no primal that has a rule. The `resident` ones are taken from what is carried."""
+    """None if the loss reaches no primal that has a rule. The primals `in_buffers` stay on the device."""
     joint = pruned(joint, [loss])
     trained = {place: rules[place] for place in joint.in_order_of_gradients() if place in rules}
     if not trained:
         return None
     graph, checks = joint.module.graph, assertions(joint)
     weights = [example_of(joint.primals[place]) for place in trained]
-    carried: dict[Carried, fx.Node] = {}
+    donated: dict[Donated, fx.Node] = {}
     updates: list[fx.Node] = []
     formulas: dict[Any, fx.Graph] = {}
     with graph.inserting_before(graph.output_node()):
@@ -53,32 +55,33 @@ def step_of(
         )
         for index, (place, rule) in enumerate(trained.items()):
             weight = joint.primals[place]
-            moments: dict[Carried, fx.Node] = {
+            moments: dict[Donated, fx.Node] = {
                 (place, name): add_argument(graph, name, example_of(weight)) for name in rule.moments
             }
             row = graph.call_function(torch.ops.aten.select.int, (table, 0, index))
             row.meta["val"] = example_of(table)[index]
             operands = [weight, joint.gradients[place], row, *moments.values()]
             updates += inline(graph, _formula(rule, operands, formulas), operands)
-            carried[place, None] = weight if place in resident else add_argument(graph, "spare", example_of(weight))
-            carried.update(moments)
+            donated[place, None] = weight if place in in_buffers else add_argument(graph, "spare", example_of(weight))
+            donated.update(moments)
         needed = ancestors([*joint.results, *updates, *checks])
         used = [place for place, node in enumerate(joint.primals) if node in needed]
-        for place in (place for place in used if place in resident and place not in trained):
-            carried[place, None] = joint.primals[place]
-            updates.append(apply(graph, torch.clone, joint.primals[place]))
     with graph.inserting_before(seed := joint.grad_outputs[loss]):
         seed.replace_all_uses_with(filled(graph, example_of(seed), 1))
-    read = [place for place in used if place not in resident]
-    inputs = [*(joint.primals[place] for place in read), *joint.draws, table, *carried.values()]
+    read = [place for place in used if place not in in_buffers]
+    frozen = [place for place in used if place in in_buffers and place not in trained]
+    inputs = [*(joint.primals[place] for place in read), *joint.draws, table, *donated.values()]
+    inputs += [joint.primals[place] for place in frozen]
     labels = [*(names[place] for place in read), *["noise"] * len(joint.draws), "settings"]
-    labels += [label(names, each) for each in carried]
-    return Step(as_graph(joint, inputs, labels, [*joint.results, *updates], checks), read, trained, list(carried))
+    labels += [label(names, each) for each in donated] + [names[place] for place in frozen]
+    return Step(
+        as_graph(joint, inputs, labels, [*joint.results, *updates], checks), read, trained, list(donated), frozen
+    )
 
 
-def label(names: Sequence[str], carried: Carried) -> str:
-    """The name of a carried tensor, for people."""
-    place, moment = carried
+def label(names: Sequence[str], donated: Donated) -> str:
+    """The name of a donated tensor, for people."""
+    place, moment = donated
     return f"{moment} of {names[place]}" if moment else names[place]
 
 

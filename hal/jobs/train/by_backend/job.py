@@ -1,4 +1,4 @@
-"""Verifying a training step, on copies of the model and its optimizer."""
+"""The job for a backend's own step, which is verified on copies of the model and its optimizer."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from typing import Sequence
 import torch
 from torch import Tensor, nn
 
+from hal.compiler.job import Job
 from hal.compiler.reference import Reference
+from hal.compiler.specialization import Specialization
+from hal.contract.executable import Executable
 from hal.contract.records import Batching, Training
 from hal.errors import VerificationError
 from hal.frontend.flat import FlatModule
 from hal.frontend.isolation import PrivateRng
 from hal.frontend.shadow import shadow, slots
-from hal.frontend.source import Source
+from hal.jobs.train.by_backend.source import BackendSource
 from hal.jobs.train.setup import detached_loss_error
 from hal.runtime.variant import Variant
 from hal.toolchain.precision import eager_backward
@@ -26,35 +29,42 @@ _UPDATE_TOLERANCE = 10
 _LEAST_EPS = 1e-5
 """With less, Adam makes a full step of a gradient that is all rounding, as that of the bias of attention's keys is."""
 _RATE = 1e-3
-"""For an optimizer whose own rate is 0."""
+"""The learning rate for an optimizer whose own rate is 0."""
 
 
-def verify_step(reference: Reference, training: Training, route: str | None) -> Verdict:
-    """Compile a copy, and train it for one call beside eager. Of a random one, only shapes and dtypes are compared."""
-    batching, random = reference.batching, reference.run.random
+def backend_step_job(reference: Reference) -> Job:
+    """A step changes the model, so a copy is compiled and verified first, and the program itself has no trials."""
+    return Job(lambda reference, variant: (), verify_copy=_verify_copy)
+
+
+def _verify_copy(reference: Reference, route: str | None) -> Verdict:
+    """Train a copy for one call beside eager. Of a random model, only shapes and dtypes are compared."""
+    batching, random = reference.micro_batches.batching, reference.run.random
     if batching and batching.processes > 1:
         return Verdict(reason="a step takes the gradients of other processes too, so it cannot be compared")
     selection, source, call = reference.selection, reference.source, reference.call
+    assert isinstance(source, BackendSource)
+    training = replace(source.training, loss=reference.results.loss)
     model, expected = _copied(source.reference, training)
-    batches = reference.micro_batches(call.tensors)
-    module = source.flat(model, call, reference.results, None)
-    parts = [reference.run.results] * len(batches)
+    batches = reference.micro_batches.split(call.tensors, call)
+    results = [reference.run.results] * len(batches)
     if not random:
         with PrivateRng():
-            parts = _eager_steps(module, expected, batches, batching)
-    verifier = reference.verifier([batching.join(each) if batching else each[0] for each in zip(*parts)])
+            results = _eager_steps(source.flat(model, call, reference.results, None), expected, batches, batching)
+    verifier = reference.verifier(reference.micro_batches.join(results))
+
     model, actual = _copied(source.reference, training)
-    request = replace(selection.request(Source(model, actual), call, reference.results), route=route)
-    variant = Variant(
-        selection, call, reference.results, selection.plugin.compile(request), request, reference=reference
-    )
+    specialization = Specialization(selection, call, reference.results, fields={"route": route})
+    request = specialization.request(BackendSource(model, actual.optimizer))
+    variant = specialization.variant(selection.plugin.compile(request), request)
+    variant.uses_rng = reference.run.uses_rng
     try:
+        actual_results = verifier.results_of(variant.run_example)
         if random:
-            verifier.results_of(variant.run_example)
             return Verdict(reason="the model is random in training, as with dropout, so steps cannot be compared")
-        verdict = verifier.verify_once(variant.run_example)
+        verdict = replace(verifier.verify_results(actual_results), second_input="not used in training")
         with torch.no_grad():
-            for name, value in variant.read_weights().items() if variant.keeps_training_state else ():
+            for name, value in variant.owner().ask("read_weights").items() if keeps_state(variant) else ():
                 actual.tensors[name].copy_(value)
     finally:
         variant.retire()
@@ -62,8 +72,13 @@ def verify_step(reference: Reference, training: Training, route: str | None) -> 
     return verdict
 
 
+def keeps_state(variant: Variant) -> bool:
+    """Whether its steps leave the weights and the optimizer's state on the device, until they are asked for."""
+    return type(variant.executable).release_optimizer is not Executable.release_optimizer
+
+
 def _copied(model: nn.Module, training: Training) -> tuple[nn.Module, Training]:
-    """A model and an optimizer that share nothing with the caller's, with settings under which an update tells."""
+    """A model and an optimizer that share nothing with the caller's, with settings that make an update visible."""
     twin = shadow(model, lambda _, tensor: tensor.clone())
     copy = training.over({name: slot.tensor for name, slot in slots(twin).items()})
     for group in copy.optimizer.param_groups:

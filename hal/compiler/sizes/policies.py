@@ -1,4 +1,4 @@
-"""Capturing a model once, with symbolic sizes, as a plan."""
+"""The size policies. Each captures a model once, with symbolic sizes, and gives a size plan."""
 
 from __future__ import annotations
 
@@ -11,18 +11,17 @@ import torch
 from torch import nn
 
 from hal._torch.tracing import OLDEST_FOR_GRAPHS
-from hal.compiler.reference import Reference
+from hal.compiler.reference import Reference, run_reference
 from hal.compiler.selection import Selection
 from hal.compiler.sizes.small_sizes import Prober
 from hal.compiler.sizes.varying import places_of, varying
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
 from hal.frontend.calls import Call
-from hal.frontend.entries import DECODE, ENCODE, PROJECT
 from hal.frontend.saved_source import SavedSource
 from hal.frontend.source import Source
 from hal.frontend.tensors import blank, resized
 from hal.graph.domain import Constraint, Domain, Values, substituted, symbols_in
-from hal.sizes.plan import Mode, SizePlan, rows_of, shapes_of
+from hal.sizes.plan import Mode, SizePlan, Steps, rows_of, shapes_of
 from hal.sizes.symbolic import SymbolicGraph, analysed, unpadded
 from hal.stages import stage
 
@@ -32,18 +31,17 @@ if TYPE_CHECKING:
 Place = Tuple[int, int]
 """A flat input's index, and one of its dimensions."""
 
+_LONGEST = 2**31
 _NO_LARGER = "the model takes no other size there, beside the other inputs"
-_ENCODER_STEPS = [2**power for power in range(6, 32)]
-"""An encoder runs once for many steps, so its padding costs less than more programs would."""
 
 
 def obstacle(selection: Selection, source: Source) -> str | None:
     """Why there can be no symbolic graph, whatever the call."""
     backend = selection.plugin.backend
-    if backend.needs_model or source.training is not None:
+    if backend.needs_model:
         return f"the {backend.name} backend compiles the model itself, not its graph"
-    if source.differentiated:
-        return "training has no symbolic sizes"
+    if source.why_fixed_sizes:
+        return source.why_fixed_sizes
     if selection.plugin.implements("hal_batching"):
         return f"the {backend.name} backend splits batches itself"
     if torch.__version__ < OLDEST_FOR_GRAPHS:
@@ -59,13 +57,14 @@ def wants_plan(selection: Selection, source: Source, call: Call) -> bool:
     return source.live or (isinstance(source, SavedSource) and source.symbolic(call) is not None)
 
 
-def capture_plan(reference: Reference) -> SizePlan:
-    """A plan that serves the reference's call. It is static if no symbolic graph does."""
+def padded_plan(reference: Reference, lengths: Steps | None = None) -> SizePlan:
+    """hal pads the dimensions that the config lets vary. `lengths` overrides how all but the first are rounded.
+
+    The plan is static if no symbolic graph serves the reference's call.
+    """
     static = SizePlan(reference.call, reference.results, "static", reads=reference.run.reads)
     call, carried = reference.call, [index for index, _ in reference.results.carried]
     saved = reference.source.symbolic(call) if isinstance(reference.source, SavedSource) else None
-    if call.spec.entry in (PROJECT, DECODE):
-        return _exact_plan(reference, static, saved)
     if saved is not None:
         shapes = saved.domain.shapes
         places = [(i, dim) for i, shape in enumerate(shapes) for dim, size in enumerate(shape) if isinstance(size, str)]
@@ -81,7 +80,7 @@ def capture_plan(reference: Reference) -> SizePlan:
                 return replace(static, gaps=gaps, any_size=False)
             symbolic, more = _capture(grown, dims, [place for place in places if place not in dims], saved)
             if symbolic.domain.admits(shapes_of(call)):
-                return _plan(reference, grown, symbolic, [*gaps, *more])
+                return _plan(reference, grown, symbolic, [*gaps, *more], lengths)
             gaps.append(grown.call)
             ones = _safe_to_grow(symbolic.domain, call, [place for place in ones if place in dims])
     except CompileTimeoutError:
@@ -90,17 +89,19 @@ def capture_plan(reference: Reference) -> SizePlan:
         return replace(static, why=error.message)
 
 
-def _exact_plan(reference: Reference, static: SizePlan, saved: SymbolicGraph | None) -> SizePlan:
-    """For an entry whose caller pads, and keeps to a few sizes. Each is verified, so sizes of 1 need no probe."""
-    call = reference.call
-    dims = [(0, 2) if tensor.dim() == 4 else (0, 1) if tensor.dim() > 1 else () for tensor in call.tensors]
+def exact_plan(reference: Reference, dims: Sequence[Sequence[int]]) -> SizePlan:
+    """The job's caller pads, and keeps to a few sizes. `dims` has the varying dimensions of each flat argument.
+
+    Each size is verified by itself, so sizes of 1 need no probe.
+    """
+    call, static = reference.call, SizePlan(reference.call, reference.results, "static", reads=reference.run.reads)
+    saved = reference.source.symbolic(call) if isinstance(reference.source, SavedSource) else None
     shapes = [
         [max(size, 2) if dim in own else size for dim, size in enumerate(t.shape)] for t, own in zip(call.tensors, dims)
     ]
     grown = call.with_tensors([blank(shape, t.dtype, t.device) for shape, t in zip(shapes, call.tensors)])
     try:
-        module = reference.selection.request(reference.source, call, reference.results).module
-        graph, domain, _ = _traced(reference.selection, module, grown, dims, saved)
+        graph, domain, _ = _traced(reference.selection, _flat_module(reference), grown, dims, saved)
     except CompileTimeoutError:
         raise
     except (CompileError, ArtifactError) as error:
@@ -143,6 +144,11 @@ def _traced(
         return restore(graph.stored.text, graph.stored.constants), domain, incidental
 
 
+def _flat_module(reference: Reference) -> nn.Module:
+    source, precision = reference.source, reference.selection.precision
+    return source.flat(source.converted(precision), reference.call, reference.results, precision)
+
+
 def _size(call: Call, place: Place) -> int:
     return call.tensors[place[0]].shape[place[1]]
 
@@ -164,7 +170,7 @@ def _grown(reference: Reference, ones: Sequence[Place], gaps: list[Call]) -> Ref
     for group in (ones, *by_dim, *([place] for place in ones)):
         if not set(group) <= set(taken):
             with suppress(HalError):
-                other = Reference(reference.selection, reference.source, with_twos([*taken, *group]))
+                other = run_reference(reference.selection, reference.source, with_twos([*taken, *group]))
                 if other.source is reference.source and _result_structure(other) == _result_structure(reference):
                     grown, taken = other, [*taken, *group]
                 else:
@@ -192,7 +198,7 @@ def _capture(
 ) -> tuple[SymbolicGraph, list[Call]]:
     """The graph, and the calls that the model takes at small sizes and the graph does not."""
     selection, call = grown.selection, grown.call
-    module = selection.request(grown.source, call, grown.results).module
+    module = _flat_module(grown)
     by_input = [[dim for index, dim in dims if index == own] for own in range(len(call.tensors))]
     graph, domain, incidental = _traced(selection, module, call, by_input, saved)
     if saved is not None and graph is saved.graph:
@@ -218,15 +224,17 @@ def _within(domain: Domain, outer: Domain) -> Domain:
     return domain._replace(constraints=(*constraints, *domain.constraints), fixed=outer.fixed)
 
 
-def _plan(reference: Reference, grown: Reference, symbolic: SymbolicGraph, gaps: Sequence[Call]) -> SizePlan:
+def _plan(
+    reference: Reference, grown: Reference, symbolic: SymbolicGraph, gaps: Sequence[Call], lengths: Steps | None
+) -> SizePlan:
     config, call, domain = reference.selection.config, reference.call, symbolic.domain
     named = [
         (table, place) for table in config.buckets for item in table.dims.items() for place in places_of(call, *item)
     ]
     sizes = [(domain.shapes[index][dim], table.sizes) for table, (index, dim) in named]
     buckets = {size: steps for size, steps in sizes if isinstance(size, str) and size in symbolic.example}
-    if call.spec.entry == ENCODE:
-        buckets = {symbol: _ENCODER_STEPS for symbol, (_, dim) in domain.places().items() if dim}
+    if lengths is not None:
+        buckets = {symbol: lengths.up_to(_LONGEST) for symbol, (_, dim) in domain.places().items() if dim}
     mode: Mode = "symbolic" if reference.selection.plugin.backend.symbolic_sizes else "padded"
     if not config.dynamic and not (all(size in buckets for size, _ in sizes) and _needs_masks(symbolic, buckets)):
         mode = "static"
