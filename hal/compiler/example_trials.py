@@ -6,8 +6,8 @@ import functools
 from typing import Iterator, Sequence
 
 from hal.compiler.reference import Reference
+from hal.frontend.domain import Values
 from hal.frontend.tensors import resized, spec_of
-from hal.graph.domain import Values
 from hal.runtime.variant import Variant
 from hal.sizes.buckets import Bucket
 from hal.sizes.plan import shapes_of

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from hal.contract.request import LazyGraph, Request
+from hal.frontend.domain import Values, evaluate, shapes_at, symbols_in
 from hal.frontend.tensors import padded, resized
-from hal.graph.domain import Values, evaluate, shapes_at, symbols_in
 from hal.sizes.symbolic import SymbolicGraph
 from hal.threads import on_threads
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hal.graph.domain import Constraint, substituted, symbols_in
+from hal.frontend.domain import Constraint, substituted, symbols_in
 from hal.sizes.plan import SizePlan, rows_of
 from hal.sizes.symbolic import SymbolicGraph
 

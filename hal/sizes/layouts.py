@@ -13,7 +13,7 @@ from typing import Any, Sequence, Tuple
 
 import sympy
 
-from hal.graph.domain import Size, evaluate, symbols_in
+from hal.frontend.domain import Size, evaluate, symbols_in
 
 Layout = Tuple[Size, ...]
 

@@ -16,7 +16,7 @@ from torch import fx
 
 from hal._torch.eager import tree_flatten
 from hal.errors import CompileError
-from hal.graph.domain import Size, Values, evaluate, substituted, symbols_in
+from hal.frontend.domain import Size, Values, evaluate, substituted, symbols_in
 from hal.graph.editing import add_argument, add_call
 from hal.sizes.layouts import Layout
 

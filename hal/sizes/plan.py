@@ -10,10 +10,10 @@ from typing import Any, Callable, Iterator, Literal, Mapping, NamedTuple, Sequen
 
 from hal.errors import InputError
 from hal.frontend.calls import Call, Signature
+from hal.frontend.domain import Values
 from hal.frontend.guards import Reads
 from hal.frontend.results import ResultSpec
 from hal.frontend.tensors import resized
-from hal.graph.domain import Values
 from hal.sizes.buckets import Bucket
 from hal.sizes.symbolic import SymbolicGraph
 

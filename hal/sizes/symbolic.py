@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Collection, Mapping
 
-from hal.graph.domain import Constraint, Domain, Size, Values, symbols_in
+from hal.frontend.domain import Constraint, Domain, Size, Values, symbols_in
 
 if TYPE_CHECKING:
     from hal.graph import Graph

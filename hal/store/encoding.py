@@ -15,11 +15,11 @@ from torch import nn
 from hal.frontend.calls import Call, CallSpec, Signature
 from hal.frontend.constants import decode, encode, imported, name_of, torch_constant
 from hal.frontend.context import Context
+from hal.frontend.domain import Constraint, Domain, symbols_in
 from hal.frontend.library import model_library
 from hal.frontend.results import ResultSpec, Trim
 from hal.frontend.tensors import Strides, name_of_dtype
 from hal.frontend.tree import TENSOR, Keys, Node, constant, is_container
-from hal.graph.domain import Constraint, Domain, symbols_in
 from hal.sizes.buckets import Bucket
 from hal.sizes.plan import SizePlan
 from hal.sizes.symbolic import SymbolicGraph

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Dict, List, Literal, NamedTuple, Optional
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
 from typing_extensions import Annotated, NotRequired, TypedDict
 
-from hal.graph.domain import parsed
+from hal.frontend.domain import parsed
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -17,10 +17,10 @@ from hal.compiler.sizes.small_sizes import Prober
 from hal.compiler.sizes.varying import places_of, varying
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
 from hal.frontend.calls import Call
+from hal.frontend.domain import Constraint, Domain, Values, substituted, symbols_in
 from hal.frontend.saved_source import SavedSource
 from hal.frontend.source import Source
 from hal.frontend.tensors import blank, resized
-from hal.graph.domain import Constraint, Domain, Values, substituted, symbols_in
 from hal.sizes.plan import Mode, SizePlan, Steps, rows_of, shapes_of
 from hal.sizes.symbolic import SymbolicGraph, analysed, unpadded
 from hal.stages import stage

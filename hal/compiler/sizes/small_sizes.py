@@ -21,10 +21,10 @@ from torch import Tensor, fx, nn
 from hal.compiler.reference import Reference
 from hal.compiler.sizes.paths import CodePath
 from hal.errors import CompileTimeoutError, HalError
+from hal.frontend.domain import Constraint, Domain, Values, evaluate, symbols_in
 from hal.frontend.eager import observed
 from hal.frontend.isolation import private_rng, reseed
 from hal.frontend.tensors import resized, spec_of
-from hal.graph.domain import Constraint, Domain, Values, evaluate, symbols_in
 from hal.verify.samples import DRAWS
 
 if TYPE_CHECKING:

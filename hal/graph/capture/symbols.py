@@ -13,9 +13,9 @@ from torch import Tensor, fx, nn
 from hal._torch.eager import scalar_assertion
 from hal._torch.tracing import assume, expression_of, size_conditions, size_hint, watch_size_guards
 from hal.errors import ArtifactError
+from hal.frontend.domain import Constraint, Domain
 from hal.frontend.frames import source_at
 from hal.graph.capture.python_on_sizes import sizes_as_numbers
-from hal.graph.domain import Constraint, Domain
 from hal.graph.nodes import SYMBOLIC, adds_zero
 from hal.graph.stored.examples import SizePrinter
 

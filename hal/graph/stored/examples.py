@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from hal._torch.tracing import as_python, assume, expression_of, fake_tensors
 from hal.frontend.constants import decode, encode, torch_constant
-from hal.graph.domain import Size, Values, evaluate, parsed
+from hal.frontend.domain import Size, Values, evaluate, parsed
 from hal.graph.nodes import SYMBOLIC
 
 FakeTensor, FakeTensorMode = fake_tensors()
@@ -23,7 +23,7 @@ _SYMBOL_FACTORIES = {
 
 
 class SizePrinter:
-    """Prints the tracer's symbolic sizes in the grammar of `hal.graph.domain`.
+    """Prints the tracer's symbolic sizes in the grammar of `hal.frontend.domain`.
 
     The symbols of the graph's inputs are named s0, s1 and so on, in order, so that equal graphs print alike.
     """

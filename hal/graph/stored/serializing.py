@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from hal._torch.eager import OpOverload
 from hal.errors import ArtifactError, Operator, summarize
 from hal.frontend.constants import decode, encode
-from hal.graph.domain import Values
+from hal.frontend.domain import Values
 from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
 from hal.graph.stored.examples import ExampleDecoder, SizePrinter, encode_example, sizes_of

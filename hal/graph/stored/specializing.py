@@ -7,7 +7,7 @@ from typing import Callable
 from torch import fx
 
 from hal._torch.tracing import leaving_no_caches
-from hal.graph.domain import Values
+from hal.frontend.domain import Values
 from hal.graph.graph import Graph
 from hal.graph.nodes import graph_modules
 from hal.graph.stored.serializing import decode_at

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from hal.compiler.reference import Reference
 from hal.errors import VerificationError, eager_errors
+from hal.frontend.domain import Domain
 from hal.frontend.entries import original_of
 from hal.frontend.flat import FlatModule, in_precision
 from hal.frontend.isolation import private_rng
 from hal.frontend.tensors import padded
-from hal.graph.domain import Domain
 from hal.heap import release_memory
 from hal.jobs.generate.cache import KeyValueCache, Step
 from hal.jobs.generate.library import Layers, Library, shape_of, unsupported_cache_error

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import fx
 
-from hal.graph.domain import symbols_in
+from hal.frontend.domain import symbols_in
 from hal.sizes.padder import Padder, aten, rule, shape_of
 
 

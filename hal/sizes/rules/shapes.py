@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from torch import fx
 
-from hal.graph.domain import Size, symbols_in
+from hal.frontend.domain import Size, symbols_in
 from hal.sizes.layouts import regrouped
 from hal.sizes.padder import Padder, aten, rule, shape_of, size_of
 
