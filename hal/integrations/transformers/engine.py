@@ -18,7 +18,7 @@ from hal.integrations.transformers.inputs import prompts_for
 from hal.jobs.auto import Chooser
 from hal.jobs.generate.cache import KeyValueCache
 from hal.jobs.generate.decoder import Decoder, empty_layers
-from hal.jobs.generate.jobs import define_jobs
+from hal.jobs.generate.entries import define_jobs
 from hal.jobs.generate.library import DECODE, ENCODE, PROJECT, Layers, Memory, Tokens
 from hal.jobs.generate.sizes import Sizes
 from hal.jobs.partial.refusals import as_refusal

@@ -10,17 +10,16 @@ from typing import Any, Mapping, Sequence
 from torch import Tensor
 
 from hal.compiler.example_trials import example_trials
-from hal.compiler.job import Job, Role, define_job
+from hal.compiler.job import Job, Role
 from hal.compiler.reference import Reference, run_reference
 from hal.compiler.selection import Selection
 from hal.compiler.sizes.policies import exact_plan, padded_plan
 from hal.errors import InputError
 from hal.frontend.calls import Call
 from hal.frontend.effects import names_of
-from hal.frontend.entries import Entry
 from hal.frontend.source import Source
 from hal.frontend.tensors import blank, spec_of
-from hal.jobs.generate.library import DECODE, ENCODE, PROJECT, Library, unsupported_cache_error
+from hal.jobs.generate.library import Library, unsupported_cache_error
 from hal.jobs.generate.sizes import ENCODER_LENGTHS
 from hal.jobs.generate.trials import decode_trials, logits_of_random_tokens
 from hal.sizes.plan import SizePlan
@@ -29,18 +28,6 @@ HINTS = {"generates": True, "lends_weights": True}
 _ONCE_PER_PROMPT = {**HINTS, "runs_seldom": True}
 _SMALL = {"tokens": (1, 2), "mask": (1, 4), "cache": (2, 4)}
 """By argument of a step: a dimension, and its size in the eager run."""
-
-
-def define_jobs(library: Library) -> None:
-    """Let calls name generation's entries, which the library runs."""
-
-    def step_job(call: Call) -> Job:
-        is_prefill = call.tensors[0].shape[1] > 1  # The first flat argument holds the tokens.
-        return prefill_job(library, call) if is_prefill else decode_job(library, call)
-
-    define_job(ENCODE, encode_job, Entry(library.encode))
-    define_job(PROJECT, project_job, Entry(library.project))
-    define_job(DECODE, step_job, Entry(library.decode, summarize_step, has_blank_examples=True))
 
 
 def encode_job(call: Call) -> Job:
