@@ -12,11 +12,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-# Pickles hold these keys, and the names of these functions' parameters.
+# Pickles hold these keys, and arguments for these functions: by name, and in the releases by position.
 _BUILDERS = {
-    "programs": "hal.api.unpickling:from_programs",
-    "model": "hal.api.unpickling:from_model",
-    "trainable": "hal.api.unpickling:from_trainable",
+    "programs": "hal.api.compiling:from_programs",
+    "model": "hal.api.compiling:from_model",
+    "trainable": "hal.api.compiling:from_trainable",
     "record": "hal.store.placeholders:empty_record",
 }
 
@@ -25,8 +25,8 @@ _COMPILED = {
     "load": "hal:load",
     "CompiledModel": "hal:CompiledModel",
     "_unpickled": "hal.pickles:_old_programs",
-    "_compiled_again": "hal.pickles:_old_model",
-    "_trainable_again": "hal.pickles:_old_trainable",
+    "_compiled_again": "hal.api.compiling:from_model",
+    "_trainable_again": "hal.api.compiling:from_trainable",
 }
 _REPORTS = {"Report": "hal:Report", "Candidate": "hal.report:Candidate", "CheckReport": "hal:CheckReport"}
 _RECORD = {"_blank_record": "hal.store.placeholders:empty_record"}
@@ -87,11 +87,3 @@ def _old_programs(manifest: Any, *values: Any) -> Any:
     arguments = {"plain": False, "evaluates": False, "screened": False, "signed": True, **dict(zip(names, values))}
     # Unpickling did not validate the manifest, and the first release had dicts in the place of some records.
     return rebuild("programs", {"manifest": manifest.model_dump(warnings=False), **arguments})
-
-
-def _old_model(model: bytes, config: Any) -> Any:
-    return rebuild("model", {"model": model, "config": config})
-
-
-def _old_trainable(model: Any, config: dict[str, Any], flipped: Any) -> Any:
-    return rebuild("trainable", {"model": model, "config": config, "flipped": flipped})

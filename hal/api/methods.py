@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 import warnings
-from contextlib import closing, nullcontext
+from collections import Counter
+from contextlib import closing, contextmanager, nullcontext
 from types import MethodType
-from typing import Any, Callable, ContextManager, Generator, Iterable
+from typing import Any, Callable, ContextManager, Generator, Iterable, Iterator
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hal._torch.eager import HOOK_TABLES, without_function_mode
-from hal.api.closing import kept_open
 from hal.api.reaching import may_reach_forward
-from hal.errors import HalWarning, UncompiledMethodError
+from hal.errors import HalWarning, UncompiledMethodError, closed_error
 from hal.frontend.calls import has_own_call
 from hal.frontend.shadow import slots
 from hal.frontend.tensors import storage_of
@@ -29,20 +30,25 @@ from hal.threads import on_threads
 _DESCRIPTORS = (functools.partialmethod, functools.singledispatchmethod)
 _ONLY_COPY = ("to", "type_as", "cpu", "clone", "__deepcopy__", "__get__")
 _SMALL = 2**18
-"""Elements, as in one row of logits."""
+"""The most elements, as in one row of logits, for which an operator between decode steps gets one thread."""
+
+_lock = threading.RLock()
+_running: Counter[Any] = Counter()
+"""The number of running methods, by program. A method such as `generate` calls its program many times."""
+_closing: set[Any] = set()
 
 
 def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backend: str, program: Any) -> Any:
-    """The model's attribute. If it is a method, `forward` takes the place of the model's own in it.
+    """The model's attribute. A method is wrapped, so that it calls the compiled `forward` and not the model's.
 
-    Inside transformers' `generate`, the steps of `program` do.
+    Inside transformers' `generate`, such calls go to the prefill and decode programs of `program`.
     """
     value, member = getattr(model, name), inspect.getattr_static(model, name, None)
     cls: Any = type(model)
     if inspect.ismethod(value) and value.__self__ is model:
         bind = value.__func__.__get__
         if not (may_reach_forward(cls, value.__func__) or is_loop_helper(value)):
-            if isinstance(program, Trainable):  # Trainers set a model up by such methods.
+            if isinstance(program, Trainable):  # Trainers call such methods to set a model up.
                 return _watched(value, Watch(model, forward, name, backend))
             raise _refusal(name, "would run the uncompiled model: it never calls forward", backend)
     elif isinstance(member, _DESCRIPTORS) and may_reach_forward(cls, member.func):
@@ -55,14 +61,14 @@ def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backe
         watch = Watch(model, forward, name, backend)
         if generates(model):
             watch.generation = Generation(model, GenerationEngine(program, forward, watch.paused))
-        stand_in = _stand_in(watch)
+        proxy = _proxy_of(watch)
         is_loop = watch.generation is not None and name == "generate" and name not in vars(model)
-        with kept_open(program), interruptible() if is_loop else nullcontext(), watch:
-            result = (Generating.generate.__get__ if is_loop else bind)(stand_in, type(stand_in))(*args, **kwargs)
+        with _kept_open(program), interruptible() if is_loop else nullcontext(), watch:
+            result = (Generating.generate.__get__ if is_loop else bind)(proxy, type(proxy))(*args, **kwargs)
         if inspect.isgenerator(result):
-            return watch.around(result, kept_open(program))
+            return watch.around(result, _kept_open(program))
         watch.check()
-        return model if result is stand_in else result
+        return model if result is proxy else result
 
     return run
 
@@ -84,7 +90,7 @@ def _refusal(name: str, problem: str, backend: str) -> UncompiledMethodError:
 
 
 class Watch(TorchFunctionMode):
-    """For one call of a method: whether it ran compiled code, and whether it computed with weights outside that."""
+    """Observes one call of a method: whether it ran compiled code, and whether it also computed with weights."""
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any], name: str, backend: str) -> None:
         super().__init__()
@@ -94,7 +100,7 @@ class Watch(TorchFunctionMode):
         self.generation: Generation | None = None
 
     def paused(self) -> ContextManager[None]:
-        """Around compiled work."""
+        """Stop observing while compiled code runs."""
         self._compiled = True
         return without_function_mode(self)
 
@@ -104,14 +110,14 @@ class Watch(TorchFunctionMode):
             return (self.generation.forward if self.generation else self._forward)(*args, **kwargs)
 
     def call_forward(self, args: Any, kwargs: Any) -> Any:
-        """The model's `forward`. The compiled `__call__` can stand for it only if the model has no hooks."""
+        """The model's `forward`. The compiled `__call__` is the same only if the model has no hooks."""
         if any(vars(self.model)[table] for table in HOOK_TABLES) or has_own_call(self.model):
             problem = "calls forward directly, which skips the model's hooks or __call__, and those are compiled in"
             raise _refusal(self._name, problem, self._backend)
         return self.call(args, kwargs)
 
     def around(self, generator: Generator[Any, Any, Any], scope: ContextManager[None]) -> Generator[Any, Any, Any]:
-        """Watch a generator that the method returned, since its code runs later. `scope` surrounds all of its run."""
+        """Watch a generator that the method returned, since its code runs later. `scope` lasts until it ends."""
         sent = None
         with scope, closing(generator):
             while True:
@@ -163,21 +169,21 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 class _Forward:
-    """As a data descriptor, it also comes before a forward that was set on the instance."""
+    """The proxy's `forward`. As a data descriptor, it also hides a forward that was set on the instance."""
 
-    def __get__(self, stand_in: Any, cls: Any) -> Any:
+    def __get__(self, proxy: Any, cls: Any) -> Any:
         @functools.wraps(cls.__bases__[-1].forward)
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return self._hal_watch.call_forward(args, kwargs)
 
-        return forward if stand_in is None else MethodType(forward, stand_in)
+        return forward if proxy is None else MethodType(forward, proxy)
 
-    def __set__(self, stand_in: Any, value: Any) -> None:
-        vars(stand_in)["forward"] = value
+    def __set__(self, proxy: Any, value: Any) -> None:
+        vars(proxy)["forward"] = value
 
 
-class _StandIn:
-    """`self`, in a method. It shares the model's attributes, and derives from its class, so that `super()` works."""
+class _Proxy:
+    """The `self` of a method. It shares the model's attributes, and subclasses its class so that `super()` works."""
 
     __slots__ = ()
     _hal_watch: Watch
@@ -190,28 +196,56 @@ class _StandIn:
         return self._hal_watch.call(args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return next, (iter([self._hal_watch.model]),)  # A copy is one of the model itself.
+        return next, (iter([self._hal_watch.model]),)  # Copy or pickle the model itself.
 
     def __del__(self) -> None:
-        """Skips the model's own finalizer, since the model outlives its stand-in."""
+        """Skips the model's own finalizer, since the model outlives its proxy."""
 
 
-def _stand_in(watch: Watch) -> Any:
+def _proxy_of(watch: Watch) -> Any:
     model = watch.model
     cls: Any = type(model)
-    stand_in = object.__new__(_stand_in_class(cls, watch.generation is not None))
-    in_slots = {name: getattr(model, name) for name in slot_names(cls) if hasattr(model, name)}
-    for name, value in {
-        **in_slots,
-        "__dict__": vars(model),
-        "_hal_watch": watch,
-        "_hal_generation": watch.generation,
-    }.items():
-        object.__setattr__(stand_in, name, value)
-    return stand_in
+    proxy = object.__new__(_proxy_class(cls, watch.generation is not None))
+    attributes = {name: getattr(model, name) for name in slot_names(cls) if hasattr(model, name)}
+    attributes.update(__dict__=vars(model), _hal_watch=watch, _hal_generation=watch.generation)
+    for name, value in attributes.items():
+        object.__setattr__(proxy, name, value)
+    return proxy
 
 
 @functools.lru_cache(maxsize=256)
-def _stand_in_class(cls: Any, generating: bool) -> Any:
+def _proxy_class(cls: Any, generating: bool) -> Any:
     members = {"__slots__": ("_hal_watch", "_hal_generation"), "__module__": cls.__module__}
-    return type(cls)(cls.__name__, (_StandIn, *[Generating] * generating, cls), members)
+    return type(cls)(cls.__name__, (_Proxy, *[Generating] * generating, cls), members)
+
+
+@contextmanager
+def _kept_open(program: Any) -> Iterator[None]:
+    """Keep the program open during a method. If `close` is called meanwhile, the last method to end closes it."""
+    with _lock:
+        if program in _closing:
+            raise closed_error()
+        _running[program] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _running[program] -= 1
+            must_close = not _running[program] and program in _closing
+            if not _running[program]:
+                del _running[program]
+        if must_close:
+            try:
+                program.close()
+            finally:
+                _closing.discard(program)
+
+
+def close_when_idle(program: Any) -> bool:
+    """Close the program now and return True; or, if methods are running, once they have ended."""
+    with _lock:
+        if program in _running:
+            _closing.add(program)
+            return False
+    program.close()
+    return True

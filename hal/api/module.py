@@ -8,7 +8,7 @@ import os
 import warnings
 import weakref
 from pathlib import Path
-from typing import Any, Callable, Mapping, Protocol, Sequence
+from typing import Any, Callable, Mapping, NoReturn, Protocol, Sequence
 
 import safetensors.torch
 import torch
@@ -16,14 +16,13 @@ from torch import Tensor, nn
 
 from hal._torch.eager import GLOBAL_HOOKS, MODULE_TABLES, call_with_hooks, hook_tables_in, move_with
 from hal._torch.patches import register_hooks
-from hal.api.closing import close_when_idle, refusing
 from hal.api.configuring import config_fields
-from hal.api.methods import attribute_of
+from hal.api.methods import attribute_of, close_when_idle
 from hal.api.precompiling import Largest, precompile
 from hal.api.saving import bundle_of, pickled_source, refuse_own_generation, unsaveable
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
-from hal.errors import ConfigError, HalError, HalWarning, InputError, suggest
+from hal.errors import ConfigError, HalError, HalWarning, InputError, closed_error, suggest
 from hal.frontend.calls import Binder
 from hal.frontend.isolation import is_isolated, isolated
 from hal.frontend.modes import trained_by_hand
@@ -161,8 +160,12 @@ class CompiledModel(nn.Module):
 
     def close(self) -> None:
         """Release the device, once running calls have ended. Later calls raise."""
-        if not close_when_idle(self._program):
-            vars(self)["forward"] = refusing(vars(self)["forward"])
+
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise closed_error()
+
+        if not close_when_idle(self._program):  # Only the methods that are running may still call the program.
+            vars(self)["forward"] = functools.update_wrapper(refuse, vars(self)["forward"])
 
     def sync(self) -> None:
         """With `sync_weights=False`: write the weights that are on the device into the model's parameters."""

@@ -1,4 +1,4 @@
-"""`hal generate`: a prompt's answer, as it comes, and how fast it came."""
+"""`hal generate`: streaming the answer to a prompt, and timing it."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from typing import Any, Callable
 
 from hal.api.module import CompiledModel
 from hal.errors import InputError
-from hal.integrations.transformers.processors import tokenizer_of
-from hal.integrations.transformers.prompts import prompt_inputs, text_streamer
+from hal.integrations.transformers.processors import prompt_inputs, text_streamer, tokenizer_of
 
 
 @dataclass
 class Answer:
-    """`first_token_seconds` includes any compilation. `tokens_per_second` is that of the tokens after the first."""
+    """`first_token_seconds` includes any compilation. `tokens_per_second` leaves out the first token."""
 
     text: str
     prompt_tokens: int
@@ -31,9 +30,9 @@ class Answer:
 
 
 def answer(
-    compiled: CompiledModel, processor: Any, prompt: str, most: int, chat: bool, show: Callable[[str], None]
+    compiled: CompiledModel, processor: Any, prompt: str, limit: int, chat: bool, show: Callable[[str], None]
 ) -> Answer:
-    """Generate by the model's own generation config, but with one beam, since beams cannot be streamed."""
+    """Generate with the model's own generation config, but with one beam, since beams cannot be streamed."""
     generate, tokenizer = compiled.generate, tokenizer_of(processor)
     if compiled.main_input_name != "input_ids":
         message = f"the model takes {compiled.main_input_name}, not text"
@@ -50,7 +49,7 @@ def answer(
         show(text)
 
     streamer = text_streamer(tokenizer, lambda: times.append(time.perf_counter()), on_text)
-    generate(**inputs, max_new_tokens=most, max_length=None, num_beams=1, num_return_sequences=1, streamer=streamer)
+    generate(**inputs, max_new_tokens=limit, max_length=None, num_beams=1, num_return_sequences=1, streamer=streamer)
     later = times[1:] if len(times) > 2 else times
     speed = (len(later) - 1) / (later[-1] - later[0])
     counts = inputs["input_ids"].shape[1], len(times) - 1

@@ -1,18 +1,21 @@
-"""The values of --input: specs, and .npy, .npz and .safetensors files."""
+"""A command's inputs: the specs and files of --input, and texts for an artifact's tokenizer."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 from hal.config.specs import looks_like_spec, parse_spec
 from hal.errors import InputError, summarize
+from hal.frontend.saved import SavedModel
+from hal.integrations.transformers.processors import tokenized
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
 _FORMS = (
@@ -21,7 +24,7 @@ _FORMS = (
 
 
 def read_inputs(flags: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
-    """Positional and named inputs. Specs stay as text, for the model to give them fitting values."""
+    """Positional and named inputs. Specs stay as text until the model is there to choose their values."""
     positional, named = [], {}
     for flag in flags:
         match = None if os.path.isfile(flag) else re.fullmatch(r"\s*(\w+)\s*=(.*)", flag)
@@ -77,3 +80,27 @@ def _load(path: Path) -> dict[str, torch.Tensor]:
     if not tensors:
         raise InputError(f"the input file {path} holds no tensor", help=_FORMS, stage="inputs")
     return tensors
+
+
+def with_texts(model: nn.Module, texts: Sequence[str], named: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the texts' tokens to the named inputs. They are padded if the artifact takes only one length."""
+    if not isinstance(model, SavedModel) or not hasattr(model, "tokenizer"):
+        help = "pass tensors with --input; or compile it from hf:ID, which saves the model's tokenizer too"
+        raise InputError("the artifact takes no text, as it has no tokenizer", help=help, stage="inputs")
+    manifest = model.artifact.manifest
+    signatures = []  # Each has the dtype, shape and device of its tensors, by name.
+    for record in manifest.variants:
+        names = [name for name, node in record.signature["arguments"] if node == "tensor"]
+        signatures.append(dict(zip(names, record.signature["tensors"])))
+    lengths = [each["input_ids"][1][-1] for each in signatures if "input_ids" in each]
+    if not lengths:
+        message = "the artifact takes no text, as its model takes no input_ids"
+        raise InputError(message, help="pass tensors with --input", stage="inputs")
+    varies = manifest.config.get("buckets") or any(plan.sizes for plan in manifest.ladders)
+    tokens = tokenized(model.tokenizer, texts, None if varies else max(lengths))
+    inputs = {**{name: tensor for name, tensor in tokens.items() if any(name in each for each in signatures)}, **named}
+    missing = min((each.keys() - inputs.keys() for each in signatures), key=len)
+    if missing:
+        help = f"add --input {min(missing)}=FILE, or a spec"
+        raise InputError(f"the model also needs {', '.join(sorted(missing))}", help=help, stage="inputs")
+    return inputs

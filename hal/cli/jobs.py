@@ -16,16 +16,14 @@ from torch import Tensor, nn
 
 from hal.api.checking import CheckReport, check
 from hal.api.compiling import compile, load, source_model
-from hal.api.configuring import read_config, resolve_config, salvage_config
+from hal.api.configuring import config_fields, read_config, resolve_config, salvage_config
 from hal.api.module import CompiledModel, unknown_stage
 from hal.api.profiling import profile_model
 from hal.bench.benchmark import Measurement, benchmark, usable_backends
 from hal.bench.profiling import Profile
-from hal.cli.inputs import read_inputs
-from hal.cli.labels import with_labels
+from hal.cli.inputs import read_inputs, with_texts
 from hal.cli.models import Loaded, load_model
 from hal.cli.outputs import as_safetensors, check_output, named_tensors, write_output
-from hal.cli.texts import with_texts
 from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.errors import ConfigError, HalError, InputError, ModelLoadError, eager_errors
@@ -36,6 +34,7 @@ from hal.frontend.isolation import isolated
 from hal.frontend.saved import SavedModel
 from hal.integrations.transformers.engine import prepare_generation
 from hal.integrations.transformers.generating import generates
+from hal.integrations.transformers.inputs import with_labels
 from hal.jobs.auto import AUTO
 from hal.registry.discovery import choose_target
 from hal.report import Report
@@ -48,7 +47,7 @@ log = logging.getLogger("hal")
 
 @dataclass
 class Job:
-    """The flags that the commands share. Mistakes in them are found before the model is loaded."""
+    """A command's work on one model. Mistakes in the flags are found before the model is loaded."""
 
     model: str
     config_file: str | None
@@ -60,7 +59,7 @@ class Job:
     def compile(
         self, emit: str | None, output: Path | None, up_to: Sequence[str] = (), generate: bool = False
     ) -> tuple[Report, str | None]:
-        """The report, and any IR that is left to print. With `generate`, forward needs no inputs."""
+        """Returns the report, and the IR if it is to be printed. With `generate`, forward needs no inputs."""
         config, largest = _checked(self._config(), emit), dict(map(_shape, up_to))
         if largest and not (config.dynamic or config.buckets):
             raise ConfigError("--up-to is for sizes that vary", code="usage", help="add --dynamic")
@@ -87,17 +86,17 @@ class Job:
         return report, None
 
     def generator(self) -> tuple[CompiledModel, Any]:
-        """A model or an artifact, to generate with; and its tokenizer or processor, if it has one."""
+        """A compiled model or a loaded artifact to generate with; and its tokenizer or processor, if it has one."""
         config, path = self._config(), Path(self.model).expanduser()
         if not is_artifact(path) and path.suffix.lower() != ".hal":
             loaded = self._load(_checked(config), generate=True)
             return compile(loaded.model, config, inputs=None), loaded.processor
-        fields = {name: getattr(config, name) for name in config.model_fields_set - {"inputs", "source"}}
+        fields = {name: value for name, value in config_fields(config).items() if name not in ("inputs", "source")}
         compiled = load(path, self.trust, **fields)
         return compiled, getattr(compiled, "processor", None)
 
     def check(self) -> CheckReport:
-        """Every problem."""
+        """Report every problem: in the flags, in the config, in loading the model, and in the model itself."""
         try:
             config, mistakes = salvage_config(self.config_file, self._overrides())
             selection = None if config is None or config.backend == AUTO else select(config)
@@ -115,7 +114,7 @@ class Job:
         return report
 
     def bench(self, backends: Sequence[str], rounds: int) -> list[Measurement]:
-        """Eager beside the backends that the flags or the config name, or else beside all that are usable."""
+        """Time eager and the backends that the flags or the config name, or else all usable backends."""
         config = self._config()
         if config.training or config.gradients:
             raise ConfigError(
@@ -131,7 +130,7 @@ class Job:
         return on_threads(config.threads, benchmark, source_model(model, config), configs, inputs, rounds)
 
     def profile(self, rounds: int) -> Profile:
-        """Time by module, beside eager's."""
+        """Time a call by module, compiled and in eager."""
         config = _checked(self._config())
         if config.training or config.gradients or config.target:
             message = "hal profile times inference on this machine"
@@ -144,32 +143,32 @@ class Job:
         return resolve_config(self.config_file, self._overrides())
 
     def _overrides(self) -> dict[str, Any]:
-        overrides = {name: value for name, value in self.fields.items() if value is not None}
+        overrides = dict(self.fields)
         if "optimizer" in overrides:
             overrides["optimizer"] = _optimizer(overrides["optimizer"])
         options = parse_settings(self.settings or [])
         return {**overrides, **({"options": options} if options else {})}
 
     def _load(self, config: Config, generate: bool = False) -> Loaded:
-        """With the inputs from the flags, or else from the config, or else the model's own."""
+        """Load the model. Its inputs come from the flags, or else from the config, or else with the model."""
         given = read_inputs(self.inputs or [])
         loaded = load_model(self.model, self.trust, generate, _generation_dtype(config) if generate else None)
         if generate and not generates(loaded.model):
             message = f"{self.model} is a {type(loaded.model).__name__}, which does not generate"
             raise ModelLoadError(message, help="name a model that has transformers' generate()", stage="load")
         if any(given):
-            loaded = loaded._replace(inputs=_as_inputs(loaded.model, *given), other_inputs=())
+            inputs = _as_inputs(loaded.model, *given)
         elif config.inputs is not None or loaded.inputs is None:
-            loaded = loaded._replace(inputs=config.inputs, other_inputs=())
+            inputs = config.inputs
         elif config.training:
             with isolated(), stage("inputs"), eager_errors():
-                loaded = loaded._replace(inputs=Defaults(with_labels(loaded.model, loaded.inputs)), other_inputs=())
+                inputs = Defaults(with_labels(loaded.model, loaded.inputs))
         else:
-            loaded = loaded._replace(inputs=Defaults(loaded.inputs))
+            return loaded._replace(inputs=Defaults(loaded.inputs))
         if config.training and not any(module.training for module in loaded.model.modules()):
             with contextlib.suppress(NotImplementedError):  # An exported program has its mode built in.
                 loaded.model.train()
-        return loaded
+        return loaded._replace(inputs=inputs, other_inputs=())
 
     def _require(self, inputs: Any) -> None:
         if inputs is None:
@@ -187,7 +186,7 @@ def run_artifact(
     positional, named = read_inputs(inputs)
     if output is not None:
         check_output(output)
-    with load(path, trust, **{name: value for name, value in fields.items() if value is not None}) as compiled:
+    with load(path, trust, **fields) as compiled:
         model = compiled.original
         named = with_texts(model, texts, named) if texts else named
         args, kwargs = example_arguments(_as_inputs(model, positional, named), model, 1)

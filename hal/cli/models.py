@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import nn
@@ -26,7 +25,7 @@ _KINDS = "MODEL is file.py:name, package.module:name, hf:ID[@REVISION], a Huggin
 
 
 class Loaded(NamedTuple):
-    """A model, and what it brings."""
+    """A model, with the example inputs and the processor that come with it."""
 
     model: nn.Module
     inputs: Any
@@ -37,10 +36,10 @@ class Loaded(NamedTuple):
 
 
 def load_model(reference: str, trust: bool, generating: bool = False, dtype: torch.dtype | None = None) -> Loaded:
-    """Any kind of MODEL. A checkpoint is loaded in `dtype`, and with example inputs unless it is for `generating`."""
+    """Load any kind of MODEL. A checkpoint is loaded in `dtype`, with example inputs unless `generating`."""
     with stage("load"):
         try:
-            return _load(reference, trust, functools.partial(_pretrained, generating=generating, dtype=dtype))
+            return _load(reference, trust, generating, dtype)
         except HalError:
             raise
         except (Exception, SystemExit) as error:
@@ -52,12 +51,14 @@ def load_model(reference: str, trust: bool, generating: bool = False, dtype: tor
             ) from error
 
 
-def _load(reference: str, trust: bool, pretrained: Callable[[str, bool], Loaded]) -> Loaded:
+def _load(reference: str, trust: bool, generating: bool, dtype: torch.dtype | None) -> Loaded:
     path = Path(os.path.expanduser(reference))
-    if reference.lower().startswith("hf:"):
-        return pretrained(reference[3:], trust)
-    if reference and os.path.isdir(path):
-        return pretrained(str(path), trust)
+    is_on_hub = reference.lower().startswith("hf:")
+    if is_on_hub or (reference and os.path.isdir(path)):
+        name = reference[3:] if is_on_hub else str(path)
+        model, processor = load_pretrained(name, trust, dtype), find_processor(name, trust)
+        examples = [] if generating else default_inputs(model, processor)
+        return Loaded(model, examples[0] if examples else None, examples[1:], processor)
     if path.suffix.lower() == ".pt2":
         return Loaded(*_load_exported(path, trust))
     source, colon, name = reference.rpartition(":")
@@ -69,12 +70,6 @@ def _load(reference: str, trust: bool, pretrained: Callable[[str, bool], Loaded]
         raise ModelLoadError(f"{reference} is not a kind of model that hal loads", help=_KINDS)
     hub = f"for a Hugging Face model, write hf:{reference}; " if reference.count("/") == 1 and not path.suffix else ""
     raise ModelLoadError(f"there is no model {reference!r}", help=hub + _KINDS)
-
-
-def _pretrained(name: str, trust: bool, generating: bool, dtype: torch.dtype | None) -> Loaded:
-    model, processor = load_pretrained(name, trust, dtype), find_processor(name, trust)
-    inputs = [] if generating else default_inputs(model, processor)
-    return Loaded(model, inputs[0] if inputs else None, inputs[1:], processor)
 
 
 def _import(source: str) -> ModuleType:
@@ -93,7 +88,7 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise ModelLoadError(f"the file {path} does not exist", help="check the path")
     path = path.resolve()
-    sys.path.insert(0, str(path.parent))  # As when Python runs it, its neighbours can be imported.
+    sys.path.insert(0, str(path.parent))  # It can import its neighbours, as when Python runs it.
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "hal_model_file"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(path)))

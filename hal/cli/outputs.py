@@ -14,18 +14,18 @@ from torch import Tensor
 
 from hal.errors import ArtifactError
 from hal.frontend.tree import Flattener, paths
-from hal.store.places import copy_access
+from hal.store.folder import copy_access
 
 
 def check_output(output: Path) -> None:
-    """Raise now, rather than after the work."""
+    """Raise if the file cannot be written, before the work rather than after it."""
     if output.is_dir() or not output.parent.is_dir():
         problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
         raise ArtifactError(f"{output} cannot be written: {problem}", help="give -o a file in an existing folder")
 
 
 def write_output(output: Path, content: bytes) -> None:
-    """All or nothing: an earlier file stays whole until the new one is."""
+    """Write atomically: an earlier file stays intact until the new one is complete."""
     destination = output.resolve()
     partial = destination.with_name(f".{destination.name}.{os.getpid()}.partial")
     try:
@@ -57,6 +57,6 @@ def named_tensors(result: Any) -> dict[str, Tensor]:
 
 
 def as_safetensors(tensors: dict[str, Tensor]) -> bytes:
-    """Complex numbers become pairs, in a last dimension."""
+    """The tensors as a safetensors file. Complex numbers become pairs, in a new last dimension."""
     real = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in tensors.items()}
     return safetensors.torch.save({n: t.cpu().clone(memory_format=torch.contiguous_format) for n, t in real.items()})

@@ -14,7 +14,7 @@ import warnings
 from dataclasses import asdict
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -25,14 +25,10 @@ from hal.cli import views
 from hal.errors import HalError, HalWarning, summarize
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from hal.api.checking import CheckReport
     from hal.bench.benchmark import Measurement
-    from hal.bench.profiling import Profile
     from hal.cli.answering import Answer
-    from hal.conformance import Result, SuiteReport
-    from hal.contract.records import Device, Target
+    from hal.conformance import Result
     from hal.report import Report
 
 _INSTANT_STAGES = {"cache", "save", "config", "discovery", "availability", "compile", "conformance", "inputs", "run"}
@@ -41,7 +37,7 @@ _TEXT_WIDTH = 120
 
 
 class Terminal(logging.Handler):
-    """Surrounds a command. An error inside it becomes a message and an exit code."""
+    """The context in which a command runs. An error becomes a message and an exit code."""
 
     def __init__(self, as_json: bool, debug: bool) -> None:
         super().__init__()
@@ -50,7 +46,7 @@ class Terminal(logging.Handler):
         self._errors = _console(sys.stderr)
         self._results: list[Any] = []
         self._exit_code = 0
-        self._in_line = False
+        self._line_is_open = False
         self._shown: set[str] = set()
         self._status = self._errors.status("") if self._errors.is_terminal else None
         self._context = contextlib.ExitStack()
@@ -72,7 +68,7 @@ class Terminal(logging.Handler):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._in_line:  # An answer was cut short.
+        if self._line_is_open:  # An answer was cut short.
             self.stream("\n")
         self._context.close()
         if isinstance(error, KeyboardInterrupt):
@@ -94,7 +90,7 @@ class Terminal(logging.Handler):
             sys.exit(self._exit_code)
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Show a stage as progress, and the rest of hal's log as asked."""
+        """Show a stage as progress. Of the rest of hal's log, show warnings, or everything with --debug."""
         message = record.getMessage()
         if record.name != "hal.stage":
             if self._debug or record.levelno >= logging.WARNING:
@@ -107,39 +103,34 @@ class Terminal(logging.Handler):
                 self._shown.add(line)
                 self._say(f"hal: {line}", "dim")
 
-    def show_devices(self, devices: Sequence[Device]) -> None:
-        """The result of `hal devices`."""
-        self._results.append(_dump([asdict(device) for device in devices]) if self._json else views.devices(devices))
-
-    def show_targets(self, targets: Sequence[Target]) -> None:
-        """The result of `hal devices --targets`."""
-        self._results.append(_dump([asdict(target) for target in targets]) if self._json else views.targets(targets))
+    def show(self, data: Any, *lines: Any, exit_code: int = 0) -> None:
+        """Set the command's result: `data` for --json, or else lines of text and tables."""
+        escaped = [views.text(line).plain if isinstance(line, str) else line for line in lines]
+        self._results, self._exit_code = [_dump(data)] if self._json else escaped, exit_code
 
     def show_compiled(self, report: Report, ir: str | None, written: Path | None = None) -> None:
         """The result of `hal compile`. If there is IR to print, it has stdout to itself."""
         if written is not None:
             size = sum(file.stat().st_size for file in (written.iterdir() if written.is_dir() else [written]))
             self._say(f"wrote {written} ({decimal(size)})")
-        if self._json:
-            self._results.append(_dump({**report.to_dict(), **({} if ir is None else {"ir": ir})}))
-        elif ir is None:
-            self._results.append(views.text(str(report)).plain)
+        if ir is None or self._json:
+            self.show({**report.to_dict(), **({} if ir is None else {"ir": ir})}, str(report))
         else:
             self._say(str(report))
-            self._results.append(ir)
+            self._results = [ir]
 
     def show_check(self, report: CheckReport) -> None:
         """The result of `hal check`."""
-        self._exit_code = report.problems[0].exit_code if report.problems else 0
-        if self._json:
-            first = {"error": report.problems[0].to_dict()} if report.problems else {}
-            self._results.append(_dump({**report.to_dict(), **first}))
-        else:
-            self._results += [
-                *map(views.facts, report.tables),
-                *(views.text(str(problem)).plain for problem in report.problems),
-            ]
-            self._results += [*(self._wrapped(str(warning)) for warning in report.warnings), report.summary()]
+        warned = [self._wrapped(str(warning)) for warning in report.warnings]
+        lines = [*map(views.facts, report.tables), *map(str, report.problems), *warned, report.summary()]
+        self._show_outcome(report.to_dict(), lines, report.problems[0] if report.problems else None)
+
+    def show_bench(self, rows: Sequence[Measurement]) -> None:
+        """The result of `hal bench`, which fails only if every backend does. One of the rows is eager's."""
+        errors = [row.error for row in rows if row.error]
+        error = errors[0] if errors and len(errors) == len(rows) - 1 else None
+        lines = views.bench(rows, _console(sys.stdout).width)
+        self._show_outcome({"results": [row.to_dict() for row in rows]}, lines, error)
 
     @contextlib.contextmanager
     def counting(self, total: int) -> Iterator[Callable[[Result], None]]:
@@ -155,45 +146,24 @@ class Terminal(logging.Handler):
             task = bar.add_task("conformance", total=total)
             yield lambda result: bar.advance(task)
 
-    def show_conformance(self, report: SuiteReport) -> None:
-        """The result of `hal conformance`: every case that did not simply pass, then the counts."""
-        self._exit_code = 0 if report.ok else 1
-        self._results += [_dump(report.to_dict())] if self._json else views.conformance(report)
-
-    def show_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        """The result of `hal run`."""
-        previews = {name: views.preview(tensor) for name, tensor in tensors.items()}
-        self._results.append(_dump({"outputs": previews}) if self._json else views.tensors(previews))
-
     def stream(self, text: str) -> None:
-        """A part of the result, at once. JSON waits for the whole."""
+        """Print a part of the result at once. With --json, nothing is printed until the end."""
         if not self._json:
             if self._status is not None:
                 self._status.stop()
             self._stdout(views.text(text).plain)
-            self._in_line = not text.endswith("\n") if text else self._in_line
+            self._line_is_open = not text.endswith("\n") if text else self._line_is_open
 
     def show_answer(self, answer: Answer) -> None:
         """The end of `hal generate`."""
         self.stream("\n")
         self._say(str(answer))
-        self._results += [_dump(asdict(answer))] * self._json
+        self.show(asdict(answer))
 
-    def show_bench(self, rows: Sequence[Measurement]) -> None:
-        """The result of `hal bench`, which fails only if every backend does."""
-        errors = [row.error for row in rows if row.error]
-        failed = {"error": errors[0].to_dict()} if errors and len(errors) == len(rows) - 1 else {}
-        self._exit_code = errors[0].exit_code if failed else 0
-        data = {"results": [row.to_dict() for row in rows], **failed}
-        self._results += [_dump(data)] if self._json else views.bench(rows, _console(sys.stdout).width)
-
-    def show_profile(self, profile: Profile, top: int) -> None:
-        """The result of `hal profile`."""
-        self._results += [_dump(asdict(profile))] if self._json else views.profile(profile, top)
-
-    def show(self, data: Mapping[str, Any], message: str) -> None:
-        """A short result."""
-        self._results.append(_dump(data) if self._json else views.text(message).plain)
+    def _show_outcome(self, data: dict[str, Any], lines: Sequence[Any], error: HalError | None) -> None:
+        """With an error, the JSON has the key "error", and the command fails with the error's exit code."""
+        data = {**data, "error": error.to_dict()} if error else data
+        self.show(data, *lines, exit_code=error.exit_code if error else 0)
 
     def _fail(self, error: BaseException) -> None:
         if self._debug:
@@ -201,15 +171,14 @@ class Terminal(logging.Handler):
         if not isinstance(error, HalError):
             error = HalError(summarize(error), code="internal", help="run again with --debug, and report the traceback")
         self._say(str(error), "red")
-        self._results = [_dump({"error": error.to_dict()})] if self._json else []
-        self._exit_code = error.exit_code
+        self._show_outcome({}, [], error)
 
     def _show_warning(self, message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
         text = str(message) if isinstance(message, HalWarning) else f"{category.__name__}: {message}"
         self._say(self._wrapped(text), "yellow")
 
     def _wrapped(self, message: str) -> str:
-        """Long lines go on beneath, indented. Paths and names stay whole."""
+        """Wrap long lines, with an indent. Paths and names stay whole."""
         width = min(self._errors.width, _TEXT_WIDTH)
         wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * 8, break_long_words=False, break_on_hyphens=False)
         return "\n".join(map(wrapper.fill, views.text(message).plain.splitlines()))
@@ -233,7 +202,7 @@ def _dump(data: Any) -> str:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[Callable[[str], None]]:
-    """Keep what models and native libraries print out of the result. Yields a writer to the real stdout."""
+    """Send what models and native libraries print to stderr. Yields a writer to the real stdout."""
     sys.stdout.flush()
     saved, stdout = os.dup(1), sys.stdout
 

@@ -24,7 +24,7 @@ _PREVIEW_VALUES = 8
 
 
 def text(content: str, style: str = "") -> Text:
-    """Users' text as text: no markup is read in it, and control characters are shown rather than obeyed."""
+    """Untrusted text: markup in it is not parsed, and control characters are escaped."""
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", content), style)
 
 

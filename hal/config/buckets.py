@@ -32,7 +32,7 @@ class Buckets(Options):
 
 
 def parse_buckets(value: Any) -> list[Buckets]:
-    """One table or a list of them; or a ValueError with the reason."""
+    """Read one table or a list of tables, or raise ValueError with the reason."""
     tables = [] if value is None else value if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(table, (dict, Buckets)) for table in tables):
         raise ValueError("it must be a table, such as {'dims': {'input_ids': 1}, 'sizes': [32, 128]}")

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Dict, List, Literal, Optional, Sequence, TypeVar, Union
+from typing import Any, Dict, List, Literal, Mapping, Optional, Sequence, TypeVar, Union
 
 from pydantic import Field, ValidationError, field_validator
 
 from hal.config.buckets import Buckets, parse_buckets
-from hal.config.dynamic import parse_dynamic
 from hal.config.specs import check_specs
 from hal.contract.options import Options, explain
 from hal.errors import ConfigError, HalError
@@ -123,7 +122,16 @@ class Config(Options):
     @field_validator("dynamic", mode="before")
     @classmethod
     def _dynamic(cls, value: Any) -> Any:
-        return parse_dynamic(value)
+        value = {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
+        if value is None or isinstance(value, bool):
+            return bool(value)
+        if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+            raise ValueError("it must be true, false or a table, such as {'input_ids': [0, 1]}")
+        dims = {name: list(given) if isinstance(given, (list, tuple)) else [given] for name, given in value.items()}
+        for name, numbers in dims.items():
+            if not all(type(number) is int for number in numbers):
+                raise ValueError(f"the dimensions of {name} must be whole numbers, such as [0, 1]")
+        return dims if any(dims.values()) else False
 
     @field_validator("inputs")
     @classmethod

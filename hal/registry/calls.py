@@ -51,7 +51,7 @@ class Plugin:
         return any(impl.plugin is self.implementation for impl in getattr(self.manager.hook, hook).get_hookimpls())
 
     def devices(self, until: Callable[[Device], bool] = lambda device: False) -> list[Device]:
-        """The backend's devices, each marked with its name, up to the first that `until` accepts."""
+        """The backend's devices, each marked with the backend's name, up to the first that `until` accepts."""
         found = []
         with self.translating("discovery", UnavailableError):
             for device in self._each("hal_devices", self._call("hal_devices"), Device):
@@ -63,7 +63,7 @@ class Plugin:
         return found
 
     def targets(self) -> list[Target]:
-        """The backend's targets, each marked with its name."""
+        """The backend's targets, each marked with the backend's name."""
         with self.translating("discovery", PluginError):
             found = self._each("hal_targets", self._call("hal_targets"), Target)
             return [replace(target, backend=self.backend.name) for target in found]
@@ -77,7 +77,7 @@ class Plugin:
             return fields
 
     def validate(self, request: Request) -> list[Finding]:
-        """Every finding about the request. An error that is raised counts as one more."""
+        """Every finding about the request. An error that the hook raises is a finding too."""
         findings: list[Finding] = []
         with self.translating("validate", PluginError):
             try:
@@ -107,7 +107,7 @@ class Plugin:
             self._call("hal_assert_available", request=request)
 
     def routes(self, request: Request) -> list[str]:
-        """The ways to compile; empty if there is only one."""
+        """The backend's routes, in the order to try; empty if it has only one way to compile."""
         with self.translating("compile", PluginError):
             return list(self._each("hal_routes", self._call("hal_routes", request=request), str))
 
@@ -121,18 +121,18 @@ class Plugin:
 
     @property
     def caches_by_graph(self) -> bool:
-        """Whether the cache lists its code by the model's graph, so that a model must export to be compiled."""
+        """Whether the cache's key for this backend includes the model's graph, so that the model must export."""
         return not self.backend.needs_model and self.implements("hal_load")
 
     def dry_run(self, request: Request) -> None:
-        """Raise what compiling would, as far as the backend can tell quickly."""
+        """Raise the error that compiling would, as far as the backend can tell quickly."""
         with self.translating("compile", CompileError):
             self._call("hal_dry_run", request=request)
-            if self.caches_by_graph and not self.implements("hal_dry_run"):  # Others may need no graph at all.
+            if self.caches_by_graph and not self.implements("hal_dry_run"):  # Other backends may need no graph.
                 request.graph()
 
     def decompositions(self) -> Mapping[Any, Any]:
-        """How the backend wants its graph."""
+        """The backend's table of operators to decompose, or to keep whole, in its graphs."""
         with self.translating("export", PluginError):
             table = self._call("hal_decompositions") or {}
             if not isinstance(table, Mapping):
@@ -176,7 +176,7 @@ class Plugin:
 
     @contextmanager
     def translating(self, name: str, kind: type[HalError]) -> Iterator[None]:
-        """Run plugin code as the stage `name`; a foreign exception becomes the cause of a `kind`."""
+        """Run plugin code as the stage `name`; any other exception than hal's becomes the cause of a `kind`."""
         with stage(name):
             try:
                 yield
@@ -204,8 +204,8 @@ class Plugin:
 
     def _call(self, hook: str, **arguments: object) -> Any:
         # Only the other backends are left out, so that plugins which wrap hooks still take part.
-        describers = self.manager.hook.hal_backend.get_hookimpls()
-        backends = [impl.plugin for impl in describers if not (impl.wrapper or impl.hookwrapper)]
+        impls = self.manager.hook.hal_backend.get_hookimpls()
+        backends = [impl.plugin for impl in impls if not (impl.wrapper or impl.hookwrapper)]
         if not any(plugin is self.implementation for plugin in backends):
             message = f"the {self.backend.name} backend was switched off or unregistered"
             raise UnavailableError(message, code="disabled", help="compile the model again, on another backend")
@@ -227,6 +227,7 @@ class Plugin:
             yield item
 
     def _breach(self, hook: str, answer: object, expected: str) -> PluginError:
+        """The error for a hook whose answer breaks the contract."""
         return PluginError(
             f"{hook} of the {self.backend.name} backend gave {answer!r:.200}; the contract asks for {expected}",
             help=f"upgrade {self.origin}, or report this to its authors",

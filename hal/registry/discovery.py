@@ -16,20 +16,20 @@ NO_DEVICE = "-"
 
 
 def devices() -> list[Device]:
-    """Every backend's devices. A backend with none, and a plugin that failed to load, gets a row with why."""
+    """Every backend's devices. A backend without any, or a plugin that failed to load, gets a row with the reason."""
     loaded = registry()
     probes = [(plugin, TimedCall(plugin.devices)) for _, plugin in sorted(loaded.backends.items())]
     rows = []
     for plugin, probe in probes:
         try:
-            rows += _finish(plugin, probe)
+            rows += _probed_devices(plugin, probe)
         except HalError as error:
             rows.append(_unavailable(plugin.backend.name, error))
     return rows + [_unavailable(fault.name, fault.error()) for fault in loaded.faults]
 
 
 def targets() -> list[Target]:
-    """What each backend can compile for without having it here."""
+    """The machines that each backend can cross-compile for."""
     return [target for _, plugin in sorted(registry().backends.items()) for target in plugin.targets()]
 
 
@@ -54,11 +54,11 @@ def choose_device(plugin: Plugin, name: str | None) -> tuple[Device, list[HalWar
     """
     backend = plugin.backend
 
-    def will_do(device: Device) -> bool:
+    def is_wanted(device: Device) -> bool:
         return device.status in ("ready", "run-only") and name in (None, device.name.lower())
 
     try:
-        found = _finish(plugin, TimedCall(functools.partial(plugin.devices, will_do)))
+        found = _probed_devices(plugin, TimedCall(functools.partial(plugin.devices, is_wanted)))
     except UnavailableError:
         if name is not None and backend.device_kinds:
             _check_spelling(plugin, name, [])
@@ -67,12 +67,13 @@ def choose_device(plugin: Plugin, name: str | None) -> tuple[Device, list[HalWar
     if name is None:
         real = [d for status in ("ready", "run-only", "busy", "unavailable") for d in found if d.status == status]
         if real:
-            return real[0], _passed_over(found[: found.index(real[0])], real[0])
+            return real[0], _skipped_warnings(found[: found.index(real[0])], real[0])
         problem = f"the {backend.name} backend has no real device here"
     else:
         matches = [d for d in found if d.name.lower() == name or f"{d.name}:0".lower() == name]
         matches = matches or [d for d in found if d.name.lower().partition(":")[0] == name]
-        matches = matches or [d for d in found if d.status == "unavailable" and re.fullmatch(_numbered(d), name)]
+        unnumbered = re.sub(":[0-9]+$", "", name)
+        matches = matches or [d for d in found if d.status == "unavailable" and d.name.lower() == unnumbered]
         if matches:
             best = min(matches, key=lambda device: device.status not in ("ready", "run-only"))
             has_others = best.status == "unavailable" and best.help and usable
@@ -89,7 +90,7 @@ def choose_device(plugin: Plugin, name: str | None) -> tuple[Device, list[HalWar
 
 
 def assert_usable(device: Device) -> None:
-    """Raise if the device's own row says that it cannot be used."""
+    """Raise if the device's status says that it cannot be used."""
     if device.status in ("busy", "unavailable"):
         raise UnavailableError(
             f"the device {device.name!r} is {device.status}: {device.reason or 'the backend gave no reason'}",
@@ -100,11 +101,7 @@ def assert_usable(device: Device) -> None:
         )
 
 
-def _numbered(device: Device) -> str:
-    return re.escape(device.name.lower()) + ":[0-9]+"
-
-
-def _passed_over(better: list[Device], chosen: Device) -> list[HalWarning]:
+def _skipped_warnings(better: list[Device], chosen: Device) -> list[HalWarning]:
     kind = chosen.name.partition(":")[0]
     return [
         HalWarning(
@@ -118,6 +115,7 @@ def _passed_over(better: list[Device], chosen: Device) -> list[HalWarning]:
 
 
 def _check_spelling(plugin: Plugin, name: str, found: list[Device]) -> None:
+    """Raise unless the name is a kind of device that the backend knows, with or without an index."""
     kinds = {*plugin.backend.device_kinds, *(device.name.lower().partition(":")[0] for device in found)}
     match = re.fullmatch(r"([^:]+)(:[0-9]+)?", name)
     if match is None or match[1] not in kinds:
@@ -130,7 +128,7 @@ def _check_spelling(plugin: Plugin, name: str, found: list[Device]) -> None:
         )
 
 
-def _finish(plugin: Plugin, probe: TimedCall[list[Device]]) -> list[Device]:
+def _probed_devices(plugin: Plugin, probe: TimedCall[list[Device]]) -> list[Device]:
     try:
         found = probe.result()
     except Exception as error:

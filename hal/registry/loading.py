@@ -1,17 +1,22 @@
-"""Loading plugins, from entry points or in the process. A faulty one is recorded, and harms no other."""
+"""Loading plugins, and checking each against the contract. A faulty plugin is recorded, and affects no other."""
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 import threading
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 
+import pluggy
+
+from hal.contract import hooks
+from hal.contract.options import Options
 from hal.contract.records import Backend
 from hal.errors import BackendNotFoundError, HalError, PluginError, UnavailableError, suggest, summarize
 from hal.registry.calls import Plugin
-from hal.registry.inspection import inspect_plugin, new_manager
 from hal.registry.timeouts import TimedCall
 from hal.stages import reraise_if_from_signal
 
@@ -29,7 +34,7 @@ class Fault:
     cause: Exception | None
 
     def error(self) -> HalError:
-        """The fault, as it is raised to whoever asks for this plugin."""
+        """The error to raise when this plugin is asked for."""
         if self.cause is None:
             return UnavailableError(
                 f"the plugin {self.name!r} from {self.origin} is switched off",
@@ -56,7 +61,7 @@ class Registry:
     def __init__(self) -> None:
         self.backends: dict[str, Plugin] = {}
         self.faults: list[Fault] = []
-        self._manager = new_manager()
+        self._manager = _new_manager()
         self._loaded: dict[str, tuple[object, str]] = {}
 
     def load_entry_points(self) -> None:
@@ -78,7 +83,7 @@ class Registry:
                 self.disable(name)
 
     def add(self, implementation: object, backend: Backend | None, name: str, origin: str) -> None:
-        """Take in a plugin that has been inspected."""
+        """Register a plugin that `_inspect_plugin` has accepted."""
         taken = self.names()
         for claimed in (backend.name, *backend.aliases) if backend else ():
             if claimed in taken:
@@ -104,7 +109,7 @@ class Registry:
         return name, origin
 
     def disable(self, name: str) -> None:
-        """Remove a plugin, and leave a row that says so."""
+        """Remove a plugin, and record that it is switched off."""
         if name in self._loaded or not any(fault.name.lower() == name for fault in self.faults):
             self.faults.append(Fault(*self.remove(name), None))
 
@@ -129,7 +134,7 @@ class Registry:
 
 
 def _entry_points() -> list[tuple[metadata.EntryPoint, str]]:
-    """hal's own first, so that a stranger cannot take a bundled backend's name; then by name."""
+    """Entry points with their origins: hal's own first, so that no plugin can take a bundled backend's name."""
     found: dict[tuple[bool, str, str], tuple[metadata.EntryPoint, str]] = {}
     for distribution in metadata.distributions():
         for point in distribution.entry_points:
@@ -142,7 +147,7 @@ def _entry_points() -> list[tuple[metadata.EntryPoint, str]]:
 
 def _import(point: metadata.EntryPoint) -> tuple[object, Backend | None]:
     implementation = point.load()
-    return implementation, inspect_plugin(implementation)
+    return implementation, _inspect_plugin(implementation)
 
 
 _registry: Registry | None = None
@@ -161,11 +166,11 @@ def registry() -> Registry:
 
 
 def register(plugin: object, name: str | None = None) -> str:
-    """Add a module or an instance to this process, as an entry point would. Returns its name: a backend's own."""
+    """Add a module or an instance to this process, as an entry point would. Returns the plugin's name."""
     label = str(name or getattr(plugin, "__name__", type(plugin).__name__)).lower()
     loaded = registry()
     try:
-        backend = inspect_plugin(plugin)
+        backend = _inspect_plugin(plugin)
         with _loading:
             loaded.add(plugin, backend, label, "this process")
     except (Exception, SystemExit) as error:
@@ -190,3 +195,61 @@ def disable(name: str) -> None:
     loaded = registry()
     with _loading:
         loaded.disable(name.lower())
+
+
+def _new_manager() -> pluggy.PluginManager:
+    """A manager that knows hal's hooks."""
+    manager = pluggy.PluginManager("hal")
+    manager.add_hookspecs(hooks)
+    return manager
+
+
+def _inspect_plugin(implementation: object) -> Backend | None:
+    """Check a plugin against the contract in a temporary manager, since a failed registration is not undone."""
+    if inspect.isclass(implementation):
+        raise PluginError("it is a class, and must be a module or an instance")
+    manager = _new_manager()
+    refusal = None
+    try:
+        manager.register(implementation, getattr(implementation, "__name__", "plugin"))
+    except pluggy.PluginValidationError as error:
+        refusal = error
+    # The version comes first: a newer contract explains any hook or argument that is unknown here.
+    describe = getattr(implementation, "hal_backend", None)
+    backend = describe() if refusal and callable(describe) and not inspect.signature(describe).parameters else None
+    backend = backend if refusal else manager.hook.hal_backend()
+    if isinstance(backend, Backend) and backend.contract > hooks.CONTRACT_VERSION:
+        raise PluginError(
+            f"it needs plugin contract {backend.contract}, and this hal has {hooks.CONTRACT_VERSION}: upgrade hal"
+        )
+    if refusal:
+        raise PluginError(" ".join(str(refusal).split())) from refusal
+    implemented = {caller.name for caller in manager.get_hookcallers(implementation) or ()}
+    try:
+        manager.check_pending()
+    except pluggy.PluginValidationError as error:
+        known = [name for name in dir(hooks) if name.startswith("hal_")]
+        unknown = min(implemented.difference(known))
+        raise PluginError(f"it implements the unknown hook {unknown!r}; {suggest(unknown, known)}") from error
+    if not implemented:
+        raise PluginError("it implements no hook; mark each with @hal.plugin.hookimpl")
+    required = [impl for name in hooks.REQUIRED_HOOKS for impl in getattr(manager.hook, name).get_hookimpls()]
+    if all(impl.wrapper or impl.hookwrapper for impl in required):  # A plugin that is no backend may wrap those hooks.
+        return None
+    missing = [name for name in hooks.REQUIRED_HOOKS if name not in implemented]
+    if missing:
+        raise PluginError(f"it lacks the hook {' and '.join(missing)}")
+    return _checked_backend(backend)
+
+
+def _checked_backend(backend: object) -> Backend:
+    if not isinstance(backend, Backend):
+        raise PluginError(f"hal_backend returned {type(backend).__name__}, not a hal.plugin.Backend")
+    if isinstance(backend.aliases, str):
+        raise PluginError("its aliases must be a tuple of names")
+    for name in (backend.name, *backend.aliases):
+        if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name) or name == "auto":
+            raise PluginError(f"{name!r} cannot name a backend; use lowercase letters, digits, '-' and '_'")
+    if not (inspect.isclass(backend.options) and issubclass(backend.options, Options)):
+        raise PluginError("its options must be a subclass of hal.plugin.Options")
+    return backend

@@ -12,7 +12,7 @@ from hal.errors import ConfigError
 T = TypeVar("T")
 
 DEFAULT_SECONDS = 20.0
-# Calls start in turn, so that healthy plugins do not import at once, yet several hung ones wait together.
+# Each call gets a head start, so healthy plugins import one at a time, while hung plugins time out together.
 _HEAD_START_SECONDS = 3.0
 
 
@@ -37,7 +37,7 @@ class TimedCall(Generic[T]):
             self._error = RuntimeError(f"the plugin tried to end the process with {error!r}")
 
     def result(self) -> T:
-        """The work's result. Raises what it raised, or TimeoutError."""
+        """The work's result. Raises the work's exception, or TimeoutError."""
         self._thread.join(max(0.0, self._deadline - time.monotonic()))
         if self._error is not None:
             raise self._error

@@ -210,7 +210,10 @@ class Artifact:
         found = self.get(call)
         if found is not None:
             return found
-        limits = [describe_sizes(saved.plan) for saved, _ in self._plans_for(call) if saved.plan]
+        limits = []
+        with contextlib.suppress(ArtifactError):  # Some arguments cannot be encoded, and so were never saved.
+            signature = encode_signature(call.simplified(self.manifest.model.mutating).signature)
+            limits = [describe_sizes(saved.plan) for saved, _ in self._plans_like(signature) if saved.plan]
         notes = [f"{name}: {text}" for sizes in limits[:2] for name, text in sizes.items()]
         notes += ["no size may be 0"] * bool(notes and any(0 in tensor.shape for tensor in call.tensors))
         programs = self.programs_of(call.spec.entry)
@@ -231,11 +234,6 @@ class Artifact:
     def programs_of(self, entry: str | None) -> list[SavedVariant]:
         """The saved signatures and size plans of one entry, or of forward."""
         return [saved for saved in self._by_signature if _entry_of(saved.record.signature) == entry]
-
-    def _plans_for(self, call: Call) -> list[tuple[SavedVariant, SymbolicGraph]]:
-        with contextlib.suppress(ArtifactError):
-            return self._plans_like(encode_signature(call.simplified(self.manifest.model.mutating).signature))
-        return []
 
     def _plans_like(self, signature: SignatureRecord) -> list[tuple[SavedVariant, SymbolicGraph]]:
         """The plans that have a graph, and whose signatures differ from this one in sizes alone."""

@@ -1,4 +1,4 @@
-"""The on-disk cache. An entry is one zip file, renamed into place, so no process ever sees half of one."""
+"""The on-disk cache. An entry is one zip file, renamed into place, so no process sees a partial entry."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Iterator, Mapping
 
 from hal.errors import ArtifactError, ConfigError, HalWarning, summarize
-from hal.store.places import cache_root, is_private
-from hal.store.signing import is_signed, key_file, sign
+from hal.store.signing import cache_root, is_private, is_signed, key_file, sign
 
 log = logging.getLogger("hal.cache")
 
@@ -29,7 +28,7 @@ _PARTS, _SIGNATURE = "key.json", "key.signature"
 _ENTRY = re.compile(r"[0-9a-f]{8}-[0-9a-f]{64}\.zip(\.\w+\.partial)?")
 _MARKER = ".hal-cache"
 """Marks a folder that hal gave to an SDK, and lists the files that were in it then."""
-_OWN, _BACKENDS = "entries", "backends"
+_ENTRIES, _BACKENDS = "entries", "backends"
 _ABANDONED_SECONDS = 3600
 
 
@@ -44,7 +43,7 @@ class Key:
     def path(self) -> Path:
         """The entry's file."""
         name = digest(json.dumps(self.parts, sort_keys=True))
-        return cache_root() / _OWN / f"{digest(self.subject)[:8]}-{name}.zip"
+        return cache_root() / _ENTRIES / f"{digest(self.subject)[:8]}-{name}.zip"
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ def discard(key: Key, why: Exception) -> None:
 
 
 def keep(key: Key, files: Mapping[str, bytes]) -> None:
-    """Store an entry. A disk that refuses it is a warning."""
+    """Store an entry. A failure to write is only a warning."""
     partial = None
     try:
         cache_root().mkdir(parents=True, exist_ok=True)
@@ -135,7 +134,7 @@ def usage() -> Usage:
 
 
 def clear() -> Usage:
-    """Remove every entry, and nothing else in the folder. Returns what there was."""
+    """Remove every entry, and nothing else in the folder. Returns the usage before."""
     before = usage()
     for path in _files():
         try:
@@ -170,7 +169,7 @@ def _warn_unwritable(error: OSError) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    """It is removed when the process ends."""
+    """A folder for SDKs' caches when the usual one is unusable. It is removed when the process ends."""
     return tempfile.TemporaryDirectory(prefix="hal-cache-")
 
 
@@ -184,7 +183,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _sdk_files() -> Iterator[Path]:
-    """The files in the folders that `cache_folder` has marked, but for those that were there before."""
+    """The files in the folders that `cache_folder` has marked, except those that were there before."""
     for marker in (cache_root() / _BACKENDS).glob(f"*/{_MARKER}"):
         with contextlib.suppress(OSError, ValueError):
             if _is_own_folder(marker.parent):
@@ -193,9 +192,9 @@ def _sdk_files() -> Iterator[Path]:
 
 
 def _files() -> dict[Path, os.stat_result]:
-    """Only what hal or an SDK wrote: the cache's folder may hold a user's own files too."""
+    """The files that hal or an SDK wrote. The cache's folder may hold a user's own files too."""
     found = {}
-    entries = [path for path in _walk(cache_root() / _OWN) if _ENTRY.fullmatch(path.name)]
+    entries = [path for path in _walk(cache_root() / _ENTRIES) if _ENTRY.fullmatch(path.name)]
     for path in (*entries, *_sdk_files()):
         with contextlib.suppress(OSError):  # Another process may have just removed it.
             found[path] = path.lstat()
@@ -204,15 +203,15 @@ def _files() -> dict[Path, os.stat_result]:
 
 def _prune() -> None:
     """Keep the most recently used files that fit, and drop what killed processes left."""
-    room, now = _limit(), time.time()
+    budget, now = _limit(), time.time()
     for path, status in sorted(_files().items(), key=lambda item: -item[1].st_mtime):
         if path.suffix == ".partial":
             if now - status.st_mtime > _ABANDONED_SECONDS:
                 _remove(path)
-        elif status.st_size > room:
+        elif status.st_size > budget:
             _remove(path)
         else:
-            room -= status.st_size
+            budget -= status.st_size
 
 
 def _limit() -> int:
@@ -233,5 +232,5 @@ def _remove(path: Path) -> None:
 
 
 def digest(text: str) -> str:
-    """A fixed-length stand-in for a long part."""
+    """The SHA-256 of a text, to keep a long part of a key short."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()

@@ -1,4 +1,4 @@
-"""An artifact's folder: written all or nothing, and checked whole before it is used."""
+"""An artifact's folder: written atomically, and fully checked before it is used."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Iterator
@@ -20,7 +21,6 @@ from safetensors.torch import save_file
 
 from hal.errors import ArtifactError, summarize
 from hal.store.manifest import FORMAT, VERSION, Bundle, Manifest, checksum, signed_text
-from hal.store.places import copy_access
 from hal.store.signing import is_signed, sign
 from hal.store.weights import read_weights
 
@@ -46,7 +46,7 @@ def check_destination(path: Path) -> None:
 
 
 def write(bundle: Bundle, path: Path) -> None:
-    """Files are named by their content and the manifest moves last, so an old artifact is whole until a new one is."""
+    """Write an artifact. Files are named by content and the manifest moves last, so an old one stays valid."""
     check_destination(path)
     path = path.resolve()
     with _writing(path):
@@ -86,13 +86,25 @@ def _keep_access(old: list[Path], new: list[Path]) -> None:
             copy_access(strictest, file)
 
 
+def copy_access(old: os.stat_result, file: Path) -> None:
+    """Give a file the group and the mode of the one that it replaces. No other group gets that group's access."""
+    mode = stat.S_IMODE(old.st_mode) & 0o777
+    if sys.platform != "win32" and file.stat().st_gid != old.st_gid:
+        try:
+            os.chown(file, -1, old.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG
+    with contextlib.suppress(PermissionError):  # Some mounted volumes have one mode for all files.
+        file.chmod(mode)
+
+
 @contextlib.contextmanager
 def _staged(bundle: Bundle, path: Path, home: Path) -> Iterator[Path]:
-    """The whole artifact in a temporary folder, under a lock."""
+    """Write the artifact into a temporary folder in `home`, and hold a lock while the caller moves it."""
     prefix = f".{path.name[:100]}."
     with _locked(home / f"{prefix}lock"):
         _remove_abandoned(home, prefix)
-        if home == path:  # A first save, or an earlier release, staged beside it.
+        if home == path:  # A first save that was killed has left its files beside the folder.
             with contextlib.suppress(OSError), _locked(path.parent / f"{prefix}lock", timeout=0):
                 _remove_abandoned(path.parent, prefix)
         with tempfile.TemporaryDirectory(".partial", prefix, home) as scratch:
@@ -107,7 +119,7 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
 
 
 def read(path: Path) -> Bundle:
-    """The artifact, once every checksum holds. It takes no lock, so a read-only folder will do."""
+    """Read an artifact, and verify every checksum. It takes no lock, so a read-only folder will do."""
     if not path.is_dir():
         problem = "is a file, and an artifact is a folder" if path.exists() else "does not exist"
         raise ArtifactError(f"{path} {problem}", help="name a folder made by save() or `hal compile -o`")
@@ -117,7 +129,7 @@ def read(path: Path) -> Bundle:
             try:
                 return _read_files(path, document)
             except (ArtifactError, OSError):
-                if _read_manifest(path) == document:  # Otherwise a save has just replaced it.
+                if _read_manifest(path) == document:  # Otherwise a save has just replaced the artifact: try again.
                     raise
 
 
@@ -214,7 +226,7 @@ def _lost_manifest(path: Path) -> bool:
 
 
 def _is_own(file: Path) -> bool:
-    """Only a file that hal wrote is named by its digest."""
+    """Whether the file is named by its digest, as only hal's files are."""
     return bool(re.fullmatch(_FILE_NAME, file.name)) and file.is_file() and _digest(file).startswith(file.name[:16])
 
 

@@ -34,7 +34,7 @@ def empty_record(name: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def record_class(name: str) -> type:
-    """A stand-in for the mutable class of this name."""
+    """A placeholder for the mutable class of this name."""
     return type(_short_name(name), (Record,), {"_stands_for": name})
 
 
@@ -44,6 +44,6 @@ def _short_name(name: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def tuple_class(name: str, fields: tuple[str, ...]) -> type:
-    """A stand-in for the tuple class of this name."""
+    """A placeholder for the tuple class of this name."""
     base = namedtuple("Fields", fields, rename=True) if fields else tuple
     return type(_short_name(name), (base,), {"_stands_for": name, "__slots__": ()})

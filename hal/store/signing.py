@@ -9,16 +9,25 @@ import os
 import re
 import secrets
 import stat
+import sys
 import tempfile
 from pathlib import Path
 
 import platformdirs
 
-from hal.store.places import cache_root, is_private
-
 log = logging.getLogger("hal")
 
 _KEY_BYTES = 32
+
+
+def cache_root() -> Path:
+    """The cache's folder, which also holds the key if the home is read-only."""
+    return Path(os.path.expanduser(os.environ.get("HAL_CACHE_DIR") or platformdirs.user_cache_dir("hal")))
+
+
+def is_private(status: os.stat_result, forbidden: int) -> bool:
+    """Whether this user owns the file, and its mode has none of the `forbidden` bits. Windows reports neither."""
+    return sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & forbidden)
 
 
 def key_file() -> Path:
@@ -54,7 +63,7 @@ def _find_key(create: bool) -> bytes | None:
 
 
 def _create_key(file: Path) -> None:
-    """A hard link appears whole and replaces nothing, so processes that race all end up with the first one's key."""
+    """A hard link is atomic and replaces nothing, so processes that race all get the first key that was made."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(prefix=f".{file.name}.", dir=file.parent) as stream:
         stream.write(secrets.token_hex(_KEY_BYTES).encode())

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from hal.cli.labels import with_labels
+from hal.integrations.transformers.inputs import with_labels
 from support.commands import run_hal
 
 pytestmark = pytest.mark.usefixtures("no_sdk")

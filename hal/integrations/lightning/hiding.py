@@ -1,4 +1,4 @@
-"""Compiled code could not follow what it read from the trainer, such as the epoch. So it finds a stand-in there."""
+"""Hiding the trainer from compiled code, which would keep the first value that it read, such as the epoch."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch import nn
 from hal._torch.patches import patched_attributes
 
 WAS_USED = threading.Event()
-"""Set when forward uses a stand-in. It is no attribute of theirs, since hal undoes what its own runs do to those."""
+"""Set when forward uses a placeholder. It is not the placeholder's attribute, since hal's runs undo such writes."""
 
 
 class _Hidden:
-    """Any use of it raises, and is noted."""
+    """A placeholder for the trainer. Any use raises, and sets `WAS_USED`."""
 
     __slots__ = ()
 
@@ -31,7 +31,7 @@ class _Hidden:
 
 
 class _HiddenIndex:
-    """Likewise for a batch's index."""
+    """The same for a batch's index."""
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         WAS_USED.set()
@@ -46,7 +46,7 @@ HIDDEN, HIDDEN_INDEX = _Hidden(), _HiddenIndex()
 
 @contextmanager
 def trainer_hidden(module: nn.Module) -> Iterator[None]:
-    """From each `LightningModule` in this one. Afterwards `WAS_USED` says whether any looked for it."""
+    """Hide the trainer from each `LightningModule` in `module`. Afterwards `WAS_USED` says whether any used it."""
     WAS_USED.clear()
     with ExitStack() as stack:
         for each in (each for each in module.modules() if isinstance(each, LightningModule)):

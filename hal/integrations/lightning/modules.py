@@ -26,7 +26,7 @@ from hal.report import Report
 
 
 class CompiledModules:
-    """Those of one `LightningModule`."""
+    """The compiled submodules of one `LightningModule`."""
 
     def __init__(self, root: LightningModule, config: Config) -> None:
         self._root, self._config = root, config
@@ -38,27 +38,27 @@ class CompiledModules:
 
     @property
     def reports(self) -> dict[str, Report]:
-        """By the names of the modules."""
+        """The report of each compiled module, by name."""
         modules = self._root.named_modules()
         return {name: found.report for name, module in modules if (found := self._compiled.get(module)) is not None}
 
     def backward(self, backward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """An activation checkpoint calls its modules again."""
+        """Run the backward with the modules compiled, since activation checkpointing calls them again."""
         with self._compiling():
             return backward(*args, **kwargs)
 
     @contextmanager
     def _compiling(self) -> Iterator[ExitStack]:
-        """Outside it the module is as it was, so it copies, pickles and exports as ever."""
+        """Send the modules' calls to compiled code. Outside this context they copy, pickle and export as usual."""
         with ExitStack() as stack:
             if not self._is_compiling:
                 stack.enter_context(patched(self, "_is_compiling", True))
                 for module in filter(_is_worth_compiling, self._root.modules()):
-                    stack.enter_context(patched_attributes(module, self._entries(module)))
+                    stack.enter_context(patched_attributes(module, self._replacements(module)))
             yield stack
 
     def step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """The first of each kind is watched, unless the user's own compiled models would look like PyTorch's work."""
+        """Run a step. The first of each kind is watched for uncompiled work, unless the user compiled a submodule."""
         root, name = self._root, step.__name__
         with self._compiling() as stack:
             if name in self._watched or any(isinstance(module, CompiledModel) for module in root.modules()):
@@ -72,17 +72,17 @@ class CompiledModules:
             warnings.warn(HalWarning(message, code="uncompiled-method", help="move that into a module"), stacklevel=2)
         return result
 
-    def _entries(self, module: nn.Module) -> dict[str, Any]:
-        """Its forward can stand for its call only if nothing lies between the two."""
+    def _replacements(self, module: nn.Module) -> dict[str, Any]:
+        """The attributes that redirect a module's calls. Replacing forward is enough only if it has no hooks."""
         if any(vars(module)[table] for table in HOOK_TABLES) or has_own_call(module) or "forward" in vars(module):
             return {COMPILED_CALL: functools.partial(self._call, module, functools.partial(call_with_hooks, module))}
         forward = functools.update_wrapper(functools.partial(self._call, module, module.forward), module.forward)
         vars(forward)["hal_replaces"] = (module, {})
         return {"forward": forward}
 
-    def _call(self, module: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: nn.Module, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_isolated() or self._compiled.get(module, module) is None:
-            return own(*args, **kwargs)
+            return eager(*args, **kwargs)
         try:
             with trainer_hidden(module), self._watch.paused() if self._watch else nullcontext():
                 if (compiled := self._compiled.get(module)) is None:
@@ -93,11 +93,10 @@ class CompiledModules:
                 raise
             why = "it uses the trainer, as to log" if WAS_USED.is_set() else error.message
         self._compiled[module] = None
-        message = (
-            f"{type(module).__name__}.forward runs in PyTorch, and only the modules that it calls are compiled: {why}"
-        )
+        name = type(module).__name__
+        message = f"{name}.forward runs in PyTorch, and only the modules that it calls are compiled: {why}"
         warnings.warn(HalWarning(message, code="fallback", help="move the arithmetic into one module"), stacklevel=2)
-        return own(*args, **kwargs)
+        return eager(*args, **kwargs)
 
 
 def _is_worth_compiling(module: nn.Module) -> bool:
@@ -107,7 +106,7 @@ def _is_worth_compiling(module: nn.Module) -> bool:
 
 
 def _must_be_called(module: nn.Module) -> bool:
-    """A user's forward hook is likely there to hand features to the step."""
+    """Whether the module's Python must run: it is compiled already, or a user's hook may pass the step features."""
     hooks = vars(module)[HOOK_TABLES[1]].values()
     is_hooked = any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers.")) for hook in hooks)
     return is_hooked or isinstance(module, CompiledModel)

@@ -1,6 +1,6 @@
 """For a backend that trains by itself, each of Lightning's steps is compiled whole, with its loss.
 
-What a step hands to the host, as by logging, comes back among its results, and is handed over then.
+A step's calls on the host, such as `log`, are recorded among its results, and replayed after the step has run.
 """
 
 from __future__ import annotations
@@ -32,14 +32,14 @@ _deferred: ContextVar[list[Any]] = ContextVar("deferred")
 
 
 class _Later(NamedTuple):
-    """Stands for what the host has: one of the step's "tensors", a "scalar" among them, a "result" or a "target"."""
+    """A reference, by kind and number, to a "tensor" or a "scalar" of the step, a replay's "result" or a "target"."""
 
     kind: str
     number: int
 
 
 class _Deferred(nn.Module):
-    """In the place of one of the host's targets: `log`, a metric or a list."""
+    """Replaces a target, which is `log`, a metric or a list, and records the calls that the step makes of it."""
 
     def __init__(self, number: int) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ def _defer(target: int, method: str, /, *args: Any, **kwargs: Any) -> _Later:
 
 
 class _Step(nn.Module):
-    """Its forward is a method of `module`."""
+    """A module whose forward is one of a `LightningModule`'s steps."""
 
     def __init__(self, module: LightningModule, name: str, takes_index: bool) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class _Step(nn.Module):
         def later(value: Tensor | _Deferred) -> _Later:
             if isinstance(value, _Deferred):
                 return _Later("target", value.number)
-            tensors.append(value.detach().clone())  # An input too must come back as the micro-batches' results do.
+            tensors.append(value.detach().clone())  # A copy, so that an input is gathered like any result.
             return _Later("tensor" if value.dim() else "scalar", len(tensors) - 1)
 
         token = _deferred.set(calls)
@@ -86,7 +86,7 @@ class _Step(nn.Module):
 
 
 class _Targets:
-    """What a step may hand things to: `log` and `log_dict`, metrics, and the lists that are empty as it first runs."""
+    """What a step may call on the host: `log` and `log_dict`, metrics, and the lists that are empty at first."""
 
     def __init__(self, module: LightningModule) -> None:
         lists = {name for name, value in vars(module).items() if type(value) is list and not value}
@@ -96,7 +96,7 @@ class _Targets:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """Around the compiled step."""
+        """Replace each target by a `_Deferred` while the compiled step runs."""
         stand_ins = iter(self._stand_ins)
         with ExitStack() as stack:
             stack.enter_context(patched_attributes(self._module, dict(zip(self._attributes, stand_ins))))
@@ -105,21 +105,21 @@ class _Targets:
                 children_of(owner)[name] = stand_in
             yield
 
-    def hand_over(self, tensors: Sequence[Tensor], output: Any, calls: Sequence[Any]) -> Any:
-        """A scalar comes back once for each micro-batch that the device returns, and is reduced to one."""
+    def replay(self, tensors: Sequence[Tensor], output: Any, calls: Sequence[Any]) -> Any:
+        """Make the recorded calls. A scalar comes back once for each micro-batch, and is reduced to one value."""
         targets = [getattr(*place) for place in (*((self._module, name) for name in self._attributes), *self._metrics)]
         results: list[Any] = []
 
-        def now(later: _Later, reduce: Any = "mean") -> Any:
+        def resolve(later: _Later, reduce: Any = "mean") -> Any:
             value = {"result": results, "target": targets}.get(later.kind, tensors)[later.number]
             if later.kind != "scalar" or not value.dim():
                 return value
             return (getattr(torch, reduce.lower()) if isinstance(reduce, str) else reduce)(value.float())
 
         for target, method, *arguments in calls:
-            args, kwargs = apply_to_collection(arguments, _Later, now, arguments[1].get("reduce_fx", "mean"))
+            args, kwargs = apply_to_collection(arguments, _Later, resolve, arguments[1].get("reduce_fx", "mean"))
             results.append(getattr(targets[target], method)(*args, **kwargs))
-        return apply_to_collection(output, _Later, now)
+        return apply_to_collection(output, _Later, resolve)
 
 
 class WholeSteps:
@@ -130,11 +130,11 @@ class WholeSteps:
         self._for_training: dict[str, Any] = {}
         self._compiled: dict[str, CompiledModel] = {}
         self.reports: dict[str, Report] = {}
-        """By the names of the steps."""
+        """The report of each step, by name."""
         self._targets: dict[str, _Targets] = {}
 
     def step(self, step: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Take it on the device, and then do what it left for the host."""
+        """Run the step on the device, and then replay its calls on the host."""
         name = step.__name__
         if name != _TRAINING and _TRAINING in self._compiled:
             self._compiled[_TRAINING].sync()
@@ -155,14 +155,14 @@ class WholeSteps:
         self.reports[name] = self._compiled[name].report
         if name == _TRAINING and self._module.trainer.is_last_batch:  # Callbacks read the weights between epochs.
             self._compiled[name].sync()
-        return targets.hand_over(results["tensors"], *results["rest"])
+        return targets.replay(results["tensors"], *results["rest"])
 
     def backward(self, backward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The step has done it."""
+        """The compiled step has run the backward already."""
         return args[0]
 
     def close(self) -> None:
-        """The module and its optimizer get back what is on the device."""
+        """Write the device's weights and optimizer state back, and release the device."""
         with ExitStack() as stack:
             while self._compiled:
                 stack.callback(self._compiled.popitem()[1].close)

@@ -1,4 +1,4 @@
-"""Example inputs for a checkpoint: from its own tokenizer or processor, and from its config."""
+"""Example inputs for a checkpoint, from its tokenizer or processor and from its config; and labels to train on."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any, Iterator
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hal.errors import InputError, summarize
+from hal.frontend.calls import Binder
+from hal.frontend.examples import example_arguments
 from hal.integrations.transformers.processors import tokenizer_of
 
 log = logging.getLogger("hal")
@@ -18,10 +20,12 @@ log = logging.getLogger("hal")
 _TOKENS, _DECODER_TOKENS, _PIXELS, _AUDIO_SAMPLES = 128, 16, 224, 16_000
 _TEXT = "One call takes a model to an accelerator, and gives the same answers or says why not. "
 _MAKE_DECODER_TOKENS = ("ForSequenceClassification", "ForQuestionAnswering")
+_LABELS = ("labels", "start_positions", "end_positions", "next_sentence_label", "sentence_order_label")
+_LETTERS = 4
 
 
 def default_inputs(model: Any, processor: Any) -> list[dict[str, Any]]:
-    """The processor's, if the model takes them; and then specs from the config, if there are any."""
+    """Up to two examples: inputs from the processor, if the model takes them; and specs from the config."""
     found = []
     try:
         specs = specs_from_config(model)
@@ -41,7 +45,7 @@ def default_inputs(model: Any, processor: Any) -> list[dict[str, Any]]:
 
 
 def prompts_for(model: Any, processor: Any) -> list[dict[str, Any]]:
-    """Inputs for `generate`: two tokens; or else a sound or a picture, with and without any mask that it has."""
+    """Example inputs for `generate`: two tokens; or else audio or an image, with and without its attention mask."""
     name = model.main_input_name
     if name == "input_ids":
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
@@ -56,7 +60,7 @@ def prompts_for(model: Any, processor: Any) -> list[dict[str, Any]]:
 
 
 def specs_from_config(model: Any) -> dict[str, str]:
-    """For the model's main inputs."""
+    """Specs of the model's main inputs, with the sizes that its config gives."""
     config, parameters = model.config, inspect.signature(model.forward).parameters
     floats = str(model.dtype).replace("torch.", "")
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
@@ -71,7 +75,7 @@ def specs_from_config(model: Any) -> dict[str, str]:
         specs["input_features"] = f"{floats}[1,{config.num_mel_bins},{2 * config.max_source_positions}]"
     if "input_values" in main:
         specs["input_values"] = f"{floats}[1,{_AUDIO_SAMPLES}]"
-    # A classifier makes the decoder's tokens from the input, and needs one for each of those.
+    # A classifier makes the decoder's tokens from the input, so it takes no decoder_input_ids.
     classifies = type(model).__name__.endswith("ForSequenceClassification")
     if specs and getattr(config, "is_encoder_decoder", False) and not classifies:
         specs["decoder_input_ids"] = f"int64[1,{_length(config, _DECODER_TOKENS)}]"
@@ -85,7 +89,7 @@ def _main_inputs(model: Any) -> set[str]:
 
 
 def _from_processor(model: Any, processor: Any) -> Iterator[dict[str, Any]]:
-    """Ways to call the model, best first."""
+    """Candidate inputs that the processor makes, best first."""
     try:
         made = _processed(model, processor)
     except Exception as error:
@@ -101,13 +105,13 @@ def _from_processor(model: Any, processor: Any) -> Iterator[dict[str, Any]]:
         yield {**inputs, "decoder_input_ids": torch.arange(_length(model.config, _DECODER_TOKENS))[None]}
 
 
-def _processed(model: Any, processor: Any, **for_sound: Any) -> Any:
-    """A text, a picture or a second of sound, as the model needs."""
+def _processed(model: Any, processor: Any, **audio_options: Any) -> Any:
+    """The processor's output for a text, an image or a second of audio, whichever the model takes."""
     main, random = _main_inputs(model), numpy.random.RandomState(0)
     if main & {"input_values", "input_features"}:
         extractor = getattr(processor, "feature_extractor", processor)
         sound = random.uniform(-0.5, 0.5, extractor.sampling_rate).astype("float32")
-        return extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt", **for_sound)
+        return extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt", **audio_options)
     picture = random.randint(0, 256, (_PIXELS, _PIXELS, 3), dtype="uint8")
     if main >= {"input_ids", "pixel_values"}:
         return processor(
@@ -124,3 +128,30 @@ def _length(config: Any, wanted: int) -> int:
     limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions")]
     # Some models reserve the first two positions.
     return min([wanted, *(limit - 2 for limit in limits if isinstance(limit, int) and limit > 2)])
+
+
+def with_labels(model: nn.Module, inputs: Any) -> Any:
+    """The inputs by name, with labels that fit the predictions; unchanged if the model takes none or has them."""
+    args, kwargs = example_arguments(inputs, model, 1)
+    given, parameters = Binder(model).named(args, kwargs), inspect.signature(model.forward).parameters
+    wanted = [name for name in _LABELS if name in parameters]
+    if not wanted or any(name in given for name in wanted):
+        return inputs
+    with torch.no_grad():
+        result = model(**given)
+    values = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
+    logits: Tensor = next(each for each in values if isinstance(each, Tensor) and each.dim())
+    labels = {name: torch.ones(len(logits), dtype=torch.long) for name in wanted}
+    return {**given, **labels, **({"labels": _labels_for(model, logits)} if "labels" in wanted else {})}
+
+
+def _labels_for(model: nn.Module, logits: Tensor) -> Tensor:
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    if logits.shape[-1] == 1 or problem in ("regression", "multi_label_classification"):
+        return torch.ones_like(logits)
+    if type(model).__name__.endswith("ForCTC"):  # A transcript is shorter than its audio, and 0 is the blank.
+        letters = torch.arange(min(_LETTERS, logits.shape[1])) % (logits.shape[-1] - 1) + 1
+        return letters.repeat(len(logits), 1)
+    class_dim = 1 if logits.dim() == 4 else logits.dim() - 1  # In an image, the classes are the channels.
+    shape = [size for dim, size in enumerate(logits.shape) if dim != class_dim]
+    return torch.randint(logits.shape[class_dim], shape, generator=torch.Generator().manual_seed(0))

@@ -30,7 +30,7 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def parse(cls, reference: str) -> Checkpoint:
-        """From `ID`, `ID@REVISION` or a folder's path."""
+        """Read `ID`, `ID@REVISION` or a folder's path."""
         name, at, revision = reference.partition("@")
         if not at or os.path.isdir(reference):
             return cls(reference)
@@ -42,18 +42,18 @@ class Checkpoint(NamedTuple):
         return cls(name, revision)
 
     def options(self, trust: bool) -> dict[str, Any]:
-        """For the `from_pretrained` of an Auto class. They pin remote code too."""
+        """Keywords for the `from_pretrained` of an Auto class. They pin the revision of remote code too."""
         code = {"code_revision": self.revision} if trust and self.revision else {}
         return {"trust_remote_code": trust, **self.pin, **code}
 
     @property
     def pin(self) -> dict[str, str]:
-        """For any other function that reads the repository."""
+        """The keyword that pins the revision, for any function that reads the repository."""
         return {"revision": self.revision} if self.revision else {}
 
 
 def load_pretrained(reference: str, trust: bool, dtype: torch.dtype | None = None) -> nn.Module:
-    """The class that the checkpoint names, with its weights: in their own dtype, unless one is given."""
+    """Load a model of the class that the checkpoint names. Its weights keep their dtype, unless one is given."""
     checkpoint = Checkpoint.parse(reference)
     name = checkpoint.name
     try:

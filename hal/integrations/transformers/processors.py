@@ -1,4 +1,4 @@
-"""Tokenizers and processors, which make a model's inputs from text, images and sound."""
+"""Tokenizers and processors, which make a model's inputs from text, images and audio, and stream its answer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from hal.errors import ArtifactError, InputError, summarize
 from hal.integrations.transformers.loading import Checkpoint
@@ -23,7 +23,7 @@ _SETTINGS = (
 
 
 def find_processor(reference: str, trust: bool) -> Any:
-    """The one that comes with a checkpoint, or None."""
+    """The tokenizer or processor that comes with a checkpoint, or None."""
     import transformers
 
     checkpoint = Checkpoint.parse(reference)
@@ -44,12 +44,12 @@ def find_processor(reference: str, trust: bool) -> Any:
 
 
 def tokenizer_of(processor: Any) -> Any:
-    """The processor itself, if it is one; or the one in it; or None."""
+    """The processor itself if it is a tokenizer; or else the tokenizer in it, or None."""
     return processor if hasattr(processor, "convert_tokens_to_ids") else getattr(processor, "tokenizer", None)
 
 
 def processor_files(processor: Any) -> dict[str, bytes]:
-    """What `save_pretrained` writes, by path."""
+    """The files that `save_pretrained` writes, by path."""
     if not hasattr(processor, "save_pretrained"):
         message = f"a {type(processor).__name__} cannot be saved as the processor: it has no save_pretrained"
         raise ArtifactError(message, help="pass a tokenizer or a processor from transformers")
@@ -77,12 +77,12 @@ def processor_from(files: Mapping[str, bytes]) -> Any:
 
 
 def tokenized(tokenizer: Any, texts: Sequence[str], length: int | None = None) -> dict[str, Any]:
-    """As one batch, padded to the longest text or to `length`. Nothing is cut off."""
+    """The texts' tokens as one batch, padded to the longest text or to `length`. Nothing is cut off."""
     padding = "max_length" if length else len(texts) > 1
     if padding and tokenizer.pad_token is None:
         if tokenizer.eos_token is None:
             raise InputError("the tokenizer cannot pad texts to one length", help="give one text at a time")
-        tokenizer.pad_token = tokenizer.eos_token  # The mask hides it.
+        tokenizer.pad_token = tokenizer.eos_token  # The attention mask hides the padding.
     encoded = tokenizer(list(texts), padding=padding, max_length=length, truncation=False)
     if len({len(ids) for ids in encoded["input_ids"]} | ({length} if length else set())) > 1:
         longest = max(map(len, encoded["input_ids"]))
@@ -92,3 +92,38 @@ def tokenized(tokenizer: Any, texts: Sequence[str], length: int | None = None) -
             stage="inputs",
         )
     return dict(encoded.convert_to_tensors("pt"))
+
+
+def prompt_inputs(tokenizer: Any, text: str, chat: bool) -> dict[str, Any]:
+    """A prompt's tokens. With `chat`, the text is a user's message in the tokenizer's chat template, if any."""
+    try:
+        if chat and getattr(tokenizer, "chat_template", None):
+            message = [{"role": "user", "content": text}]
+            made = tokenizer.apply_chat_template(
+                message, add_generation_prompt=True, return_tensors="pt", return_dict=True
+            )
+        else:
+            made = tokenizer(text, return_tensors="pt")
+    except Exception as error:
+        raise InputError(
+            f"the tokenizer refuses the prompt: {summarize(error)}", help="give plain UTF-8 text"
+        ) from error
+    if not made["input_ids"].numel():
+        raise InputError("the prompt has no tokens", help="give some text")
+    return {name: made[name] for name in ("input_ids", "attention_mask") if name in made}
+
+
+def text_streamer(tokenizer: Any, on_token: Callable[[], None], on_text: Callable[[str], None]) -> Any:
+    """A streamer for `generate` that reports each new token, and the text of each word once it is complete."""
+    from transformers import TextStreamer
+
+    class Streamer(TextStreamer):  # type: ignore[misc]
+        def put(self, value: Any) -> None:
+            if not self.next_tokens_are_prompt:
+                on_token()
+            super().put(value)
+
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            on_text(text)
+
+    return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -23,7 +23,7 @@ def dtype_keyword() -> str:
 
 
 def check_release() -> None:
-    """Raise unless hal can take the place of this release's cache."""
+    """Raise unless hal can replace the KV cache of the installed release."""
     version, numbers = _installed()
     if not _OLDEST <= numbers < _FIRST_UNKNOWN:
         raise CompileError(
@@ -34,7 +34,7 @@ def check_release() -> None:
 
 
 def note_old_release(error: BaseException) -> None:
-    """An older release's own code is often what cannot be compiled, and not the model."""
+    """Add a note to a compile error under an old release, whose own code is often the cause."""
     version, numbers = _installed()
     if isinstance(error, CompileError) and _OLDEST <= numbers < _MODERN:
         error.notes.append(f"transformers {version} may be the cause: more models compile with 4.56 or later")
