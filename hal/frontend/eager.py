@@ -242,15 +242,12 @@ def _watch_reads(surveys: Sequence[Survey], stack: ExitStack) -> set[Root]:
 
     stack.enter_context(patch("module reads", noting))
     classes = {path[-1].cls for path in surveys[0].entries if isinstance(path[-1], Field)}
-    for cls in [cls for cls in classes if not _has_own_lookup(cls)]:
+    # A class with a lookup of its own is not watched, so all of its fields are guarded. Modules now have one.
+    for cls in [cls for cls in classes if not any("__getattribute__" in vars(base) for base in cls.__mro__[:-1])]:
         with suppress(TypeError):  # A built-in class cannot be watched.
             stack.enter_context(patch("object reads", noting, [cls]))
             read.add((cls, WATCHED))
     return read
-
-
-def _has_own_lookup(cls: type) -> bool:
-    return issubclass(cls, nn.Module) or any("__getattribute__" in vars(base) for base in cls.__mro__[:-1])
 
 
 def _was_written(tensor: Tensor, marks: WriteMarks, original: Tensor) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict, deque
+from functools import partial
 from operator import getitem, is_
 from typing import Any, Callable, NamedTuple
 
@@ -44,10 +44,8 @@ class Guards:
         self.threads = followed_threads() if follows_threads else None
         entries = guarded(survey, reads)
         self.facts = {path: entry.fact for path, entry in entries.items()}, survey.classes
-        self._tensors_hold: list[Callable[[], bool]] = [
-            survey.weights.hold if copies else functools.partial(survey.weights.hold, False)
-        ]
-        self._tensors_hold += [marks.hold for path, marks in survey.constants.items() if path in entries]
+        weights_hold: Callable[[], bool] = survey.weights.hold if copies else partial(survey.weights.hold, False)
+        self._tensors_hold = [weights_hold, *(mark.hold for path, mark in survey.constants.items() if path in entries)]
         self.trainable = survey.trainable(entries)
         if survey.state:  # The caller may reset a state to None.
             self._tensors_hold.append(lambda: all(isinstance(slot.tensor, Tensor) for slot in survey.state))

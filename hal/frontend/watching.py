@@ -131,7 +131,15 @@ class _Ledger:
     def _read(self, tensor: Tensor) -> tuple[int, int]:
         storage = tensor.untyped_storage()
         memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-        is_marked = self._can_mark(tensor) and self._mark(memory)
+        if is_marked := self._can_mark(tensor):
+            self.markings += 1
+            self._marked.pop(storage, None)
+            try:
+                mark_copy_on_write(memory)
+            except RuntimeError:
+                message = "%d bytes of weights are not PyTorch's own memory, so each call takes their checksum"
+                log.info(message, len(memory))
+                self._foreign[storage], is_marked = storage_of(memory), False
         contents = storage_of(memory), checksum(memory)  # After marking, so that no write falls between the two.
         if is_marked:
             self._marked[storage] = contents
@@ -142,17 +150,6 @@ class _Ledger:
         if not HAS_COPY_ON_WRITE or self._foreign.get(storage) == storage_of(tensor):
             return False
         return all(view() is None for view in self._views.get(storage, ()))
-
-    def _mark(self, memory: Tensor) -> bool:
-        self.markings += 1
-        self._marked.pop(memory.untyped_storage(), None)
-        try:
-            mark_copy_on_write(memory)
-        except RuntimeError:
-            log.info("%d bytes of weights are not PyTorch's own memory, so each call takes their checksum", len(memory))
-            self._foreign[memory.untyped_storage()] = storage_of(memory)
-            return False
-        return True
 
     def _look_for_views(self, tensors: Sequence[Tensor]) -> None:
         """Find NumPy views. `numpy()` makes a storage unresizable, and only its array refers to an alias tensor."""

@@ -6,6 +6,7 @@ A model in eval mode is taken to be frozen, as a feature extractor is, until an 
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any, Iterable
 
 import torch
@@ -40,8 +41,10 @@ def no_gradient_error(message: str) -> ConfigError:
     return ConfigError(message, code="no-gradient", help=help, stage="run")
 
 
-def _check_step(optimizer: Any) -> None:
+def _check_step(is_after_step: bool, optimizer: Any, args: Any, kwargs: Any) -> None:
     """Raise if the optimizer holds parameters of a model in `_called`, and none of them has a gradient."""
+    if not _called or is_after_step != any(map(callable, [*args[1:], *kwargs.values()])):
+        return  # A step with a closure has its gradients only afterwards. Any other is checked before it runs.
     stepped = {id(each): each for group in optimizer.param_groups for each in group["params"]}
     is_from_torch = type(optimizer).__module__.startswith("torch.optim")  # Other optimizers may need no gradients.
     if not (is_from_torch or any(each.grad is not None for each in stepped.values())):
@@ -58,19 +61,6 @@ def _check_step(optimizer: Any) -> None:
             )
 
 
-def _has_closure(args: Any, kwargs: Any) -> bool:
-    return any(map(callable, [*args[1:], *kwargs.values()]))
-
-
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if _called and not _has_closure(args, kwargs):
-        _check_step(optimizer)
-
-
-def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if _called and _has_closure(args, kwargs):
-        _check_step(optimizer)
-
-
-OWN_STEP_HOOKS = {_before_step, _after_step}
-register_hooks("optimizer steps", _before_step, _after_step)
+_HOOKS = partial(_check_step, False), partial(_check_step, True)
+OWN_STEP_HOOKS = set(_HOOKS)
+register_hooks("optimizer steps", *_HOOKS)
