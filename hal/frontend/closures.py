@@ -6,13 +6,29 @@ deepcopy shares functions, so in a copy of the model they would go on reading an
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import importlib.util
+import sys
 import types
 from typing import Any, Callable, Iterator
 
 from torch import Tensor, nn
 
 _DEPTH = 4
+
+
+def _deepcopy_with_twins() -> Callable[[Any, dict[int, Any]], Any]:
+    """From Python 3.14, deepcopy looks for no function in its memo. So hal has its own instance of the module."""
+    spec: Any = importlib.util.find_spec("copy")
+    module: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module._atomic_types -= {types.FunctionType}
+    module._deepcopy_dispatch[types.FunctionType] = lambda function, memo: function
+    return module.deepcopy  # type: ignore[no-any-return]
+
+
+deepcopy = _deepcopy_with_twins() if sys.version_info >= (3, 14) else copy.deepcopy
 
 
 def _functions(model: nn.Module) -> list[types.FunctionType]:
@@ -35,7 +51,7 @@ def _functions(model: nn.Module) -> list[types.FunctionType]:
 
 
 @contextlib.contextmanager
-def redirected(model: nn.Module, memo: dict[int, Any], copy: Callable[[Any], Any]) -> Iterator[None]:
+def redirected(model: nn.Module, memo: dict[int, Any], copy_of: Callable[[Any], Any]) -> Iterator[None]:
     """Surrounds the copying of a model. Such functions get twins in `memo`, which then refer to the copy."""
     functions = _functions(model)
     modules = list(model.modules()) if functions else []
@@ -67,11 +83,11 @@ def redirected(model: nn.Module, memo: dict[int, Any], copy: Callable[[Any], Any
     for function, twin in twins:
         for old, new in zip(function.__closure__ or (), twin.__closure__ or ()):
             if new is not old:
-                new.cell_contents = copy(old.cell_contents)
-        twin.__defaults__ = tuple(copy(v) if is_private(v) else v for v in function.__defaults__ or ())
+                new.cell_contents = copy_of(old.cell_contents)
+        twin.__defaults__ = tuple(copy_of(v) if is_private(v) else v for v in function.__defaults__ or ())
         for name in function.__code__.co_names if twin.__globals__ is not function.__globals__ else ():
             if is_owned(function.__globals__.get(name)):
-                twin.__globals__[name] = copy(function.__globals__[name])
+                twin.__globals__[name] = copy_of(function.__globals__[name])
 
 
 def _enclosed(function: types.FunctionType) -> list[Any]:

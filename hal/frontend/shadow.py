@@ -19,7 +19,7 @@ from hal._torch.eager import (
     parameters_of,
     unsaved_buffers_of,
 )
-from hal.frontend.closures import redirected
+from hal.frontend.closures import deepcopy, redirected
 from hal.frontend.modes import trained_by_hand
 from hal.frontend.tensors import leaves_of, storage_of
 
@@ -127,7 +127,7 @@ def copied(value: Any, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(value), type(value)())
     known = len(memo)
     try:
-        return copy.deepcopy(value, memo)
+        return deepcopy(value, memo)
     except Exception:
         for half_built in list(memo)[known:]:
             del memo[half_built]

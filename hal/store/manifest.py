@@ -28,14 +28,13 @@ FilePath = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*){0,4}$")]
 Expression = Annotated[str, Field(max_length=4096), AfterValidator(lambda text: parsed(text) and text)]
 Shape = Tuple[Union[int, Expression], ...]
 
-NodeRecord = Union[Literal["tensor"], "BranchRecord"]
 BranchRecord = TypedDict(
     "BranchRecord",
     {
         "reference": Index,  # A container that was met before;
         "value": Any,  # or a constant;
         "class": str,  # or an object:
-        "children": List[NodeRecord],
+        "children": List["NodeRecord"],
         "fields": List[str],  # a tuple,
         "items": List[Any],  # or a mutable container.
         "attributes": List[str],
@@ -43,6 +42,7 @@ BranchRecord = TypedDict(
     },
     total=False,
 )
+NodeRecord = Union[Literal["tensor"], BranchRecord]
 
 
 class SignatureRecord(TypedDict):

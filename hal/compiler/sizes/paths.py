@@ -51,6 +51,7 @@ class CodePath(TorchFunctionMode):
         if event == "call":
             if not is_model_code(frame):
                 return None
+            frame.f_trace = self._trace  # From Python 3.13, a frame with no tracer yet ignores the next line.
             frame.f_trace_opcodes = True
         self.instructions.add((frame.f_code, frame.f_lasti))
         return self._trace

@@ -26,7 +26,6 @@ from hal.frontend.frames import model_callers
 
 _FORWARDERS = ("__torch_function__", "handle_torch_function", "__bool__", "choose_by_thread")
 """The functions that lie between the model's line and hal's handling of `bool()`."""
-_PREFIXES = ("TO_BOOL", "EXTENDED_ARG")
 _ENDS = ("RETURN", "YIELD")
 _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RERAISE")
 
@@ -66,7 +65,7 @@ def assertion_at(frame: FrameType | None) -> Assertion | None:
     if frame is None:
         return None
     code = list(dis.get_instructions(frame.f_code))
-    jump = next(i for i, each in enumerate(code) if each.offset >= frame.f_lasti and each.opname not in _PREFIXES)
+    jump = next(i for i, each in enumerate(code) if each.offset >= frame.f_lasti and not _prepares_jump(each))
     name = code[jump].opname
     if not name.startswith("POP_JUMP") or not name.endswith(("TRUE", "FALSE")):
         return None
@@ -80,6 +79,12 @@ def assertion_at(frame: FrameType | None) -> Assertion | None:
             ]
             return Assertion(not answer, ": ".join(filter(None, [FAILED_ASSERTION, " ... ".join(words)])))
     return None
+
+
+def _prepares_jump(instruction: dis.Instruction) -> bool:
+    """From Python 3.13, `bool()` is called before the jump: by an instruction of its own, or by a comparison."""
+    is_comparison = instruction.opname == "COMPARE_OP" and instruction.argrepr.startswith("bool(")
+    return is_comparison or instruction.opname in ("TO_BOOL", "EXTENDED_ARG")
 
 
 def _raising(code: list[dis.Instruction], places: dict[int, int], start: int) -> list[dis.Instruction]:
