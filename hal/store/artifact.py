@@ -170,9 +170,8 @@ class Artifact:
     def as_saved(self, call: Call) -> Call:
         """The call; or the same without its strides and repeats, or in another context, if that is what was saved."""
         simple = call.simplified(self.manifest.model.mutating)
-        contexts = dict.fromkeys(
-            [call.spec.context, Context(), *(decode_context(v.record) for v in self._by_signature)]
-        )
+        saved_contexts = [decode_context(saved.record) for saved in self._by_signature]
+        contexts = dict.fromkeys([call.spec.context, Context(), *saved_contexts])
         forms = (form.with_fields(context=context) for context in contexts for form in (call, simple))
         return next((form for form in forms if self.get(form)), call)
 

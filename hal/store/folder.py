@@ -239,7 +239,7 @@ def is_artifact(path: Path) -> bool:
 
 
 def _inside(folder: Path, name: str) -> Path:
-    """The path of an artifact's file. It may be a link, as in the Hugging Face cache: the checksum covers that."""
+    """The path of an artifact's file. It may be a link, as in a model hub's cache: the checksum covers that."""
     file = folder / name
     if not (name == MANIFEST or re.fullmatch(_FILE_NAME, name)):
         raise _damaged(folder, f"the path {name!r} leaves its folder, or is not one that hal writes")

@@ -96,7 +96,7 @@ class ModelRecord(_Record):
     """By keyword, the values that mean the same as leaving it out."""
     config: Optional[ConfigRecord] = None
     processor: Dict[FilePath, str] = {}
-    """The files of its tokenizer or processor."""
+    """By path, the files of the processor that makes the model's inputs."""
     generation: Optional[GenerationRecord] = None
 
     @field_validator("tensors")
