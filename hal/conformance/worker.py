@@ -15,6 +15,7 @@ from typing import Any, Mapping, Sequence
 
 from hal.conformance.outcomes import Result
 from hal.errors import ExecutionError
+from hal.toolchain.workspace import OWN_PROCESS_GROUP
 
 _START_SECONDS = 300
 _STDERR_CHARACTERS = 4000
@@ -81,7 +82,7 @@ class Worker:
             stderr=self._stderr,
             # OpenMP's idle threads would spin, on the cores that other workers need.
             env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONPATH": path},
-            start_new_session=True,
+            **OWN_PROCESS_GROUP,
         )
         if not self._ask(self._process, self._job, _START_SECONDS):
             stderr = self._read_stderr()

@@ -7,9 +7,10 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
-from typing import IO, Mapping, Sequence
+from typing import IO, Any, Mapping, Sequence
 
 from hal.deadline import REMEDY, delegated
 from hal.errors import CompileError, CompilerCrashError, CompileTimeoutError, UnavailableError
@@ -24,6 +25,8 @@ while read -r line; do group=$line; done
 [ -n "$group" ] && kill -s KILL -- "-$group"
 rm -rf -- "$1"
 """
+OWN_PROCESS_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+"""For `Popen`. Linux shares the CPU equally among sessions, so in a session of its own a child would ignore `nice`."""
 
 
 class Workspace:
@@ -83,7 +86,7 @@ class Workspace:
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
-                    start_new_session=True,
+                    **OWN_PROCESS_GROUP,
                 )
             except OSError as error:
                 raise UnavailableError(
