@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Collection, Iterable, Sequence, TypeVar
 
 import torch
@@ -22,7 +22,7 @@ from hal.frontend.encoders import encoders_of
 from hal.frontend.flat import FlatModule, Outcome, invoke
 from hal.frontend.frames import source_of
 from hal.frontend.guards import EVERY, WATCHED, Reads
-from hal.frontend.isolation import PrivateRng, host_draws, reseed
+from hal.frontend.isolation import PrivateRng, host_draws, reseed, reseed_host
 from hal.frontend.paths import Field, Root, describe
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import slots
@@ -33,8 +33,10 @@ from hal.frontend.writes import WriteMarks
 
 T = TypeVar("T")
 
+_SEEDS = (1, 2, 3)
 
-@dataclass
+
+@dataclass(frozen=True)
 class EagerRun:
     """What an eager run showed."""
 
@@ -48,8 +50,6 @@ class EagerRun:
     """Whether forward drew from torch's generators."""
     drew_on_host: bool = False
     """Whether forward drew from Python's or NumPy's generator."""
-    drew_past_hal: bool = False
-    """Whether it drew through a name from `from random import ...`, which hal can neither patch nor seed."""
     leaves: Sequence[Tensor] = ()
     """Every tensor in the result, the edited arguments, the effects and the state. See `ResultSpec`."""
     effects: tuple[Effect, ...] = ()
@@ -62,11 +62,7 @@ class EagerRun:
     reassigned: Sequence[str] = ()
     """The `written` tensors that forward replaced, rather than wrote to in place."""
     random: bool = False
-
-    def leave_out(self, names: Collection[str]) -> None:
-        """Do not count these tensors as state."""
-        self.written = [name for name in self.written if name not in names]
-        self.reassigned = [name for name in self.reassigned if name not in names]
+    """Whether the results depend on random numbers. `with_randomness` finds that out."""
 
 
 class Observer(TorchFunctionMode):
@@ -116,8 +112,13 @@ def eager_failure(error: Exception, call: Call) -> HalError:
     )
 
 
-def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence[Survey]) -> EagerRun:
-    """Run `scratch`, a shadow of `model`, on copies of the call's tensors. Reads are noted if any are `watched`."""
+def run_once(
+    model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence[Survey], effects: Collection[str] = ()
+) -> EagerRun:
+    """Run `scratch`, a shadow of `model`, on copies of the call's tensors.
+
+    Reads are noted if any surveys are `watched`. The tensors named in `effects` are known not to be state.
+    """
     reseed(0)
     inputs = call.spec.with_strides(call.tensors)
     tensors = call.spec.with_strides([tensor.clone() for tensor in call.tensors])
@@ -144,6 +145,8 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
     unused = observer.unused - set(map(id, outcome.leaves)) if watched else set()
     originals, written, reassigned = slots(model), [], []
     for name, (slot, old, mark) in weights.items():
+        if name in effects:
+            continue
         if slot.tensor is old:
             written += [name] if _was_written(old, mark, originals[name].tensor) else []
         # An attribute that is assigned before it is read is an effect, as with the weight of `weight_norm`.
@@ -163,6 +166,30 @@ def run_once(model: nn.Module, scratch: nn.Module, call: Call, watched: Sequence
         written=written,
         reassigned=reassigned,
     )
+
+
+def with_randomness(run: EagerRun, inputs: Sequence[Tensor], drew_past_hal: bool = False) -> EagerRun:
+    """The run, with `random` set by trying other seeds. Drawing numbers is not enough: layer drop does so in eval mode.
+
+    `drew_past_hal` says that forward drew through a name from `from random import ...`, which hal cannot seed.
+    """
+
+    def differs(seed: int, host_seed: int | str) -> bool:
+        first = [result.clone() for result in run.results]  # That run had the seed 0.
+        reseed(seed)
+        reseed_host(host_seed)
+        try:
+            with PrivateRng():
+                return not agree(first, run.module.forward(*inputs))
+        except Exception:
+            return True
+
+    spec = run.spec
+    if run.drew_on_host or drew_past_hal:
+        host_seeds = ("lowest", "highest", *_SEEDS)  # The extremes also reach a branch that is seldom taken.
+        spec = spec._replace(draws_in_python=drew_past_hal or any(differs(0, seed) for seed in host_seeds))
+    is_random = spec.draws_in_python or (run.uses_rng and any(differs(seed, 0) for seed in _SEEDS))
+    return replace(run, spec=spec, random=is_random)
 
 
 def carried_pairs(spec: ResultSpec, call: Call, results: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:

@@ -49,6 +49,7 @@ def find_effects(model: nn.Module, trial: Trial, run: EagerRun, call: Call) -> t
     after = Survey(trial.scratch)
     changes = trial.changes(trial.before, after)
     if not changes and not call.spec.effects:
+        trial.is_unchanged = True
         return ()
     return _Finder(model, trial, run, call).find(changes, after)
 

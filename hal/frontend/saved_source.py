@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from hal._torch.eager import HOOK_TABLES
 from hal.errors import ConfigError, ModelLoadError
 from hal.frontend.calls import Call
-from hal.frontend.eager import EagerRun, Observer
+from hal.frontend.eager import EagerRun, Observer, with_randomness
 from hal.frontend.effects import Effect
 from hal.frontend.flat import FlatModule
 from hal.frontend.guards import Reads
 from hal.frontend.isolation import PrivateRng, reseed
-from hal.frontend.repeatability import check_randomness
 from hal.frontend.replay import Replay
 from hal.frontend.results import ResultSpec
 from hal.frontend.saved import SavedModel
@@ -74,8 +73,7 @@ class SavedSource(Source):
         with PrivateRng() as generators, Observer() as observer:
             results = list(module(*call.tensors))
         run = EagerRun(module, module.results, results, observer.dtypes, generators.drew, reads=Reads(None))
-        check_randomness(run, call.tensors)
-        return run
+        return with_randomness(run, call.tensors)
 
 
 class _HookedSavedSource(Source):

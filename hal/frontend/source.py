@@ -13,21 +13,19 @@ from torch import nn
 from hal._torch.eager import HOOK_TABLES, WRAPPED_MODULE
 from hal.errors import OR_FALL_BACK, HalError, HalWarning, InputError, ModelLoadError
 from hal.frontend.calls import Binder, Call
-from hal.frontend.eager import EagerRun, carried_pairs, eager_failure, observed, run_once
+from hal.frontend.eager import EagerRun, carried_pairs, eager_failure, observed, run_once, with_randomness
 from hal.frontend.effects import CACHE, Effect, recorded_slots, without_recorded
 from hal.frontend.encoders import follow_fast_path
 from hal.frontend.finding_effects import find_effects
 from hal.frontend.flat import FlatModule, in_precision
 from hal.frontend.int8 import quantized
-from hal.frontend.mapped import copy_mapped_weights
 from hal.frontend.pools import made_for
-from hal.frontend.repeatability import check_randomness
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import in_eval, on_scratch, restore_attributes, shadow, slots
 from hal.frontend.survey import Survey
 from hal.frontend.tensors import agree
 from hal.frontend.trials import Trial
-from hal.frontend.watching import WeightWatch
+from hal.frontend.watching import WeightWatch, copy_mapped_weights
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -152,8 +150,8 @@ class Source:
             raise
         except Exception as error:
             raise eager_failure(error, call) from error
-        run.spec = run.spec._replace(carried=carried_pairs(run.spec, call, run.results) or run.spec.carried)
-        return run
+        carried = carried_pairs(run.spec, call, run.results) or run.spec.carried
+        return replace(run, spec=run.spec._replace(carried=carried))
 
     def mode_warnings(self, call: Call, evaluated: EagerRun) -> list[HalWarning]:
         """A warning if the model, in the mode that the caller left it in, does something other than in eval mode."""
@@ -182,21 +180,20 @@ class Source:
         follow_fast_path(scratch, call.spec.context.ordinary_encoders, stays_fast=True)
         trial = Trial(scratch)
         try:
-            run = run_once(model, scratch, call.with_effects(()), [trial.before, self.survey] if watch else [])
+            watched = [trial.before, self.survey] if watch else []
+            run = run_once(model, scratch, call.with_effects(()), watched, recorded_slots(self.effects))
             trial.reads = run.reads
-            run.drew_past_hal = trial.drew_past_hal()
-            run.leave_out(recorded_slots(self.effects))
+            drew_past_hal = trial.drew_past_hal()
             if self.new_state(run):  # Effects are looked for only once all state is known.
                 return replace(run, effects=call.spec.effects)
-            run.effects = find_effects(self.model, trial, run, call)
+            run = replace(run, effects=find_effects(self.model, trial, run, call))
         finally:
             trial.undo()
         if run.effects:
             recorded = run_once(model, scratch, call.with_effects(run.effects), [])
             spec = recorded.spec._replace(reads_storage=run.spec.reads_storage)
             run = replace(run, module=recorded.module, spec=spec, results=recorded.results)
-        check_randomness(run, call.tensors)
-        return run
+        return with_randomness(run, call.tensors, drew_past_hal)
 
 
 def without_hook_effects(model: nn.Module, effects: tuple[Effect, ...]) -> tuple[Effect, ...]:

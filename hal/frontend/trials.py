@@ -49,6 +49,8 @@ class Trial:
         handles = [entry.value for entry in self.before.entries.values() if isinstance(entry.value, RemovableHandle)]
         tables = [table for handle in handles for table in tables_of_handle(handle)]
         self._hook_tables = [(table, dict(table)) for table in tables]
+        self.is_unchanged = False
+        """Set it if the last run is known to have changed nothing. `undo` then needs no further survey."""
         self._draws = global_generator_states()
         self._contents = {
             id(entry.value): contents
@@ -71,7 +73,7 @@ class Trial:
 
     def undo(self, only_shared_with: nn.Module | None = None) -> list[Change]:
         """Restore every changed value, or only the values that are shared with another model. Returns all changes."""
-        changes = self.changes(self.before, Survey(self.scratch))
+        changes = [] if self.is_unchanged else self.changes(self.before, Survey(self.scratch))
         for table, hooks in self._hook_tables:
             if hooks.keys() - table.keys():
                 fill(table, {**hooks, **table})

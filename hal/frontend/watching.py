@@ -16,28 +16,34 @@ import ctypes
 import gc
 import logging
 import os
+import re
 import threading
 import weakref
+from pathlib import Path
 from typing import Any, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hal._torch.eager import (
     HAS_COPY_ON_WRITE,
     has_native_owner,
     is_copy_on_write,
+    is_sole_owner,
     mark_copy_on_write,
     storage_identity,
     version_of,
     without_any_modes,
 )
+from hal.frontend.shadow import slots
 from hal.frontend.tensors import checksum, is_dense, storage_of
 from hal.frontend.writes import WriteMarks
 
 log = logging.getLogger("hal")
 
 _SMALL_BYTES = 64
+_MAPS = Path("/proc/self/maps")
+_PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", re.M)
 
 
 class WeightWatch(WriteMarks):
@@ -100,6 +106,25 @@ def _is_small(tensor: Tensor) -> bool:
 def _is_comparable(tensor: Tensor) -> bool:
     """Whether `is_set_to` can tell that the tensor still reads the same memory in the same way."""
     return is_dense(tensor) and bool(storage_of(tensor)) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def copy_mapped_weights(model: nn.Module) -> None:
+    """Move the model's memory-mapped weights into ordinary memory, unless another tensor shares their storage.
+
+    Only there can `WeightWatch` see writes without reading the weights in each call. A runtime would also copy
+    unaligned weights in every training step.
+    """
+    if not HAS_COPY_ON_WRITE:  # Such a torch can neither watch weights nor trace a step.
+        return
+    tensors = [slot.tensor for slot in slots(model).values() if slot.tensor.is_cpu and is_dense(slot.tensor)]
+    foreign = [tensor for tensor in tensors if not tensor.untyped_storage().resizable()]
+    found = _PRIVATE_FILE.findall(_MAPS.read_bytes()) if foreign and _MAPS.exists() else []
+    files = [range(int(start, 16), int(end, 16)) for start, end in found]
+    for tensor in foreign:
+        address = storage_of(tensor)
+        if any(address in file for file in files) and is_sole_owner(tensor):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.detach().clone()
 
 
 class _Ledger:

@@ -15,7 +15,7 @@ from hal._torch.tracing import assume, expression_of, size_conditions, size_hint
 from hal.errors import ArtifactError
 from hal.frontend.domain import Constraint, Domain
 from hal.frontend.frames import source_at
-from hal.graph.capture.python_on_sizes import sizes_as_numbers
+from hal.graph.capture.stand_ins import sizes_as_numbers
 from hal.graph.nodes import SYMBOLIC, adds_zero
 from hal.graph.stored.examples import SizePrinter
 
