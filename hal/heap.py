@@ -7,8 +7,8 @@ import ctypes
 import gc
 
 
-def release_memory(generation: int = 1) -> None:
+def release_memory(full: bool = False) -> None:
     """Graphs hold cycles, so only the collector frees them, and glibc keeps what is freed."""
-    gc.collect(generation)
+    gc.collect(2 if full else 1)
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -17,7 +17,7 @@ class PeakMemory:
         self._before: float | None = None
 
     def __enter__(self) -> PeakMemory:
-        release_memory(generation=2)  # Memory that the allocator has kept would be reused unseen.
+        release_memory(full=True)  # Memory that the allocator has kept would be reused unseen.
         with contextlib.suppress(OSError, IndexError):
             Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
             self._before = _read("VmRSS")

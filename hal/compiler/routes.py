@@ -53,7 +53,7 @@ def compile_job(job: Job, reference: Reference, bucket: Bucket | None, routes: R
         variant.retire()
         raise
     if job.trace is not None:  # Its trials may have held several copies of the weights.
-        release_memory(generation=2)
+        release_memory(full=True)
     return variant
 
 

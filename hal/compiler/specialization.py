@@ -67,10 +67,12 @@ class Specialization:
         """The variant for what the backend has made of one of its requests."""
         kept = replace(self, fields={**self.fields, "route": request.route}, captured=None)
         if self.traced is None and (graph := request._captured) is not None:
-            from hal.graph.stored.serializing import restore
+            from hal.graph.stored.restored import RestoredGraph
 
             with suppress(ArtifactError):  # As text, a graph takes a fraction of the memory.
-                kept = replace(kept, captured=functools.partial(restore, graph.stored.text, graph.stored.constants))
+                kept = replace(
+                    kept, captured=functools.partial(RestoredGraph, graph.stored.text, graph.stored.constants)
+                )
         return Variant(self.selection.plugin, executable, request, kept.request, self.call, self.results, self.bucket)
 
     def _capture(self, source: Source, module: FlatModule) -> Graph:

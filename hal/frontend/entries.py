@@ -31,8 +31,8 @@ class _Entered(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        vars(self).update({table: vars(model)[table] for table in MODULE_TABLES}, training=model.training)
-        vars(self)["inner"] = model
+        vars(self).update({table: vars(model)[table] for table in MODULE_TABLES}, inner=model)
+        self.training = model.training
 
     def forward(self, **kwargs: Any) -> Any:
         return ENTRIES[kwargs.pop(ENTRY)].function(self.inner, **kwargs)

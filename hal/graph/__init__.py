@@ -1,7 +1,4 @@
-"""The public names for backends that compile graphs.
-
-Making a graph needs torch 2.6, but the modules below must import on older versions, which use `domain.py`.
-"""
+"""The public names for backends that compile graphs. Making a graph needs torch 2.6."""
 
 from hal.graph.graph import Graph, Weight
 from hal.graph.nodes import draws_like, draws_numbers

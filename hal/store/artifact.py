@@ -117,10 +117,10 @@ class Artifact:
         def decode(record: VariantRecord) -> SavedVariant:
             name = repr((record.graph, record.constants))
             if record.graph is not None and name not in graphs:
-                from hal.graph.stored.serializing import restore
+                from hal.graph.stored.restored import RestoredGraph
 
                 constants = [restore_tensor(constant, bundle.tensors) for constant in record.constants]
-                graphs[name] = restore(bundle.files[record.graph], constants)
+                graphs[name] = RestoredGraph(bundle.files[record.graph], constants)
             results = decode_results(record.layout, trust.classes())
             native = {name: bundle.files[file] for name, file in record.native.items() if trust.native}
             check = Check.restored(record.check, bundle.tensors) if record.check else None

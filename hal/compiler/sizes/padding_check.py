@@ -37,7 +37,7 @@ def check_padding(reference: Reference) -> tuple[Reference, list[HalWarning]]:
         model.check_padded_weights()
         trims += model.artifact.find(reference.call).results.trims
     elif reference.results.mutated or reference.call.spec.state or reference.source.updates_weights:
-        raise _unfit("the model writes to its inputs or state, or trains, so padding would leave traces")
+        raise _unfit("the model writes to its inputs, state or weights, so padding would leave traces")
     else:
         with stage("padding"):
             for table in range(len(tables)):

@@ -131,7 +131,7 @@ def _traced(
     """The graph as it is stored, its domain, and the constraints that come from torch. A saved graph may do."""
     from hal.graph.capture.exporting import capture
     from hal.graph.capture.symbols import Symbols
-    from hal.graph.stored.serializing import restore
+    from hal.graph.stored.restored import RestoredGraph
 
     symbols, decompositions = Symbols(dims), selection.plugin.decompositions()
     graph = capture(
@@ -141,7 +141,7 @@ def _traced(
         return graph, saved.domain, set()
     with stage("sizes"):
         domain, incidental = symbols.domain(graph.module, graph.arguments[len(graph.weights) :])
-        return restore(graph.stored.text, graph.stored.constants), domain, incidental
+        return RestoredGraph(graph.stored.text, graph.stored.constants), domain, incidental
 
 
 def _flat_module(reference: Reference) -> nn.Module:

@@ -19,7 +19,7 @@ _IN_PYTORCH = ContextVar("in_pytorch", default=False)
 
 @contextmanager
 def graphs_in_pytorch() -> Iterator[None]:
-    """While verifying, so that a wrong capture or padding is found here; and to learn what a generation needs."""
+    """Lets a target's programs run as graphs: to verify the capture, and to learn which further programs are needed."""
     token = _IN_PYTORCH.set(True)
     try:
         yield

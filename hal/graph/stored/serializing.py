@@ -7,19 +7,21 @@ import json
 import math
 import operator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, Callable, Collection, Iterator, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx
 
 from hal._torch.eager import OpOverload
-from hal.errors import ArtifactError, Operator, summarize
+from hal.errors import ArtifactError, summarize
 from hal.frontend.constants import decode, encode
 from hal.frontend.domain import Values
-from hal.graph.graph import Graph, Weight
 from hal.graph.operators import describe
 from hal.graph.stored.examples import ExampleDecoder, SizePrinter, encode_example, sizes_of
+
+if TYPE_CHECKING:
+    from hal.graph.graph import Graph
 
 _OPERATORS = "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ not_ eq ne lt le gt ge lshift rshift"
 _SYMBOLIC_FUNCTIONS = "sym_not sym_float sym_int sym_max sym_min sym_ite sym_sqrt sym_sum"
@@ -57,12 +59,9 @@ def store(graph: Graph) -> StoredGraph:
     constants = tuple(weight.constant for weight in graph.weights if weight.constant is not None)
     uses = [describe(node) for node in graph.module.graph.nodes if node.op == "call_function"]
     places = {use.node: [use.module, use.source] for use in uses}
-    return StoredGraph(json.dumps({**program, "places": places}).encode(), constants, _fingerprint(program, constants))
-
-
-def restore(text: bytes, constants: Sequence[Tensor]) -> Graph:
-    """The inverse of `store`."""
-    return _Restored(text, tuple(constants))
+    return StoredGraph(
+        json.dumps({**program, "places": places}).encode(), constants, fingerprint_of(program, constants)
+    )
 
 
 def decode_at(text: bytes, values: Values | None) -> fx.GraphModule:
@@ -77,27 +76,6 @@ def decode_at(text: bytes, values: Values | None) -> fx.GraphModule:
     for node in module.graph.nodes:
         node.meta.update(place=program["places"].get(node.name, ("", "")), sizes=sizes_of(stored.get(node)))
     return module
-
-
-class _Restored(Graph):
-    """A graph that decodes its module on first use. Decoding is slow and imports Dynamo; native code runs without."""
-
-    def __init__(self, text: bytes, constants: tuple[Tensor, ...]) -> None:
-        program, remaining = json.loads(text), iter(constants)
-        _check_nodes(program["nodes"])
-        del program["places"]
-        weights = tuple(Weight(name, next(remaining) if constant else None) for name, constant in program["weights"])
-        stored = StoredGraph(text, constants, _fingerprint(program, constants))
-        vars(self).update(weights=weights, input_names=tuple(program["inputs"]), stored=stored)
-
-    def places(self, names: Collection[str]) -> dict[str, str]:
-        program: Any = json.loads(self.stored.text) if names else {"nodes": ()}
-        nodes = {data["name"]: data.get("target", "") for data in program["nodes"] if data["name"] in names}
-        return {name: str(Operator(op, name, *program["places"].get(name, ("", "")))) for name, op in nodes.items()}
-
-    @cached_property
-    def module(self) -> fx.GraphModule:
-        return decode_at(self.stored.text, None)
 
 
 def result_sizes(text: bytes) -> tuple[Any, ...]:
@@ -135,7 +113,7 @@ def every_node(nodes: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield from every_node(node.get("nodes", []))
 
 
-def _check_nodes(nodes: list[dict[str, Any]]) -> None:
+def check_nodes(nodes: list[dict[str, Any]]) -> None:
     """Raise for a graph that could do more than compute, or that uses a node before it is made."""
     made: set[str] = set()
 
@@ -152,13 +130,13 @@ def _check_nodes(nodes: list[dict[str, Any]]) -> None:
             raise ValueError(f"the node {name!r} has a malformed name or keyword")
         check([data.get("args"), *kwargs.values()])
         if data["op"] == "get_attr":
-            _check_nodes(data["nodes"])
+            check_nodes(data["nodes"])
         elif data["op"] not in ("placeholder", "output"):
             operator_named(data["target"])
         made.add(name)
 
 
-def _fingerprint(program: dict[str, Any], constants: Sequence[Tensor]) -> str:
+def fingerprint_of(program: dict[str, Any], constants: Sequence[Tensor]) -> str:
     digest = hashlib.sha256(json.dumps(program).encode())
     for constant in constants:
         values = constant.detach().cpu().to_dense().resolve_conj().flatten().clone()

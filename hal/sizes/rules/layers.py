@@ -88,8 +88,8 @@ def resample(p: Padder, x: fx.Node, *args: Any, **kwargs: Any) -> None:
 
 @rule(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 def recurrent(p: Padder, x: fx.Node, *args: Any) -> None:
-    *_, dropout, training, _, batch_first = args
-    p.refuse_dims(x, None if dropout and training else [int(batch_first), 2])
+    *_, dropout, applies_dropout, _, batch_first = args
+    p.refuse_dims(x, None if dropout and applies_dropout else [int(batch_first), 2])
 
 
 @rule("native_layer_norm", sized=True)
