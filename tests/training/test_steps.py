@@ -354,6 +354,12 @@ def test_copies_are_current_and_keep_their_links_and_their_mode(copied):
     pair.run(1)
 
 
+def test_a_pickle_of_a_module_with_weights_of_its_own_is_current():
+    pair = Pair(Classifier(), backend="torch", sync_weights=False)
+    pair.step()
+    assert_close(pickle.loads(pickle.dumps(pair.model.head)).weight, pair.twin.head.weight, **pair.tolerance)
+
+
 @pytest.mark.filterwarnings("ignore:no optimizer")
 def test_train_wakes_a_model_that_came_in_eval_mode(plain):
     assert hal.compile(Classifier().eval(), training=True, optimizer=None, backend=plain).train().original.head.training

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hal._torch.autograd import mark_stepped
+from hal._torch.eager import MODULE_TABLES
 from hal.frontend.isolation import is_isolated
 from hal.stages import uninterrupted
 
@@ -60,7 +61,7 @@ class Resident(ABC):
         if not self._is_lazy:
             self._write_weights()
         elif not self._hooks:
-            self._hooks = [module.register_state_dict_pre_hook(_Hook(self, module)) for module in self._model.modules()]
+            self._hooks = [_add_hook(module, self) for module in self._model.modules()]
 
     @contextmanager
     def _atomic(self) -> Iterator[None]:
@@ -107,23 +108,25 @@ class LazyOptimizerState(MutableMapping[Any, Any]):
         return self.restored().get(parameter, default)
 
 
-class _Hook:
-    """Syncs before a module's `state_dict`, and as the module is copied. The copy gets a hook that does nothing."""
+def _add_hook(module: nn.Module, resident: Resident) -> Any:
+    """A copy or a pickle takes a module's attributes in their order, so the weights are put after the hooks."""
+    attributes = vars(module)
+    for table in MODULE_TABLES if next(reversed(attributes)) not in MODULE_TABLES else ():
+        attributes[table] = attributes.pop(table)
+    return module.register_state_dict_pre_hook(_Hook(resident))
 
-    def __init__(self, resident: Resident | None = None, module: nn.Module | None = None) -> None:
-        self._resident, self._module = resident, module
+
+class _Hook:
+    """Syncs the weights before a module's `state_dict`, and as the module is copied. The copy's hook does nothing."""
+
+    def __init__(self, resident: Resident | None = None) -> None:
+        self._resident = resident
 
     def __call__(self, *arguments: Any) -> None:
         if self._resident is not None:
             self._resident.sync_weights(keeps_hooks=True)  # torch is iterating over the hooks.
 
     def __reduce__(self) -> Any:
-        self()
-        return _Hook, ()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Hook:
-        if self._module is not None and not is_isolated():
+        if not is_isolated():  # hal's own shadows share the weights' memory.
             self()
-            for parameter in self._module.parameters(recurse=False):  # They are copied before the module's hooks are.
-                memo.get(id(parameter), parameter).data.copy_(parameter)
-        return _Hook()
+        return _Hook, ()
