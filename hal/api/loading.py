@@ -112,7 +112,7 @@ def _saved_fields(manifest: Manifest, overrides: Mapping[str, Any]) -> dict[str,
 def _trusted_fields(
     manifest: Manifest, fields: dict[str, Any], overrides: Mapping[str, Any], trust: Trust
 ) -> tuple[dict[str, Any], list[HalWarning]]:
-    """Those of the saved fields that the artifact is trusted to set, and warnings about the others."""
+    """The saved config fields that the artifact is trusted to set, and warnings about the others."""
     if trust.plain:
         kept, made_for = {key: fields[key] for key in _PLAIN_MAY_SET if key in fields}, manifest.config.get("backend")
         if "backend" in overrides or made_for == Config().backend:
@@ -146,7 +146,7 @@ def _start(variants: Variants) -> UnavailableError | None:
 
 
 def _compile_all(variants: Variants, artifact: Artifact) -> None:
-    """For a target: its code cannot be called here, so no first call would compile it."""
+    """Compile every program for a target, whose code is never called here, so that no first call would."""
     variants.make_room(len(artifact.variants))
     for each in artifact.variants.values():
         call = decode_call(each.record, artifact.manifest.model.state).copied()

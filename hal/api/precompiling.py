@@ -1,4 +1,4 @@
-"""Compiling a plan's buckets, or the buckets, before the calls that need them."""
+"""Compiling size buckets before the calls that need them."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _examples(up_to: Largest, variants: Variants) -> list[Callable[[], Call]]:
     if not plans:
         if up_to and not config.buckets:
             help = "call it at each size" if config.dynamic else "compile it with dynamic=True"
-            raise ConfigError("the model has no plan of sizes to compile", code="dynamic", help=help)
+            raise ConfigError("the model has no size buckets to compile", code="dynamic", help=help)
         records = [saved.record for saved in artifact.variants.values()] if artifact else []
         calls = [decode_call(record, artifact.manifest.model.state).copied() for record in records if artifact]
         calls = calls or variants.bucket_calls()

@@ -129,7 +129,7 @@ class _Bundler:
         )
 
     def _plans(self, used: Iterable[SizePlan | None]) -> dict[SizePlan, LadderRecord]:
-        """Those in use, and then any others of the artifact that the model came from."""
+        """Records of the size plans in use, and then of any others in the artifact that the model came from."""
         own = [plan for plan in used if plan is not None]
         inherited = [saved.plan for saved in self._earlier.plans if saved.plan] if self._earlier else []
         records: dict[SizePlan, LadderRecord] = {}
@@ -151,7 +151,7 @@ class _Bundler:
         return records
 
     def _records(self, compiled: Sequence[Variant], plans: list[SizePlan]) -> dict[Any, VariantRecord]:
-        """By bucket or signature, as `Artifact.variants` lists them."""
+        """The variants' records, by bucket or signature, as `Artifact.variants` lists them."""
         config = self._selection.config
         records: dict[Any, VariantRecord] = {}
         for variant in (each for each in compiled if not (self._pickled and each.results.writes)):
@@ -240,7 +240,7 @@ def pickled_source(model: nn.Module) -> bytes:
 
 
 def _every_variant(variants: Variants, buckets: bool) -> list[Variant]:
-    """For the model as it is now: all that were compiled, and perhaps each bucket, even past `max_variants`."""
+    """Every variant compiled so far, for the model as it is now; and perhaps each bucket, even past `max_variants`."""
     variants.update()
     found = [variants.provide(variant.call) for variant in variants.table.variants.values()]
     for old in variants.table.outdated:
@@ -261,7 +261,7 @@ def _every_variant(variants: Variants, buckets: bool) -> list[Variant]:
 
 
 def _generation(variants: Variants, earlier: Artifact | None, has_code: bool) -> GenerationRecord | None:
-    """For a model that has generated, with its settings as they are now."""
+    """The record of a model that has generated, with its generation settings as they are now."""
     model = variants.table.source.model
     if earlier is not None:
         record = earlier.manifest.model.generation

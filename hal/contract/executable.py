@@ -59,7 +59,7 @@ class Executable(ABC):
         return {}
 
     def release_optimizer(self) -> Mapping[str, Mapping[str, Any]]:
-        """Likewise, by parameter, each as `torch.optim` has it in `Optimizer.state`.
+        """The optimizer's state, by parameter name, as `torch.optim` has it in `Optimizer.state`.
 
         The first run, and the first after this call, must take the weights and the state from `request.training`.
         """

@@ -30,7 +30,7 @@ class Backend:
     precisions: tuple[str, ...] = ("float32",)
     """The values of `Config.precision` that it accepts."""
     mixed_precisions: tuple[str, ...] = ()
-    """Those of them that it applies itself, operator by operator. For the others, the core converts the model."""
+    """The precisions that it applies itself, operator by operator. For the others, the core converts the model."""
     device_kinds: tuple[str, ...] = ()
     """Kinds of device it could have, such as "cuda": naming one that is absent is not a misspelling."""
     ir_stages: tuple[str, ...] = ()

@@ -64,9 +64,9 @@ class Request:
     atomic: bool = False
     """Whether the carried state is to outlive a run that fails. See `Executable.recover`."""
     generates: bool = False
-    """Whether it is a part of generation. What that carries is a cache, which is seldom read back."""
+    """Whether the request is a part of generation. Its carried state is then a KV cache, which is seldom read back."""
     result_dtypes: tuple[dtype, ...] = ()
-    """Those of `module`'s results."""
+    """The dtypes of `module`'s results."""
     lasting: dict[Any, Any] = field(default_factory=dict, repr=False)
     """For what all programs of one compiled model share, whatever becomes of its weights, such as a device."""
     _module: nn.Module | None = field(default=None, repr=False)

@@ -117,7 +117,7 @@ class Variants:
         return variant or self._compile(call)
 
     def pads_by_value(self, table: Table, call: Call) -> bool:
-        """Whether buckets pad the call before it is looked up, since no plan will. It takes no lock."""
+        """Whether buckets pad the call before it is looked up, since no size plan will. It takes no lock."""
         if call.spec.entry:
             return False
         plan = table.plan(table.simplified(call))

@@ -36,7 +36,7 @@ class Signature(NamedTuple):
     tracked: frozenset[int] | None = None
 
     def sizeless(self) -> Signature:
-        """With a rank in the place of each shape."""
+        """The signature with each tensor's rank in the place of its shape."""
         return self._replace(types=tuple([(len(shape), *rest) for shape, *rest in self.types]))
 
 
@@ -146,11 +146,11 @@ class Call(NamedTuple):
         return self._replace(signature=self.signature._replace(**fields), spec=self.spec._replace(**fields))
 
     def with_effects(self, effects: tuple[Effect, ...]) -> Call:
-        """The same call, for a run that records these."""
+        """The same call, for a run that records these effects."""
         return self._replace(spec=self.spec._replace(effects=effects))
 
     def simplified(self, mutating: bool) -> Call:
-        """As if no tensor had unusual strides or were repeated. A `mutating` model must go on seeing repeats."""
+        """The call as if no tensor had unusual strides or were repeated. A `mutating` model still sees repeats."""
         if mutating:
             return self.with_fields(strides=())
         tensors = [self.tensors[position] for position in self.spec.positions]

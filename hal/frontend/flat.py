@@ -76,7 +76,7 @@ def python_random_error() -> CompileError:
 
 
 def _same_repeats(spec: ResultSpec, inputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
-    """Whether each leaf that was an input, or an earlier leaf, still is. The program does not compute those."""
+    """Whether each leaf that repeated an input or an earlier leaf still does. The program does not compute repeats."""
     if len(spec.picked) == len(leaves):
         return True
     places = [*inputs, *(leaves[index] for index in spec.picked)]
@@ -110,7 +110,7 @@ class Outcome(NamedTuple):
     written: range
     """The leaves that are in the `writes`."""
     containers: Sequence[Any]
-    """Those of the arguments and the result, to which the `writes` may refer."""
+    """The containers in the arguments and the result, to which the `writes` may refer."""
 
     @property
     def written_tensors(self) -> list[Tensor]:

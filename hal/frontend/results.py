@@ -53,7 +53,7 @@ class ResultSpec(NamedTuple):
     """Whether the results depend on Python's or NumPy's random numbers, so that only running its Python is right."""
 
     def without_writes(self) -> ResultSpec:
-        """For an artifact, which has no Python values to write to."""
+        """The spec without its effects, for an artifact, which has no Python values to write to."""
         first = _count_tensors([self.result, *(node for _, node in self.edits)])
         last = first + _count_tensors([write.value for write in self.writes])
         return self._replace(writes=(), sources=self.sources[:first] + self.sources[last:])

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class SavedSource(Source):
-    """It takes the signatures that were saved. Eager PyTorch, for it, is its graphs run operator by operator."""
+    """Takes only the signatures that were saved. Its eager run is a saved graph, run operator by operator."""
 
     live = False
     model: SavedModel
@@ -104,7 +104,7 @@ def read_source(
 
 
 class _SavedFlatModule(FlatModule):
-    """Its model takes flat tensors already."""
+    """The flat module of a saved model, whose graph takes flat tensors already."""
 
     prepare: Callable[[Sequence[Tensor]], object]
 

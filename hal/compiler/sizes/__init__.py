@@ -1,1 +1,1 @@
-"""Compiling for sizes that vary: the symbolic capture, each bucket's program, and the check of buckets."""
+"""Compiling for sizes that vary: the size policies, the probe of small sizes, and the check of padding."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 @functools.lru_cache(maxsize=None)
 def uses_tuples() -> bool:
-    """Whether the installed release is such a one."""
+    """Whether the installed release of transformers keeps its cache as tuples."""
     import transformers
 
     return not hasattr(getattr(transformers, "cache_utils", None), "DynamicLayer")
@@ -48,14 +48,14 @@ class TupleCache:
         return self._given
 
     def take(self, past: Any) -> None:
-        """Hold just this. An encoder-decoder has cross-attention's keys and values after each layer's own."""
+        """Replace the contents with `past`. An encoder-decoder has cross-attention's keys and values after each layer's own."""
         past = past.to_legacy_cache() if hasattr(past, "to_legacy_cache") else past or ()
         self.layers = [_Layer(*layer[:2]) for layer in past]
         if past and len(past[0]) > 2:
             self.cross_attention_cache = TupleCache([layer[2:4] for layer in past])
 
     def tuples(self) -> tuple[tuple[Tensor, ...], ...] | None:
-        """One tuple for each layer, or None if it is empty."""
+        """One tuple for each layer, or None if the cache is empty."""
         crossing: Sequence[Any] = getattr(self, "cross_attention_cache", TupleCache()).layers or [()] * len(self.layers)
         return tuple((*own, *other) for own, other in zip(self.layers, crossing)) or None
 
@@ -69,7 +69,7 @@ class TupleCache:
         return kind.from_legacy_cache(self.tuples())
 
     def get_seq_length(self) -> int:
-        """The tokens so far."""
+        """The number of tokens so far."""
         return self.layers[0].get_seq_length() if self.layers else 0
 
 
@@ -82,11 +82,11 @@ def step(
     crossing: Mapping[int, Sequence[Tensor]],
 ) -> tuple[dict[str, Any], dict[int, Any]]:
     """Run `forward` with a mask and a past, for new tokens that go to `places`. Gives its results and the layers."""
-    count, room = len(places), mask.shape[1] - len(places)
-    earlier = torch.arange(room, device=places.device) + (places[0] - room)
+    count, past_length = len(places), mask.shape[1] - len(places)
+    earlier = torch.arange(past_length, device=places.device) + (places[0] - past_length)
     is_token, earlier = earlier >= 0, earlier.clamp(min=0)
     past = [(*(each.index_select(2, earlier) for each in layers[n]), *crossing.get(n, ())) for n in layers]
-    cache = TupleCache(past if room else None)
+    cache = TupleCache(past if past_length else None)
     shown = torch.cat([mask.index_select(1, earlier) * is_token, mask.index_select(1, places)], 1)
     with ExitStack() as stack:
         table = getattr(model.get_decoder(), "embed_positions", None) if crossing else None
@@ -104,5 +104,5 @@ def step(
 
 
 def _embed_places(places: Tensor, table: nn.Embedding, inputs: Any, output: Tensor) -> Tensor:
-    """Such a decoder takes a token's position from the length of the past, which here has its padding in it."""
+    """A decoder with learned positions takes them from the length of the past, which here includes padding."""
     return nn.functional.embedding(places + getattr(table, "offset", 0), table.weight).expand_as(output)

@@ -1,6 +1,6 @@
 """The updates of SGD, Adam and AdamW as functions of tensors, so that they can be part of a program.
 
-Whatever a scheduler may change is an argument, and so is the count of steps: a *setting*. Each parameter has a row.
+Hyperparameters are arguments of the program, since a scheduler changes them. Each parameter has one row of them.
 """
 
 from __future__ import annotations
@@ -19,16 +19,19 @@ from hal.jobs.forward.lost_gradients import OWN_STEP_HOOKS
 Group = Dict[str, Any]
 
 SETTINGS = 9
-"""The length of a row."""
+"""The number of hyperparameters in a row."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What a program is compiled for. A row starts with the weight's kept share, the rate and the decay."""
+    """An update rule, which is compiled into the program. This one is SGD without momentum.
+
+    A row starts with the factor on the old weight, the learning rate and the weight decay.
+    """
 
     maximizes: bool
     penalizes: bool
-    """Whether the weight's decay is part of its gradient."""
+    """Whether weight decay is an L2 penalty, which is added to the gradient."""
 
     @property
     def moments(self) -> tuple[str, ...]:
@@ -36,12 +39,12 @@ class Rule:
         return ()
 
     def settings(self, group: Group, steps: int) -> list[float]:
-        """The row after so many steps."""
+        """The row of hyperparameters for the step that follows `steps` earlier ones."""
         return _row(1, group["lr"], group["weight_decay"])
 
     def revealing(self) -> list[float]:
-        """A row with which the new weight is the gradient."""
-        return _row(0, 1 if self.maximizes else -1, 0, *self._without_memory())
+        """Hyperparameters under which the new weight is the gradient, so that verification can read it."""
+        return _row(0, 1 if self.maximizes else -1, 0, *self._without_momentum())
 
     def updated(self, weight: Tensor, gradient: Tensor, row: Tensor, *moments: Tensor) -> list[Tensor]:
         """The new weight, and then the new moments. It computes in float32 at least."""
@@ -57,21 +60,21 @@ class Rule:
         return int(any(state.get(name) is not None for name in self.moments))
 
     def counter(self, steps: int, group: Group, parameter: Tensor) -> dict[str, Tensor]:
-        """What that state has beside the moments."""
+        """The entries of a parameter's optimizer state that are not moments."""
         return {}
 
     def _direction(self, gradient: Tensor, own: Sequence[Tensor], moments: Sequence[Tensor]) -> list[Tensor]:
-        """Where the weight moves, and the new moments. `own` is the rest of the row."""
+        """The update's direction, and then the new moments. `own` has the rule's further hyperparameters."""
         return [gradient]
 
-    def _without_memory(self) -> Sequence[float]:
-        """The rest of a row with which the direction is the gradient."""
+    def _without_momentum(self) -> Sequence[float]:
+        """Hyperparameters that turn momentum off."""
         return ()
 
 
 @dataclass(frozen=True)
 class Momentum(Rule):
-    """SGD with momentum. `Rule` itself is SGD without."""
+    """SGD with momentum."""
 
     @property
     def moments(self) -> tuple[str, ...]:
@@ -83,17 +86,17 @@ class Momentum(Rule):
         return _row(1, group["lr"], group["weight_decay"], *mixing, *direction)
 
     def _direction(self, gradient: Tensor, own: Sequence[Tensor], moments: Sequence[Tensor]) -> list[Tensor]:
-        carried, admitted, of_gradient, of_buffer = own[:4]
-        buffer = moments[0] * carried + gradient * admitted
+        momentum, undampened, of_gradient, of_buffer = own[:4]
+        buffer = moments[0] * momentum + gradient * undampened
         return [gradient * of_gradient + buffer * of_buffer, buffer]
 
-    def _without_memory(self) -> Sequence[float]:
+    def _without_momentum(self) -> Sequence[float]:
         return 0, 1, 0, 1
 
 
 @dataclass(frozen=True)
 class Adam(Rule):
-    """It is AdamW unless it `penalizes`."""
+    """AdamW; or Adam, whose weight decay is an L2 penalty, if it `penalizes`."""
 
     amsgrad: bool
 
@@ -102,10 +105,10 @@ class Adam(Rule):
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
 
     def settings(self, group: Group, steps: int) -> list[float]:
-        rate, decay, first, second = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
+        rate, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
         kept = 1 if self.penalizes else 1 - rate * decay
-        rate, unbiased = rate / (1 - first ** (steps + 1)), 1 / math.sqrt(1 - second ** (steps + 1))
-        return _row(kept, rate, decay, first, 1 - first, second, 1 - second, unbiased, group["eps"])
+        rate, bias_correction = rate / (1 - beta1 ** (steps + 1)), 1 / math.sqrt(1 - beta2 ** (steps + 1))
+        return _row(kept, rate, decay, beta1, 1 - beta1, beta2, 1 - beta2, bias_correction, group["eps"])
 
     def steps_in(self, state: Mapping[str, Any]) -> int:
         return int(state.get("step", 0))
@@ -115,13 +118,13 @@ class Adam(Rule):
         return {"step": torch.tensor(steps, dtype=torch.float32, device=device)}
 
     def _direction(self, gradient: Tensor, own: Sequence[Tensor], moments: Sequence[Tensor]) -> list[Tensor]:
-        first, rest_of_first, second, rest_of_second, unbiased, eps = own
-        mean = moments[0] * first + gradient * rest_of_first
-        squares = [moments[1] * second + gradient * rest_of_second * gradient]
+        beta1, one_minus_beta1, beta2, one_minus_beta2, bias_correction, eps = own
+        mean = moments[0] * beta1 + gradient * one_minus_beta1
+        squares = [moments[1] * beta2 + gradient * one_minus_beta2 * gradient]
         squares += [torch.maximum(moments[2], squares[0])] if self.amsgrad else []
-        return [mean / (squares[-1].sqrt() * unbiased + eps), mean, *squares]
+        return [mean / (squares[-1].sqrt() * bias_correction + eps), mean, *squares]
 
-    def _without_memory(self) -> Sequence[float]:
+    def _without_momentum(self) -> Sequence[float]:
         return 0, 1, 1, 0, 0, 1
 
 
@@ -131,12 +134,12 @@ def settings_dtype(weights: Sequence[Tensor]) -> torch.dtype:
 
 
 def settings_table(rows: Sequence[Sequence[float]], weights: Sequence[Tensor]) -> Tensor:
-    """A row for each weight."""
+    """The rows of hyperparameters as one tensor, on the weights' device."""
     return torch.tensor(rows, dtype=settings_dtype(weights), device=weights[0].device)
 
 
 def rule_of(optimizer: Optimizer, group: Group) -> Rule:
-    """For an optimizer that has no `obstacle`."""
+    """The update rule of one parameter group, for an optimizer that has no `obstacle`."""
     maximizes, decays = bool(group["maximize"]), bool(group["weight_decay"])
     if type(optimizer) is torch.optim.SGD:
         return (Momentum if group["momentum"] else Rule)(maximizes, decays)
@@ -153,12 +156,12 @@ def structure_of(optimizer: Optimizer) -> tuple[Any, ...]:
 
 
 def groups_of(optimizer: Optimizer) -> dict[int, Group]:
-    """Each parameter's group, by its id. Do not keep it: loading a state dict replaces the groups."""
+    """Each parameter's group, by the parameter's id. Do not keep the result: loading a state dict replaces the groups."""
     return {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def obstacle(optimizer: Optimizer) -> str | None:
-    """Why its update cannot be compiled."""
+    """Why the optimizer's update cannot be compiled; None if it can."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if type(optimizer) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
         return "only torch's own SGD, Adam and AdamW are compiled"
