@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import defaultdict
 from contextlib import nullcontext
@@ -13,6 +14,10 @@ import torch
 from hal._torch.patches import patch
 from hal._torch.tracing import TRACER_LOGGERS
 from hal.quiet import silenced
+
+_HAL = os.path.dirname(os.path.dirname(__file__))
+_PATCHING_CODE = tuple(os.path.join(_HAL, name) for name in ("_torch", "frontend", "graph", "quiet.py"))
+"""A call runs into this code while another thread compiles. Tracing it would wait for that thread, and add graphs."""
 
 
 def is_from_dynamo(error: Exception) -> bool:
@@ -29,7 +34,7 @@ class PrivateDynamo:
     """`torch.compile(function, backend=backend)`, with its own settings, limits and record of the sizes seen.
 
     Dynamo keeps its cache on code objects, which every model of a class shares, and its other state in globals. Each
-    frame is traced inside `tracing()`.
+    frame is traced inside `lock()`, which is taken before Dynamo's own lock, and inside `tracing()`.
     """
 
     _retired: ClassVar[list[PrivateDynamo]] = []
@@ -39,6 +44,7 @@ class PrivateDynamo:
         function: Callable[..., Any],
         backend: Callable[..., Any],
         limit: int,
+        lock: Callable[[], ContextManager[Any]],
         tracing: Callable[[], ContextManager[None]],
     ) -> None:
         validates = torch.distributions.Distribution._validate_args
@@ -60,7 +66,10 @@ class PrivateDynamo:
         # Dynamo tells caches apart by their backends, which it compares with ==; and keeps each backend for good.
         self._backend = lambda graph, examples: self._compile(graph, examples)
         self._compile: Any = backend
+        self._lock = lock
         self._tracing: Any = tracing
+        self.guards_patched_names = False
+        """Whether a guard has failed only because another thread was compiling, and had patched a name like `max`."""
         isolates = hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
         context: Any = optimize(self._backend, **({"isolate_recompiles": True} if isolates else {}))
         torch.distributions.Distribution.set_default_validate_args(validates)  # Dynamo's first use switches it off.
@@ -76,8 +85,13 @@ class PrivateDynamo:
     def _privately(self, convert: Any) -> Any:
         from torch._dynamo import config, convert_frame
 
+        skip = getattr(convert_frame, "ConvertFrameReturn", lambda: None)  # Before torch 2.7, None skips a frame.
+
         def callback(frame: Any, entry: Any, shared_state: Any) -> Any:
-            with convert_frame.compile_lock, self._tracing(), config.patch(self._settings):
+            if frame.f_code.co_filename.startswith(_PATCHING_CODE):
+                return skip()
+            with self._lock(), convert_frame.compile_lock, self._tracing(), config.patch(self._settings):
+                self.guards_patched_names |= self._hits_cache(frame)
                 # Dynamo would make `is_compiling()` true in every thread. The code that it traces sees True anyway.
                 flag, sizes = patch("dynamo flag", lambda _: nullcontext), patch("dynamo sizes", lambda _: self._sizes)
                 # Graph breaks are expected, and the report says what came of them.
@@ -86,6 +100,12 @@ class PrivateDynamo:
 
         vars(callback).update(vars(convert), _torchdynamo_orig_backend=convert, _torchdynamo_orig_callable=convert)
         return callback
+
+    def _hits_cache(self, frame: Any) -> bool:
+        from torch._dynamo import eval_frame
+
+        entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
+        return any(each.backend is self._backend and each.guard_manager.check(frame.f_locals) for each in entries)
 
     @classmethod
     def _sweep(cls) -> None:

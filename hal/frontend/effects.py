@@ -14,7 +14,7 @@ from typing import Any, Callable, Collection, Iterator, NamedTuple, NoReturn, Se
 from torch import nn
 
 from hal.errors import OR_FALL_BACK, CompileError, InputError
-from hal.frontend.locking import compile_lock
+from hal.frontend.locking import any_reserved, compile_lock, compile_lock_for, effects_lock, model_lock, reserving
 from hal.frontend.paths import MISSING, Location, Path, describe, locate
 from hal.frontend.shadow import slots
 from hal.frontend.tree import Builder, Flattener, Node
@@ -139,9 +139,11 @@ def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Recordi
         return
     with compile_lock(), ExitStack() as undo:  # Copies of a model share its globals and some of its closures.
         readers = {}
-        for effect in effects:
-            with suppress(LookupError):
-                readers[effect] = _prepare(model, effect, undo)
+        with reserving(undo) as reserved:
+            for effect in effects:
+                with suppress(LookupError):
+                    reserved.update(map(id, _written_objects(model, effect)))
+                    readers[effect] = _prepare(model, effect, undo)
 
         def writes(flattener: Flattener) -> tuple[Write, ...]:
             own = Flattener([*flattener.containers, *model.modules()])
@@ -155,26 +157,43 @@ def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Recordi
 
 def replay(model: nn.Module, writes: Sequence[Write], builder: Builder) -> None:
     """Do to the model what forward would have done. The builder has the tensors, and the result's containers."""
-    own = Builder(builder.tensors, [*builder.containers, *model.modules()])
-    with compile_lock():
-        for effect, action, node in writes:
-            location, value = locate(model, effect.path), own.build(node)
-            old = location.read()
-            is_blank = old is MISSING or old is None
-            if action == "delete":
-                location.write(MISSING)
-            elif action == "set" and (effect.kind == ASSIGN or is_blank):
-                location.write(value)
-            elif action == "add":
-                total = getattr(location.owner, str(location.key), 0) if old is MISSING else old
-                for name, term in value:
-                    total = _ADDITIONS[name](total, term)
-                location.write(total)
-            elif effect.kind == COLLECT:
-                if is_blank:
-                    kind, limit = effect.container
-                    location.write(old := deque(maxlen=limit) if kind is deque else kind())
-                fill(old, value, keep=action == "extend")
+    modules = [*model.modules()]
+    own = Builder(builder.tensors, [*builder.containers, *modules])
+    with model_lock(modules), effects_lock():
+        if not any_reserved(each for write in writes for each in _written_objects(model, write.effect)):
+            _apply(model, writes, own)
+            return
+    with compile_lock_for(model), effects_lock():  # Another model's trial run can reach the same global or closure.
+        _apply(model, writes, own)
+
+
+def _apply(model: nn.Module, writes: Sequence[Write], builder: Builder) -> None:
+    for effect, action, node in writes:
+        location, value = locate(model, effect.path), builder.build(node)
+        old = location.read()
+        is_blank = old is MISSING or old is None
+        if action == "delete":
+            location.write(MISSING)
+        elif action == "set" and (effect.kind == ASSIGN or is_blank):
+            location.write(value)
+        elif action == "add":
+            total = getattr(location.owner, str(location.key), 0) if old is MISSING else old
+            for name, term in value:
+                total = _ADDITIONS[name](total, term)
+            location.write(total)
+        elif effect.kind == COLLECT:
+            if is_blank:
+                kind, limit = effect.container
+                location.write(old := deque(maxlen=limit) if kind is deque else kind())
+            fill(old, value, keep=action == "extend")
+
+
+def _written_objects(model: nn.Module, effect: Effect) -> list[object]:
+    """The holder of the effect's location, and any collection there. Nothing, if the location is gone."""
+    with suppress(LookupError):
+        location = locate(model, effect.path)
+        return [location.holder, value] if isinstance(value := location.read(), COLLECTIONS) else [location.holder]
+    return []
 
 
 def fill(container: Any, items: Any, keep: bool = False) -> None:

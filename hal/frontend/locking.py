@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from contextlib import ExitStack, contextmanager
-from typing import Any, ContextManager, Iterator, Sequence
+from typing import Any, ContextManager, Iterable, Iterator, Sequence
 
 from torch import nn
 
@@ -71,9 +71,9 @@ def effects_lock() -> ContextManager[Any]:
     return _effects_lock
 
 
-def any_reserved(objects: Sequence[object]) -> bool:
+def any_reserved(objects: Iterable[object]) -> bool:
     """Whether a trial run has reserved one of the objects. Hold the effects lock."""
-    return bool(_reserved) and any(id(each) in ids for ids in _reserved.values() for each in objects)
+    return bool(_reserved) and any(id(each) in ids for each in objects for ids in _reserved.values())
 
 
 def _locks_of(modules: Sequence[nn.Module]) -> list[threading.RLock]:

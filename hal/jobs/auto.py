@@ -29,7 +29,7 @@ from hal.errors import (
 from hal.frontend.calls import Binder
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import isolated
-from hal.frontend.locking import compile_lock
+from hal.frontend.locking import compile_lock_for
 from hal.frontend.saved_source import read_source
 from hal.frontend.shadow import slots
 from hal.jobs.dispatchers import new_dispatcher
@@ -75,7 +75,7 @@ class Chooser:
 
     def choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dispatcher:
         """The fastest program for a call like this one."""
-        with compile_lock():
+        with compile_lock_for(self.model):
             if self._closed:
                 raise closed_error()
             if self.chosen is None:

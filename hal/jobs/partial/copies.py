@@ -1,10 +1,14 @@
-"""Running copies of a model on copies of its arguments, whatever those are, so that neither is changed."""
+"""Running a copy of a model on copies of its arguments, so that neither the model nor the arguments change.
+
+Unlike `on_trial_copy`, this takes models and arguments that hal cannot read, and only the first run is under a
+`WriteGuard`: Dynamo traces nothing while an operator mode is active.
+"""
 
 from __future__ import annotations
 
 import copy
 import random
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -22,21 +26,27 @@ from hal.frontend.survey import Survey
 from hal.frontend.trials import Trial
 from hal.frontend.writes import WriteMarks
 
-Run = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], Any]
+Action = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], Any]
+
+
+def eagerly(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The `Action` that just calls the model."""
+    return model(*args, **kwargs)
 
 
 class Copies:
-    """One call, to be run as often as need be, with the same random numbers. Making it runs it in eager."""
+    """A call that can be repeated, with the same random numbers each time. `expected` is its result in eager."""
 
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], context: Context) -> None:
-        self.model, self._arguments = model, (list(args), dict(kwargs))
-        self._context = context
+        self.model, self._arguments, self._context = model, (list(args), dict(kwargs)), context
         self._shares_parameters = False
-        self.draws = True
+        self.uses_rng = True
         self.misleads_dynamo = False
-        """Whether it holds a generator of Python's, or one's method. Dynamo then repeats or skips numbers."""
+        """Whether the model holds a `random.Random` or one of its methods. Dynamo repeats or skips their numbers."""
+        self.writes_shared_values = False
+        """Whether forward writes to a value that copies of the model share, such as a global."""
         self.needs_gradients = False
-        """Whether the model takes gradients itself, and relies on its caller to have them on."""
+        """Whether forward takes gradients itself, and relies on its caller to have them on."""
         try:
             self.expected = self._first_run(None) if is_lazy(model) else sparing_parameters(model, self._first_run)
         except Exception as error:
@@ -44,40 +54,39 @@ class Copies:
                 raise
             self.needs_gradients = True
             self.expected = self._first_run(None)
-        self.draws = self._generators.drew
+        self.uses_rng = self._rng.drew
 
-    def run(self, how: Run, precision: torch.dtype | None = None, in_eval: bool = True) -> Any:
-        """Call `how` with new copies of the model and the arguments."""
-        with isolated():
+    def run(self, action: Action = eagerly, precision: torch.dtype | None = None, in_eval: bool = True) -> Any:
+        """Call `action` with new copies of the model and the arguments, and undo its writes to shared values."""
+        with isolated(), ExitStack() as stack:
             model, (args, kwargs) = self._copy(precision)
             reseed(0)
-            self._generators = PrivateRng()
-            watch = self._generators if self.draws or not in_eval else nullcontext()
-            mode, trial = as_compiled(model, self._context) if in_eval else nullcontext(), Trial(model)
-            try:
-                with watch, mode, self._context.applied(False), torch.set_grad_enabled(self.needs_gradients):
-                    return how(model, args, kwargs)
-            finally:
-                changes = trial.undo(only_shared_with=self.model)
-                has_own = any(isinstance(change.new, random.Random) for change in changes)
-                self.misleads_dynamo = self.misleads_dynamo or has_own or trial.drew_past_hal()
+            self._rng = PrivateRng()
+            stack.callback(self._undo, Trial(model))
+            if self.uses_rng or not in_eval:
+                stack.enter_context(self._rng)
+            if in_eval:
+                stack.enter_context(as_compiled(model, self._context))
+            with self._context.applied(False), torch.set_grad_enabled(self.needs_gradients):
+                return action(model, args, kwargs)
 
     def fails_cleanly(self) -> bool:
         """Whether a run that fails for lack of gradients leaves the model, its arguments and the generators alone."""
 
         def attempt(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-            trial, draws = Trial(model), host_draws()
-            marks = WriteMarks([value for value in tree_flatten((args, kwargs))[0] if isinstance(value, Tensor)])
+            trial, draws, marks = Trial(model), host_draws(), WriteMarks(tensors_in((args, kwargs)))
             with suppress(RuntimeError), torch.no_grad():
                 model(*args, **kwargs)
             after = Survey(model)
             written = not marks.hold() or after.weights.marks != trial.before.weights.marks
-            drew = self._generators.drew or host_draws() != draws
+            drew = self._rng.drew or host_draws() != draws
             return not (written or drew or trial.changes(trial.before, after))
 
         return bool(self.run(attempt))
 
     def _first_run(self, guard: WriteGuard | None) -> Any:
+        """If this run passes under a `guard`, forward writes to no parameter, and later copies can share them."""
+
         def guarded(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             with guard or nullcontext():
                 return model(*args, **kwargs)
@@ -92,18 +101,23 @@ class Copies:
             model = copy.deepcopy(self.model, memo)
         else:
             model = twin(self.model, lambda _, tensor: tensor.clone(), memo)
-        for value in tree_flatten(self._arguments)[0]:
-            if isinstance(value, Tensor) and precision is not None and value.is_floating_point():
-                memo[id(value)] = value.to(precision, copy=True)
-            elif isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses those.
-                memo[id(value)] = value.detach().clone().requires_grad_()
+        for tensor in tensors_in(self._arguments):
+            if precision is not None and tensor.is_floating_point():
+                memo[id(tensor)] = tensor.to(precision, copy=True)
+            elif not tensor.is_leaf:  # deepcopy takes only leaves.
+                memo[id(tensor)] = tensor.detach().clone().requires_grad_()
         return model if precision is None else model.to(precision), copied(self._arguments, memo)
+
+    def _undo(self, trial: Trial) -> None:
+        changes = trial.undo(only_shared_with=self.model)
+        self.writes_shared_values |= any(trial.is_shared(change, self.model) for change in changes)
+        self.misleads_dynamo |= any(isinstance(each.new, random.Random) for each in changes) or trial.drew_past_hal()
 
 
 def run_copies(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], context: Context, refusal: HalError
 ) -> Copies:
-    """Copies of a call that hal has refused; or an `InputError`, if eager refuses it too."""
+    """`Copies` of a call that hal has refused. Raises `InputError` if eager refuses the call too."""
     try:
         return Copies(model, args, kwargs, context)
     except Exception as error:
@@ -117,17 +131,17 @@ def run_copies(
 
 
 def lacks_gradients(error: Exception) -> bool:
-    """Whether the model failed because it takes gradients, and they were off."""
+    """Whether forward took gradients while they were off. torch raises a plain RuntimeError, so only its text tells."""
     return "does not require grad" in str(error)
 
 
-def eagerly(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Call the model, as a `Run`."""
-    return model(*args, **kwargs)
+def tensors_in(arguments: Any) -> list[Tensor]:
+    """The tensors inside nested containers."""
+    return [value for value in tree_flatten(arguments)[0] if isinstance(value, Tensor)]
 
 
 @contextmanager
 def as_compiled(model: nn.Module, context: Context) -> Iterator[None]:
-    """For one call, the model has the modes of one that is compiled whole, and eager's values at padded positions."""
+    """For one call, the model acts as its full graph would: in eval mode, with eager's values at padded positions."""
     with evaluating(model), following_fast_path(model, context.ordinary_encoders):
         yield

@@ -1,4 +1,4 @@
-"""The graphs between a model's graph breaks. Each is compiled if it can be, and otherwise runs in PyTorch."""
+"""The graphs between a model's graph breaks, called its parts. Each is compiled, or else runs in PyTorch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
@@ -15,36 +15,36 @@ from hal._torch.dynamo import PrivateDynamo
 from hal._torch.eager import GLOBAL_HOOKS, storage_identity
 from hal._torch.patches import patched
 from hal._torch.tracing import fake_tensors
+from hal.frontend.locking import compile_lock
 from hal.frontend.tensors import type_of
 from hal.jobs.partial.copies import eagerly
 from hal.jobs.partial.refusals import as_refusal
-from hal.jobs.partial.runner import Compiler, Runner, needs_gradients
+from hal.jobs.partial.runner import Compiled, Compiler, Runner, needs_gradients
 from hal.report import Report
 
 if TYPE_CHECKING:
-    from hal.api.module import CompiledModel
     from hal.graph.arithmetic import Work
 
 MAX_SIZES = 8
 """How often a part is compiled for one signature of the model. Sizes that follow values might never stop changing."""
 _MAX_GRAPHS = 64
-"""For one function of the model, whose further forms run in PyTorch."""
-_MAX_REMEMBERED = 1024
+"""Dynamo's recompile limit for each function of the model. Past the limit, the function runs in PyTorch."""
+MAX_REMEMBERED = 1024
 
 
 @dataclass
 class Trace:
-    """What one call of the model did."""
+    """Which parts one call of the model ran, and where."""
 
     signature: Hashable
-    counted: bool = False
-    compiling: ContextManager[None] = field(default_factory=nullcontext)
-    """The time limit, which runs only while the call is tracing or compiling."""
+    counts_work: bool = False
+    deadline: ContextManager[None] = field(default_factory=nullcontext)
+    """Entered only while the call is tracing or compiling."""
     compiled: dict[Part, Report] = field(default_factory=dict)
     refused: dict[Part, str] = field(default_factory=dict)
-    """The parts that ran in PyTorch, with why."""
+    """The parts that ran in PyTorch, each with the reason."""
     work: list[tuple[Work, Report]] = field(default_factory=list)
-    """If it is `counted`, for each run of a compiled part."""
+    """With `counts_work`: an item for each run of a compiled part."""
     error: Exception | None = None
 
     @property
@@ -54,17 +54,18 @@ class Trace:
 
     @property
     def outline(self) -> Hashable:
-        """Looser than `path`: equal too where Dynamo has made new graphs of the same code, as for a counter."""
+        """Looser than `path`: also equal where Dynamo has made new graphs of the same code, as for a counter."""
         return self.signature, *(frozenset(part.outline for part in parts) for parts in (self.compiled, self.refused))
 
 
 class Parts:
-    """Runs a model under a Dynamo of its own, one call at a time."""
+    """Runs a model under a private Dynamo. Hold the model's lock: `trace` belongs to the one call that is running."""
 
     def __init__(self, compile: Compiler) -> None:
         self.compile = compile
         self.trace = Trace(None)
         self.compilations = 0
+        self.guards_patched_names = False
         self._parts: list[Part] = []
         self._forwards: dict[type, Callable[..., Any]] = defaultdict(lambda: _with_own_code(_forward))
         self._dynamo: PrivateDynamo | None = None
@@ -73,26 +74,29 @@ class Parts:
     def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], trace: Trace) -> Any:
         """Call the model, and note in `trace` what ran where."""
         hooks = [list(table) for table in GLOBAL_HOOKS]
-        if hooks != self._global_hooks:  # Dynamo has no guard for these.
-            self._global_hooks = hooks
-            self.release()
-        self._dynamo = self._dynamo or PrivateDynamo(
-            _with_own_code(eagerly), self._add, _MAX_GRAPHS, lambda: self.trace.compiling
-        )
-        self.trace = trace
+        if self._dynamo is None or hooks != self._global_hooks:  # Dynamo has no guard for global hooks.
+            with compile_lock():
+                self.release()
+                self._global_hooks = hooks
+                self._dynamo = PrivateDynamo(
+                    _with_own_code(eagerly), self._add, _MAX_GRAPHS, compile_lock, lambda: self.trace.deadline
+                )
+        self.trace, dynamo = trace, self._dynamo
         try:
-            with _with_frames(model, self._forwards), _hiding_compiled(model):
-                return self._dynamo.run(model, args, kwargs)
+            with self._patched_for_dynamo(model):
+                return dynamo.run(model, args, kwargs)
         finally:
-            if trace.error is not None:  # The model's own code may have caught it.
+            self.guards_patched_names |= dynamo.guards_patched_names
+            if trace.error is not None:  # The model's own code may have caught the error.
                 raise trace.error
 
-    def models(self) -> Iterator[CompiledModel]:
-        """The compiled models of the parts."""
-        return (part.runner.compiled for part in self._parts if part.runner and part.runner.compiled is not None)
+    def models(self, parts: Iterable[Part] | None = None) -> list[Compiled]:
+        """The compiled models of these parts, or of all."""
+        runners = [part.runner for part in (self._parts if parts is None else parts)]
+        return [runner.compiled for runner in runners if runner and runner.compiled is not None]
 
     def release(self) -> None:
-        """Let go of the compiled code and the weights, which Dynamo's caches would keep alive."""
+        """Drop the compiled code and the weights, which Dynamo's caches would keep alive."""
         for part in self._parts:
             part.runner = None
         if self._dynamo is not None:
@@ -100,45 +104,76 @@ class Parts:
         self._parts, self._dynamo = [], None
 
     def _add(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        if _only_views(graph):
-            return graph.forward
+        """The backend that Dynamo calls with each new graph."""
+        memory = {node: storage_identity(t) if t.layout == torch.strided else node for node, t in _examples(graph)}
+        if set(memory.values()) == {storage for node, storage in memory.items() if node.op == "placeholder"}:
+            return graph.forward  # The graph only makes views of its inputs, so there is nothing to compile.
         self._parts.append(Part(graph, self))
         return self._parts[-1].run
 
+    @contextmanager
+    def _patched_for_dynamo(self, model: nn.Module) -> Iterator[None]:
+        """Replace `forward` on two kinds of module.
+
+        - A compiled model inside this one is hidden from Dynamo, which must not trace hal's own code.
+        - A torch.nn layer gets a `forward` outside torch, since Dynamo never starts a graph in torch's code.
+          Otherwise a Linear in a loop with a graph break would run eagerly.
+        """
+        with ExitStack() as undo:
+            for module in model.modules():
+                attributes, cls = vars(module), type(module)
+                if "_program" in attributes:
+                    undo.enter_context(patched(module, "forward", torch.compiler.disable(module.forward)))
+                elif "forward" in attributes or isinstance(module, torch.jit.ScriptModule):
+                    continue
+                elif getattr(cls.forward, "__module__", "").startswith("torch.nn.modules."):
+                    undo.callback(attributes.pop, "forward", None)
+                    attributes["forward"] = MethodType(self._forwards[cls], module)
+            yield
+
 
 class Part:
-    """One of Dynamo's graphs, with what became of it at each set of sizes."""
+    """One of Dynamo's graphs. For each set of sizes, it remembers a report, or else why PyTorch runs the graph."""
 
     def __init__(self, graph: fx.GraphModule, parts: Parts) -> None:
         self._graph, self._parts = graph, parts
         self.outline = tuple((str(node.target), node.stack_trace) for node, _ in _examples(graph) if node.args)
-        self._unfit = _why_unfit(graph)
-        self.runner = None if self._unfit else Runner(graph, parts.compile)
+        self._unsupported = _why_unsupported(graph)
+        self.runner = None if self._unsupported else Runner(graph, parts.compile)
         self._outcomes: dict[Hashable, Report | str] = {}
-        self._attempts: Counter[Hashable] = Counter()
+        self._sizes_tried: Counter[Hashable] = Counter()
+        """By signature of the model."""
 
     def run(self, *arguments: Any) -> Any:
         """The graph's results."""
-        if self._unfit:
-            return self._run_in_pytorch(arguments, self._unfit)
-        trace = self._parts.trace
+        trace, runner = self._parts.trace, self.runner
+        if self._unsupported:
+            return self._run_in_pytorch(arguments, self._unsupported)
+        assert runner is not None
         sizes = tuple([type_of(value) if isinstance(value, Tensor) else value for value in arguments])
         known = self._outcomes.get(sizes)
         if isinstance(known, str):
             return self._run_in_pytorch(arguments, known)
-        if known is None and self._attempts[trace.signature] >= MAX_SIZES:
+        if known is None and self._sizes_tried[trace.signature] >= MAX_SIZES:
             why = f"a part's sizes keep changing, and only the first {MAX_SIZES} were compiled"
             return self._run_in_pytorch(arguments, why)
-        work = self._count(arguments) if trace.counted else None
+        work, before = self._count(arguments) if trace.counts_work else None, runner.report
         try:
-            with trace.compiling if known is None else nullcontext():
-                results, report = self._run_compiled(arguments, known)
+            if known is None:
+                with compile_lock(), trace.deadline:
+                    results = runner(*arguments)
+            else:
+                results = runner(*arguments)
         except Exception as error:
             refusal = as_refusal(error)
             if refusal is None:
                 trace.error = error
                 raise
         else:
+            has_compiled = runner.report is not before
+            report = runner.report if has_compiled or known is None else known
+            assert report is not None
+            self._parts.compilations += has_compiled
             self._remember(sizes, report)
             trace.compiled[self] = report
             trace.work += [(work, report)] if work else []
@@ -152,43 +187,29 @@ class Part:
         self._parts.trace.refused[self] = why
         return self._graph.forward(*arguments)
 
-    def _run_compiled(self, arguments: Sequence[Any], known: Report | None) -> tuple[Any, Report]:
-        assert self.runner is not None
-        before = self.runner.report
-        results = self.runner(*arguments)
-        latest = self.runner.report
-        assert latest is not None
-        self._parts.compilations += latest is not before
-        return results, latest if known is None or latest is not before else known
-
     def _remember(self, sizes: Hashable, outcome: Report | str) -> None:
-        if len(self._outcomes) > _MAX_REMEMBERED:
+        if len(self._outcomes) > MAX_REMEMBERED:
             self._outcomes.clear()
-            self._attempts.clear()
-        self._attempts[self._parts.trace.signature] += sizes not in self._outcomes
+            self._sizes_tried.clear()
+        self._sizes_tried[self._parts.trace.signature] += sizes not in self._outcomes
         self._outcomes[sizes] = outcome
 
     def _count(self, arguments: Sequence[Any]) -> Work:
         from hal.graph.arithmetic import counting
 
         copies = [value.clone() if type(value) is Tensor else value for value in arguments]
-        with torch.set_grad_enabled(torch.is_grad_enabled()), counting() as work:
+        with torch.set_grad_enabled(torch.is_grad_enabled()), counting() as work:  # The graph may switch grad mode.
             self._graph.forward(*copies)
         return work
 
 
 def _examples(graph: fx.GraphModule) -> list[tuple[fx.Node, Tensor]]:
+    """Each node that gives a tensor, with Dynamo's fake tensor for it."""
     pairs = [(node, node.meta.get("example_value")) for node in graph.graph.nodes]
     return [(node, value) for node, value in pairs if isinstance(value, Tensor)]
 
 
-def _only_views(graph: fx.GraphModule) -> bool:
-    """Whether it makes no tensor of its own, and so has nothing worth compiling."""
-    memory = {node: storage_identity(t) if t.layout == torch.strided else node for node, t in _examples(graph)}
-    return set(memory.values()) == {value for node, value in memory.items() if node.op == "placeholder"}
-
-
-def _why_unfit(graph: fx.GraphModule) -> str | None:
+def _why_unsupported(graph: fx.GraphModule) -> str | None:
     if needs_gradients(graph) or any(node.target == "requires_grad_" for node in graph.graph.nodes):
         return "a part takes gradients"
     for _, value in _examples(graph):
@@ -202,37 +223,5 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy with its own code object: when Dynamo gives up on a function, it does so for all that share that."""
+    """A copy with a new code object. When Dynamo gives up on a function, it gives up on all that share its code."""
     return FunctionType(function.__code__.replace(), function.__globals__)
-
-
-@contextmanager
-def _hiding_compiled(model: nn.Module) -> Iterator[None]:
-    """Dynamo must not trace hal's own code, in a compiled model that this one holds."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            if "_program" in vars(module):
-                stack.enter_context(patched(module, "forward", torch.compiler.disable(module.forward)))
-        yield
-
-
-@contextmanager
-def _with_frames(model: nn.Module, forwards: Mapping[type, Callable[..., Any]]) -> Iterator[None]:
-    """Give torch's own layers a `forward` outside torch, since Dynamo never starts a graph in torch's code.
-
-    Otherwise a Linear in a loop with a graph break would run eagerly.
-    """
-    layers = [
-        module
-        for module in model.modules()
-        if not isinstance(module, torch.jit.ScriptModule)
-        and getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
-        and "forward" not in vars(module)
-    ]
-    try:
-        for module in layers:
-            vars(module)["forward"] = MethodType(forwards[type(module)], module)
-        yield
-    finally:
-        for module in layers:
-            vars(module).pop("forward", None)

@@ -1,4 +1,4 @@
-"""The call path of a model that runs in parts: its own Python code, with compiled graphs between the breaks."""
+"""The call path of a model with graph breaks: its own Python code, with compiled graphs between the breaks."""
 
 from __future__ import annotations
 
@@ -6,54 +6,59 @@ import warnings
 import weakref
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Hashable, Mapping, NamedTuple, Sequence
+from typing import Any, ContextManager, Hashable, Mapping, NamedTuple, Sequence
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-from hal._torch.eager import tree_flatten
 from hal._torch.tracing import OLDEST_FOR_GRAPHS
 from hal.config.schema import Config
 from hal.deadline import Deadline
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, closed_error, summarize
 from hal.frontend.calls import Binder
 from hal.frontend.context import Context
-from hal.frontend.locking import compile_lock
+from hal.frontend.locking import compile_lock, compile_lock_for, model_lock
 from hal.frontend.modes import evaluating
 from hal.frontend.source import eval_mode_warning, is_lazy
 from hal.frontend.survey import Survey
 from hal.frontend.tensors import spec_of
 from hal.jobs.forward.lost_gradients import gradient_sources
-from hal.jobs.partial.copies import Copies, as_compiled, eagerly, lacks_gradients, run_copies
-from hal.jobs.partial.parts import Parts, Trace
+from hal.jobs.partial.copies import Copies, as_compiled, lacks_gradients, run_copies, tensors_in
+from hal.jobs.partial.parts import MAX_REMEMBERED, Parts, Trace
 from hal.jobs.partial.refusals import explained
-from hal.jobs.partial.reporting import PYTHON, measure, unmeasured
 from hal.jobs.partial.runner import Compiler
-from hal.jobs.partial.verifying import leaves, same
+from hal.jobs.partial.verifying import PYTHON, leaves, same, unverified_report, verified_report
 from hal.report import Report
 from hal.threads import on_threads
 
-_MAX_REMEMBERED = 1024
 _NEEDS_GRADIENTS = "the call needs gradients"
+
+
+class Signature(NamedTuple):
+    """Looser than a full graph's signature, so that any call has one. Dynamo's guards check the rest."""
+
+    inputs: tuple[tuple[str, str], ...]
+    context: Context
 
 
 class Plan(NamedTuple):
     """How calls of one signature run."""
 
-    signature: Any
+    signature: Signature
     reason: str
-    """Why they are not compiled whole."""
+    """Why there is no full graph."""
     needs_gradients: bool
-    in_parts: bool
+    under_dynamo: bool
+    """If not, the entire call runs in PyTorch."""
     trainable: Sequence[Tensor] = ()
-    """The tensors outside its parameters that the model can reach, and that require a gradient."""
+    """The tensors, other than parameters, that the model can reach and that require a gradient."""
 
 
 class PartialProgram:
-    """It runs the caller's model itself, since state and changes that lie in Python must be followed both ways.
+    """Runs the caller's model itself, not a copy: forward and the caller must see each other's Python state.
 
-    Each signature, and each new way through the model's branches, is verified and counted on copies.
+    Each signature, and each new path through the model's branches, is verified on copies.
     """
 
     def __init__(self, model: nn.Module, config: Config, report: Report, compile: Compiler, timeout: float) -> None:
@@ -61,9 +66,10 @@ class PartialProgram:
         self.model = model
         self.config = config
         self.report = self._blank = report
-        self._closed = False
+        self._closed = self._writes_shared_values = False
         self._plans: dict[Hashable, Plan] = {}
         self._reports: dict[Hashable, Report] = {}
+        """By a `Trace`'s path, and by its outline."""
         self._warnings: dict[str, HalWarning] = {}
         self._parts = Parts(compile)
         self._binder = Binder(model)
@@ -84,28 +90,29 @@ class PartialProgram:
         return plan
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: HalError) -> Plan:
-        """Compile the parts for a call like this. If eager refuses it too, raise."""
-        with compile_lock(), Deadline(self._timeout, self._blank.backend):
+        """Compile the parts for a call like this, whose full graph hal has refused. Raises if eager refuses it too."""
+        with compile_lock_for(self.model), self._deadline():
             self.check_open()
             signature = _signature(self._binder, args, kwargs)
-            copies, lazy = run_copies(self.model, args, kwargs, signature[1], refusal), is_lazy(self.model)
+            copies, lazy = run_copies(self.model, args, kwargs, signature.context, refusal), is_lazy(self.model)
             if _differs_in_training(copies):
                 self._notify(eval_mode_warning())
-            if len(self._reports) > _MAX_REMEMBERED:
+            if len(self._reports) > MAX_REMEMBERED:
                 self._plans, self._reports = {}, {}
-            in_parts = torch.__version__ >= OLDEST_FOR_GRAPHS and not (lazy or copies.misleads_dynamo)
-            plan = Plan(signature, explained(refusal), copies.needs_gradients, in_parts, Survey(self.model).trainable())
-            plan = self._measure(copies, plan)
-            if not lazy:  # Its first call gives it shapes, and then it may compile whole.
+            under_dynamo = torch.__version__ >= OLDEST_FOR_GRAPHS and not (lazy or copies.misleads_dynamo)
+            trainable = Survey(self.model).trainable()
+            plan = Plan(signature, explained(refusal), copies.needs_gradients, under_dynamo, trainable)
+            plan = self._verify(copies, plan)
+            if not lazy:  # A lazy model gets its shapes in this call, and may have a full graph afterwards.
                 self._plans[plan.signature] = plan
             return plan
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
-        """Run a call. It holds `compile_lock()`, as it patches the model, and so would a tracer in another thread."""
-        with compile_lock():
+        """Run a call. It takes the compile lock only for as long as it has something to trace, compile or verify."""
+        with self._turn():
             self.check_open()
-            inputs = [value for value in tree_flatten((args, kwargs))[0] if isinstance(value, Tensor)]
-            if not plan.needs_gradients and gradient_sources(self.model, [*inputs, *plan.trainable]):
+            tensors = [*tensors_in((args, kwargs)), *plan.trainable]
+            if not plan.needs_gradients and gradient_sources(self.model, tensors):
                 return self.call_with_gradients(args, kwargs)
             try:
                 return on_threads(self.config.threads, self._run, args, kwargs, plan)
@@ -116,26 +123,24 @@ class PartialProgram:
             return on_threads(self.config.threads, self._run, args, kwargs, plan)
 
     def call_with_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run the whole call in PyTorch, since autograd has to record it."""
-        with compile_lock():
+        """Run the entire call in PyTorch, since autograd has to record it."""
+        with self._turn():
             self.check_open()
-            self._publish(
-                self._nothing_compiled(Plan(_signature(self._binder, args, kwargs), _NEEDS_GRADIENTS, True, False))
-            )
+            self._publish(self._nothing_compiled(_signature(self._binder, args, kwargs), _NEEDS_GRADIENTS))
             help = "to train it compiled, set gradients=True; for inference, call model.eval() or use torch.no_grad()"
             self._notify(HalWarning(f"{_NEEDS_GRADIENTS}, so it runs in PyTorch", code="fallback", help=help))
             return on_threads(self.config.threads, self.call_in_pytorch, args, kwargs)
 
     def call_in_pytorch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Also for a thread that is compiling, where Dynamo would trace hal's own patches without end."""
+        """Run without Dynamo. A thread that is compiling must: Dynamo would trace hal's own patches without end."""
         with evaluating(self.model):
             return self.model(*args, **kwargs)
 
     def ir(self, stage: str) -> str:
-        """The parts of the latest call, with the separator that `--split-input-file` of MLIR's tools reads."""
-        with compile_lock():
+        """The IR of the latest call's parts, with the separator that `--split-input-file` of MLIR's tools reads."""
+        with compile_lock_for(self.model):
             self.check_open()
-            models = [part.runner.compiled for part in self._parts.trace.compiled if part.runner]
+            models = self._parts.models(self._parts.trace.compiled)
             if not models:
                 raise ConfigError(
                     f"there is no {stage} to show, since no part of the model was compiled",
@@ -144,11 +149,11 @@ class PartialProgram:
                     help="change the model so that it exports",
                     stage="emit",
                 )
-            return "// -----\n".join(model.ir(stage) for model in models if model is not None)
+            return "// -----\n".join(model.ir(stage) for model in models)
 
     def update(self, recapture: bool = False, new_weights: bool = False) -> None:
-        """Take in changes that neither Dynamo nor the parts can see."""
-        with compile_lock():
+        """Apply changes to the model that neither Dynamo's guards nor the parts' can see."""
+        with compile_lock_for(self.model):
             if recapture:
                 self._parts.release()
                 self._plans, self._reports = {}, {}
@@ -157,35 +162,54 @@ class PartialProgram:
 
     def close(self) -> None:
         """Release the device, once a running call has ended."""
-        with compile_lock():
+        with compile_lock_for(self.model):
             self._closed = True
             for model in self._parts.models():
                 model.close()
             self._parts.release()
 
     def check_open(self) -> None:
-        """Raise if it was closed."""
+        """Raise if the program was closed."""
         if self._closed:
             raise closed_error()
 
+    def _turn(self) -> ContextManager[Any]:
+        """A call patches the model, so calls and compilations of one model take turns.
+
+        Two kinds of call must also take turns with other models' compilations:
+        - Forward writes to a global or a closure. A trial run may reach the same value, and would undo the write.
+        - Dynamo guards a name that compilations patch. Each compilation would add another copy of the same graphs.
+        """
+        if self._writes_shared_values or self._parts.guards_patched_names:
+            return compile_lock_for(self.model)
+        return model_lock([*self.model.modules()])
+
+    def _deadline(self) -> Deadline:
+        return Deadline(self._timeout, self._blank.backend)
+
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
-        trace = Trace(plan.signature, compiling=Deadline(self._timeout, self._blank.backend))
-        with as_compiled(self.model, plan.signature[1]), torch.set_grad_enabled(plan.needs_gradients):
-            result = self._parts.run(self.model, args, kwargs, trace) if plan.in_parts else self.model(*args, **kwargs)
+        model, trace = self.model, Trace(plan.signature, deadline=self._deadline())
+        with as_compiled(model, plan.signature.context), torch.set_grad_enabled(plan.needs_gradients):
+            result = self._parts.run(model, args, kwargs, trace) if plan.under_dynamo else model(*args, **kwargs)
         if trace.path not in self._reports:
-            with trace.compiling:
-                self._measure_branch(args, kwargs, plan)
+            with compile_lock(), trace.deadline:
+                try:
+                    copies = Copies(model, args, kwargs, plan.signature.context)
+                except Exception:  # The call has used up an argument, such as an iterator.
+                    pass
+                else:
+                    self._verify(copies, plan)
             # If the call has changed the state that it branched on, the copies took another branch.
-            alike = self._reports.get(trace.outline) or unmeasured(trace, self._nothing_compiled(plan))
-            self._reports.setdefault(trace.path, alike)
+            blank = self._nothing_compiled(plan.signature, plan.reason)
+            self._reports.setdefault(trace.path, self._reports.get(trace.outline) or unverified_report(trace, blank))
         self._publish(self._reports[trace.path])
         return result
 
     def _with_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, error: Exception) -> Plan:
-        """For a branch that turns out to take gradients. Raises unless the call can begin again."""
+        """The new plan, after a branch has turned out to take gradients. Raises unless the call can start over."""
         plan = self._plans[plan.signature] = plan._replace(needs_gradients=True)
-        with Deadline(self._timeout, self._blank.backend), suppress(Exception):
-            copies = Copies(self.model, args, kwargs, plan.signature[1])
+        with compile_lock(), self._deadline(), suppress(Exception):
+            copies = Copies(self.model, args, kwargs, plan.signature.context)
             if copies.needs_gradients and copies.fails_cleanly():
                 return plan
         raise ExecutionError(
@@ -194,34 +218,29 @@ class PartialProgram:
             stage="run",
         ) from error
 
-    def _measure(self, copies: Copies, plan: Plan) -> Plan:
-        trace, report = Trace(plan.signature, counted=True), self._nothing_compiled(plan)
+    def _verify(self, copies: Copies, plan: Plan) -> Plan:
+        """Verify the path that the copies take, and remember its report. Returns a new plan if Dynamo fails."""
+        self._writes_shared_values |= copies.writes_shared_values
+        trace, report = Trace(plan.signature, counts_work=True), self._nothing_compiled(plan.signature, plan.reason)
         try:
-            report = measure(copies, self._parts, trace, self.config, report) if plan.in_parts else report
+            report = verified_report(copies, self._parts, trace, self.config, report) if plan.under_dynamo else report
         except (HalError, Warning):
             raise
-        except Exception as error:  # Eager runs it, so the fault is Dynamo's.
-            trace, plan = Trace(plan.signature), plan._replace(in_parts=False)
+        except Exception as error:  # Eager runs the model, so the fault is Dynamo's.
+            trace, plan = Trace(plan.signature), plan._replace(under_dynamo=False)
             report.fallback_reasons.append(f"Dynamo cannot run the model: {summarize(error)}")
         self._reports[trace.path] = self._reports[trace.outline] = report
         self._publish(report)
         return plan
 
-    def _measure_branch(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> None:
-        try:
-            copies = Copies(self.model, args, kwargs, plan.signature[1])
-        except Exception:  # The call has used up an argument, such as an iterator.
-            return
-        self._measure(copies, plan)
-
-    def _nothing_compiled(self, plan: Plan) -> Report:
+    def _nothing_compiled(self, signature: Signature, reason: str) -> Report:
         return replace(
             self._blank,
             precision=self.config.precision,
-            inputs=dict(plan.signature[0]),
+            inputs=dict(signature.inputs),
             reason="nothing could be compiled",
             fallback_ops=[PYTHON],
-            fallback_reasons=[plan.reason],
+            fallback_reasons=[reason],
             compiled_share=0.0,
             arithmetic_share=0.0,
         )
@@ -241,19 +260,18 @@ def _differs_in_training(copies: Copies) -> bool:
     if not getattr(copies.model, "training", False):
         return False
     try:
-        return not same(copies.run(eagerly, in_eval=False), copies.expected)
+        return not same(copies.run(in_eval=False), copies.expected)
     except Exception:
         return True
 
 
-def _signature(binder: Binder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Hashable, Context]:
-    """Looser than a variant's signature, so that any call has one. Dynamo tells the rest apart."""
+def _signature(binder: Binder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Signature:
     given = binder.named(args, kwargs)
     parameters = binder.signature.parameters
     names = [name for name in parameters if name in given and given[name] is not parameters[name].default]
     names += sorted(given.keys() - parameters.keys())
     found = [pair for name in names for pair in leaves(given[name], name)]
-    return tuple((path, _describe(leaf)) for path, leaf in found), binder.context(args, kwargs)
+    return Signature(tuple((path, _describe(leaf)) for path, leaf in found), binder.context(args, kwargs))
 
 
 def _describe(value: Any) -> str:

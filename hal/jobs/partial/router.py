@@ -1,4 +1,4 @@
-"""`fallback=True`: a model is compiled whole where that can be done, and otherwise in parts."""
+"""`fallback=True`: a call runs as a full graph where hal can make one, and otherwise with graph breaks."""
 
 from __future__ import annotations
 
@@ -16,30 +16,33 @@ from hal.dispatch.variants import Variants
 from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import is_isolated
-from hal.frontend.locking import compile_lock
+from hal.frontend.locking import compile_lock_for
 from hal.frontend.saved import SavedModel
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, Chooser, check_auto
 from hal.jobs.dispatchers import new_dispatcher
 from hal.jobs.partial.program import PartialProgram
 from hal.jobs.partial.refusals import as_refusal
-from hal.report import Report, pending_report
+from hal.jobs.partial.runner import Compiled
+from hal.report import pending_report
 
 Whole = Union[Dispatcher, Chooser]
+"""What runs a model as full graphs."""
 
 
 def compile_whole(model: nn.Module, config: Config) -> Whole:
-    """The model as one graph for each signature."""
+    """The model as a full graph for each signature."""
     if config.backend == AUTO:
         return Chooser(model, config)
     selection = select(config).checked()
-    program = new_dispatcher(selection, model)
-    program.change(Variants.start)
+    with compile_lock_for(model):
+        program = new_dispatcher(selection, model)
+        program.change(Variants.start)
     return program
 
 
 def may_run_in_parts(model: nn.Module, config: Config) -> bool:
-    """Parts need the model's Python code, which no artifact for a target holds; and they are for inference."""
+    """Whether graph breaks are allowed: only for inference, and where the model's Python code will be at hand."""
     return (
         config.fallback
         and not (config.training or config.gradients or config.target)
@@ -48,7 +51,7 @@ def may_run_in_parts(model: nn.Module, config: Config) -> bool:
 
 
 def check_parts(config: Config, refusal: HalError) -> None:
-    """Raise if the config asks for padding or int8, neither of which can be checked on a model in parts."""
+    """Raise if the config asks for padding or int8, neither of which can be verified across graph breaks."""
     if (config.buckets or config.quantize) and isinstance(refusal, InputError):
         raise refusal
     if config.buckets:
@@ -66,74 +69,80 @@ def check_parts(config: Config, refusal: HalError) -> None:
 
 
 class Fallback:
-    """Sends each call to the whole program, or else to the one in parts. `current` is the one that ran last."""
+    """Sends each call to the full graph, or else to the `PartialProgram`. `current` is the program that ran last."""
 
     def __init__(
-        self, model: nn.Module, config: Config, wrap: Callable[[Whole], Any], whole: Whole | None = None
+        self, model: nn.Module, config: Config, wrap: Callable[[Whole], Compiled], whole: Whole | None = None
     ) -> None:
         self.model = model
         self._config = bare = config.model_copy(update={"inputs": None})
         for_parts = bare.model_copy(update={"recompile": True, "dynamic": False})
-        self._parts = PartialProgram(
-            model, bare, _first_report(bare), lambda graph: wrap(compile_whole(graph, for_parts)), _timeout(bare)
+        if config.backend == AUTO:  # With no time limit in the config, each part has its own backend's.
+            check_auto(bare)
+            report, timeout = pending_report(AUTO), config.timeout or math.inf
+        else:
+            selection = select(bare).checked()
+            report, timeout = pending_report(selection.plugin.backend.name, selection.device_name), selection.timeout
+        self._partial = PartialProgram(
+            model, bare, report, lambda graph: wrap(compile_whole(graph, for_parts)), timeout
         )
-        self._whole = whole
-        self.current: Whole | PartialProgram = self._parts
+        self._full = whole
+        self.current: Whole | PartialProgram = self._partial
         try:
-            self.current = self._start_whole(config)
+            self.current = self._start_full(config)
         except Exception as error:
             refusal = self._refusal(error)
             compile_whole(nn.Identity(), bare).close()  # The refusal may have come before the device was looked for.
             if config.inputs is not None:
-                self._parts.prepare(*example_arguments(config.inputs, model, 1), refusal)
+                self._partial.prepare(*example_arguments(config.inputs, model, 1), refusal)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Try the whole program first. A call that it refuses has changed nothing, so it can then run in parts."""
-        if self.current is self._parts and is_isolated():  # hal is studying a model that holds this one.
-            return self._parts.call_in_pytorch(args, kwargs)
-        plan = self._parts.find(args, kwargs)
+        """Try the full graph first. A refused call has changed nothing, so it can start over with graph breaks."""
+        if self.current is self._partial and is_isolated():  # hal is compiling a model that contains this one.
+            return self._partial.call_in_pytorch(args, kwargs)
+        plan = self._partial.find(args, kwargs)
         if plan is None:
             try:
-                whole = self._whole or self._start_whole(self._config)
+                whole = self._full or self._start_full(self._config)
                 result = whole.call(args, kwargs)
             except Exception as error:
                 if isinstance(error, HalError) and error.code == "no-gradient":
-                    self.current = self._parts
-                    return self._parts.call_with_gradients(args, kwargs)
-                plan = self._parts.prepare(args, kwargs, self._refusal(error))
+                    self.current = self._partial
+                    return self._partial.call_with_gradients(args, kwargs)
+                plan = self._partial.prepare(args, kwargs, self._refusal(error))
             else:
                 self.current = whole
                 return result
-        self.current = self._parts
-        return self._parts.call(args, kwargs, plan)
+        self.current = self._partial
+        return self._partial.call(args, kwargs, plan)
 
     def whole(self) -> Whole:
-        """The whole program, for generation, whose steps cannot run in parts."""
-        self.current = whole = self._whole or self._start_whole(self._config)
+        """The full-graph program, for generation, whose steps cannot have graph breaks."""
+        self.current = whole = self._full or self._start_full(self._config)
         return whole
 
     def update(self, **how: bool) -> None:
         """Tell both programs of a change to the model."""
-        if self._whole is not None:
-            self._whole.update(**how)
-        self._parts.update(**how)
+        if self._full is not None:
+            self._full.update(**how)
+        self._partial.update(**how)
 
     def close(self) -> None:
         """Close both programs."""
-        self._parts.close()
-        if self._whole is not None:
-            self._whole.close()
+        self._partial.close()
+        if self._full is not None:
+            self._full.close()
 
-    def _start_whole(self, config: Config) -> Whole:
-        with compile_lock():
-            self._parts.check_open()
+    def _start_full(self, config: Config) -> Whole:
+        with compile_lock_for(self.model):
+            self._partial.check_open()
             if refusal := unreadable(self.model):
                 raise refusal
-            self._whole = self._whole or compile_whole(self.model, config)
-            return self._whole
+            self._full = self._full or compile_whole(self.model, config)
+            return self._full
 
     def _refusal(self, error: Exception) -> HalError:
-        """The error as a reason to run in parts; or raise it, if it is none."""
+        """The error as a reason to allow graph breaks. Raises the error if it is no such reason."""
         refusal = as_refusal(error)
         if refusal is None:
             raise error
@@ -141,17 +150,3 @@ class Fallback:
         if self._config.dynamic:
             warnings.warn(each_size_warning("the model runs in parts"), stacklevel=2)
         return refusal
-
-
-def _first_report(config: Config) -> Report:
-    """The report before any call. Raises for a mistake in the config."""
-    if config.backend == AUTO:
-        check_auto(config)
-        return pending_report(AUTO)
-    selection = select(config).checked()
-    return pending_report(selection.plugin.backend.name, selection.device_name)
-
-
-def _timeout(config: Config) -> float:
-    """With "auto" and no limit in the config, each part has its backend's own."""
-    return (config.timeout or math.inf) if config.backend == AUTO else select(config).timeout

@@ -1,4 +1,4 @@
-"""Keeping a graph's views and strides, which the code after a graph break may rely on, and compiled results lack."""
+"""Restoring views and strides. Code after a graph break may rely on them, but compiled results are fresh tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hal.frontend.tensors import Strides, laid_out
 
 
 class Views:
-    """Splits a graph. Its `head` is compiled; results that view an input or one another are then made in PyTorch."""
+    """Splits a graph: `head` is compiled, and `finish` makes in PyTorch the results that alias an input or a result."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         nodes = list(module.graph.nodes)
@@ -42,7 +42,7 @@ class Views:
         self.head = fx.GraphModule(module, head)
 
     def finish(self, arguments: Sequence[Any], computed: Sequence[Any]) -> Any:
-        """The whole graph's results, from those of its head."""
+        """The original graph's results, given what `head` has `computed`."""
         values = dict(zip(self._arguments, arguments))
         for node, value, order in zip(self._computed, computed, self._orders):
             values[node] = laid_out(value, order)
@@ -67,18 +67,14 @@ def _memory(node: fx.Node) -> Any:
 
 
 def _base(node: fx.Node) -> fx.Node | None:
-    """The node that this is a view of. One result of an operator that has several is no view."""
-    if isinstance(_example(node), Tensor) and not is_view(_example(node)):
-        return next((used for used in node.all_input_nodes if _is_same(node, used)), None)
-    return next((used for used in node.all_input_nodes if _memory(used) == _memory(node)), None)
-
-
-def _is_same(node: fx.Node, used: fx.Node) -> bool:
-    return isinstance(_example(used), Tensor) and _memory(used) == _memory(node)
+    """The input whose storage the node aliases. Taking a tensor from an operator's tuple of results is no aliasing."""
+    owns_storage = isinstance(_example(node), Tensor) and not is_view(_example(node))
+    inputs = [used for used in node.all_input_nodes if not owns_storage or isinstance(_example(used), Tensor)]
+    return next((used for used in inputs if _memory(used) == _memory(node)), None)
 
 
 def _dimension_order(example: Any) -> Strides | None:
-    """Outermost first; or None if that is the usual order."""
+    """The tensor's dimensions by falling stride; or None if that is the usual order."""
     if not isinstance(example, Tensor) or example.layout != torch.strided:
         return None
     # Comparing symbolic numbers would add guards.
