@@ -21,10 +21,10 @@ from hal.frontend.isolation import isolated
 from hal.frontend.locking import compile_lock_for
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, candidates, check_auto
-from hal.jobs.dispatchers import new_dispatcher
 from hal.jobs.partial.copies import run_copies
 from hal.jobs.partial.refusals import as_refusal, explained
 from hal.jobs.partial.router import check_parts, may_run_in_parts
+from hal.jobs.train.router import new_dispatcher
 from hal.jobs.train.setup import optimizer_for
 from hal.runtime import forks
 from hal.stages import interruptible

@@ -15,7 +15,7 @@ from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.frontend.isolation import isolated
 from hal.frontend.saved import SavedModel
 from hal.frontend.saved_source import requantizing_error
-from hal.jobs.dispatchers import new_dispatcher
+from hal.jobs.train.router import new_dispatcher
 from hal.jobs.train.setup import refuse_artifact
 from hal.registry.loading import registry
 from hal.stages import stage, timed

@@ -32,7 +32,7 @@ from hal.frontend.isolation import isolated
 from hal.frontend.locking import compile_lock_for
 from hal.frontend.saved_source import read_source
 from hal.frontend.shadow import slots
-from hal.jobs.dispatchers import new_dispatcher
+from hal.jobs.forward.dispatcher import ForwardDispatcher
 from hal.registry.discovery import devices
 from hal.registry.loading import registry
 from hal.report import Candidate, pending_report
@@ -94,7 +94,7 @@ class Chooser:
 
     def _start(self, selection: Selection, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dispatcher:
         """Compile on the selection's one route. Later signatures prefer that route, but may take another."""
-        program = new_dispatcher(selection, self.model)
+        program = ForwardDispatcher(selection, read_source(self.model, selection.config.quantize))
         program.change(Variants.start)
         program.prepare(args, kwargs)
         if self.config.route is None:

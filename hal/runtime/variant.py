@@ -133,11 +133,9 @@ class Variant:
 
     def owner(self) -> Owner:
         """While the result lives, the executable stays open."""
-        if self.lease is _retired:
-            raise Retired
         try:
             owner: Owner = self.lease.owner
-        except AttributeError:  # Another thread has just retired it.
+        except AttributeError:  # The lease of a retired variant has none.
             raise Retired from None
         return owner
 

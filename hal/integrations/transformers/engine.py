@@ -39,15 +39,8 @@ class GenerationEngine:
         forward: Callable[..., Any],
         unwatched: Callable[[], ContextManager[None]],
     ) -> None:
-        self._given, self._forward, self._unwatched = program, forward, unwatched
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own forward, compiled."""
-        return self._forward(*args, **kwargs)
-
-    def unwatched(self) -> ContextManager[None]:
-        """Surrounds compiled work inside one of the model's methods, which is not to count as uncompiled."""
-        return self._unwatched()
+        """`forward` is the model's own, compiled. `unwatched` surrounds other compiled work in the model's methods."""
+        self._given, self.forward, self.unwatched = program, forward, unwatched
 
     def encode(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The encoder's results."""

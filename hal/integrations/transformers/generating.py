@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 from contextlib import suppress
-from typing import Any, ContextManager, Mapping, Protocol, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,10 +22,11 @@ from hal.integrations.transformers.caches import (
     own_part,
     refill,
 )
+from hal.integrations.transformers.engine import GenerationEngine
 from hal.integrations.transformers.releases import check_release, note_old_release
 from hal.integrations.transformers.tuple_caches import TupleCache
 from hal.jobs.generate.decoder import Decoder
-from hal.jobs.generate.library import Layers, Memory, Tokens, unsupported_cache_error
+from hal.jobs.generate.library import Memory, Tokens, unsupported_cache_error
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _OUTPUTS = ("output_hidden_states", "output_attentions")
@@ -39,20 +40,6 @@ _CACHE_SETTINGS = (
     "is_recording_past",
 )
 """Members of the library's cache that do not depend on its keys and values. The loop may use them for each token."""
-
-
-class Engine(Protocol):
-    """The compiled model. See `GenerationEngine`."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
-
-    def encode(self, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
-
-    def start(self, tokens: Tokens, memory: Memory, past: Layers, length: int) -> Decoder: ...
-
-    def falls_back(self, error: Exception) -> bool: ...
-
-    def unwatched(self) -> ContextManager[None]: ...
 
 
 def generates(model: Any) -> bool:
@@ -74,7 +61,7 @@ class CarriedCache:
 
     is_compileable, is_croppable = False, True
 
-    def __init__(self, given: Any, engine: Engine) -> None:
+    def __init__(self, given: Any, engine: GenerationEngine) -> None:
         self.given, self._engine = as_cache(given), engine
         self.decoder: Decoder | None = None
         self._is_written = True
@@ -163,7 +150,7 @@ class CarriedCache:
 class Generation:
     """One call of one of the model's methods. Inside `generate`, its forwards are steps."""
 
-    def __init__(self, model: Any, engine: Engine) -> None:
+    def __init__(self, model: Any, engine: GenerationEngine) -> None:
         self.model, self.engine = model, engine
         self.active = False
         self.passed: list[CarriedCache] = []

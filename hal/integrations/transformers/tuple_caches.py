@@ -48,7 +48,7 @@ class TupleCache:
         return self._given
 
     def take(self, past: Any) -> None:
-        """Replace the contents with `past`. An encoder-decoder has cross-attention's keys and values after each layer's own."""
+        """Hold `past` instead. An encoder-decoder has cross-attention's keys and values after each layer's own."""
         past = past.to_legacy_cache() if hasattr(past, "to_legacy_cache") else past or ()
         self.layers = [_Layer(*layer[:2]) for layer in past]
         if past and len(past[0]) > 2:

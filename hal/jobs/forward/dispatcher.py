@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
+from torch import Tensor
 
 from hal._torch.eager import any_autocast
 from hal.compiler.example_trials import example_trials
@@ -17,11 +18,15 @@ from hal.dispatch.variants import Variants
 from hal.frontend.calls import Call
 from hal.frontend.context import without_autocast
 from hal.frontend.source import Source
-from hal.frontend.tensors import is_plain, plain, type_of
-from hal.jobs.forward.lost_gradients import gradient_sources, no_gradient_error
-from hal.jobs.forward.no_backward import results_with_gradients, without_backward
-from hal.jobs.forward.state import DeviceState
+from hal.frontend.tensors import is_plain, plain, same_bits, type_of
+from hal.jobs.forward.lost_gradients import (
+    gradient_sources,
+    no_gradient_error,
+    results_with_gradients,
+    without_backward,
+)
 from hal.runtime import forks
+from hal.runtime.buffer import Buffer
 from hal.runtime.table import Table
 from hal.runtime.variant import Retired, Variant
 
@@ -135,6 +140,39 @@ class ForwardDispatcher(Dispatcher):
         if places and self.selection.config.fallback and table.source.live:
             raise no_gradient_error("the call needs gradients, and the model was compiled for inference")
         return places
+
+
+class DeviceState:
+    """Keeps the tensors that forward changes on the device between calls. Calls that use it take turns.
+
+    The caller can see the model's own tensors, and may write to them in ways that leave no mark. So each is written
+    back after every call, and its buffer is used again only if the tensor still holds exactly that value.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Buffer, Tensor]] = {}
+        """By flat input: its buffer, and the value that was written back."""
+
+    def run(self, variant: Variant, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Flat tensors to flat tensors."""
+        kept, self._kept, spec = self._kept, {}, variant.results  # A call that fails keeps nothing.
+        arguments: list[Any] = list(inputs)
+        for index, _ in spec.carried:
+            buffer, value = kept.pop(index, (None, None))
+            is_current = value is not None and same_bits(value, inputs[index])
+            arguments[index] = buffer if is_current else Buffer(inputs[index])
+        results, kept = variant.run(arguments), {}
+        for index, place in spec.carried:
+            buffer, results[place] = arguments[index], arguments[index].read()
+            if buffer.handle is not results[place]:  # Otherwise the backend has no handles, and nothing is to be kept.
+                is_returned = spec.sources.count(len(inputs) + place) > 1
+                kept[index] = buffer, results[place].to(inputs[index].device, copy=is_returned).contiguous()
+        self._kept = kept
+        return results
+
+    def clear(self) -> None:
+        """Free the buffers."""
+        self._kept = {}
 
 
 def _remember_fast_path(table: Table, variant: Variant, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -18,9 +18,10 @@ from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import is_isolated
 from hal.frontend.locking import compile_lock_for
 from hal.frontend.saved import SavedModel
+from hal.frontend.saved_source import read_source
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, Chooser, check_auto
-from hal.jobs.dispatchers import new_dispatcher
+from hal.jobs.forward.dispatcher import ForwardDispatcher
 from hal.jobs.partial.program import PartialProgram
 from hal.jobs.partial.refusals import as_refusal
 from hal.jobs.partial.runner import Compiled
@@ -36,7 +37,7 @@ def compile_whole(model: nn.Module, config: Config) -> Whole:
         return Chooser(model, config)
     selection = select(config).checked()
     with compile_lock_for(model):
-        program = new_dispatcher(selection, model)
+        program = ForwardDispatcher(selection, read_source(model, selection.config.quantize))
         program.change(Variants.start)
     return program
 

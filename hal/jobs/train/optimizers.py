@@ -156,7 +156,7 @@ def structure_of(optimizer: Optimizer) -> tuple[Any, ...]:
 
 
 def groups_of(optimizer: Optimizer) -> dict[int, Group]:
-    """Each parameter's group, by the parameter's id. Do not keep the result: loading a state dict replaces the groups."""
+    """Each parameter's group, by the parameter's id. Do not keep it: loading a state dict replaces the groups."""
     return {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
 
 
