@@ -14,13 +14,9 @@ import engines
 import psutil
 import torch
 import transformers
+from engines import DEPTHS
 
 import hal
-from hal.frontend.examples import example_arguments
-from hal.integrations.transformers.inputs import specs_from_config
-from hal.integrations.transformers.loading import load_pretrained
-
-DEPTHS = ["6 layers", "60 layers"]
 
 
 class PeakMemory(threading.Thread):
@@ -43,24 +39,29 @@ class PeakMemory(threading.Thread):
 
 
 def load(name):
+    """The model, and its keyword inputs."""
     if name not in DEPTHS:
-        model = load_pretrained(name, trust=False)
-        return model, specs_from_config(model)
+        model = engines.pretrained(name)
+        return model, engines.examples(engines.input_specs(model), model)
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024, "vocab_size": 1000}
     config = transformers.BertConfig(num_hidden_layers=int(name.split()[0]), **sizes)
-    return transformers.BertModel(config).eval(), {"input_ids": "int64[1,128]"}
+    model = transformers.BertModel(config).eval()
+    return model, engines.examples({"input_ids": "int64[1,128]"}, model)
 
 
-def measure(name, engine):
-    # Imports count neither as memory nor as compile time, for either engine.
+def import_tools(name, engine):
+    """Imports count neither as memory nor as compile time, for either engine."""
     architecture = "BertModel" if name in DEPTHS else transformers.AutoConfig.from_pretrained(name).architectures[0]
     getattr(transformers, architecture)
     __import__("torch._inductor.compile_fx" if engine == "inductor" else "hal_mhlo.compiling")
     hal.devices()
+
+
+def measure(name, engine):
+    import_tools(name, engine)
     memory = PeakMemory()
     memory.start()
-    model, specs = load(name)
-    inputs = example_arguments(specs, model, 1)[1]
+    model, inputs = load(name)
     with torch.no_grad():
         started = time.perf_counter()
         compiled = torch.compile(model) if engine == "inductor" else hal.compile(model, inputs=inputs)

@@ -1,6 +1,7 @@
 """The benchmarks' models, and each engine as a function with no arguments that returns the model's results."""
 
 import functools
+import importlib
 import json
 import os
 import runpy
@@ -16,6 +17,7 @@ import hal
 
 _HUB = runpy.run_path(str(Path(__file__).parents[1] / "support" / "hub.py"))
 MODELS, MLP = _HUB["TEXT_MODELS"] + _HUB["IMAGE_MODELS"], "mlp"
+DEPTHS = ["6 layers", "60 layers"]
 _TOKENS = {"distilbert/distilgpt2": 64}
 
 
@@ -30,21 +32,37 @@ class EveryResult(nn.Module):
         return self.model(**dict(zip(self.names, inputs))).to_tuple()
 
 
+def _internal(module, older_module):
+    """A module of hal's, also in an older checkout. It is imported late, as the oldest have it under neither name."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        return importlib.import_module(older_module)
+
+
+def pretrained(name):
+    return _internal("hal.integrations.transformers.loading", "hal.huggingface.loading").load_pretrained(name, False)
+
+
+def input_specs(model):
+    return _internal("hal.integrations.transformers.inputs", "hal.huggingface.inputs").specs_from_config(model)
+
+
+def examples(specs, model):
+    """Keyword inputs."""
+    return _internal("hal.frontend.examples", "hal.model.examples").example_arguments(specs, model, 1)[1]
+
+
 def load(name, batch):
     """The model, and its positional inputs."""
     if name == MLP:
         layers = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)]
         return nn.Sequential(*layers).eval(), (torch.randn(batch, 64),)
-    # Not above: call_path.py runs the MLP on releases that lack these.
-    from hal.frontend.examples import example_arguments
-    from hal.integrations.transformers.inputs import specs_from_config
-    from hal.integrations.transformers.loading import load_pretrained
-
-    model = load_pretrained(name, trust=False)
-    specs = specs_from_config(model)
+    model = pretrained(name)
+    specs = input_specs(model)
     model.config.use_cache = False
     specs = {key: spec.replace(",128]", f",{_TOKENS.get(name, 128)}]") for key, spec in specs.items()}
-    inputs = example_arguments({key: spec.replace("[1,", f"[{batch},") for key, spec in specs.items()}, model, 1)[1]
+    inputs = examples({key: spec.replace("[1,", f"[{batch},") for key, spec in specs.items()}, model)
     return EveryResult(model, list(inputs)).eval(), tuple(inputs.values())
 
 

@@ -7,12 +7,12 @@ import sys
 import time
 from unittest import mock
 
+import engines
 import numpy
 import psutil
 import torch
 
 import hal
-from hal.integrations.transformers.loading import load_pretrained
 from hal_mhlo.executable import MhloExecutable
 
 ENCODER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -72,7 +72,7 @@ def tokens(batch, length):
 
 
 def new_size(backend="mhlo", first="1,128"):
-    fast, seconds = hal.compile(load_pretrained(ENCODER, False), backend=backend, dynamic=True, cache=False), []
+    fast, seconds = hal.compile(engines.pretrained(ENCODER), backend=backend, dynamic=True, cache=False), []
     for shape in [tuple(map(int, first.split(","))), *LATER_SHAPES]:
         before, started = fast.report.compilations, time.perf_counter()
         fast(**tokens(*shape))
@@ -91,7 +91,7 @@ def memory():
 
     sizes = random.Random(0).sample([(batch, length) for batch in range(1, 9) for length in range(1, 129)], 500)
     jobs = {
-        "MiniLM, padded": (load_pretrained(ENCODER, False), lambda size, number: tokens(*size)),
+        "MiniLM, padded": (engines.pretrained(ENCODER), lambda size, number: tokens(*size)),
         "a sort, each size compiled": (Sorting(64, 64).eval(), lambda _, number: {"x": torch.randn(1, number, 64)}),
     }
     for name, (model, inputs) in jobs.items():

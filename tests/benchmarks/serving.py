@@ -17,7 +17,6 @@ from torch.testing import assert_close
 
 import hal
 import hal.demo
-from hal.integrations.transformers.loading import load_pretrained
 
 IDS = torch.arange(1000, 1128).view(1, 128)
 
@@ -29,7 +28,7 @@ def megabytes():
 def one(step, path):
     """Seconds to compile or to load DistilBERT and call it once, imports aside."""
     __import__("hal_mhlo.compiling"), __import__("hal_mhlo.runtimes.xla"), hal.load, hal.devices()
-    model = load_pretrained(engines.MODELS[1], trust=False) if step == "compile" else None
+    model = engines.pretrained(engines.MODELS[1]) if step == "compile" else None
     if model is None:
         sys.modules["transformers"] = None
     started = time.perf_counter()
