@@ -24,7 +24,7 @@ class Wrong(AssertionError):
 
 
 class Excluded(Exception):
-    """The case says nothing about a backend, as when eager PyTorch cannot run it."""
+    """The case cannot judge the backend, for example because eager PyTorch cannot run the case."""
 
 
 class Function(nn.Module):
@@ -41,7 +41,7 @@ class Function(nn.Module):
 
 
 class Subject:
-    """The backend under test. It compiles without verification, so that a wrong result shows as one."""
+    """The backend under test. hal's verification is off, so that the case itself sees a wrong result."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = {**config, "verify": False, "cache": False}
@@ -84,7 +84,7 @@ class Case:
     run: Callable[[Subject], None]
     basic: bool = False
     subnormal: bool = False
-    """Whether it needs subnormal numbers. Some hardware has none, so a wrong result may be listed as known."""
+    """Whether the case needs subnormal numbers. Some hardware has none, so a wrong result may be a known failure."""
 
 
 def expect(

@@ -27,12 +27,12 @@ from hal.registry.loading import registry
 Outcome = Literal["pass", "fallback", "unsupported", "wrong", "crash", "timeout", "excluded"]
 
 _MAY_BE_REFUSED = ("op_db/", "gradients/", "training/")
-"""The wide mode measures coverage, and a backend need not train. So there a clear refusal is no failure."""
+"""Cases that a backend may refuse: the wide mode only measures coverage, and a backend need not train."""
 
 
 @dataclass
 class Result:
-    """How a case ended. `problem` says why that fails the suite, if it does."""
+    """How a case ended. `problem` says why that outcome fails the suite, if it does."""
 
     name: str
     outcome: Outcome
@@ -46,7 +46,7 @@ class Result:
 
 
 def run_case(case: Case, config: Mapping[str, Any]) -> Result:
-    """Run a case in this process: without fallback, and then, if operators are missing, with it."""
+    """Run a case in this process: first without fallback, and again with fallback if operators are missing."""
     started = time.perf_counter()
     result, error = _attempt(case, {**config, "fallback": False})
     if isinstance(error, UnsupportedOperatorError) and registry().find(config["backend"].lower()).backend.fallback:
@@ -57,7 +57,7 @@ def run_case(case: Case, config: Mapping[str, Any]) -> Result:
 
 
 def judge(result: Result, case: Case, known_failures: Mapping[str, str]) -> Result:
-    """Fill in whether the outcome is acceptable."""
+    """Fill in `basic`, `known` and, if the outcome is not acceptable, `problem`."""
     result.basic = case.basic
     result.known = next(
         (why for pattern, why in known_failures.items() if fnmatch.fnmatchcase(case.name, pattern)), None
@@ -97,11 +97,8 @@ def _result_of(case: Case, error: Exception) -> Result:
     detail = "; ".join([error.message, *error.notes[:1]])
     if isinstance(error, CompilerCrashError):
         return Result(case.name, "crash", error.message, error.signal, error.stderr)
-    kinds: dict[Any, Outcome] = {
-        VerificationError: "wrong",
-        CompileTimeoutError: "timeout",
-        (ExecutionError, PluginError): "crash",
-    }
-    return Result(
-        case.name, next((outcome for kind, outcome in kinds.items() if isinstance(error, kind)), "unsupported"), detail
-    )
+    if isinstance(error, VerificationError):
+        return Result(case.name, "wrong", detail)
+    if isinstance(error, CompileTimeoutError):
+        return Result(case.name, "timeout", detail)
+    return Result(case.name, "crash" if isinstance(error, (ExecutionError, PluginError)) else "unsupported", detail)

@@ -1,14 +1,15 @@
-"""The suite as a whole, for one backend and device."""
+"""The suite as a whole, for one backend and device; also as pytest cases."""
 
 from __future__ import annotations
 
+import atexit
 import fnmatch
 import queue
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Callable, Sequence
 
 from torch import nn
@@ -133,6 +134,23 @@ class Suite:
         """End the worker that `check` kept."""
         if self._worker is not None:
             self._worker.stop()
+
+
+def pytest_cases(**config: Any) -> Callable[[Case], None]:
+    """A test for each case. In a test module, write `test_conformance = pytest_cases(backend="acme")`."""
+    import pytest
+
+    @lru_cache(maxsize=None)
+    def suite() -> Suite:
+        made = Suite(**config)
+        atexit.register(made.close)
+        return made
+
+    @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+    def test_conformance(case: Case) -> None:
+        suite().check(case)
+
+    return test_conformance
 
 
 def _matching(among: Sequence[Case], pattern: str) -> list[Case]:

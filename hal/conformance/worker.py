@@ -22,7 +22,7 @@ _STDERR_CHARACTERS = 4000
 
 
 class Worker:
-    """Starts a process when it needs one, and a new one after anything that may have damaged the last."""
+    """Runs cases in a child process, which is replaced after a crash, a timeout or a wrong result."""
 
     def __init__(self, config: Mapping[str, Any], wide: Sequence[str], timeout: float, gradients: bool = False) -> None:
         self._job = json.dumps({"config": dict(config), "cases": [list(wide), gradients]})
@@ -30,7 +30,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, name: str, stopping: threading.Event) -> Result:
-        """Run a case. A failure in a used process may be an earlier case's doing, so a fresh one confirms it."""
+        """Run a case. An earlier case may have damaged the process, so a failure is confirmed in a fresh process."""
         while not stopping.is_set():
             fresh = self._process is None
             result = self._run_once(name)
@@ -63,9 +63,8 @@ class Worker:
         if answer:
             return Result(**json.loads(answer))
         if answer is None:
-            return Result(
-                name, "timeout", f"no answer in {self._timeout:g} s", stderr=self._read_stderr(), seconds=self._timeout
-            )
+            detail = f"no answer in {self._timeout:g} s"
+            return Result(name, "timeout", detail, stderr=self._read_stderr(), seconds=self._timeout)
         self.kill()
         status = process.wait()
         name_of_signal = signal.Signals(-status).name if status < 0 else None
@@ -93,7 +92,7 @@ class Worker:
         return self._process
 
     def _ask(self, process: Any, line: str, seconds: float) -> bytes | None:
-        """The answer; empty if the process ended, and None if the time did."""
+        """Send a line and return the reply: empty if the process ended, and None after a timeout."""
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(f"{line}\n".encode())
             process.stdin.flush()

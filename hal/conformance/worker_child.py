@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def _read(lines: queue.SimpleQueue[str]) -> None:
-    """On its own thread, so that a worker ends with its parent even while a case hangs."""
+    """Queue the parent's lines. This has its own thread, so that the worker ends with its parent even in a hang."""
     # Not sys.stdin, whose lock a forked child would find held.
     for line in os.fdopen(os.dup(sys.stdin.fileno())):
         lines.put(line)

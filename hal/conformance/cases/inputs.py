@@ -21,5 +21,5 @@ def integers(*shape: int, low: int = -9, high: int = 10, dtype: torch.dtype = to
 
 
 def exactly(values: Any, dtype: torch.dtype | None = None) -> Maker:
-    """These values."""
+    """A tensor of these values."""
     return lambda: torch.tensor(values, dtype=dtype)

@@ -75,7 +75,7 @@ def _windows(subject: Subject) -> None:
 
 @case("attention")
 def _attention(subject: Subject) -> None:
-    """Each head has a special value of its own, in a place that the mask shows."""
+    """Each head has its own NaN or infinity, at a position that is not masked."""
     query, key, value = torch.randn(3, 1, 4, 1040, 4)
     query[0, 0, 5, 1] = key[0, 1, 600, 1] = value[0, 2, 600, 1] = math.nan
     value[0, 3, 10, 0], value[0, 3, 600, 1] = math.inf, -math.inf

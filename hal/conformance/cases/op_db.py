@@ -26,7 +26,7 @@ from hal.errors import (
 
 SAMPLES = 5
 _RESIDUE = 1e-5
-"""What may be left where a gradient's terms cancel, for grad_outputs of about 1. It is `assert_close`'s own atol."""
+"""The absolute error allowed where a gradient's terms cancel, for grad_outputs near 1: `assert_close`'s atol."""
 DTYPES = ("float32", "int64", "bool", "bfloat16")
 
 
@@ -45,7 +45,7 @@ class _Sample:
         return self._operator(first, *args, **kwargs)
 
     def fresh(self) -> list[Tensor]:
-        """Copies that keep their strides."""
+        """Copies of the sample's tensors, with the same strides."""
         return [copy.deepcopy(each.detach()).requires_grad_(each.requires_grad) for each in self.tensors]
 
     def eager(self) -> Any:
@@ -165,7 +165,7 @@ def _deterministic_samples(info: Any, dtype: torch.dtype, requires_grad: bool = 
 
 
 def _is_random(sample: _Sample) -> bool:
-    """The database seeds its random operators and puts the generator back; so watch for draws in between."""
+    """Whether the operator draws random numbers. The database restores the generator, so draws are watched for."""
     code = getattr(sample._operator, "__code__", None)
     if code is not None and "wrapper_set_seed" in code.co_names:
         return True
@@ -183,7 +183,7 @@ def _exports(sample: _Sample) -> bool:
 
 
 def _all_of(samples: list[_Sample]) -> Callable[..., list[Any]]:
-    """All samples go in one model, which takes a fifth of the time."""
+    """One function that runs all the samples: compiling them together takes a fifth of the time."""
     return lambda *groups: [sample(*group) for sample, group in zip(samples, groups)]
 
 

@@ -1,4 +1,4 @@
-"""The backend's devices, and the reason and the remedy where one cannot be used."""
+"""The backend's devices; and for each device that cannot be used, the reason and the remedy."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def assert_available(device: str, needed: Callable[[], int], version: int | None
 
 
 def usable_ipus() -> int:
-    """How many are free or hal's, as far as the SDK tells."""
+    """The number of IPUs that are free or held by hal, as far as the SDK tells."""
     found = _survey()
     return int(found["count"] if found["free"] is None else found["free"])
 

@@ -19,7 +19,7 @@ _PARTS = {
     "iree-compiler": ("iree.compiler.version", "VERSION", "iree-base-compiler"),
 }
 _COMPILERS = {"xla": "kernels", "iree": "iree-compiler"}
-"""What each runtime needs beside itself, to compile."""
+"""The other part that each runtime needs in order to compile."""
 _OLDEST_TORCH = "2.7"
 JAX_VERSIONS = ("0.10.2", "0.12")
 """The first that works, and the first that is not known to. hal's kernels read XLA's FFI structures at fixed offsets,
@@ -82,7 +82,7 @@ def _release(version: str) -> list[int]:
 
 
 def _why_nothing_compiles() -> UnavailableError | None:
-    """Neither limit keeps an artifact's native code from running."""
+    """The error for a system or a torch that cannot compile. An artifact's native code still runs there."""
     import torch
 
     if not hasattr(os, "killpg"):

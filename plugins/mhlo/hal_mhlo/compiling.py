@@ -23,7 +23,7 @@ from hal_mhlo.shipping import NEEDS, Needs, Shipment, check_needs
 
 _BEGUN = "programs that were begun"
 _SEGMENT, _SELDOM_SEGMENT = 2**30, 2**24
-"""The fewest bytes that a segment reads, as each adds 0.1 to 1.2 ms to a call; and in a program that runs seldom."""
+"""The fewest bytes that a segment reads, as each adds 0.1 to 1.2 ms to a call. The second is for `runs_seldom`."""
 
 
 class _Lowered(NamedTuple):

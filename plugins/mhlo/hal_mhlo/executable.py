@@ -26,10 +26,10 @@ class _Handle(NamedTuple):
     like: Tensor
     """A meta tensor with the shape and dtype that the model sees."""
     stays: bool
-    """Whether its tensor was on the runtime's GPU, and so comes back there."""
+    """Whether the tensor was on the runtime's GPU, and so is downloaded to there."""
     place: Any
     pending: Pending = ()
-    """The checks that must pass before its value may be read."""
+    """The checks that must pass before the value may be read."""
 
 
 class MhloExecutable(Executable):
@@ -39,7 +39,7 @@ class MhloExecutable(Executable):
         self._interface, self._code = interface, code
         self._runtime: Runtime
         self._place: Any = None
-        """The kind of runtime, the device and the threads. A buffer serves only programs of its own place."""
+        """The kind of runtime, the device and the threads. Only programs that agree in these share buffers."""
         self._resident: list[Any] = []
         """The buffers of the weights and constants."""
         self._on_cpu = machine_of(request).kind == "cpu"

@@ -25,7 +25,7 @@ class Check(NamedTuple):
 
 @dataclass
 class Interface:
-    """The arguments are the resident ones, the inputs and the draws, in that order.
+    """A program's signature. Its arguments are the weights and constants, the inputs and the random draws, in order.
 
     The results are those of the captured graph that are not empty, then one flag for each check, in one vector.
     """
@@ -36,12 +36,12 @@ class Interface:
     inputs: list[int]
     """The positions of the inputs that are not empty."""
     draws: Sequence[Callable[[], Tensor]] | None
-    """They make random numbers before each call. None if there are some, which `to_files` cannot hold."""
+    """Functions that draw random numbers before each call. None after loading a program with any: files hold none."""
     results: list[Tensor]
     """A meta tensor for each result of the captured graph."""
     checks: list[Check]
     kernels: Kernels = ()
-    """Those that are yet to be compiled."""
+    """The kernels that are yet to be compiled."""
 
     def returned(self) -> list[Tensor]:
         """A meta tensor for each result of the program itself."""

@@ -18,7 +18,7 @@ _FREEING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_", "resize_")
 
 
 class Loan:
-    """While it lives, the memory that the tensor has now is not freed by its storage's methods."""
+    """While a loan lives, the storage's methods do not free the memory that the tensor had when the loan was made."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._storage = storage = tensor.untyped_storage()

@@ -35,7 +35,7 @@ ROUTES = {
 
 
 def routes_for(request: Request) -> list[str]:
-    """The names of the routes that fit its options and its machine."""
+    """The names of the routes that fit the request's options and machine."""
     options, machine = request.options, machine_of(request)
     # For a target, XLA only passes its text on, which needs jax there and cannot fail here. So it must be asked for.
     is_asked = options.runtime == "xla" or request.config.route == "stablehlo-xla"

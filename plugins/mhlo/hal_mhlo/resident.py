@@ -21,7 +21,7 @@ from hal_mhlo.runtimes.runtime import ALIGNMENT, Runtime
 def upload_resident(
     request: Request, interface: Interface, weights: Sequence[Weight], runtime: Runtime, place: Any, on_cpu: bool
 ) -> list[Any]:
-    """A buffer for each of the interface's recipes. Variants at the same `place` share those that they make alike.
+    """A buffer for each of the interface's recipes. Variants at the same `place` share buffers with equal recipes.
 
     Unless weights are lent, each is a copy, so that new values take effect all at once.
     """

@@ -1,4 +1,4 @@
-"""Code for a target: what it needs of the machine that loads it, and whether this one has that."""
+"""Code for a target: what the code needs of the machine that loads it, and whether this machine has that."""
 
 from __future__ import annotations
 

@@ -149,7 +149,7 @@ class IpuOptions(Options):
 
 
 class _LacksPod(Dict[str, Any]):
-    """A pod dictionary without the entry. Its own field refuses it, so that mistakes in the others show too."""
+    """Marks a per-pod dictionary that lacks this pod. Only its field fails, so other fields' errors still show."""
 
     pod = ""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Launch(NamedTuple):
-    """Each of the processes drives so many replicas, of so many IPUs each."""
+    """A poprun launch: the processes, the replicas in each process, and the IPUs in each replica."""
 
     processes: int
     replicas: int
@@ -16,7 +16,7 @@ class Launch(NamedTuple):
 
 
 def launch() -> Launch | None:
-    """From PopDist, the SDK's library for such processes."""
+    """The launch, as the SDK's PopDist library reports it."""
     if importlib.util.find_spec("popdist") is None:
         return None
     try:

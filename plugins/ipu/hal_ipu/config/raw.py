@@ -41,7 +41,7 @@ _SET_ANY_KEY = ("set", "createOrSet", "update", "deleteIfExists")
 
 
 def check_names(settings: Mapping[str, Any], are_methods: bool) -> None:
-    """Raise `ValueError` for one that a config may not set."""
+    """Raise `ValueError` for a setting that a config may not set."""
     for name in settings:
         if name in _HALS_OWN:
             raise ValueError(f"hal sets {name} itself, from {_HALS_OWN[name]}")

@@ -13,7 +13,7 @@ from hal_ipu.errors import IncompatibleIPUConfigError
 
 
 class Serialization(NamedTuple):
-    """Into how many parts a layer is cut, and how many lie on each IPU if the config says."""
+    """Into how many shards a layer is split, and how many shards each IPU holds if the config says."""
 
     factor: int
     splits: list[int] | None
@@ -22,7 +22,7 @@ class Serialization(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """One mode's values. `keys` names the option that each came from, for errors."""
+    """The values for one mode. `keys` names the option that each value came from, for errors."""
 
     options: IpuOptions
     training: bool
@@ -55,12 +55,12 @@ class Settings:
 
 
 def device_of(request: Request) -> str:
-    """Its name."""
+    """The name of the request's device."""
     return request.device.name if request.device else "ipu"
 
 
 def settings_of(request: Request) -> Settings:
-    """Those for the request's job."""
+    """The settings for the request's job."""
     settings = settings_for(request.options, request.config.training)
     if request.generates:  # Each token waits for the one before, so there is nothing to overlap or to share out.
         return replace(settings, generates=True, replicas=1, iterations=1, pipelined=False, output_mode="all")
@@ -68,13 +68,13 @@ def settings_of(request: Request) -> Settings:
 
 
 def under_poprun(settings: Settings) -> Settings:
-    """With the replicas that it gives this process, if it has started it."""
+    """The settings with the replicas that poprun gives this process, if poprun started the process."""
     launched = launch()
     return settings if launched is None else replace(settings, replicas=launched.replicas, launch=launched)
 
 
 def settings_for(options: IpuOptions, training: bool) -> Settings:
-    """Pick each option or its twin."""
+    """The settings for one mode: each option, or its `inference_` variant."""
     keys = {}
 
     def pick(name: str) -> Any:

@@ -50,7 +50,7 @@ class Circumstances(NamedTuple):
 
 
 def unapplied(settings: Settings, circumstances: Circumstances, other_mode: bool) -> list[HalWarning]:
-    """One warning that lists them by reason, or none. Keys for the `other_mode` count only if that is true."""
+    """One warning that lists such keys by reason, if there are any. `other_mode` includes the other mode's keys."""
     options = settings.options
     by_reason = defaultdict(list)
     for key in (key for key in IpuOptions.model_fields if key in options.model_fields_set):
@@ -66,7 +66,7 @@ def unapplied(settings: Settings, circumstances: Circumstances, other_mode: bool
 
 
 def _other_mode(key: str, settings: Settings) -> str | None:
-    """A key and its twin that agree are both as good as applied."""
+    """A key and its `inference_` variant both count as applied if their values agree."""
     options, value = settings.options, getattr(settings.options, key)
     if settings.training:
         is_same = key.startswith("inference_") and getattr(options, _plain(key)) == value

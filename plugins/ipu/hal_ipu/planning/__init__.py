@@ -1,1 +1,1 @@
-"""Which module goes on which IPU, and every problem with that. It needs no SDK."""
+"""Planning which module goes on which IPU, and finding what is wrong with a plan. No SDK is needed."""

@@ -21,7 +21,7 @@ def expand(layers_per_ipu: Sequence[int], ipus: int, layers: int) -> list[int] |
 
 
 def nearest_fit(layers_per_ipu: Sequence[int], layers: int) -> list[int]:
-    """An even list that would work. IPUs that were left free of layers stay so."""
+    """A valid list with the layers spread evenly. IPUs that were given no layers still get none."""
     used = [ipu for ipu, count in enumerate(layers_per_ipu) if count] or list(range(len(layers_per_ipu)))
     share, extra = divmod(layers, len(used))
     shares = {ipu: share + (rank >= len(used) - extra) for rank, ipu in enumerate(used)}
@@ -29,7 +29,7 @@ def nearest_fit(layers_per_ipu: Sequence[int], layers: int) -> list[int]:
 
 
 def balance(sizes: Sequence[int], fixed: Sequence[int]) -> list[int]:
-    """Counts that make the fullest IPU as empty as can be, given what each holds already."""
+    """Layer counts that minimize the load of the fullest IPU, given what each IPU already holds."""
     before = [0, *itertools.accumulate(sizes)]
     # For each number of layers placed so far: the fullest load, the sum of squares to break ties, and the counts.
     best: dict[int, tuple[int, int, list[int]]] = {0: (0, 0, [])}

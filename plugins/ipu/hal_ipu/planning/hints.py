@@ -14,9 +14,9 @@ class Hint(NamedTuple):
     layers: tuple[str, ...] = ()
     """What counts as layers, in order. A list of modules stands for its members."""
     places: Mapping[str, str] = {}
-    """For other modules: "first" or "last" IPU, with the "previous" layer, or with the "next"."""
+    """Where other modules go: on the "first" or "last" IPU, or with the "previous" or "next" layer."""
     apart: tuple[str, ...] = ()
-    """Modules that are placed by themselves, and not with the one around them."""
+    """Modules that are placed on their own, and not with their parent."""
     any_factor: bool = False
     """Whether embedding_serialization_factor need not divide the vocabulary, which upstream pads."""
 

@@ -19,7 +19,7 @@ def capacity(ipu_version: int | None) -> int:
 
 
 def tensor_costs(model: nn.Module, settings: Settings, training: Training | None) -> dict[int, int]:
-    """Bytes by the id of each of the model's tensors: itself, its accumulator and its optimizer state."""
+    """By the id of each of the model's tensors: the bytes of the tensor, its gradient and its optimizer state."""
     costs = {id(tensor): _own_bytes(tensor) for tensor in (*model.parameters(), *model.buffers())}
     if training is None:
         return costs
@@ -38,7 +38,7 @@ def tensor_costs(model: nn.Module, settings: Settings, training: Training | None
 
 
 def in_mib(count: int) -> str:
-    """Bytes, for people."""
+    """A number of bytes as text, in MiB."""
     return f"{count / 2**20:,.0f} MiB"
 
 
@@ -47,7 +47,7 @@ def _own_bytes(tensor: Tensor) -> int:
 
 
 def _state_bytes(optimizer: Any, group: dict[str, Any]) -> int:
-    """For each element. State is float32, unless one of PopTorch's optimizers says otherwise."""
+    """Bytes of optimizer state per element. State is float32, unless a PopTorch optimizer says otherwise."""
     if "betas" in group:
         kinds = ["first_order_momentum_accum_type", "second_order_momentum_accum_type"]
     else:

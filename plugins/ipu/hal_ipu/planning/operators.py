@@ -42,7 +42,7 @@ _KNOWN = frozenset((_HANDLED + _CPU_FORMS).split())
 
 
 def unhandled(uses: Mapping[str, list[str]]) -> Iterator[HalWarning]:
-    """A warning for each such operator, given the modules that use each."""
+    """A warning for each operator with no handler, which names the modules that use the operator."""
     for name, modules in uses.items():
         if name in _KNOWN or name.rstrip("_") in _KNOWN:
             continue

@@ -12,7 +12,7 @@ from hal_ipu.planning.units import Unit
 
 
 def in_order(units: list[Unit], calls: Sequence[str] | None) -> list[Unit]:
-    """Units by their first call. One that is never called stays behind the unit that it is listed after."""
+    """The units in order of first call. A unit that is never called follows the unit listed before it."""
     moments = first_calls([unit.name for unit in units], calls or ())
     return [units[index] for index in sorted(range(len(units)), key=moments.__getitem__)]
 
@@ -20,7 +20,7 @@ def in_order(units: list[Unit], calls: Sequence[str] | None) -> list[Unit]:
 def place(
     units: list[Unit], layer_ipus: Mapping[str, int], pins: Mapping[str, int], ipus: int, hint: Hint
 ) -> Iterator[HalError]:
-    """Set each unit's IPU, and yield what stands in the way."""
+    """Set each unit's IPU, and yield any problems."""
     for name, ipu in pins.items():
         if ipu >= ipus:
             yield IncompatibleIPUConfigError(
@@ -81,7 +81,7 @@ def _keep_ties_together(units: list[Unit]) -> Iterator[HalError]:
 
 
 def _bring_home(unit: Unit, units: list[Unit], home: int) -> None:
-    """Move a tied head, with the modules that lead up to it, as one stage."""
+    """Move a tied output head, with the modules that lead up to the head, as one stage."""
     index = units.index(unit)
     leading = []
     for other in reversed(units[:index]):

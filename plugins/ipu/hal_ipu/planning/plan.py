@@ -16,10 +16,10 @@ from hal_ipu.rehearsing.rehearsal import Moment, Rehearsal
 
 
 class Visit(NamedTuple):
-    """The run enters a unit, by calling this module, which is the unit's own or lies in it."""
+    """The run enters a unit by calling this module: the unit's own module, or a descendant."""
 
     moment: int
-    """How many modules were called before."""
+    """How many modules were called before this visit."""
     unit: Unit
     module: str
 
@@ -34,7 +34,7 @@ class Plan:
     costs: dict[int, int]
     rehearsal: Rehearsal | None
     own_blocks: list[Block] = field(default_factory=list)
-    """Those that the model is annotated with, in their order. hal then places nothing."""
+    """The blocks that the model is annotated with, in order. If there are any, hal places nothing."""
     counts: list[int] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
     findings: list[HalError | HalWarning] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Plan:
 
     @property
     def recomputes(self) -> bool:
-        """Whether PopTorch computes activations again in the backward, which is what checkpoints are for."""
+        """Whether PopTorch recomputes activations in the backward pass, from checkpoints."""
         return self.settings.training and self.settings.pipelined and self.used_ipus > 1
 
     @property
@@ -56,7 +56,7 @@ class Plan:
         return 1 << (self.used_ipus * self.settings.replicas - 1).bit_length()
 
     def ipus_of(self, unit: Unit) -> list[int]:
-        """Where a unit lies: on one IPU, unless its parts are spread."""
+        """The IPUs that hold a unit: one, unless its shards are spread."""
         spread = [cut.ipus for cut in self.cuts if cut.name == unit.name and cut.ipus]
         return spread[0] if spread else [unit.ipu]
 

@@ -1,4 +1,4 @@
-"""Which embedding and which projection are computed in parts."""
+"""Which embedding and which projection are serialized: split into shards that are computed in turn."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hal_ipu.planning.units import Unit
 
 
 class Cut(NamedTuple):
-    """One module, computed in `factor` parts."""
+    """One module that is split into `factor` shards."""
 
     name: str
     unit: str
@@ -23,7 +23,7 @@ class Cut(NamedTuple):
     """PopTorch's serialization mode for a product, or "rows" to make each run of rows a module of its own."""
     home: int | None = None
     ipus: list[int] | None = None
-    """The IPU of each part, if they are spread."""
+    """The IPU of each shard, if the shards are spread."""
 
 
 class _Found(NamedTuple):

@@ -13,7 +13,7 @@ from hal_ipu.errors import IncompatibleIPUConfigError
 from hal_ipu.planning.hints import ends_with, hint_for
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-"""Never called, so a block cannot begin at one."""
+"""Modules that are never called, so no block can begin at them."""
 
 
 class Stack(NamedTuple):
@@ -58,7 +58,7 @@ def find_stacks(model: nn.Module, named: Sequence[str] | None, calls: Sequence[s
 
 
 def first_calls(names: Sequence[str], calls: Sequence[str]) -> list[int]:
-    """When each of these modules, or one inside it, is first called. One that never is follows the one before it."""
+    """When each module, or a descendant, is first called. A module that is never called follows the previous one."""
     first_call: dict[str, int] = {}
     for moment, name in enumerate(calls):
         parts = name.split(".")

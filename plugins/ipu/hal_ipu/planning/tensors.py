@@ -17,7 +17,7 @@ from hal_ipu.rehearsing.rehearsal import Rehearsal, changing_integers, tensors_o
 
 
 def tensor_problems(request: Request) -> Iterator[HalError]:
-    """Those of the weights, the buffers and the inputs."""
+    """The problems with the weights, the buffers and the inputs."""
     tensors = tensors_of(request.model)
     inputs = {f"the input {name}": tensor for name, tensor in zip(request.input_names, request.inputs or ())}
     refused: dict[torch.dtype, str] = {}
@@ -39,7 +39,7 @@ def tensor_problems(request: Request) -> Iterator[HalError]:
 
 
 def shared_buffers(model: nn.Module, rehearsal: Rehearsal | None) -> Iterator[HalError | HalWarning]:
-    """PopTorch cannot share a buffer among modules. Copies do as well, unless they change."""
+    """PopTorch cannot share a buffer among modules. Copies can stand in, unless forward writes to the buffer."""
     names = defaultdict(list)
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(path, recurse=False, remove_duplicate=False):
@@ -57,7 +57,7 @@ def shared_buffers(model: nn.Module, rehearsal: Rehearsal | None) -> Iterator[Ha
 
 
 def spread_integers(model: nn.Module, plan: Plan, rehearsal: Rehearsal) -> Iterator[HalError]:
-    """Such a buffer is read as its module begins, and written as it ends, which must be on one IPU."""
+    """A changing integer buffer is read as its module begins and written as it ends, so both must be on one IPU."""
     for name, user in changing_integers(model, rehearsal).items():
         inside = [unit for unit in plan.units if not user or f"{unit.name}.".startswith(f"{user}.")]
         if len({ipu for unit in inside for ipu in plan.ipus_of(unit)}) > 1:

@@ -19,19 +19,19 @@ class Unit:
     tensors: list[Tensor]
     is_layer: bool = False
     loose: bool = False
-    """Its tensors belong directly to a module whose children are placed separately."""
+    """Whether the unit is the tensors that belong directly to a module whose children are placed separately."""
     ipu: int = 0
     pinned: bool = False
-    """Whether the config decides its IPU."""
+    """Whether the config decides the unit's IPU."""
 
     @property
     def parent(self) -> str:
-        """The name of the module that holds it."""
+        """The name of the module that holds the unit."""
         return self.name.rpartition(".")[0]
 
     @property
     def is_embedding(self) -> bool:
-        """Whether it looks up tokens or positions, or belongs with what does."""
+        """Whether the unit looks up tokens or positions, or belongs with a module that does."""
         return "embed" in self.name.rpartition(".")[2] or any(
             isinstance(m, nn.Embedding) for m in self.module.modules()
         )

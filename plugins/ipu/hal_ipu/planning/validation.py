@@ -29,7 +29,7 @@ _OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim
 
 
 def validate(request: Request) -> Iterator[Finding]:
-    """Everything that can be known without the SDK."""
+    """Every finding that needs no SDK."""
     settings, device = settings_of(request), device_of(request)
     mistakes = list(inconsistencies(settings))
     yield from mistakes
@@ -177,7 +177,7 @@ def _table(plan: Plan) -> Table:
 
 
 def _in_ranges(names: list[str]) -> str:
-    """Such as "embeddings, layer.0-5"."""
+    """Names with their numbers as ranges, such as "embeddings, layer.0-5"."""
 
     def run_of(entry: tuple[int, str]) -> object:
         match = re.fullmatch(r"(.*?\.|)([0-9]+)", entry[1])

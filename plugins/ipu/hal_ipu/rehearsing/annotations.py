@@ -17,7 +17,7 @@ class Block(NamedTuple):
 
 
 class Annotations:
-    """Stands where PopTorch's manager of stages does, to be told of each block that begins."""
+    """Replaces PopTorch's stage manager, in order to be told of each block that begins."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
@@ -54,7 +54,7 @@ class Annotations:
 
 
 def blocks_of_modules(model: nn.Module) -> dict[str, Block]:
-    """Those from `BeginBlock`, by module. They show without a run."""
+    """The blocks from `BeginBlock`, by module. These can be found without running the model."""
     annotations, names = Annotations(), []
     for name, module in model.named_modules():
         for hook in module._forward_pre_hooks.values():

@@ -18,7 +18,7 @@ _CONVERSIONS = ("_to_copy", "copy_", "clone", "_local_scalar_dense")
 
 
 def out_of_range(name: str, tensor: Tensor) -> Iterator[InputError]:
-    """An error if narrowing to 32 bits would change a value, which PopTorch does without a word."""
+    """An error if narrowing to 32 bits would change a value, which PopTorch does silently."""
     if tensor.dtype == torch.int64 and tensor.numel():
         for value in (int(tensor.min()), int(tensor.max())):
             if not _INT32.min <= value <= _INT32.max:
@@ -40,7 +40,7 @@ class IpuArithmetic(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracker = tracker or Tracker()
         self.overflow: str | None = None
-        """What first outgrew its type, and where."""
+        """The first value that overflowed its type, and where."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

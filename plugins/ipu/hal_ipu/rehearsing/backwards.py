@@ -1,4 +1,4 @@
-"""PopTorch differentiates the forward of a `torch.autograd.Function`, and never runs its backward. Does that show?"""
+"""Finding a `torch.autograd.Function` that needs its own backward. PopTorch only differentiates the forward."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 _SCALES = (1.0, 1e4)
-"""Of the gradients that a backward is tried on. One that clips shows only on large ones."""
+"""The magnitudes of the grad_outputs that a backward is tried on. Clipping shows only at large magnitudes."""
 _TOLERANCE = 1e-3
 
 
@@ -34,7 +34,7 @@ def recording_calls(functions: Iterable[Any]) -> Iterator[list[tuple[Any, list[A
 
 
 def needs_own_backward(function: Any, arguments: Sequence[Any], model: nn.Module) -> bool:
-    """Whether its backward gives other gradients than differentiating its forward does, or writes to a tensor."""
+    """Whether the backward writes to a tensor, or gives other gradients than differentiating the forward does."""
 
     def forward_alone(*given: Any) -> Any:
         context: Any = torch.autograd.function.FunctionCtx()

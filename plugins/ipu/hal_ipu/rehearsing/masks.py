@@ -15,7 +15,7 @@ _EXTREME = -6e4
 FINITE_MASK = -1e4
 LOW = FINITE_MASK / 2
 HIDDEN = -3e4
-"""In the place of -inf, which attention tells from a low number. Two of them still have a finite sum."""
+"""Replaces -inf, which attention treats differently from a low number. Twice this value is still finite."""
 _MAKE_MASKS = {
     *("tensor", "as_tensor", "scalar_tensor", "full", "full_like", "new_full"),
     *("fill", "masked_fill", "setitem", "where", "mul", "rmul", "eq", "ne"),
@@ -25,14 +25,14 @@ _END_MASKS = ("softmax", "scaled_dot_product_attention")
 
 
 class FiniteMasks:
-    """Makes masks with a higher number than a model asks for, and follows them to see whether that shows."""
+    """Gives masks a higher value than the model asks for, and tracks the masks to see whether results change."""
 
     def __init__(self) -> None:
         self._saw_masks = self._saw_infinity = self._shows = False
         self._masked: Any = WeakIdKeyDictionary()
 
     def apply_to(self, results: Any) -> bool:
-        """A low number may be changed only if it reaches nothing but a softmax, and that unscaled."""
+        """A mask's low value may be changed only if it reaches nothing but a softmax, and reaches that unscaled."""
         return self._saw_masks and not self._shows and not self._any_masked(results)
 
     def call(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:

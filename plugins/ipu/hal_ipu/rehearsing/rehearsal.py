@@ -34,7 +34,7 @@ class Moment(NamedTuple):
 
 @dataclass
 class Rehearsal:
-    """What the run showed. Weights and buffers go by their ids."""
+    """What the run showed. Weights and buffers are keyed by id."""
 
     calls: list[str]
     direct: set[str]
@@ -45,18 +45,18 @@ class Rehearsal:
     first_uses: dict[int, Moment] = field(default_factory=dict)
     first_uses_of_inputs: list[Moment | None] = field(default_factory=list)
     scopes: dict[int, list[str]] = field(default_factory=dict)
-    """For each, the modules that were running at every one of its uses, from the outermost on."""
+    """For each tensor, the modules that were running at all of its uses, outermost first."""
     functions: set[type] = field(default_factory=set)
     """In training, the classes of `torch.autograd.Function` that the results depend on."""
     own_backwards: list[str] = field(default_factory=list)
-    """The names of those whose backward is not the derivative of their forward."""
+    """The names of the functions whose backward is not the derivative of their forward."""
     written: set[int] = field(default_factory=set)
     """The buffers that forward changes in place."""
     temporaries: list[str] = field(default_factory=list)
-    """The names of those that it replaces. The core has made sure that they are no state."""
+    """The names of the buffers that forward replaces. The core has checked that they hold no state."""
     rewrites: Rewrites = field(default_factory=Rewrites)
     digest: str = ""
-    """Of every constant that would be compiled in."""
+    """A digest of every constant that would be compiled in."""
 
 
 def rehearse(request: Request, settings: Settings) -> Rehearsal:
@@ -73,12 +73,12 @@ def rehearse(request: Request, settings: Settings) -> Rehearsal:
 
 
 def is_half(model: nn.Module) -> bool:
-    """Whether it computes in float16."""
+    """Whether the model computes in float16."""
     return any(weight.dtype == torch.float16 for weight in model.parameters())
 
 
 def on_the_host(inputs: Sequence[Tensor], precision: str | None) -> list[Tensor]:
-    """Inputs as they are sent. They are converted here, as the device may not have the types that they come in."""
+    """The inputs in the dtypes that are sent. The host converts them, as the device may lack their own dtypes."""
     dtype = getattr(torch, precision) if precision else None
     return [tensor.to("cpu", dtype if tensor.is_floating_point() else None) for tensor in inputs]
 
@@ -139,7 +139,7 @@ def _functions_behind(results: Sequence[Tensor]) -> set[type]:
 
 
 def tensors_of(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
-    """Its parameters and buffers."""
+    """A module's parameters and buffers."""
     parameters = model.named_parameters(remove_duplicate=remove_duplicate)
     return {**dict(parameters), **dict(model.named_buffers(remove_duplicate=remove_duplicate))}
 
@@ -151,7 +151,7 @@ def changing_integers(model: nn.Module, rehearsal: Rehearsal) -> dict[str, str]:
 
 
 def constants_of(model: nn.Module, rehearsal: Rehearsal) -> dict[str, Tensor]:
-    """The model's tensors that PopTorch compiles in: those of integers or truth values that forward only reads."""
+    """The tensors that PopTorch compiles in: the model's integer and boolean tensors that forward only reads."""
     tensors, read = tensors_of(model), rehearsal.first_uses.keys() - rehearsal.written
     return {name: tensor for name, tensor in tensors.items() if id(tensor) in read and not tensor.is_floating_point()}
 

@@ -18,14 +18,14 @@ _ON_OVERFLOW = {"isinf": True, "isfinite": False}
 
 
 class Rewrites(NamedTuple):
-    """Which of them a model needs."""
+    """Which rewrites a model needs."""
 
     attention: bool = False
     masks: bool = False
 
 
 class Rewriting(TorchFunctionMode):
-    """While it is on, nn.Transformer layers also skip their fused kernels, as they do on an IPU."""
+    """Applies the rewrites. Meanwhile nn.Transformer layers skip their fused kernels, as they do on an IPU."""
 
     def __init__(self, masks: bool) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Rewriting(TorchFunctionMode):
         self._guards: Any = WeakIdKeyDictionary()
 
     def needed(self, results: Any) -> Rewrites:
-        """After a run."""
+        """The rewrites that the run has needed."""
         return Rewrites(self._saw_attention, self._masks is not None and self._masks.apply_to(results))
 
     def __torch_function__(self, function: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,7 +53,7 @@ class Rewriting(TorchFunctionMode):
         return self._masks.call(name, function, args, kwargs) if self._masks else function(*args, **kwargs)
 
     def _test_for_overflow(self, name: str, tensor: Tensor, caller: str) -> Tensor:
-        """PopTorch has no handler for these."""
+        """PopTorch has no handler for the operators that test for overflow."""
         result = tensor.abs() == math.inf if name == "isinf" else tensor.abs() < math.inf
         if caller.startswith("transformers."):
             self._guards[result] = _ON_OVERFLOW[name]
@@ -69,5 +69,5 @@ class Rewriting(TorchFunctionMode):
 
 
 def _full(size: Any, value: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
-    """Causal masks are made so, and torch's own would read the value."""
+    """Causal masks are made by `full`, and torch's own `full` would read the fill value."""
     return torch.zeros(size, dtype=dtype or value.dtype, **placement).add_(value)

@@ -15,7 +15,7 @@ class Tracker:
     def __init__(self) -> None:
         self.calls: list[str] = []
         self.direct: set[str] = set()
-        """Those whose `forward` was called directly, which runs none of their hooks."""
+        """The modules whose `forward` was called directly, which runs none of their hooks."""
         self.inside = [""]
         """The modules that are running, from the outermost on."""
 
@@ -26,7 +26,7 @@ class Tracker:
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
-        """Around calls of the model."""
+        """Track the modules in calls of the model that are made inside the block."""
         with ExitStack() as stack:
             for name, module in model.named_modules():
                 entering = functools.partial(self._enter, name)

@@ -1,4 +1,4 @@
-"""Embeddings and projections that are computed in parts."""
+"""Embeddings and projections that are split into shards."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Product = Callable[[Tensor, Tensor, str, int], Tensor]
 
 
 def apply_cuts(model: nn.Module, cuts: Sequence[Cut], product: Product) -> dict[int, list[tuple[Tensor, slice]]]:
-    """Rebuild the modules. Gives the parts of each table, by its id, with their rows."""
+    """Rebuild the modules. Returns the shards of each table, with their rows, by the table's id."""
     tables: dict[int, tuple[Tensor, nn.ModuleList]] = {}  # Modules that share a table share its parts.
     for cut in {id(model.get_submodule(cut.name)): cut for cut in cuts}.values():
         module: Any = model.get_submodule(cut.name)

@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     holds_integers: bool = False
 
     def part_of(self, whole: Tensor) -> Tensor:
-        """Its value, given that of the model's tensor."""
+        """The variable's value, given the value of the model's tensor."""
         return integers.to_floats(whole.data) if self.holds_integers else whole.data[self.rows]
 
 

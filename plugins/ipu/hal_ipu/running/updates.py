@@ -42,7 +42,7 @@ def clipping_of(optimizer: Any, max_grad_norm: float | None) -> float:
 
 
 def adopt_checkpoint(training: Training) -> None:
-    """One that PopTorch itself has written has the state under PopART's names. Put it where torch has it."""
+    """Convert a checkpoint that PopTorch wrote, whose optimizer state has PopART's names, to torch's layout."""
     optimizer: Any = training.optimizer
     theirs = optimizer.get_state_dict().get("ipu_state") if hasattr(optimizer, "get_state_dict") else None
     if not theirs:
@@ -56,7 +56,7 @@ def adopt_checkpoint(training: Training) -> None:
 
 
 def _matched(theirs: list[str], ours: list[str]) -> list[str]:
-    """Our name for each of theirs. Either side may have had the model inside wrappers, as one that adds the loss."""
+    """hal's name for each of the checkpoint's names. Either model may have been inside wrappers, as for a loss."""
     depths = (range(min(name.count(".") for name in names) + 1) for names in (theirs, ours))
     for their_depth, our_depth in sorted(itertools.product(*depths), key=sum):
         known = {name.split(".", our_depth)[-1]: name for name in ours}

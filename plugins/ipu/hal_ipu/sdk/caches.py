@@ -1,4 +1,4 @@
-"""A generation's keys and values, which stay on the device as buffers that each step writes in place."""
+"""The KV cache, which stays on the device as buffers that each step writes in place."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 
 class Handle:
-    """Its tensor is on the host, or else the device has it in a buffer."""
+    """A cache tensor, which is either on the host or in a buffer on the device."""
 
     def __init__(self, tensor: Tensor | None = None) -> None:
         self.tensor = tensor
 
 
 class DeviceCache(nn.Module):
-    """It holds one generation's cache at a time. Another's goes back to the host, if anything still refers to it."""
+    """Holds one generation's KV cache at a time. The previous cache goes back to the host, if still in use."""
 
     def __init__(self, likes: Sequence[Tensor]) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class DeviceCache(nn.Module):
         self._resident: list[weakref.ref[Handle]] = []
 
     def load(self, handles: Sequence[Handle], executor: Any) -> None:
-        """Before a step."""
+        """Before a step: make these handles the cache on the device."""
         if [each() for each in self._resident] == list(handles):
             return
         self.evict(executor)
@@ -35,13 +35,13 @@ class DeviceCache(nn.Module):
         executor.copyNamedBuffersToDevice()
 
     def advanced(self) -> list[Handle]:
-        """After a step: handles to what it has written."""
+        """After a step: handles to the buffers that the step wrote."""
         handles = [Handle() for _ in self.buffers()]
         self._resident = [weakref.ref(handle) for handle in handles]
         return handles
 
     def evict(self, executor: Any) -> None:
-        """Give the handles their tensors."""
+        """Copy the cache back to the host, into its handles."""
         handles, self._resident = [each() for each in self._resident], []
         if any(handles):
             executor.copyWeightsToHost()

@@ -14,7 +14,7 @@ from hal_ipu.sdk.caches import DeviceCache
 
 
 class Captured(nn.Module):
-    """It marks the loss of a training step; and takes a generation's cache from buffers, which it then updates."""
+    """Marks the loss of a training step. In generation, reads the KV cache from buffers and updates them."""
 
     def __init__(self, poptorch: Any, request: Request, prepared: Prepared) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Captured(nn.Module):
         self._loss = request.training.loss if request.training else None
 
     def streamed(self, inputs: Sequence[Any]) -> list[Any]:
-        """Those of a call's inputs that `forward` takes."""
+        """The inputs of a call that `forward` takes."""
         return [each for place, each in enumerate(inputs) if place not in dict(self.kept)]
 
     def forward(self, *streamed: Tensor) -> tuple[Tensor, ...]:

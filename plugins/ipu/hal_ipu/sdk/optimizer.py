@@ -1,4 +1,4 @@
-"""The caller's optimizer as one of PopTorch's own. Only those keep their state while detached, or give it back."""
+"""The caller's optimizer as a PopTorch optimizer. Only PopTorch's keep their state while detached, or return it."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class DeviceOptimizer:
         }
 
     def _each(self, training: Training, saved: Any) -> Iterator[tuple[dict[str, Tensor], Tensor, Piece, Any]]:
-        """For each piece that has state: that by role, the caller's parameter, the piece and its group."""
+        """For each piece with state: its state by role, the caller's parameter, the piece and its group."""
         state = by_weight(saved["ipu_state"])
         for theirs, mine in zip(training.optimizer.param_groups, self.twin.param_groups):
             for parameter in theirs["params"]:

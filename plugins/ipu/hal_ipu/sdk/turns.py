@@ -1,4 +1,4 @@
-"""Programs that take turns on this process's IPUs. A detached one keeps its code, and attaches when called."""
+"""Programs that take turns on this process's IPUs. A detached program keeps its code, and attaches when called."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ log = logging.getLogger("hal")
 
 _lock = threading.RLock()
 _attached: weakref.WeakKeyDictionary[Turn, None] = weakref.WeakKeyDictionary()
-"""The one that ran longest ago comes first."""
+"""The attached programs, least recently used first."""
 
 
 class Turn:
-    """One program's claim to `ipus` IPUs. Those of one `family`, a compiled model, never hold any at the same time."""
+    """One program's claim to `ipus` IPUs. Programs of one `family`, a compiled model, are never attached together."""
 
     def __init__(self, ipus: int, family: object, detach: Callable[[], None]) -> None:
         self.ipus, self._family = ipus, family
@@ -26,7 +26,7 @@ class Turn:
 
     @contextmanager
     def taken(self, attach: Callable[[], None], usable: Callable[[], int]) -> Iterator[None]:
-        """Around a use of the device. `usable` counts the IPUs that are free, or that hal holds."""
+        """Hold the device inside the block. `usable` counts the IPUs that are free, or that hal holds."""
         while True:
             with self.lock:
                 if self in _attached:
@@ -68,7 +68,7 @@ class Turn:
 
 
 def held_ipus() -> int:
-    """How many hal's programs hold."""
+    """The number of IPUs that hal's programs hold."""
     return sum(turn.ipus for turn in _others())
 
 

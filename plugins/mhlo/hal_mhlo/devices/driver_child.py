@@ -28,7 +28,7 @@ class _Properties(ctypes.Structure):
 
 
 def cuda_devices() -> list[dict[str, Any]]:
-    """In the order of their numbers."""
+    """The CUDA devices, in the order of their indices."""
     cuda, count, device, size = ctypes.CDLL("libcuda.so.1"), c_int(), c_int(), c_size_t()
     if status := cuda.cuInit(0) or cuda.cuDeviceGetCount(byref(count)):
         sys.exit(f"NVIDIA's driver gave the error {status}")

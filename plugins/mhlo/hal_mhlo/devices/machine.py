@@ -1,4 +1,4 @@
-"""What code is made for."""
+"""`Machine`: the device or target that code is compiled for."""
 
 from __future__ import annotations
 
@@ -27,24 +27,24 @@ class Machine(NamedTuple):
 
     name: str
     kind: str
-    """That of the device: "cpu", "vulkan", "cuda", "rocm", "metal" or a PJRT plugin's platform."""
+    """The kind of device: "cpu", "vulkan", "cuda", "rocm", "metal" or a PJRT plugin's platform."""
     runtimes: tuple[str, ...]
-    """Those that reach it, best first."""
+    """The runtimes that can use the machine, best first."""
     architecture: str = ""
     """For IREE's compiler, as in "aarch64:cortex-a76", "sm_80" or "gfx942"."""
     lacks: frozenset[str] = frozenset()
-    """The names of the dtypes that it cannot compute in."""
+    """The names of the dtypes that the machine cannot compute in."""
     largest_buffer: int | None = None
     workgroups: Workgroups = Workgroups()
     uri: str = ""
-    """The name by which IREE opens it."""
+    """The name by which IREE opens the device."""
     is_target: bool = False
     threads: int = 0
-    """Those that a call may use on the CPU."""
+    """The number of threads that a call may use on the CPU."""
 
     @property
     def runs_shaders(self) -> bool:
-        """Whether its code goes through SPIR-V."""
+        """Whether the machine's code goes through SPIR-V."""
         return self.kind in ("vulkan", "metal")
 
     @property
@@ -67,12 +67,12 @@ class Found(NamedTuple):
     description: str
     memory: int | None = None
     driver: str = ""
-    """The versions that its compiled code depends on."""
+    """The versions of the driver and the plugins, which compiled code depends on."""
     is_software: bool = False
 
 
 class Probe(NamedTuple):
-    """What one look for devices gave. `fault` says what went wrong, where that is more than their absence."""
+    """The result of probing for devices. `fault` says what went wrong, unless there simply are none."""
 
     found: tuple[Found, ...] = ()
     fault: str | None = None

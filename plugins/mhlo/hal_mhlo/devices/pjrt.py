@@ -20,7 +20,7 @@ _SHARE_OF_TIME = 0.75
 
 @functools.lru_cache(maxsize=None)
 def probe() -> Probe:
-    """Asked in a child process, because a plugin claims its device when it starts."""
+    """List the accelerators in a child process, because a plugin claims its device when it starts."""
     has_plugins = metadata.entry_points(group="jax_plugins") or any(map(find_spec, ("jax_plugins", "libtpu")))
     if not (has_plugins or any(map(os.environ.get, _VARIABLES))):
         return Probe()

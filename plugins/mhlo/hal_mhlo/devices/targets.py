@@ -1,4 +1,4 @@
-"""Machines that are not here."""
+"""Targets: other machines to compile for."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _SMALL_IMAGE = 256
 _MANY_CHANNELS = 32
 _MANY_TAPS = 25
 _LEAST_TILES = 16
-"""In one picture. With fewer, reading weights of four times the size costs more than Winograd's algorithm saves."""
+"""Per image. With fewer tiles, reading weights of four times the size costs more than Winograd's algorithm saves."""
 
 
 @expands(aten.convolution.default, lambda target: target.is_xla_cpu)

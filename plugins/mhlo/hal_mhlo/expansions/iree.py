@@ -1,4 +1,4 @@
-"""What IREE, and the lowerings that lead to it, need spelt out."""
+"""The expansions that IREE, and the lowerings that lead to IREE, need."""
 
 from __future__ import annotations
 

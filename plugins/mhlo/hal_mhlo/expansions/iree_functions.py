@@ -50,7 +50,7 @@ for _op in (aten.asin, aten.acos, aten.atan, aten.erf):
 
 
 def _reduced(angle: Tensor) -> tuple[Tensor, Tensor]:
-    """What is left of the angle, and the quarter turns that were taken from it."""
+    """Range reduction: the remainder of the angle, and the number of quarter turns that were subtracted."""
     turns = (angle * (2 / math.pi)).round()
     for part in _HALF_PI:
         angle = angle - turns * part

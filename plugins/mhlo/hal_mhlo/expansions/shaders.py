@@ -26,7 +26,7 @@ def runs_shaders(target: Target) -> bool:
 
 @expands(aten.convolution.default, runs_shaders)
 def convolve_as_product(x: Tensor, kernel: Tensor, *settings: Any) -> Tensor:
-    """In IREE's own, one thread may zero a result that another has begun to sum."""
+    """In IREE's own convolution, one thread may zero a result that another has begun to sum."""
     _, stride, padding, dilation, _, _, groups = settings
     sizes, taps = primitives.convolved_sizes(x, kernel, stride, padding, dilation), kernel.shape[2:]
     patches = pad(pad(x, 2, padding[0], padding[0], 0), 3, padding[1], padding[1], 0).unsqueeze(2)
@@ -121,7 +121,7 @@ def logarithm(x: Tensor) -> Tensor:
 
 @expands(aten.remainder.Tensor, runs_shaders)
 def exact_remainder(a: Tensor, b: Tensor) -> Tensor:
-    """Of sizes, by long division of their mantissas. SPIR-V's own subtracts a rounded product."""
+    """The remainder of magnitudes, by long division of their mantissas. SPIR-V's subtracts a rounded product."""
     if not a.is_floating_point():
         return elementwise(aten.remainder.Tensor, a, b)
     if a.dtype == torch.float64:

@@ -22,5 +22,5 @@ def expands(op: Any, applies: Callable[[Target], bool]) -> Callable[[Expansion],
 
 
 def expansions_for(target: Target) -> dict[Any, Callable[..., Any]]:
-    """Those that apply, by primitive."""
+    """The expansions that apply to a target, by primitive."""
     return {op: function for op, applies, function in _EXPANSIONS if applies(target)}

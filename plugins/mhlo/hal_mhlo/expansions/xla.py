@@ -1,4 +1,4 @@
-"""What XLA needs spelt out."""
+"""The expansions that XLA needs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def divide_exactly(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _has_exact_reciprocal(x: Tensor) -> bool:
-    """Whether all of it is one power of two, whose reciprocal does not overflow."""
+    """Whether every element is the same power of two, whose reciprocal does not overflow."""
     first = x[(0,) * x.dim()]
     is_exact = abs(math.frexp(first.item())[0]) == 0.5 and bool(first.double().reciprocal().to(x.dtype).isfinite())
     return is_exact and bool((x == first).all())

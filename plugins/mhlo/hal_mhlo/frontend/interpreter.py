@@ -31,7 +31,7 @@ class _Consequence(Unsupported):
 
 
 class Interpreter:
-    """It notes in `failures` each node that has no lowering, and goes on, so that one run finds them all.
+    """Notes in `failures` each node that has no lowering, and goes on, so that one run finds all such nodes.
 
     Without `failures`, as in the body of a loop, it raises at the first.
     """

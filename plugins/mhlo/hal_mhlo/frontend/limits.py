@@ -1,4 +1,4 @@
-"""What a graph of primitives asks of a machine: dtypes, and room in one buffer."""
+"""What a graph of primitives requires of a machine: dtypes, and the size of the largest buffer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Demand(NamedTuple):
     bytes: int
 
     def unmet(self, machine: Machine) -> str | None:
-        """Why the machine cannot hold it."""
+        """Why the machine cannot hold the tensor, if it cannot."""
         if self.dtype in machine.lacks:
             return f"it needs {self.dtype}, which {machine.name} lacks"
         if machine.largest_buffer is not None and self.bytes > machine.largest_buffer:
@@ -33,7 +33,7 @@ def demands(graph: fx.Graph) -> list[Demand]:
 
 
 def refusals(graph: fx.Graph, machine: Machine) -> dict[fx.Node | None, str]:
-    """By captured node, why the machine cannot run it. None stands for what no operator computes."""
+    """Why the machine cannot run each captured node. The key None is for a tensor that no operator computes."""
     if not machine.lacks and machine.largest_buffer is None:
         return {}
     unmet = {node: why for node, demand in _each(graph) if (why := demand.unmet(machine))}

@@ -14,7 +14,7 @@ _JUMPS |= {"histc", "histogram"}
 _POLES = frozenset({"reciprocal", "rsqrt", "sqrt", "log", "log2", "log10"})
 _ACTIVATIONS = "elu celu mish softplus _prelu_kernel hardswish hardsigmoid leaky_relu"
 SMOOTH = [getattr(torch.ops.aten, name).default for name in _ACTIVATIONS.split()]
-"""Export must keep these whole, or the comparisons inside them would be taken for jumps."""
+"""Export must not decompose these operators, or the comparisons inside them would look like discontinuities."""
 
 
 def sensitive_nodes(graph: fx.Graph) -> set[fx.Node]:

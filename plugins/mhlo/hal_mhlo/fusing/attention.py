@@ -16,7 +16,7 @@ from hal_mhlo.passes.layouts import REARRANGEMENTS, Layout
 from hal_mhlo.passes.rewriting import CONVERT, rewrite
 
 LEAST_WORK = 2**18
-"""Less is not worth starting the kernels' compiler for."""
+"""With less work than this, compiling a kernel is not worth its time."""
 _WIDEST_HEAD = 256
 """A block of results must fit on a thread's stack."""
 

@@ -16,7 +16,7 @@ from hal_mhlo.passes.rewriting import is_pointwise, rewrite
 G = TypeVar("G")
 
 MOST_NODES = MOST_BUFFERS // 2 - 2
-"""The most in one formula. Each has at most two operands from outside."""
+"""The most nodes in one formula. Each node has at most two operands from outside."""
 
 
 class KernelCall:

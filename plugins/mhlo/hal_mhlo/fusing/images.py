@@ -16,7 +16,7 @@ from hal_mhlo.lowering.tracing import Value
 
 _LEAST_CHANNELS, _LEAST_WORK = 8, 2**16
 _MOST_TAPS = 1024
-"""More would need a more careful sum."""
+"""A window with more taps would need a more accurate sum."""
 _KERNEL_24THS = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
 """Winograd's transform of the weights, times 24."""
 

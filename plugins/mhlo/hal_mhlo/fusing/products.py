@@ -18,7 +18,7 @@ from hal_mhlo.passes.rewriting import is_widened, rewrite, shape_of
 from hal_mhlo.passes.scales import as_stored
 
 LEAST_WEIGHTS, LEAST_WORK = 2**13, 2**22
-"""A product with less of both is left to XLA: a kernel would save microseconds, and take 0.3 s to compile."""
+"""A product below both limits is left to XLA: a kernel would save microseconds, and take 0.3 s to compile."""
 _LONGEST_RUN, _LARGEST_WINDOW = 2**11, 2**14
 """The most elements in a row of a convolution's window, and in all of it. They must fit on a thread's stack."""
 

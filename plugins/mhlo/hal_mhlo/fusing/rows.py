@@ -15,9 +15,9 @@ from hal_mhlo.lowering.tracing import Tracer, Value, aten, is_fixed_node, operat
 from hal_mhlo.passes.rewriting import live_nodes, live_users, shape_of
 
 LEAST_ELEMENTS = 2**15
-"""Fewer are not worth starting the kernels' compiler for."""
+"""With fewer elements than this, compiling a kernel is not worth its time."""
 _LENGTHS = range(16, 2**16 + 1)
-"""A longer row would need a more careful sum."""
+"""A longer row would need a more accurate sum."""
 
 
 def fuse_rows(results: Sequence[Value]) -> list[Value]:

@@ -33,7 +33,7 @@ _LEAST_UNIT = 2.0**-126
 
 
 class Floats:
-    """Multiplies in float32. Narrower operands are widened."""
+    """Multiplies in float32, and widens narrower operands."""
 
     word: Any = FLOAT
     per_word = 1
@@ -64,7 +64,7 @@ class Pairs(Floats):
         return source.load(2 * lanes, count).to(INT16).bits_as(INT32, lanes)
 
     def add_product(self, sums: Term, a: Term, b: Term) -> Term:
-        """LLVM makes one instruction of it, or two."""
+        """LLVM compiles this to one or two instructions."""
         count = 2 * (sums.lanes or 1)
         products = a.bits_as(INT16, count).to(INT32) * b.bits_as(INT16, count).to(INT32)
         return sums + (products.shuffled(range(0, count, 2)) + products.shuffled(range(1, count, 2)))
@@ -109,7 +109,7 @@ def _in_one_run(source: Matrix, row: Index, lanes: int) -> Pointer:
 
 
 def _peak(block: Pointer, count: Index, lanes: int) -> Term:
-    """The largest absolute value. They are compared as integers, among which NaN is the greatest."""
+    """The largest absolute value. Values are compared as integers, among which NaN is the greatest."""
     peak = Variable(term(0, INT32).spread(lanes))
     for column, rest in chunks(count, lanes):
         peak.set(greatest(peak.get(), intrinsic("fabs", floats((block + column).load(lanes, rest))).bits_as(INT32)))

@@ -91,7 +91,7 @@ def attention_kernel(spec: Attention, cpu: Cpu, buffers: Sequence[Pointer], task
 def _span_shown(
     mask: View, buffers: Sequence[Pointer], layer: Index, top: Index, height: int, lanes: int
 ) -> tuple[Term, Term]:
-    """From the first key that the mask shows to any of these rows, to the last. It is in whole vectors.
+    """The range of keys that the mask leaves visible to any of these rows, rounded out to whole vectors.
 
     The lowest float hides a key too; but a row that has nothing else is an average of all, and so needs all.
     """

@@ -16,9 +16,9 @@ from hal_mhlo.kernels.panels import Fetch, Panels
 from hal_mhlo.kernels.specs import FEW_ROWS
 
 _AHEAD = 4096
-"""Bytes by which a lone stream is fetched early. The CPU's own prefetcher stops at the end of a page."""
+"""The prefetch distance of a single stream, in bytes. The CPU's own prefetcher stops at the end of a page."""
 _UNROLLED = 48
-"""The multiplications of vectors in one turn of a tile's loop."""
+"""The number of vector multiplications in one iteration of a tile's loop."""
 
 
 class Multiplier(NamedTuple):
@@ -30,10 +30,10 @@ class Multiplier(NamedTuple):
     needed_later: Sequence[Matrix] = ()
     """Matrices of the product's shape, whose part of the block is fetched while it is summed."""
     row_mask: Matrix | None = None
-    """Rows in which it is false may be left unsummed."""
+    """Rows in which this mask is false may be left unsummed."""
 
     def multiply(self, block: Block, adds: bool = False) -> None:
-        """Sum one block. If it `adds`, it starts from the sums that are there."""
+        """Sum one block. With `adds`, accumulate onto the existing sums."""
         right, step, per_word = self.right, self.right.step, self.right.arithmetic.per_word
         streams = block.height <= FEW_ROWS and right.is_transposed and len(self.left.columns) == 1
         if streams and isinstance(block.depth, int):
@@ -146,7 +146,7 @@ def _tiles(rows: int, most: int) -> Iterator[tuple[Index, int, Index, int]]:
 
 
 def _turns(size: Index, steps: int) -> Iterator[tuple[Index, int]]:
-    """An unrolled loop: the start of each turn, and how many steps it takes."""
+    """An unrolled loop: the start of each iteration, and how many steps the iteration takes."""
     whole = size // steps * steps
     for start in loop(0, whole, steps):
         yield start, steps

@@ -12,9 +12,9 @@ _ERF_ABOVE = (2.10825522e-06, 0.000285676321, 0.00367402558, 0.0524799999, 0.187
 _ERF_BELOW = (3.87317401e-05, 0.00114552277, 0.0147850843, 0.113129902, 0.499854915, 1.0)
 _ERF_IS_ONE = 3.85
 _LOG_2 = (355 / 512, math.log(2) - 355 / 512)
-"""In two parts, the first so short that its product with an exponent is exact."""
+"""log(2) in two parts, the first so short that its product with an exponent is exact."""
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-"""Adding it leaves the nearest integer in the low bits."""
+"""Adding this number leaves the nearest integer in the low bits."""
 
 
 def rounded(x: Term) -> Term:
@@ -32,7 +32,7 @@ def exp(x: Term) -> Term:
 
 
 def exp_of_negative(x: Term) -> Term:
-    """Quicker, for x of at most 0. Below -87.7 it is 0."""
+    """A quicker exp, for x of at most 0. It gives 0 below -87.7."""
     exponent, excess = _reduced(greatest(-88.0, x))
     return multiply_add(excess, _power_of_two(exponent), _power_of_two(exponent))
 

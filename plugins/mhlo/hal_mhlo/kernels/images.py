@@ -32,11 +32,11 @@ from hal_mhlo.kernels.matrices import Matrix, offset, share_of
 from hal_mhlo.kernels.specs import SPAN, TILE, Cpu, FromTiles, Stencil, ToTiles, View
 
 _CHANNELS = 256
-"""So many channels are summed before the formula is applied to them."""
+"""The number of channels that are summed before the formula is applied."""
 _LINE = 16
 """Tiles are read and written in many streams, so each step takes a whole line of the cache."""
 _OUTLIER = 256.0
-"""A pixel's rounding error spreads over its tile. From one this much larger than the others, that would show."""
+"""A pixel this many times larger than its neighbours is an outlier: its rounding error would spoil its tile."""
 
 
 def stencil_kernel(spec: Stencil, cpu: Cpu, buffers: Sequence[Pointer], task: Term) -> int:
@@ -188,7 +188,7 @@ def _channel_blocks(channels: int) -> Iterator[tuple[Index, Any]]:
 
 
 def _split(number: Term, down: int, across: int) -> tuple[Term, Term, Term]:
-    """Which picture of the batch, and where in it."""
+    """The index of the image in the batch, and the position in that image."""
     return number // (down * across), number // across % down, number % across
 
 

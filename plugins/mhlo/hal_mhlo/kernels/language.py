@@ -1,4 +1,4 @@
-"""Python that writes LLVM's IR.
+"""A small embedded language: Python that emits LLVM IR.
 
 A `Term` is a number or a vector that the kernel computes. Python's own numbers, `if` and `for` act while the kernel is
 written, and so give constants and unrolled code; `when` and `loop` act when it runs.
@@ -39,7 +39,7 @@ def _comparison(symbol: str) -> Callable[[Term, Number], Term]:
 
 
 class Term:
-    """A scalar beside a vector stands for each of its lanes. Division of integers takes them to be 0 or more."""
+    """A scalar or a vector. Scalars broadcast over lanes. Integer division assumes operands of 0 or more."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -83,7 +83,7 @@ class Term:
         return Term(builder().bitcast(self.value, ir.IntType(self.lanes))).differs(0)
 
     def spread(self, lanes: int | None) -> Term:
-        """A scalar in every lane."""
+        """Broadcast a scalar to every lane."""
         if lanes is None or self.lanes:
             return self
         empty = ir.Constant(vector_of(self.element, 1), ir.Undefined)
@@ -95,7 +95,7 @@ class Term:
         return Term(builder().shuffle_vector(self.value, (self if other is None else other).value, mask))
 
     def folded(self, combine: Callable[[Term, Term], Term]) -> Term:
-        """All lanes as one scalar."""
+        """Reduce all lanes to one scalar."""
         assert self.lanes
         if self.lanes == 1:
             return Term(builder().extract_element(self.value, INT32(0)))
@@ -120,7 +120,7 @@ def term(number: Number, element: Any = None) -> Term:
 
 
 def alike(*numbers: Number) -> list[Term]:
-    """As terms of one type."""
+    """The operands as terms of one type."""
     terms = [number for number in numbers if isinstance(number, Term)] or [term(numbers[0])]
     lanes = next((each.lanes for each in terms if each.lanes), None)
     return [term(number, terms[0].element).spread(lanes) for number in numbers]
@@ -214,7 +214,7 @@ class Pointer:
             call("llvm.masked.store", NOTHING, value, self.untyped, term(1, INT32), lanes_below(count, value.lanes))
 
     def prefetch(self) -> None:
-        """Begin to bring its line into the second level of the cache. Any address will do."""
+        """Prefetch the address's line into the L2 cache. The address need not be valid."""
         call("llvm.prefetch", NOTHING, self.untyped, *(term(setting, INT32) for setting in (0, 2, 1)))
 
     def _to(self, kind: Any) -> Any:
@@ -253,11 +253,11 @@ class Variable:
         self.set(first)
 
     def get(self) -> Term:
-        """What it holds here."""
+        """The variable's value at this point."""
         return Term(builder().load(self._slot))
 
     def set(self, number: Number) -> None:
-        """Change what it holds, from here on."""
+        """Change the variable's value from this point on."""
         builder().store(term(number).value, self._slot)
 
 
@@ -296,7 +296,7 @@ def repeating(condition: Callable[[], Term]) -> Iterator[None]:
 
 
 def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Any]:
-    """As `range`, but it turns once in Python, and the kernel repeats what was written in that turn."""
+    """As `range`, but Python runs the body once, and the kernel repeats the code that the body emitted."""
     if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
         yield from range(start, stop, step)
         return

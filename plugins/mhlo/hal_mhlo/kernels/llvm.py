@@ -1,4 +1,4 @@
-"""From specs to machine code, and that into this process."""
+"""Compiling kernels' specs to machine code, and linking the code into this process."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def machine_code(module: Any, machine: Any = None) -> bytes:
 
 
 class Library:
-    """An object file, linked into this process. Its code stays for as long as this does."""
+    """An object file, linked into this process. The code stays loaded for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
         names = sorted({name.decode() for name in re.findall(rb"hal_\w+(?=\0)", code)})

@@ -27,7 +27,7 @@ class Matrix(NamedTuple):
 
     @classmethod
     def dense(cls, first: Pointer, rows: int, columns: int) -> Matrix:
-        """Row after row."""
+        """A row-major matrix."""
         return cls(first, [Axis(rows, columns)], [Axis(columns, 1)])
 
     def at(self, row: Index, column: Index = 0) -> Pointer:
@@ -35,7 +35,7 @@ class Matrix(NamedTuple):
         return self.first + offset(self.rows, row) + offset(self.columns, column)
 
     def transposed(self) -> Matrix:
-        """The same memory."""
+        """The transposed matrix, over the same memory."""
         return Matrix(self.first, self.columns, self.rows)
 
 
@@ -62,7 +62,7 @@ def floats(stored: Term) -> Term:
 
 
 def evenly(size: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest like parts that are at most about `most`."""
+    """The size of a part, when dividing into the fewest equal parts of at most about `most`."""
     parts = -(-size // most)
     return -(-size // (parts * multiple)) * multiple
 

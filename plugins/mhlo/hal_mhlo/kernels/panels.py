@@ -11,7 +11,7 @@ from hal_mhlo.kernels.specs import Axis, Cpu
 
 
 class Fetch(NamedTuple):
-    """Brings a panel into the cache, `pace` elements with each step of a tile. In one burst, the core would stall."""
+    """Prefetches a panel, `pace` elements with each step of a tile. Fetching it all at once would stall the core."""
 
     corner: Pointer
     axes: Sequence[Axis]

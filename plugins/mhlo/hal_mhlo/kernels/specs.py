@@ -25,13 +25,13 @@ Its operand is the address of a word that it may overwrite.
 """
 MOST_BUFFERS = 128
 FEW_ROWS = 4
-"""A product with at most so many rows is bound by memory, and reads its right operand as it lies."""
+"""A product with at most this many rows is bound by memory, and reads its right operand without packing."""
 POINTWISE = {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "rsqrt", "exp", "sigmoid", "tanh", "erf"}
 POINTWISE |= {"lt", "le", "gt", "ge", "eq", "ne", "maximum", "minimum", "where"}
 REDUCING = {"sum", "amax"}
 """The operators of formulas, by ATen's names."""
 SCALED_TOGETHER = 512
-"""So many rounded numbers share a scale. The sum of their products with int8 cannot overflow 32 bits."""
+"""This many rounded numbers share a scale. The sum of their products with int8 cannot overflow 32 bits."""
 TILE, SPAN = 4, 6
 """Winograd's F(4x4, 3x3) makes a square of pixels from a larger one, with a quarter of the multiplications."""
 
@@ -45,12 +45,12 @@ class Cpu(NamedTuple):
     multiplies_pairs: bool = False
     """Whether one instruction multiplies 16-bit integers and adds them in pairs: twice the work of one on floats."""
     multiplies_bfloat16: bool = False
-    """Whether it has instructions for bfloat16 products, which XLA uses and hal's kernels do not."""
+    """Whether the CPU has instructions for bfloat16 products, which XLA uses and hal's kernels do not."""
     streams: int = 4
     """How many streams a core should read from memory at once. Zen 3 gains a quarter by four, and Zen 4 loses."""
 
     def panel_width(self, columns: int) -> int:
-        """The columns of a tile, in a product that has so many."""
+        """The columns of a tile, given the columns of the product."""
         return self.lanes * min(self.vectors, -(-columns // self.lanes))
 
 
@@ -104,7 +104,7 @@ class Step(NamedTuple):
 
 
 Formula = tuple[Step, ...]
-"""Its last step gives each element of a stack of matrices. "own" is the element that the kernel has summed."""
+"""Steps, of which the last gives each element of a stack of matrices. "own" is the kernel's sum for the element."""
 UNCHANGED: Formula = (Step("own"),)
 
 
@@ -114,7 +114,7 @@ class Product(NamedTuple):
     left: View
     right: View
     packed: bool = False
-    """Whether the right one lies as [stack, panels, depth, panel width], whatever its view says."""
+    """Whether the right operand is laid out as [stack, panels, depth, panel width], whatever its view says."""
     formula: Formula = UNCHANGED
 
 
@@ -137,7 +137,7 @@ class Rows(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """All are stacks of matrices. A mask is added to the scores, or if boolean chooses among them."""
+    """Attention over stacks of matrices. A mask is added to the scores, or if boolean selects among them."""
 
     query: View
     key: View

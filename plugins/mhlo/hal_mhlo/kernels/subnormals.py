@@ -32,7 +32,7 @@ _YET_TO_START, _YET_TO_END = 0, 1
 
 
 def subnormals_module() -> Any:
-    """It defines `KEEP_SUBNORMALS` and `KEEP_SUBNORMALS_IN_POOL`."""
+    """An LLVM module that defines `KEEP_SUBNORMALS` and `KEEP_SUBNORMALS_IN_POOL`."""
     module = ir.Module()
     with ffi.handler(module, KEEP_SUBNORMALS):
         _stop_flushing()

@@ -1,7 +1,7 @@
 """The handler through which XLA's FFI calls a kernel, and the threads that share its tasks.
 
-Each thread has a seat, with a run of the tasks; one that has finished its own takes from the others. The helpers are
-threads of XLA's pool. Waking one takes as long as a small kernel, so each waits a little for the next before it leaves.
+Each worker has a work-stealing range of the tasks. The first worker is the calling thread, and the others, the helpers,
+are threads of XLA's pool. Waking a helper takes as long as a small kernel, so it spins a little for the next kernel.
 """
 
 from __future__ import annotations
@@ -41,34 +41,34 @@ from hal_mhlo.kernels.language import (
 from hal_mhlo.kernels.specs import HANDLER, MOST_BUFFERS
 
 KERNEL = ir.FunctionType(NOTHING, [ADDRESS, INDEX])
-"""It takes the addresses of its buffers, and the number of a task."""
+"""A kernel's type. It takes the addresses of its buffers, and the number of a task."""
 
-_SEATS, _SEAT = 256, CACHE_LINE // 8
-_TAKEN, _KERNEL, _BUFFERS, _SIZE, _DONE, _FIRST_SEAT = 0, _SEAT, _SEAT + 1, _SEAT + 2, 2 * _SEAT, 3 * _SEAT
-_RUN, _PRESENT = 0, 1
-"""A run is one word: the next task, and in the upper half how many are left."""
+_MOST_WORKERS, _LINE = 256, CACHE_LINE // 8
+_TAKEN, _KERNEL, _BUFFERS, _SIZE, _DONE, _WORKERS = 0, _LINE, _LINE + 1, _LINE + 2, 2 * _LINE, 3 * _LINE
+_RANGE, _PRESENT = 0, 1
+"""A worker's range is one word: the next task, and in the upper half the number of tasks left."""
 _HUGE_PAGE = 2**21
 _IDLE_SPINS = 300
-"""How often an idle helper yields before it leaves."""
+"""How often an idle helper yields before it returns to XLA's pool."""
 
 
 def team_module() -> Any:
-    """It defines `HANDLER`. The first operand of a call holds the address of a kernel's record, and the threads."""
+    """The module of `HANDLER`. A call's first operand holds the address of a kernel's record, and the threads."""
     module = ir.Module()
-    memory = ir.GlobalVariable(module, ir.ArrayType(INDEX, _FIRST_SEAT + _SEATS * _SEAT), "team")
+    memory = ir.GlobalVariable(module, ir.ArrayType(INDEX, _WORKERS + _MOST_WORKERS * _LINE), "team")
     memory.initializer, memory.align = ir.Constant(memory.value_type, None), CACHE_LINE
     team = Pointer(Term(memory), INDEX)
     with function(module, "help", NOTHING, INDEX) as (number,):
-        idle, seat = Variable(0), _seat(team, number)
+        idle, worker = Variable(0), _worker(team, number)
         with repeating(lambda: idle.get() < _IDLE_SPINS):
             idle.set(idle.get() + 1)
-            with when(atomic_load(seat + _RUN) >> 32 > 0):
+            with when(atomic_load(worker + _RANGE) >> 32 > 0):
                 _work(team, number)
                 idle.set(0)
             with when(atomic_load(team + _SIZE) > usable_cpus()):  # Spinning would spend the quota that the work needs.
                 idle.set(_IDLE_SPINS)
             yield_thread()
-        atomic("xchg", seat + _PRESENT, 0)
+        atomic("xchg", worker + _PRESENT, 0)
     with ffi.handler(module, HANDLER) as frame:
         _launch(team, frame)
     return module
@@ -83,7 +83,7 @@ def _launch(team: Pointer, frame: Pointer) -> None:
     if sys.platform == "linux":
         _ask_for_huge_pages(follow(frame, RESULTS, 0))
     kernel, tasks = follow(launch, 0)[0], follow(launch, 0)[1]
-    size = least(least(launch[1], tasks), _SEATS)
+    size = least(least(launch[1], tasks), _MOST_WORKERS)
     with when(size < 2):
         for task in loop(0, tasks):
             call_at(kernel, KERNEL, buffers.untyped, task)
@@ -94,9 +94,9 @@ def _launch(team: Pointer, frame: Pointer) -> None:
         team[_KERNEL], team[_BUFFERS] = kernel, as_word(buffers.address)
         atomic("xchg", team + _SIZE, size), atomic("xchg", team + _DONE, 0)
         for number in loop(0, size):
-            first, seat = tasks * number // size, _seat(team, number)
-            atomic("xchg", seat + _RUN, first | tasks * (number + 1) // size - first << 32)
-            with when(number > 0), when(atomic("xchg", seat + _PRESENT, 1).equals(0)):
+            first, worker = tasks * number // size, _worker(team, number)
+            atomic("xchg", worker + _RANGE, first | tasks * (number + 1) // size - first << 32)
+            with when(number > 0), when(atomic("xchg", worker + _PRESENT, 1).equals(0)):
                 ffi.schedule(frame, "help", number)
         _work(team, 0)
         with repeating(lambda: atomic_load(team + _DONE) < tasks):
@@ -115,21 +115,21 @@ def _ask_for_huge_pages(result: Pointer) -> None:
 
 
 def _work(team: Pointer, own: Index) -> None:
-    """Run the tasks of one's own seat, and then steal the others'.
+    """Run the tasks in this worker's own range, and then steal from the other workers' ranges.
 
     The kernel's record is read only after a task is taken: until that task is done, no other kernel can replace it.
     """
     size = atomic_load(team + _SIZE)
     for turn in loop(0, size):
-        place = _seat(team, (turn + own) % size) + _RUN
-        run = Variable(atomic_load(place))
-        with repeating(lambda: run.get() >> 32 > 0):  # noqa: B023
-            taken = builder().cmpxchg(place.address.value, run.get().value, (run.get() + 1 - 2**32).value, "seq_cst")
+        place = _worker(team, (turn + own) % size) + _RANGE
+        span = Variable(atomic_load(place))
+        with repeating(lambda: span.get() >> 32 > 0):  # noqa: B023
+            taken = builder().cmpxchg(place.address.value, span.get().value, (span.get() + 1 - 2**32).value, "seq_cst")
             with when(Term(builder().extract_value(taken, 1))):
-                call_at(team[_KERNEL], KERNEL, follow(team, _BUFFERS).untyped, run.get() & 2**32 - 1)
+                call_at(team[_KERNEL], KERNEL, follow(team, _BUFFERS).untyped, span.get() & 2**32 - 1)
                 atomic("add", team + _DONE, 1)
-            run.set(atomic_load(place))
+            span.set(atomic_load(place))
 
 
-def _seat(team: Pointer, number: Index) -> Pointer:
-    return team + _FIRST_SEAT + number * _SEAT
+def _worker(team: Pointer, number: Index) -> Pointer:
+    return team + _WORKERS + number * _LINE

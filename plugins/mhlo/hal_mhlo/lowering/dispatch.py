@@ -1,4 +1,4 @@
-"""Choosing how to lower one operator: by a rule of this backend, or else by one of PyTorch's decompositions."""
+"""Choosing how to lower one operator: by a rule of this backend, or else by a PyTorch decomposition."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ class Target(NamedTuple):
     """Whether float32 products are to take their operands in bfloat16."""
     winograd: bool
     lent: bool = False
-    """Whether weights are read where they lie, so that any other layout of them costs memory."""
+    """Whether the weights are read in place, so that any other layout of them costs extra memory."""
     shaders: bool = False
     """Whether the code goes through SPIR-V."""
     has_float64: bool = True
@@ -155,12 +155,12 @@ class Tracer:
 
     @staticmethod
     def current() -> Tracer:
-        """The one that is `active`."""
+        """The tracer that is `active`."""
         return _CURRENT.get()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Make it the `current` one, for rules that have no value to find it by, as a loop may not."""
+        """Make this the `current` tracer, for rules that have no value to find a tracer by, such as a loop's."""
         token = _CURRENT.set(self)
         try:
             yield

@@ -1,4 +1,4 @@
-"""The primitives that torch-mlir cannot say, as functions in the dialect that it lowers to. It inlines them.
+"""The primitives that torch-mlir cannot express, as functions in its output dialect, which it inlines.
 
 Each definition is the body of a function whose arguments are `%arg0`, `%arg1`... and whose results are `%result`.
 """
@@ -22,7 +22,7 @@ class Site(NamedTuple):
 
 
 def listed(items: Any) -> str:
-    """With commas between."""
+    """The items, separated by commas."""
     return ", ".join(map(str, items))
 
 

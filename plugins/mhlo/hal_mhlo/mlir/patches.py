@@ -1,4 +1,4 @@
-"""Passes over a parsed module, for what torch-mlir cannot say."""
+"""Passes over a parsed module, for what torch-mlir cannot express."""
 
 from __future__ import annotations
 
@@ -114,5 +114,5 @@ def _widens(operation: Any) -> bool:
 
 
 def _operand_of(name: str, value: Any) -> Any:
-    """What the value was made from, if by an operation of this name."""
+    """The operand that the value was made from, if an operation of this name made the value."""
     return value.owner.operands[0] if getattr(value.owner, "name", None) == name else None

@@ -1,4 +1,4 @@
-"""Cutting a deep program into segments, so that one which repeats is compiled once.
+"""Cutting a deep program into segments, so that a segment which repeats is compiled once.
 
 Where to cut is a guess, and any cuts give the same results: two segments share code only if their texts are equal.
 """
@@ -23,7 +23,7 @@ class Segment(NamedTuple):
     function: Function
     aliases: dict[int, int]
     slots: list[int]
-    """Where its arguments lie, in a list of the program's arguments and then each segment's results."""
+    """The slots of the segment's arguments, in a list of the program's arguments and then each segment's results."""
 
 
 def segmented(

@@ -1,4 +1,4 @@
-"""Carried state that a failed check leaves as it was, though XLA updates it in place."""
+"""Keeping the old carried state when a check fails, although XLA updates the state in place."""
 
 from __future__ import annotations
 

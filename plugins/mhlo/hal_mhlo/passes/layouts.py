@@ -13,7 +13,7 @@ from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.passes.rewriting import shape_of
 
 DEEPEST = 16
-"""How many nodes are looked through, on the way to a tensor's source."""
+"""How many nodes to look through, in search of a tensor's source."""
 
 
 class Layout(NamedTuple):
@@ -73,7 +73,7 @@ class Layout(NamedTuple):
 
 
 def beneath(node: fx.Node, depth: int = DEEPEST) -> list[tuple[fx.Node, Layout]]:
-    """The nodes of which this one is only a rearrangement, each with its layout there: the earliest first."""
+    """The nodes that this node only rearranges, earliest first, each with this node's layout in its memory."""
     source = node.args[0] if node.target in REARRANGEMENTS and "prepared" not in node.meta else None
     earlier = beneath(source, depth - 1) if depth and isinstance(source, fx.Node) else []
     found = [(base, own) for base, layout in earlier if (own := layout.after(node))]

@@ -16,9 +16,9 @@ from hal_mhlo.lowering.tracing import Value, aten, operator_name
 from hal_mhlo.passes.rewriting import reapply, rewrite, shape_of
 
 _ALWAYS = {"div": {"div", "sqrt", "pow"}, "sqrt": {"mul"}, "pow": {"pow"}}
-"""For each operator, those of its operands that XLA merges with it."""
+"""For each operator, the operators among its operands that XLA merges with it."""
 _WITH_NUMBERS = {"add": {"add", "sub"}, "sub": {"add", "sub"}, "mul": {"mul", "div"}, "div": {"mul"}}
-"""The same, where each of the two also has an operand that is one number."""
+"""As `_ALWAYS`, for where both operators also have a scalar operand."""
 
 
 def keep_order(results: Sequence[Value]) -> list[Value]:

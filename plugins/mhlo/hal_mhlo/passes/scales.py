@@ -42,7 +42,7 @@ def as_stored(x: Tensor) -> Tensor:
 
 
 def is_narrow(x: Tensor) -> bool:
-    """Whether it is made from int8 or bfloat16, so that any other form of it would take more memory."""
+    """Whether `x` is made from int8 or bfloat16, so that any other form of `x` would take more memory."""
     return isinstance(x, Value) and _factors(x)[0].dtype != x.dtype
 
 

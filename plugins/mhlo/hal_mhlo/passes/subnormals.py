@@ -15,13 +15,13 @@ from hal_mhlo.lowering.tracing import Value, aten
 from hal_mhlo.passes.rewriting import rewrite
 
 _SCALE = 2.0**64
-"""It makes any subnormal float32 or float64 normal."""
+"""Multiplying by this makes any subnormal float32 or float64 normal."""
 _SHIFT = 40.0
-"""The same for an exponent of e. Adding it is exact."""
+"""As `_SCALE`, but added to the argument of exp. The addition is exact."""
 
 
 def extend_to_subnormals(results: Sequence[Value]) -> list[Value]:
-    """It runs after fusing, since the kernels' own functions need none of this."""
+    """This pass runs after fusing, since the kernels' own functions handle subnormal numbers."""
 
     def change(node: fx.Node, args: Any) -> Tensor | None:
         return _FUNCTIONS[node.target](*args) if node.target in _FUNCTIONS else None

@@ -18,10 +18,10 @@ from hal_mhlo.rules.promotion import widen
 _MOST_AT_ONCE = 2**22
 _BLOCK = 512
 _BLOCK_SCORES = 2**19
-"""Heads share a step up to this many scores, which then stay in the cache."""
+"""One step takes several heads, up to this many scores, which then stay in the CPU's cache."""
 _DECODING_BLOCK = 64
 _DECODING_RATIO = 4
-"""With this many keys to a query, they are a cache, of which a mask may hide the most."""
+"""With this many keys per query, the keys are taken for a KV cache, most of which may be masked."""
 
 
 @rule(aten.scaled_dot_product_attention.default)
@@ -139,7 +139,7 @@ def _in_blocks(operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool,
 
 
 def _span_shown(mask: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-    """The place of the first column that any row shows, and one more than that of the last."""
+    """The first column that is unmasked in any row, and one past the last such column."""
     rows = mask.reshape(-1, len(places))
     if rows.dtype == torch.bool:
         shown = rows.any(0)

@@ -18,7 +18,7 @@ _TALLEST_TILE = 128
 
 @rule(aten._grouped_mm.default)
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor | None, *extras: Any) -> Tensor:
-    """It goes down the rows in tiles, so the work follows the rows, and an idle expert's matrix is never read."""
+    """The rows are taken in tiles, so the work is proportional to the rows, and an idle expert's matrix is not read."""
     if (x.dim(), matrices.dim()) != (2, 3) or ends is None or any(extra is not None for extra in extras):
         raise Unsupported("other than on rows and a stack of matrices")
     rows, ends, stored = len(x), ends.long(), prepared(matrices.mT)

@@ -16,7 +16,7 @@ from hal_mhlo.rules.scans import scan
 
 _LOW_HALF = 2**32 - 1
 _FEW = 8
-"""To pick up to one value in this many is quicker than to sort them all."""
+"""Top-k is quicker than a full sort for up to one value in this many."""
 _GROUP = 32
 """The length of the groups whose maxima make a shortlist."""
 

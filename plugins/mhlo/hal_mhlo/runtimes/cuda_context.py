@@ -1,4 +1,4 @@
-"""IREE allocates in the calling thread's CUDA context, and replaces that when it opens a GPU."""
+"""IREE allocates in the calling thread's CUDA context, and replaces that context when it opens a GPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Iterator
 
 @contextmanager
 def primary_context(index: int) -> Iterator[None]:
-    """Make a GPU's own context current, which PyTorch uses too; and then the caller's again."""
+    """Make the GPU's primary context, which PyTorch uses too, current inside the block."""
     driver, context = _retained(index)
     driver.cuCtxPushCurrent_v2(context)
     try:

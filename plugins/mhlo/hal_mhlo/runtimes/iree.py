@@ -79,7 +79,7 @@ class IreeRuntime(Runtime):
             return self._memory.download(buffer.view, like, stays)
 
     def _invoke(self, buffers: list[Any]) -> Sequence[Any]:
-        """With one thread, the code runs in the caller's, and undoes a `torch.set_flush_denormal(True)` there."""
+        """With one thread, IREE runs in the calling thread, and there undoes `torch.set_flush_denormal(True)`."""
         was_flushing = sys.float_info.min / 2 == 0
         try:
             with self._turn, self._on_device():

@@ -157,7 +157,7 @@ def _machine_flags(machine: Machine) -> list[str]:
 
 
 def _cpu_flags(family: str | None, cpu: str, features: Sequence[str] = ()) -> list[str]:
-    """Without a family, for this machine's own."""
+    """The flags for a CPU; with no family, for this machine's CPU."""
     flags = [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",

@@ -42,7 +42,7 @@ class Buffer:
 
 
 class HostMemory:
-    """The CPU's programs read tensors where they lie."""
+    """The CPU's memory. Programs read tensors in place."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
@@ -60,7 +60,7 @@ class HostMemory:
         return _typed(torch.from_numpy(_mapped(view, like).copy()), like)
 
     def address(self, view: Any, like: Tensor) -> int:
-        """Where the buffer lies among the tensors that it could share memory with."""
+        """The buffer's address, to compare with those of tensors that could share its memory."""
         return int(_mapped(view, like).ctypes.data)
 
 

@@ -20,7 +20,7 @@ class Runtime(Protocol):
     """One compiled program on one device."""
 
     torch_device: torch.device | None
-    """That of the tensors which it takes and gives without passing through the host, if it is a GPU."""
+    """The GPU, if any, whose tensors the runtime takes and gives without a copy through the host."""
 
     def __init__(self, code: Code, machine: Machine, results: Sequence[Tensor]) -> None: ...
 

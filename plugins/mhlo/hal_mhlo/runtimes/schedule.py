@@ -13,7 +13,7 @@ class Schedule(NamedTuple):
     """A slot is a place in a list of the program's arguments, to which each call adds its results."""
 
     calls: Sequence[tuple[int, Sequence[int]]] = ()
-    """For each, the number of its code and the slots of its arguments. There are none if the program is whole."""
+    """For each call, the index of its code and the slots of its arguments. Empty if the program is not segmented."""
     results: Sequence[int] = ()
 
     def joined(self, codes: Sequence[Run]) -> Run:
@@ -45,7 +45,7 @@ class Code(NamedTuple):
     kernels: bytes = b""
     """An object file with the kernels that the parts call."""
     cores: int | None = None
-    """The number of CPUs for which XLA split its loops. Other code decides that as it runs."""
+    """The number of CPUs for which XLA split its loops. None for code that decides this at run time."""
 
     def to_files(self) -> dict[str, bytes]:
         """The inverse of `from_files`."""

@@ -36,7 +36,7 @@ _POOL_PROGRAM = f"""func.func @main() -> tensor<i32> {{
     return %done : tensor<i32>
 }}"""
 _POOL_LOCK = threading.Lock()
-"""That program waits for all of a pool's threads at once, so two runs of it would wait for each other."""
+"""`_POOL_PROGRAM` waits for all of a pool's threads at once, so two runs of it would deadlock."""
 
 
 class XlaRuntime:
@@ -106,7 +106,7 @@ class XlaRuntime:
         return results
 
     def execute_buffers(self, buffers: list[Any], wait: bool) -> list[Any]:
-        """An argument that the program aliases to a result is used up.
+        """An argument that the program aliases to a result is donated.
 
         The CPU always runs to the end. Its programs read inputs, lent weights and kernels that XLA does not own.
         """
@@ -191,7 +191,7 @@ def _keep_subnormals(device: Any) -> None:
 
 
 def _visit_pool(program: Any, process: int) -> None:
-    """It returns once each of the pool's threads has finished its earlier work. A forked child has no such threads."""
+    """Return once each of the pool's threads has finished its earlier work. A forked child has no such threads."""
     if os.getpid() == process:
         with _POOL_LOCK:
             program.execute([])[0].block_until_ready()
@@ -205,7 +205,7 @@ def _linked(kernels: bytes) -> Any:
 
 
 def _tensor(buffer: Any) -> Tensor:
-    """It waits until the buffer is ready."""
+    """A tensor over a host buffer's memory. This waits until the buffer is ready."""
     return _from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
@@ -222,7 +222,7 @@ def text_of(module: Any, machine: Machine, with_places: bool = False) -> bytes:
 
 
 def optimized_text(code: Code, machine: Machine) -> str:
-    """The HLO of a program that is whole, after XLA's passes."""
+    """The HLO of a program that is not segmented, after XLA's passes."""
     executable = _Program(_open_device(machine.name, machine.threads), code.parts[0]).executable
     return str(executable.hlo_modules()[0].to_string())
 

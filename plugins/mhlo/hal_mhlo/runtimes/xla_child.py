@@ -129,7 +129,7 @@ def _memory(device: Any) -> int | None:
 
 
 def _compile(name: str, *sources: str) -> str:
-    """Each file into one with the suffix .xla."""
+    """Compile each source file to a file with the suffix .xla."""
     from hal_mhlo.kernels import specs
 
     with ThreadPoolExecutor() as beside:

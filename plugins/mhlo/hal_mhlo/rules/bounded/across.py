@@ -1,4 +1,4 @@
-"""Operators that work across the open dimension, and so must leave its padding out."""
+"""Operators that work across the data-dependent dimension, and so must leave its padding out."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ rule(aten.sym_storage_offset.default, table=RULES)(lambda expected, x: storage_o
 
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, table=RULES)
 def squeeze(expected: Any, x: Bounded, dims: Any = None) -> Any:
-    """Export has taken it that the open dimension stays."""
+    """Export has assumed that the data-dependent dimension is not squeezed."""
     if not open_dims(expected):
         return NotImplemented
     if x.dim in axes(x.padded, dims):

@@ -1,4 +1,4 @@
-"""Operators that treat each position along the open dimension alone, and so may simply take the padding too."""
+"""Operators that are elementwise along the data-dependent dimension, and so may compute on the padding too."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hal_mhlo.rules.bounded.tensors import Bounded, among, open_dims
 from hal_mhlo.rules.promotion import axes
 
 SAFE_DIVISOR, SAFE_INDEX = 1, 0
-"""For the padding, which must pass the operator's checks."""
+"""Values for the padding, which must pass the operator's checks."""
 
 _UNTAGGED_POINTWISE = {"floor_divide", "fill", "copy", "where", "hardswish", "gelu", "_prelu_kernel"}
 _MIX_NOTHING = {"alias", "_to_copy", "detach", "full_like", "zeros_like", "embedding"}
@@ -45,7 +45,7 @@ def by_position(op: Any, args: list[Any], kwargs: dict[str, Any], expected: Any)
 
 
 def _mixed_dims(name: str, x: Tensor, arguments: dict[str, Any]) -> Iterable[int]:
-    """All of them, for an operator that is not known here."""
+    """The dimensions that the operator mixes: all dimensions, for an operator that is not known here."""
     if name in _MIX_NOTHING:
         return []
     if name in _MIX_NAMED_DIMS:

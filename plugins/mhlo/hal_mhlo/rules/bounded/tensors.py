@@ -14,7 +14,7 @@ from hal_mhlo.lowering.tracing import Tracer
 from hal_mhlo.rules.promotion import positions
 
 RULES: dict[Any, Callable[..., Any]] = {}
-"""Each gets the results that export recorded, and then the operator's arguments."""
+"""Each rule gets the results that export recorded, and then the operator's arguments."""
 
 
 @dataclass(frozen=True)

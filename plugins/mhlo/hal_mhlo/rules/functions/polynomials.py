@@ -14,11 +14,11 @@ from hal_mhlo.lowering.tracing import aten
 from hal_mhlo.rules.functions.transcendentals import floating
 
 Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From x, k, and the polynomials of degrees k and k - 1, that of degree k + 1."""
+"""From x, k, and the polynomials of degrees k and k - 1, to the polynomial of degree k + 1."""
 
 _HIGHEST_DEGREE = 2**24
 _HIGHEST_HERMITE = {torch.float32: 128, torch.float64: 512}
-"""Past these, eager gives NaN."""
+"""Past these degrees, eager gives NaN."""
 
 
 def _evaluate(x: Tensor, degree: Tensor, first: Callable[[Tensor], Tensor], following: Recurrence) -> Tensor:

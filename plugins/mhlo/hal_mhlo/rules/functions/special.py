@@ -19,7 +19,7 @@ _STEPS = 10
 
 
 def _tail_start(x: Tensor) -> float:
-    """Past this, 1 - erf(x) has lost too many digits."""
+    """The argument past which 1 - erf(x) has lost too many digits."""
     return 3.0 if x.dtype == torch.float64 else 1.5
 
 
@@ -108,7 +108,7 @@ def polygamma(order: int, x: Tensor) -> Tensor:
 
 
 def _zeta(power: Any, offset: Tensor) -> Tensor:
-    """Hurwitz's, for a positive offset, by the Euler-Maclaurin formula. The power is a number, or like the offset."""
+    """Hurwitz's zeta function for a positive offset, by Euler-Maclaurin. The power is a number, or like the offset."""
     far, series = offset + _STEPS, torch.zeros(())
     for k, b in reversed(list(enumerate(_BERNOULLI, 1))):
         series = b / math.factorial(2 * k) + series * ((power + 2 * k - 1) / far) * ((power + 2 * k) / far)
