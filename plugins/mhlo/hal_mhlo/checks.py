@@ -41,7 +41,7 @@ def failure(values: list[int], checks: Sequence[Check], sources: Mapping[str, st
     check = checks[values.index(0)]
     return (IndexRangeError if check.is_index else InputError)(
         check.message,
-        notes=[sources[check.node]] if check.node in sources else [],
+        notes=[sources[check.node]] if check.node and check.node in sources else [],
         help="check the inputs' values: eager PyTorch refuses them too",
     )
 
