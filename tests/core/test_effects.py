@@ -3,13 +3,9 @@
 import collections
 import copy
 import pickle
-import queue
-import random
-import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy
 import pytest
 import torch
 from torch import nn
@@ -17,21 +13,14 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import hal
+from support.effects import XS, history, with_hook
 from support.models import Function, Parts, mlp
 from support.plugins import Interpreted
 
-XS = [torch.randn(rows, 4, generator=torch.Generator().manual_seed(rows + n)) for n, rows in enumerate((3, 3, 5, 3))]
 has_graphs = torch.__version__ >= "2.6"
 needs_graphs = pytest.mark.skipif(not has_graphs, reason="it needs torch.export")
 LOG = []
 LAST = None
-
-
-def with_hook(hook, seen):
-    model = mlp()
-    for layer in model[::2]:
-        layer.register_forward_hook(hook)
-    return model, seen
 
 
 def features_by_module():
@@ -151,134 +140,6 @@ REPLAYED = [
 ]
 
 
-def a_running_maximum():
-    peaks = {}
-
-    def hook(module, args, output):
-        peaks[module.out_features] = torch.maximum(peaks.get(module.out_features, output.max()), output.max())
-
-    return with_hook(hook, lambda: peaks)
-
-
-def a_number_from_a_tensor():
-    means = []
-    return with_hook(lambda module, args, output: means.append(output.mean().item()), lambda: means)
-
-
-def a_window():
-    recent = []
-
-    def hook(module, args, output):
-        recent.append(output)
-        del recent[:-3]
-
-    return with_hook(hook, lambda: recent)
-
-
-def every_third_call():
-    def forward(self, x):
-        self.calls += 1
-        return -x if self.calls % 3 == 0 else x
-
-    model = Parts(forward, calls=0)
-    return model, lambda: model.calls
-
-
-def the_first_batch_s_mean():
-    def forward(self, x):
-        self.start = self.start or [x.mean()]
-        return x - self.start[0]
-
-    model = Parts(forward, start=None)
-    return model, lambda: model.start
-
-
-def a_shared_tensor():
-    totals = types.SimpleNamespace(sum=torch.zeros(()))
-    return with_hook(lambda module, args, output: [totals.sum.add_(output.sum()), None][1], lambda: totals.sum)
-
-
-def a_queue():
-    waiting = queue.Queue()
-    return with_hook(lambda module, args, output: waiting.put(output), lambda: [*waiting.queue])
-
-
-def generators_of_its_own():
-    python, array = random.Random(1), numpy.random.default_rng(1)
-    return Function(lambda x: x * (2 if python.random() + array.random() > 1 else 1)), lambda: python.getstate()[1][-1]
-
-
-def a_simple_queue():
-    waiting = queue.SimpleQueue()
-    return with_hook(lambda module, args, output: waiting.put(output), waiting.qsize)
-
-
-def a_hook_that_removes_itself():
-    model, outputs = mlp(), []
-
-    def hook(module, args, output):
-        outputs.append(output)
-        handle.remove()
-
-    handle = model[0].register_forward_hook(hook)
-    return model, lambda: (outputs, len(model[0]._forward_hooks))
-
-
-def a_list_that_is_flushed():
-    waiting, flushed = [], []
-
-    def hook(module, args, output):
-        waiting.append(output.sum())
-        if len(waiting) == 7:
-            flushed.append(sum(waiting))
-            waiting.clear()
-
-    return with_hook(hook, lambda: (waiting, flushed))
-
-
-def the_largest_batch():
-    def forward(self, x):
-        self.largest = max(self.largest, len(x))
-        return x / self.largest
-
-    model = Parts(forward, largest=0)
-    return model, lambda: model.largest
-
-
-def a_test_for_none():
-    def forward(self, x):
-        gain, self.last = 2 if self.last is None else 1, [x]
-        return x * gain
-
-    model = Parts(forward, last=[])
-    return model, lambda: model.last
-
-
-REFUSED = [
-    *(a_simple_queue, a_hook_that_removes_itself, a_list_that_is_flushed, the_largest_batch, a_test_for_none),
-    *(a_running_maximum, a_number_from_a_tensor, a_window, every_third_call, the_first_batch_s_mean),
-    *(a_shared_tensor, a_queue, generators_of_its_own),
-]
-
-
-def history(make, wrap):
-    """What the caller sees after wrapping the model, and after each call."""
-    torch.manual_seed(0)
-    model, seen = make()
-    with torch.no_grad():
-        run = wrap(model)
-        return [snapshot(seen()), *((run(x), snapshot(seen())) for x in XS)]
-
-
-def snapshot(value):
-    if isinstance(value, torch.Tensor):
-        assert type(value) is torch.Tensor
-        return value.detach().clone()
-    if isinstance(value, dict):
-        return {key: snapshot(item) for key, item in value.items()}
-    return [*map(snapshot, value)] if isinstance(value, (list, tuple)) else value
-
-
 @pytest.fixture(params=["traced", "torch", pytest.param("interpreted", marks=needs_graphs)])
 def name(request, traced, backend):
     return {"traced": traced, "torch": "torch"}.get(request.param) or backend(Interpreted, "interpreted")
@@ -294,49 +155,9 @@ def test_each_call_has_eager_s_effects_and_compiling_has_none(make, name):
     assert compiled[0].report.compilations == 2
 
 
-@pytest.mark.parametrize("make", REFUSED)
-def test_what_cannot_be_replayed_is_refused_and_leaves_no_trace(make):
-    model, seen = make()
-    before = snapshot(seen())
-    with pytest.raises(hal.CompileError, match="fallback=True"):
-        hal.compile(model, backend="torch", inputs=XS[0])(XS[1])
-    assert_close(snapshot(seen()), before)
-
-
-@pytest.mark.parametrize("make", REFUSED)
-def test_fallback_has_eager_s_effects(make):
-    found = history(make, lambda model: hal.compile(model, backend="torch", inputs=XS[0], fallback=True))
-    assert_close(found, history(make, lambda model: model))
-
-
-def test_a_hook_that_reads_the_clock_is_refused(traced):
-    times = []
-    model, _ = with_hook(lambda *arguments: times.append(time.perf_counter_ns()), None)
-    with pytest.raises(hal.CompileError, match="times"):
-        hal.compile(model, backend=traced, inputs=XS[0])
-    assert times == []
-
-
-def test_a_table_of_the_first_call_s_integers_is_refused(traced):
-    def forward(self, ids):
-        self.first = self.first or [ids.sum()]
-        return ids * self.first[0]
-
-    with pytest.raises(hal.CompileError, match="first"):
-        hal.compile(Parts(forward, first=None), backend=traced, inputs=torch.tensor([3]))
-
-
 def test_a_pruned_recurrent_layer_compiles():
     model = prune.l1_unstructured(nn.GRU(4, 4), "weight_hh_l0", 0.5).eval()
     assert_close(hal.compile(model, backend="torch")(XS[0]), model(XS[0]))
-
-
-def test_a_global_hook_that_records_is_refused(traced):
-    outputs = []
-    with nn.modules.module.register_module_forward_hook(lambda module, args, output: outputs.append(output)):  # noqa: SIM117
-        with pytest.raises(hal.CompileError, match="outputs"):
-            hal.compile(mlp(), backend=traced, inputs=XS[0])
-    assert outputs == []
 
 
 def test_a_value_that_was_already_there_is_set_again_after_a_change(traced):
@@ -428,9 +249,3 @@ def test_a_loss_that_forward_keeps_in_a_list_or_an_attribute_is_trained():
 
     original = Parts(forward, gate=nn.Linear(4, 4), out=nn.Linear(4, 1), losses=[], penalty=0).train()
     assert_close(gradients(lambda model: hal.compile(model, gradients=True)), gradients(lambda model: model))
-
-
-def test_an_input_that_is_passed_through_only_for_some_values_is_not_returned_for_others():
-    model = Function(lambda x: x if x.abs().max() < 1e6 else x / 1e6)
-    fast = hal.compile(model, backend="torch", inputs=XS[0], fallback=True)
-    assert_close(fast(XS[0] * 1e9), model(XS[0] * 1e9))
