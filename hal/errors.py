@@ -1,4 +1,4 @@
-"""The error family: one shape for every failure."""
+"""hal's errors and warnings. Each has a stable code, a message that names the cause, and help that names the fix."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 OR_FALL_BACK = "or set fallback=True (--fallback), to run in PyTorch what cannot be compiled"
-"""Ends the help of an error that refuses what eager runs."""
+"""Ends the help of an error that refuses a model which eager can run."""
 OR_WITHOUT_EXPORT = f'or use backend="torch", which needs no export; {OR_FALL_BACK}'
 OR_IN_PARTS = 'or use torch.compile(model, backend="hal"), which compiles the parts that it can'
-"""In the place of those two, for a model that trains."""
+"""Replaces the two endings above for a model that trains, where `fallback` allows no graph breaks."""
 FAILED_ASSERTION = "an assertion in the model failed"
 """Begins the message of a graph's run-time assertion. A backend passes on only this text, not a type."""
 
@@ -86,7 +86,7 @@ class InputError(HalError):
 
 
 class IndexRangeError(InputError, IndexError):
-    """An index is out of range. It is an IndexError too, as in eager PyTorch."""
+    """An index is out of range. The class is an IndexError too, as in eager PyTorch."""
 
     code = "index-range"
 
@@ -169,7 +169,7 @@ class ExecutionError(HalError):
 
 
 class UncompiledMethodError(ExecutionError, AttributeError):
-    """A method of the model was asked for, which would run uncompiled. `hasattr` takes it as absent."""
+    """The caller asked for a method of the model that would run uncompiled. `hasattr` sees the method as absent."""
 
     code = "uncompiled-method"
 
@@ -203,12 +203,12 @@ def _render(severity: str, code: str, message: str, notes: Sequence[str], help: 
 
 
 def closed_error() -> ExecutionError:
-    """For any use of a compiled model after `close()`."""
+    """The error for any use of a compiled model after `close()`."""
     return ExecutionError("the model was closed", code="closed", help="compile it again", stage="run")
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:
-    """Help for an unknown name: the nearest choice, or else all of them."""
+    """Help for an unknown name: the nearest choice, or else a list of the choices."""
     known = sorted(set(choices))
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
     if nearest:
@@ -217,7 +217,7 @@ def suggest(name: object, choices: Iterable[str]) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """A foreign exception on one line."""
+    """The exception's type and the first sentence of its message, on one line."""
     text = (error.message if isinstance(error, HalError) else str(error)).strip()
     # A line that ends in a word, before one that starts with a lowercase word, is a wrapped sentence.
     line = re.sub(r"(?<=[a-z,]) *\n(?=[a-z]+ )", " ", text[:2000]).partition("\n")[0]
@@ -226,7 +226,7 @@ def summarize(error: BaseException) -> str:
 
 @contextmanager
 def memory_errors() -> Iterator[None]:
-    """Around work on tensors whose sizes come from the config: a failed allocation becomes one of hal's errors."""
+    """Turn a failed allocation into a `CompileError`. Use it where tensors' sizes come from the config."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -244,7 +244,7 @@ def memory_errors() -> Iterator[None]:
 
 @contextmanager
 def eager_errors(*notes: str) -> Iterator[None]:
-    """Around PyTorch operators that ran on the examples: what they raise now is about the inputs' values."""
+    """Turn PyTorch's errors into an `InputError`. Use it around operators that have already run on the examples."""
     try:
         yield
     except (IndexError, RuntimeError, AssertionError, ValueError) as error:

@@ -29,7 +29,7 @@ EAGER = "eager"
 
 @dataclass
 class Measurement:
-    """One engine's figures; or, as `error`, why it has none."""
+    """The figures of eager or of one backend; or the `error` that prevented them."""
 
     backend: str
     device: str | None = None
@@ -73,44 +73,36 @@ def benchmark(model: nn.Module, configs: Sequence[Config], inputs: Any, rounds: 
             rows.append(Measurement(config.backend))
             try:
                 with task("backend", number, len(configs)):
-                    engines[len(rows) - 1] = _start(model, config, args, kwargs, rows[-1], compiled)
+                    fast = compiled.enter_context(_compile(model, config, args, kwargs, rows[-1]))
+                engines[len(rows) - 1] = functools.partial(fast, *args, **kwargs)
             except HalError as error:
                 rows[-1].error = error
         with stage("timing"):
             samples = interleaved(engines, rounds)
+    flattener = Flattener()
+    flattener.visit((tuple(args), dict(kwargs)))
+    batch_size = next((len(tensor) for tensor in flattener.tensors if tensor.dim() > 1), 1)
     for index, seconds in samples.items():
         row, median = rows[index], statistics.median(seconds)
         row.calls, row.median_ms = len(seconds), median * 1e3
         row.p95_ms = sorted(seconds)[int(0.95 * len(seconds))] * 1e3
-        row.throughput = _batch(args, kwargs) / median
+        row.throughput = batch_size / median
         row.speedup = statistics.median(samples[0]) / median
         row.slower_than_eager = row.speedup < 1
     return rows
 
 
-def _start(
-    model: nn.Module,
-    config: Config,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    row: Measurement,
-    compiled: contextlib.ExitStack,
-) -> functools.partial[Any]:
-    with PeakMemory() as memory:
+def _compile(model: nn.Module, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any], row: Measurement) -> Any:
+    """Compile and make one call, and note in `row` what that took."""
+    with PeakMemory() as memory, contextlib.ExitStack() as close_on_error:
         started = time.perf_counter()
-        fast = compiled.enter_context(hal.compile(model, config, inputs=tuple(args) or kwargs, cache=False))
+        fast = close_on_error.enter_context(hal.compile(model, config, inputs=tuple(args) or kwargs, cache=False))
         row.compile_seconds = time.perf_counter() - started
         fast(*args, **kwargs)
+        close_on_error.pop_all()
     report = fast.report
-    row.route = (
-        report.route if report.backend == row.backend else "/".join(filter(None, [report.backend, report.route]))
-    )
+    chosen_by_auto = report.backend if report.backend != row.backend else None
+    row.route = "/".join(filter(None, [chosen_by_auto, report.route])) or None
     row.device, row.max_abs_error, row.peak_memory_mb = report.device, report.max_abs_error, memory.megabytes
     row.in_parts, row.arithmetic_share = bool(report.fallback_reasons), report.arithmetic_share
-    return functools.partial(fast, *args, **kwargs)
-
-
-def _batch(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-    flattener = Flattener()
-    flattener.visit((tuple(args), dict(kwargs)))
-    return next((len(tensor) for tensor in flattener.tensors if tensor.dim() > 1), 1)
+    return fast

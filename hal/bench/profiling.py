@@ -30,19 +30,19 @@ _ESTIMATED = (
 
 @dataclass
 class ModuleTime:
-    """A module's time, with that of all modules inside it. The model itself has an empty name."""
+    """A module's time, including its submodules. The model itself has an empty name."""
 
     name: str
     type: str
     ms: float
     eager_ms: float
     share: float
-    """Of the compiled call."""
+    """The module's share of the compiled call's time."""
 
 
 @dataclass
 class Profile:
-    """`modules` are those that took any time, in the model's own order."""
+    """The times of one call. `modules` lists each module that took any time, in the model's own order."""
 
     backend: str
     device: str
@@ -62,7 +62,7 @@ def profile(
     traced: Mapping[str, float] | None,
     rounds: int,
 ) -> Profile:
-    """`traced` has the seconds of each module's own operators, if the backend can tell them."""
+    """Time both engines. `traced` has the seconds of each module's own operators, if the backend can measure them."""
     calls = [functools.partial(engine, *arguments[0], **arguments[1]) for engine in (compiled, eager)]
     with torch.no_grad(), stage("timing"):
         ms, eager_ms = (statistics.median(each) * 1e3 for each in interleaved(dict(enumerate(calls)), rounds).values())
@@ -78,7 +78,7 @@ def profile(
 
 
 def _own_seconds(model: nn.Module, call: Callable[[], object]) -> dict[str, float]:
-    """The time in each module, without that in the modules which it calls."""
+    """Each module's self time: the seconds spent in the module, and not in the modules that it calls."""
     seconds: dict[str, float] = defaultdict(float)
     running, since = [""], time.perf_counter()
 
@@ -101,7 +101,7 @@ def _own_seconds(model: nn.Module, call: Callable[[], object]) -> dict[str, floa
 
 
 def _shares(own: Mapping[str, float]) -> dict[str, float]:
-    """Each module's share of the time, with that of the modules inside it."""
+    """From self times to each module's share of the total, including its submodules."""
     shares: dict[str, float] = defaultdict(float)
     total = sum(own.values()) or 1.0
     for name, seconds in own.items():

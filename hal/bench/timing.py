@@ -43,7 +43,7 @@ def _timed(run: Callable[[], object]) -> float:
 
 
 def wait_for_devices() -> None:
-    """Wait for each GPU that holds tensors. Waiting for any other would start it."""
+    """Synchronize each GPU that holds tensors. Synchronizing an unused GPU would initialize it."""
     for kind in (getattr(torch, name) for name in ("cuda", "xpu") if hasattr(torch, name)):
         for index in range(kind.device_count()) if kind.is_initialized() else ():
             if kind.memory_reserved(index):

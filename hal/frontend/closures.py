@@ -1,4 +1,4 @@
-"""Functions that a model holds, such as hooks and lambdas, and that refer back to it.
+"""Copying the functions that a model holds, such as hooks and lambdas, if they refer back to the model.
 
 deepcopy shares functions, so in a copy of the model they would go on reading and writing the original.
 """
@@ -32,7 +32,7 @@ deepcopy = _deepcopy_with_twins() if sys.version_info >= (3, 14) else copy.deepc
 
 
 def _functions(model: nn.Module) -> list[types.FunctionType]:
-    """Those inside the modules' attributes: in containers, hooks and closures."""
+    """The functions inside the modules' attributes: in containers, hook tables, partials and closures."""
     found: dict[int, types.FunctionType] = {}
 
     def visit(value: Any, depth: int) -> None:
@@ -52,28 +52,31 @@ def _functions(model: nn.Module) -> list[types.FunctionType]:
 
 @contextlib.contextmanager
 def redirected(model: nn.Module, memo: dict[int, Any], copy_of: Callable[[Any], Any]) -> Iterator[None]:
-    """Surrounds the copying of a model. Such functions get twins in `memo`, which then refer to the copy."""
+    """Surrounds the copying of a model with deepcopy's `memo`.
+
+    Each function that refers to the model gets a twin in `memo`, whose variables then point into the model's copy.
+    """
     functions = _functions(model)
     modules = list(model.modules()) if functions else []
     owned = {*memo, *(id(v) for m in modules for v in vars(m).values() if isinstance(v, (dict, list, set)))}
 
     def is_owned(value: Any) -> bool:
+        """Whether the value is a part of the model, a method of one, or a dict whose keys are its modules."""
         has_modules_as_keys = isinstance(value, dict) and isinstance(first := next(iter(value), None), nn.Module)
-        if has_modules_as_keys and id(first) in owned:
-            return True
-        return id(value.__self__ if isinstance(value, types.MethodType) else value) in owned
+        owner = value.__self__ if isinstance(value, types.MethodType) else value
+        return id(owner) in owned or (has_modules_as_keys and id(first) in owned)
 
-    def is_private(value: Any) -> bool:
+    def needs_copy(value: Any) -> bool:
         return isinstance(value, Tensor) or is_owned(value)
 
     twins: list[tuple[Any, Any]] = []
-    for function in [*reversed(functions)] * 2:  # A wrapper needs a twin if what it wraps has one.
-        named = any(is_owned(function.__globals__.get(name)) for name in function.__code__.co_names)
-        if id(function) not in memo and (named or any(map(is_private, _enclosed(function)))):
+    for function in [*reversed(functions)] * 2:  # Twice: a wrapper needs a twin if the function inside has one.
+        uses_owned_global = any(is_owned(function.__globals__.get(name)) for name in function.__code__.co_names)
+        if id(function) not in memo and (uses_owned_global or any(map(needs_copy, _enclosed(function)))):
             cells = tuple(
-                types.CellType() if is_private(_content(cell)) else cell for cell in function.__closure__ or ()
+                types.CellType() if needs_copy(_content(cell)) else cell for cell in function.__closure__ or ()
             )
-            names = dict(function.__globals__) if named else function.__globals__
+            names = dict(function.__globals__) if uses_owned_global else function.__globals__
             memo[id(function)] = twin = types.FunctionType(function.__code__, names, function.__name__, None, cells)
             twin.__kwdefaults__ = function.__kwdefaults__
             vars(twin).update(vars(function))
@@ -84,7 +87,7 @@ def redirected(model: nn.Module, memo: dict[int, Any], copy_of: Callable[[Any], 
         for old, new in zip(function.__closure__ or (), twin.__closure__ or ()):
             if new is not old:
                 new.cell_contents = copy_of(old.cell_contents)
-        twin.__defaults__ = tuple(copy_of(v) if is_private(v) else v for v in function.__defaults__ or ())
+        twin.__defaults__ = tuple(copy_of(v) if needs_copy(v) else v for v in function.__defaults__ or ())
         for name in function.__code__.co_names if twin.__globals__ is not function.__globals__ else ():
             if is_owned(function.__globals__.get(name)):
                 twin.__globals__[name] = copy_of(function.__globals__[name])

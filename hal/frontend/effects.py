@@ -32,12 +32,12 @@ _ADDITIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Effect(NamedTuple):
-    """A location that forward writes to. No result depends on what was there before, unless it is a cache.
+    """A location that forward writes to. No result depends on the location's earlier value, except for a cache.
 
     - `ASSIGN`: forward replaces the value, adds to it or deletes it.
     - `INITIALIZE`: forward sets it if it is None or missing.
     - `COLLECT`: forward adds items to the list, deque or set there. It may clear it first, or create it.
-    - `CACHE`: forward keeps a value there for its own use. It is only undone, since copies of the model share it.
+    - `CACHE`: forward memoizes a value there. Calls do not replay the write, but hal's runs must undo it.
     """
 
     path: Path
@@ -49,11 +49,15 @@ class Effect(NamedTuple):
 
 
 class Write(NamedTuple):
-    """What a call does to an effect's location: "set", "add", "delete", "extend" or "refill", with that value."""
+    """What a call does to an effect's location: "set", "add", "delete", "extend" or "refill", with the `value`."""
 
     effect: Effect
     action: str
     value: Node
+
+
+def _noting(addition: str) -> Callable[[Unreadable, Any], Unreadable]:
+    return lambda total, term: Unreadable([*total.additions, (addition, term)])
 
 
 class Unreadable:
@@ -62,27 +66,10 @@ class Unreadable:
     def __init__(self, additions: Sequence[tuple[str, Any]] = ()) -> None:
         self.additions = tuple(additions)
 
-    def _plus(self, name: str, term: Any) -> Unreadable:
-        return Unreadable([*self.additions, (name, term)])
-
-    def __add__(self, term: Any) -> Unreadable:
-        return self._plus("add", term)
-
-    def __radd__(self, term: Any) -> Unreadable:
-        return self._plus("radd", term)
-
-    def __iadd__(self, term: Any) -> Unreadable:
-        return self._plus("iadd", term)
-
-    def __sub__(self, term: Any) -> Unreadable:
-        return self._plus("sub", term)
-
-    def __isub__(self, term: Any) -> Unreadable:
-        return self._plus("isub", term)
-
     def _refuse(self, *other: Any) -> NoReturn:
         raise TypeError("forward reads a value that an earlier call has left")
 
+    __add__, __radd__, __iadd__, __sub__, __isub__ = map(_noting, ("add", "radd", "iadd", "sub", "isub"))
     __bool__ = __eq__ = __format__ = __str__ = _refuse
     __hash__ = object.__hash__
 
@@ -99,12 +86,12 @@ def python_state_error(names: Sequence[str]) -> CompileError:
 
 
 def names_of(paths: Collection[Path]) -> list[str]:
-    """For `python_state_error`."""
+    """The paths' names, for `python_state_error`."""
     return sorted(set(map(describe, paths)))
 
 
 def locations_of(model: nn.Module, effects: Collection[Effect]) -> list[Location]:
-    """Those that compiled calls write to. One is left out if what held it is gone."""
+    """The locations that compiled calls write to, without any whose container is gone."""
     found = []
     for effect in effects:
         with suppress(LookupError):
@@ -119,7 +106,7 @@ def recorded_slots(effects: Collection[Effect]) -> set[str]:
 
 
 def without_recorded(model: nn.Module, effects: Collection[Effect]) -> nn.Module:
-    """Remove those tensors from a shadow, so that no backend takes them for weights."""
+    """Remove the `recorded_slots` from a shadow, so that no backend mistakes them for weights."""
     names = recorded_slots(effects)
     for name, (module, holder, key) in slots(model).items() if names else ():
         if name in names:
@@ -128,12 +115,9 @@ def without_recorded(model: nn.Module, effects: Collection[Effect]) -> nn.Module
     return model
 
 
-Recording = Callable[[Flattener], "tuple[Write, ...]"]
-
-
 @contextmanager
-def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Recording]:
-    """Surrounds a run of forward, and undoes its effects. It gives a function that describes them after the run."""
+def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Callable[[Flattener], tuple[Write, ...]]]:
+    """Surrounds a run of forward, and undoes its effects. Yields a function that describes them after the run."""
     if not effects:
         yield lambda flattener: ()
         return
@@ -148,7 +132,7 @@ def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Recordi
         def writes(flattener: Flattener) -> tuple[Write, ...]:
             own = Flattener([*flattener.containers, *model.modules()])
             found = [(effect, read()) for effect, read in readers.items()]
-            result = tuple(_flattened(effect, outcome, own) for effect, outcome in found if outcome)
+            result = tuple(_flattened(effect, *outcome, own) for effect, outcome in found if outcome)
             flattener.tensors += own.tensors
             return result
 
@@ -197,14 +181,14 @@ def _written_objects(model: nn.Module, effect: Effect) -> list[object]:
 
 
 def fill(container: Any, items: Any, keep: bool = False) -> None:
-    """Put items into a list, a deque, a set or a dict: after its own, or in their place."""
+    """Put items into a list, a deque, a set or a dict: in the place of its items, or with `keep` after them."""
     if not keep:
         container.clear()
     container.update(items) if isinstance(container, (set, dict)) else container.extend(items)
 
 
 def _prepare(model: nn.Module, effect: Effect, undo: ExitStack) -> Callable[[], Any]:
-    """Hide the location's value from forward. The result gives the action and its value after the run, or None."""
+    """Hide the location's value from forward. Returns a function that gives the run's action and value, or None."""
     location = locate(model, effect.path)
     old = location.read()
     undo.callback(location.write, old)
@@ -229,7 +213,7 @@ def _prepare(model: nn.Module, effect: Effect, undo: ExitStack) -> Callable[[], 
 
 
 def _prepare_collection(location: Location, effect: Effect) -> Callable[[], Any]:
-    """A marker after the earlier items shows which are new, and raises if forward uses it."""
+    """Append a marker to the earlier items. It shows which items are new, and raises if forward reads it."""
     old, marker = location.read(), Unreadable()
     if isinstance(old, COLLECTIONS):
         fill(old, [marker], keep=not isinstance(old, set))
@@ -247,14 +231,13 @@ def _prepare_collection(location: Location, effect: Effect) -> Callable[[], Any]
         if isinstance(old, COLLECTIONS) and not kept:
             return "extend" if is_full else "refill", items
         if not is_full and (kept != len(before) or any(map(operator.is_not, items, before))):
-            raise python_state_error([describe(effect.path)])  # It has removed or replaced some earlier items.
+            raise python_state_error([describe(effect.path)])  # Forward has removed or replaced earlier items.
         return ("extend", items[kept:]) if items[kept:] else None
 
     return read
 
 
-def _flattened(effect: Effect, outcome: tuple[str, Any], flattener: Flattener) -> Write:
-    action, value = outcome
+def _flattened(effect: Effect, action: str, value: Any, flattener: Flattener) -> Write:
     try:
         node = flattener.visit(value)
     except InputError as error:

@@ -43,7 +43,7 @@ _MANY_ITEMS = 100_000
 
 
 def find_effects(model: nn.Module, trial: Trial, run: EagerRun, call: Call) -> tuple[Effect, ...]:
-    """The call's known effects, with those that `run` had on the trial's copy of the model. Raises for Python state."""
+    """The call's known effects, and the new effects of `run` on the trial's copy. Raises for Python state."""
     if trial.removed_a_hook():
         raise python_state_error(["a hook that is removed during the call"])
     after = Survey(trial.scratch)
@@ -55,7 +55,7 @@ def find_effects(model: nn.Module, trial: Trial, run: EagerRun, call: Call) -> t
 
 
 class _Finder:
-    """Tries each guess at an effect: with its earlier value hidden, forward must do what it did before."""
+    """Guesses an effect for each change, and tests it: with the earlier value hidden, forward must act as before."""
 
     def __init__(self, model: nn.Module, trial: Trial, run: EagerRun, call: Call) -> None:
         self._model, self._trial, self._scratch, self._call = model, trial, trial.scratch, call
@@ -71,6 +71,7 @@ class _Finder:
         refusal = python_state_error(names_of(paths))
         if any(_is_out_of_reach(change) for change in changes) or self._run([]) is None:
             raise refusal
+        # A change that a second run repeats is an effect. Any other is an initialization or a cache.
         again = self._unknown(self._trial.changes(after, Survey(self._scratch)))
         effects = _outermost([*known, *map(_guess, again)])
         if not all(map(_can_replay, effects)):
@@ -90,12 +91,12 @@ class _Finder:
         return tuple(dict.fromkeys([*effects, *(e for e in self._call.spec.effects if e.kind == CACHE), *shared]))
 
     def _unknown(self, changes: list[Change]) -> list[Change]:
-        """Without those to tensors that are known to be only for forward's own use."""
+        """The changes, without any to a tensor that is already known to be a cache."""
         cached = {effect.path for effect in self._call.spec.effects if effect.kind == CACHE}
         return [change for change in changes if not (change.path in cached and isinstance(change.old, Tensor))]
 
     def _as_effects(self, group: list[Change], others: list[Effect]) -> list[Effect]:
-        """For changes that a second run did not repeat. There are none if forward uses the values, as a cache."""
+        """The effects for changes that a second run did not repeat. There are none if forward reads the values."""
         guesses = list(map(_guess, group))
         outcome = self._run([*others, *guesses]) if all(map(_can_replay, guesses)) else None
         if outcome is None:
@@ -110,7 +111,7 @@ class _Finder:
         return found
 
     def _replays_to(self, effects: list[Effect], values: dict[Path, Any]) -> bool:
-        """Whether the effects are the same in each run, and replaying them gives the values of the first."""
+        """Whether the effects are the same in each run, and replaying them gives the first run's `values`."""
         if not effects:
             return True
         outcome = self._run(effects)
@@ -127,13 +128,13 @@ class _Finder:
             replay(self._scratch, outcome.writes, Builder(outcome.written_tensors, outcome.containers))
             paths = [path for path in values if any(is_within(path, effect.path) for effect in effects)]
             return all(_same(values[path], self._value_at(path)) for path in paths)
-        except Exception:  # It adds to something that is not there, say.
+        except Exception:  # For example, the replay adds to a value that is missing.
             return False
         finally:
             self._trial.undo()
 
     def _asks_for_a_length(self, effects: list[Effect]) -> bool:
-        """Whether forward takes or limits the length of a list that it adds to, which one marker cannot show."""
+        """Whether forward takes or limits the length of a list that it adds to, which a marker cannot show."""
         lists = [locate(self._scratch, effect.path).read() for effect in effects if effect.kind == COLLECT]
         watched = {id(each): _LongList() for each in lists if type(each) is list}
         if not watched:
@@ -160,7 +161,7 @@ class _Finder:
         return differs
 
     def _check_caches(self, caches: list[Change], values: dict[Path, Any]) -> None:
-        """Raise if one holds what an earlier call's inputs or random numbers gave. Each call would give its own."""
+        """Raise if a cache depends on an earlier call's inputs or random numbers. A program would recompute it."""
         paths = [path for path, _, _ in caches]
         for inputs in _other_inputs(self._call.tensors) if caches else ():
             same_shapes = all(new.shape == old.shape for new, old in zip(inputs, self._call.tensors))
@@ -179,7 +180,7 @@ class _Finder:
                 raise python_state_error(names_of(differing))
 
     def _run(self, effects: Collection[Effect]) -> Outcome | None:
-        """None if it fails, or gives other results than the first run."""
+        """Run forward and record these effects. None if the run fails, or gives other results than the first."""
         reseed(0)
         spec = self._call.spec._replace(effects=tuple(effects))
         self._restore_buffers()
@@ -193,7 +194,7 @@ class _Finder:
         return outcome if agree(self._results, outcome.own_leaves) else None
 
     def _restore_buffers(self) -> None:
-        """Those that a run updates and that are not passed as state, as when the backend trains."""
+        """Reset the buffers that a run updates but that are not passed as state, as when the backend trains."""
         for tensor, original in self._written:
             tensor.data.copy_(original)
 
@@ -201,7 +202,7 @@ class _Finder:
         return self._call.spec.with_strides([tensor.clone() for tensor in self._call.tensors])
 
     def _value_at(self, path: Path) -> Any:
-        """Its structure and copies of its tensors; or None, if it cannot be taken apart."""
+        """The value's structure and copies of its tensors; or None, if the value cannot be flattened."""
         flattener = Flattener(list(self._scratch.modules()))
         try:
             node = flattener.visit(locate(self._scratch, path).read())
@@ -211,7 +212,7 @@ class _Finder:
 
 
 class _LongList(list):  # type: ignore[type-arg]
-    """Stands for a list after many calls."""
+    """Stands in for a list after many calls, and notices if forward depends on its length."""
 
     def __init__(self) -> None:
         self._marker, self._length_was_taken = Unreadable(), False
@@ -237,28 +238,28 @@ def _guess(change: Change) -> Effect:
 
 
 def _is_out_of_reach(change: Change) -> bool:
-    """Whether no replay could do what forward did: it ran under a global hook, or woke another thread."""
+    """Whether no replay could make the change: a global hook made it, or it may have woken another thread."""
     in_queue = any(isinstance(step, Field) and issubclass(step.cls, queue.Queue) for step in change.path)
     in_queue = in_queue or isinstance(change.new, queue.SimpleQueue)
     return in_queue or change.path[0][0] is EVERY_MODULE
 
 
 def _can_replay(effect: Effect) -> bool:
-    """Not in a module's own tables, though inside its hooks; nor under a key that means nothing in a copy."""
+    """False for an entry of a module's own tables, and for a dict's key that has no meaning in a copy."""
     path = effect.path
     in_table = path[0][1] in (*STRUCTURE, *MODULE_TABLES) and len(path) <= 2
     return not in_table and not any(isinstance(step, Position) for step in path)
 
 
 def _outermost(effects: Sequence[Effect]) -> list[Effect]:
-    """One for each path, without those that lie inside another's location."""
+    """One effect for each path, without any that lies inside another effect's location."""
     by_path = {effect.path: effect for effect in reversed(effects)}
     inner = {path for path in by_path if any(path[:length] in by_path for length in range(1, len(path)))}
     return [by_path[path] for path in dict.fromkeys(effect.path for effect in effects) if path not in inner]
 
 
 def _alike(changes: list[Change]) -> list[list[Change]]:
-    """Grouped by the name of the attribute or the variable, so that all layers of a model are tried in one run."""
+    """Group changes by their attribute's or variable's name, so that all layers of a model are tried in one run."""
     groups: dict[Any, list[Change]] = defaultdict(list)
     for change in changes:
         (name,) = names_of([change.path])
@@ -286,7 +287,7 @@ def _with_other_values(tensor: Tensor, shift: int) -> Tensor:
 
 
 def _are_near(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    """A table of another length may round differently."""
+    """Nearly equal results. A cached table of another length may round differently."""
 
     def is_near(a: Tensor, b: Tensor) -> bool:
         scale = float(a.abs().nan_to_num(0, 0, 0).max()) if a.numel() and a.is_floating_point() else 0.0

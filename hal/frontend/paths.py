@@ -19,7 +19,7 @@ Path = Tuple[Any, ...]
 """A root, and then steps: an index, a dict's plain key, or one of the classes below."""
 
 EVERY_MODULE = None
-"""The owner of torch's global hooks. Their tables are named by position."""
+"""Stands for the owner of torch's global hooks. The name in such a root is an index into `GLOBAL_HOOKS`."""
 MISSING: Any = types.SimpleNamespace()
 """What a location holds when there is no such key or attribute."""
 
@@ -46,7 +46,7 @@ class Variable:
     name: str
     module: types.ModuleType | None = None
     of_library: bool = field(default=False, compare=False)
-    """Whether it is a library's global. Those hold caches and registries, so they count only by their identity."""
+    """Whether the variable is a library's global. Such globals hold caches, so only their identity is guarded."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ModuleKey:
 
 @dataclass(frozen=True)
 class Position:
-    """A dict's key that is any other object. It has no name that holds in a copy."""
+    """A dict's key that is any other object. The position may mean another key in a copy of the model."""
 
     index: int
 
@@ -83,7 +83,7 @@ class Location(NamedTuple):
             return MISSING
 
     def write(self, value: Any) -> None:
-        """Put the value there. `MISSING` deletes."""
+        """Store the value. `MISSING` deletes the key or the attribute."""
         holder, key, _ = self
         is_item = isinstance(holder, (dict, list, deque))
         if value is self.read():
@@ -101,7 +101,7 @@ _INDEXED = (list, tuple, deque, types.MappingProxyType)
 
 
 def locate(model: nn.Module, path: Path) -> Location:
-    """Raises `LookupError` if something on the way is gone."""
+    """Follow the path in this model. Raises `LookupError` if something on the way is gone."""
     (owner, name), *steps = path
     if owner is EVERY_MODULE:
         location = Location(GLOBAL_HOOKS, int(name))
@@ -115,20 +115,20 @@ def locate(model: nn.Module, path: Path) -> Location:
             raise LookupError(describe(path))
         try:
             location = _step(model, value, step)
-        except (AttributeError, TypeError) as error:  # Something of another kind is there now.
+        except (AttributeError, TypeError) as error:  # The value has another type now.
             raise LookupError(describe(path)) from error
     return location
 
 
 def describe(path: Path) -> str:
-    """Its name for people: the variable or the module's attribute that the model's code would use."""
+    """The path's name in messages: the variable or the module's attribute that the model's code would use."""
     owner, name = path[0]
     variables = [step.name for step in path[1:] if isinstance(step, Variable)]
     return variables[-1] if variables else f"{getattr(owner, '__name__', owner or '')}.{name}".lstrip(".")
 
 
 def is_within(path: Path, outer: Path) -> bool:
-    """Whether it is `outer`, or goes on from there."""
+    """Whether the path equals `outer`, or begins with it."""
     return path[: len(outer)] == outer
 
 
@@ -152,7 +152,7 @@ def _step(model: nn.Module, value: Any, step: Any) -> Location:
 
 
 def variable_of(function: types.FunctionType, variable: Variable) -> Location:
-    """Where the function finds it."""
+    """Where the function finds the variable: in a Python module, a closure cell or its globals."""
     enclosed = function.__code__.co_freevars
     if variable.module is not None:
         return Location(vars(variable.module), variable.name)

@@ -1,4 +1,4 @@
-"""What a function's code can reach outside itself, and whose code it is."""
+"""The variables that a function can reach outside itself, and whether its code is the user's or a library's."""
 
 from __future__ import annotations
 
@@ -44,12 +44,12 @@ def is_from_library(named: Any) -> bool:
 
 
 def is_from_torch(value: Any) -> bool:
-    """Whether it is one of torch's own functions, which tracers patch for a while, and users hardly ever."""
+    """Whether the value is one of torch's functions. Tracers patch those for a while, and users hardly ever do."""
     return isinstance(value, types.FunctionType) and value.__code__.co_filename.startswith(_TORCH)
 
 
 def variables_of(function: types.FunctionType) -> Iterator[Variable]:
-    """Those of enclosing scopes, the globals that it names, and the attributes that it names in Python modules."""
+    """The function's closure variables, the globals that it names, and the attributes that it names in modules."""
     code, is_library = function.__code__, is_from_library(function)
     variables = [Variable(name) for name in code.co_freevars]
     yield from variables
@@ -60,20 +60,20 @@ def variables_of(function: types.FunctionType) -> Iterator[Variable]:
     values = [variable_of(function, variable).read() for variable in (*variables, *named)]
     for module in _python_modules(function, [*values, *map(sys.modules.get, names.imports)], names.mentioned):
         own = sorted(names.mentioned.intersection(vars(module)))
-        is_passed_on = not own or not names.mentioned.isdisjoint(("getattr", "vars"))
-        settings = settings_of(module) if is_passed_on else []
+        may_read_any = not own or not names.mentioned.isdisjoint(("getattr", "vars"))
+        settings = settings_of(module) if may_read_any else []
         named += [Variable(name, module, is_library) for name in dict.fromkeys([*own, *settings])]
     yield from named
 
 
 def settings_of(module: types.ModuleType) -> list[str]:
-    """The names of its data."""
+    """The names of the module's data: all but its functions, classes, imported modules and dunder names."""
     items = list(vars(module).items())
     return [name for name, v in items if not (name.startswith("__") or callable(v) or isinstance(v, types.ModuleType))]
 
 
 def _python_modules(function: types.FunctionType, values: list[Any], mentioned: frozenset[str]) -> list[Any]:
-    """The user's own among the values, or those of the function's own package; and their submodules that it names."""
+    """Among the values, the user's modules and the function's own package; with their `mentioned` submodules."""
     package = str(function.__module__).partition(".")[0]
     found: list[Any] = []
     while values:

@@ -29,12 +29,12 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 def compile_graph(
     graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """The entry point. Errors wait for the call, since Dynamo would wrap them here, or even run eagerly instead."""
+    """The entry point. Errors are raised at the call: Dynamo would wrap an error raised here, or run eagerly."""
     return _compile_graph(graph, lambda: _config(options or {}, mode))
 
 
 def dynamo_backend(config: ConfigLike = None, **overrides: Any) -> Callable[..., Any]:
-    """A backend for `torch.compile` that brings its config, as torch 2.0 needs. It takes one as `hal.compile` does."""
+    """A backend for `torch.compile` with its config built in, as torch 2.0 needs. The arguments are `hal.compile`'s."""
     resolved = resolve_config(config, overrides)
     _refuse_fields(resolved.model_fields_set)
 
@@ -56,31 +56,17 @@ def _compile_graph(graph: fx.GraphModule, configure: Callable[[], Config]) -> Ca
             raise refusal
 
         return refuse
-    # The candidates of "auto" are different backends, which can share nothing; and weights that train are not kept.
+    # Graphs share no weights with "auto", which may give each another backend, or when weights change at each step.
     pool_for = None if config.backend == AUTO or config.gradients else functools.partial(_pool_for, repr(config))
-    return _warning_of_many_sizes(Runner(graph, lambda module: compile(module, config), pool_for, config.gradients))
-
-
-vars(compile_graph)["reset"] = _pools.clear  # `torch.compiler.reset` calls it.
-
-
-def _pool_for(config: str, parameters: Sequence[Tensor]) -> Pool:
-    """Graphs that have a parameter in common are one model's."""
-    with compile_lock():
-        found = next((pool for pool in _pools if pool.config == config and pool.knows_any(parameters)), Pool(config))
-        _pools.add(found)
-    return found
-
-
-def _warning_of_many_sizes(runner: Runner) -> Callable[..., Any]:
-    streak = 0
+    runner = Runner(graph, lambda module: compile(module, config), pool_for, config.gradients)
+    recompilations = 0
 
     def run(*arguments: Any) -> Any:
-        nonlocal streak
+        nonlocal recompilations
         before = runner.report
         results = runner(*arguments)
-        streak = streak + 1 if runner.report is not before else 0
-        if streak == _MANY_SIZES:
+        recompilations = recompilations + 1 if runner.report is not before else 0
+        if recompilations == _MANY_SIZES:
             message = f"each of the last {_MANY_SIZES} calls had new sizes, and was compiled anew"
             help = 'keep sizes fixed: for generate(), use hal.compile, or pass cache_implementation="static"'
             warnings.warn(HalWarning(message, code="recompiling", help=help), stacklevel=2)
@@ -89,8 +75,19 @@ def _warning_of_many_sizes(runner: Runner) -> Callable[..., Any]:
     return run
 
 
+vars(compile_graph)["reset"] = _pools.clear  # `torch.compiler.reset` calls it.
+
+
+def _pool_for(config: str, parameters: Sequence[Tensor]) -> Pool:
+    """The pool in which a graph shares its weights. Graphs that have a parameter in common belong to one model."""
+    with compile_lock():
+        found = next((pool for pool in _pools if pool.config == config and pool.knows_any(parameters)), Pool(config))
+        _pools.add(found)
+    return found
+
+
 def _config(options: Mapping[str, Any], mode: str | None) -> Config:
-    """`options` holds config fields; the backend's own options may stand among them."""
+    """The config from `torch.compile`'s `options`, which mix config fields with the backend's own options."""
     if mode not in (None, "default"):
         raise _unsupported(f"there is no mode {mode!r}", "remove mode, and give config fields in options")
     if torch.__version__ < _OLDEST_WITH_OPTIONS:

@@ -7,7 +7,7 @@ import functools
 import json
 import statistics
 from dataclasses import asdict, replace
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 from torch import nn
 
@@ -42,6 +42,7 @@ from hal.store import cache
 AUTO = "auto"
 _ROUNDS, _CLOSE_ROUNDS = 3, 12
 _CLOSE = 1.3
+"""Two candidates within this ratio of each other are timed again, for more rounds."""
 _CHOICE = "choice.json"
 
 
@@ -59,7 +60,7 @@ class Chooser:
             self.choose(*example_arguments(config.inputs, model, 1))
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run the chosen program, choosing it first if need be."""
+        """Run the chosen program, choosing one first if there is none yet."""
         return (self.chosen or self.choose(args, kwargs)).call(args, kwargs)
 
     def update(self, **how: bool) -> None:
@@ -81,10 +82,8 @@ class Chooser:
             if self.chosen is None:
                 selections, absent = candidates(self.model, self.config)
                 key = self._key(selections, args, kwargs)
-                found = self._remembered(key, selections, args, kwargs) or self._fastest(
-                    selections, absent, args, kwargs
-                )
-                self.chosen, rows = found
+                remembered = self._remembered(key, selections, args, kwargs)
+                self.chosen, rows = remembered or self._fastest(selections, absent, args, kwargs)
                 self.chosen.variants.candidates = self.chosen.report.candidates = rows
                 if key is not None:
                     cache.keep(key, {_CHOICE: json.dumps([asdict(row) for row in rows]).encode()})
@@ -105,7 +104,7 @@ class Chooser:
     def _fastest(
         self, selections: list[Selection], absent: list[Candidate], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Dispatcher, list[Candidate]]:
-        """Time each candidate against the best so far, so that only two are in memory at once."""
+        """Time each candidate against the best so far, so that only two programs are in memory at once."""
         best: tuple[Dispatcher, Candidate] | None = None
         rows, errors, too_slow = [], [], set()
         for number, selection in enumerate(selections):
@@ -125,7 +124,9 @@ class Chooser:
                     raise
                 row.reason = f"{error.code}: {error.message}"
                 errors.append(error)
-                if isinstance(error, CompileTimeoutError) and not selection.slow_routes:  # Not in a route's own tool.
+                if (
+                    isinstance(error, CompileTimeoutError) and not selection.slow_routes
+                ):  # The routes share what was slow.
                     too_slow.add(row.backend)
                 continue
             # Scaled to the first timing of the best, since the machine's own speed drifts between timings.
@@ -144,6 +145,7 @@ class Chooser:
     def _remembered(
         self, key: cache.Key | None, selections: list[Selection], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Dispatcher, list[Candidate]] | None:
+        """The program that an earlier run chose, if the cache has that choice and the program still compiles."""
         files = key and cache.fetch(key)
         with contextlib.suppress(HalError, ValueError, TypeError, KeyError, StopIteration):
             rows = [Candidate(**{**data, "remembered": True}) for data in json.loads((files or {})[_CHOICE])]
@@ -152,7 +154,7 @@ class Chooser:
         return None
 
     def _key(self, selections: list[Selection], args: Sequence[Any], kwargs: Mapping[str, Any]) -> cache.Key | None:
-        """The cache's key for the choice. It may be loose, since a remembered choice is still compiled and verified."""
+        """The cache's key for the choice. The key may be loose: a remembered choice is still compiled and verified."""
         if not self.config.cache:
             return None
         modules = [(name, type(module).__qualname__) for name, module in self.model.named_modules()]
@@ -191,7 +193,7 @@ def check_auto(config: Config) -> None:
 
 
 def candidates(model: nn.Module, config: Config) -> tuple[list[Selection], list[Candidate]]:
-    """A selection for each route of each kind of real device; and the backends that have none, with why."""
+    """A selection for each route on each kind of real device; and a row that says why for each backend with none."""
     selections, absent = [], []
     rows = devices()
     for backend in dict.fromkeys(row.backend for row in rows):
@@ -199,14 +201,18 @@ def candidates(model: nn.Module, config: Config) -> tuple[list[Selection], list[
         named = [row for row in own if config.device in (None, row.name.lower(), row.name.lower().partition(":")[0])]
         ready = {row.name.partition(":")[0]: row for row in reversed(named) if row.status == "ready"}
         if not ready:
-            reason = (
-                f"{named[0].status}: {named[0].reason or 'auto takes only real devices'}" if named else "no such device"
-            )
-            absent.append(Candidate(backend, (named or own)[0].name, reason=reason))
+            row = (named or own)[0]
+            reason = f"{row.status}: {row.reason or 'auto takes only real devices'}" if named else "no such device"
+            absent.append(Candidate(backend, row.name, reason=reason))
         for row in reversed(list(ready.values())):
             fields = {"backend": backend, "device": row.name.lower(), "options": config.options.get(backend, {})}
             try:
-                selections += list(_by_route(model, config.model_copy(update={**fields, "inputs": None})))
+                own_config = config.model_copy(update={**fields, "inputs": None})
+                selection = select(own_config).checked()
+                with isolated():
+                    routes = selection.routes(selection.request(read_source(model)))
+                configs = [own_config.model_copy(update={"route": route}) for route in routes]
+                selections += [replace(selection, config=each, slow_routes={}) for each in configs]
             except HalError as error:
                 absent.append(Candidate(backend, row.name, reason=f"{error.code}: {error.message}"))
     return selections, absent
@@ -217,16 +223,8 @@ def candidate_of(selection: Selection) -> Candidate:
     return Candidate(selection.plugin.backend.name, selection.device_name, selection.config.route)
 
 
-def _by_route(model: nn.Module, config: Config) -> Iterator[Selection]:
-    selection = select(config).checked()
-    with isolated():
-        routes = selection.routes(selection.request(read_source(model)))
-    for route in routes:
-        yield replace(selection, config=config.model_copy(update={"route": route}), slow_routes={})
-
-
 def _time_against(program: Dispatcher, best: Dispatcher | None) -> tuple[float, float]:
-    """The median seconds of each. A close result is measured again, for longer."""
+    """The median seconds of a call of `program`, and of `best`, which are infinite if there is no best yet."""
     programs = [program] if best is None else [program, best]
     variants = [each.change(Variants.latest) for each in programs]
     with stage("timing"), isolated():

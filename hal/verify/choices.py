@@ -1,4 +1,4 @@
-"""Running eager PyTorch with other choices among equals, wherever its operators leave the choice open."""
+"""Running eager PyTorch with other tie-breaks, wherever an operator may pick any of several equal values."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from hal.verify.origins import Hint, Origins, Site
 _SELECTING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 _WRITING = ("scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put")
 _OPEN = -1
+"""Marks a position for which no element has been chosen yet."""
 _CALL_COST = 2**12
 
 
 class Choices(OperatorMode):
-    """Makes only valid choices. It follows `hints` as far as they are valid, and otherwise the number of the `trial`.
+    """Breaks ties only in valid ways: as the `hints` say where they are valid, and otherwise by the `trial`'s number.
 
-    Trial 0 takes the first of equals, and 1 the last. Later odd trials draw lots. The even ones rotate the equals, so
-    that each comes to each place.
+    A *group* is a set of tied elements. Trial 0 takes a group's first member, and trial 1 its last. Later odd trials
+    pick at random, and even trials rotate the group, so that each member comes to each position.
     """
 
     def __init__(self, trial: int, hints: Mapping[Site, Hint], origins: Origins | None = None) -> None:
@@ -30,7 +31,7 @@ class Choices(OperatorMode):
         self._generator = torch.Generator().manual_seed(trial)
         self._count = 0
         self.equals = 1
-        """The size of the largest set of equals that was chosen from without a hint."""
+        """The size of the largest group that was chosen from without a hint. 1 means that nothing was tied."""
         self.cost = _CALL_COST
         """An estimate of the run's work, in elements."""
 
@@ -52,7 +53,7 @@ class Choices(OperatorMode):
         return result
 
     def _select(self, given: Mapping[str, Any], outputs: Sequence[Tensor]) -> None:
-        """Choose anew among equals in a sort, a top k or the like. Its last output holds the indices."""
+        """Break the ties of a sort, a top k or the like again, in its `outputs`. The last output holds the indices."""
         source, dim = torch.atleast_1d(given["self"].detach().cpu()), -1 if given["dim"] is None else given["dim"]
         shape = source.movedim(dim, -1).shape
         count, length = source.numel() // shape[-1], shape[-1]
@@ -77,7 +78,7 @@ class Choices(OperatorMode):
             output.detach().copy_(new.view(*shape[:-1], -1).movedim(-1, dim).reshape(output.shape))
 
     def _order(self, wanted: Tensor, groups: Tensor, hinted: Tensor, hints: Sequence[Hint], largest: bool) -> Tensor:
-        """For a top k that need not be sorted: the group in each place."""
+        """For `topk(sorted=False)`: the group that each position of the result takes its element from."""
         values, indices = hints
         if values.known.all() and not indices.known.all():
             return wanted.sort().values.gather(1, values.values.argsort().argsort())
@@ -85,11 +86,11 @@ class Choices(OperatorMode):
         places = torch.full_like(hinted, _OPEN)
         self._deal(places, hinted != _OPEN, groups[hinted], ordered, 0)
         rows = torch.arange(len(ordered)) // wanted.shape[1]
-        # Sorted is the likeliest order, whichever end of the equals a backend starts from.
+        # Sorted is the likeliest order, whichever end of a group a backend starts from.
         return ordered[self._complete(places, indices.known.flatten(), rows, rows, self._trial * (self._trial > 1))]
 
     def _write(self, name: str, given: Mapping[str, Any], result: Tensor) -> None:
-        """Where several writes go to one place, let one of them win."""
+        """Where a scatter or the like writes several values to one element, choose the write that wins."""
         targets, values = _writes(name, given)
         places, groups = targets.unique(return_inverse=True)
         backends, known = (each.flatten()[places] for each in self._hint(result, 2))
@@ -104,20 +105,20 @@ class Choices(OperatorMode):
         result.detach().put_(places.to(result.device), values[winners].to(result.device))
 
     def _hint(self, output: Tensor, length: int) -> Hint:
-        """What the backend has for the next output that holds a choice."""
+        """The backend's values for the next output that depends on a tie-break."""
         site, self._count = Site(self._count, output.shape), self._count + 1
         if self._origins is not None:
             self._origins.start(site, output, length)
         return self._hints.get(site) or Hint.blank(output)
 
     def _complete(self, chosen: Tensor, known: Tensor, wanted: Tensor, groups: Tensor, trial: int) -> Tensor:
-        """Fill the open places. One whose hint was invalid gets the same in every trial, so that the fault shows."""
+        """Fill the open positions. Where a hint was invalid, every trial chooses alike, so that the fault shows."""
         self._deal(chosen, known & (chosen == _OPEN), wanted, groups, 0)
         self.equals = max(self.equals, self._deal(chosen, chosen == _OPEN, wanted, groups, trial))
         return chosen
 
     def _deal(self, chosen: Tensor, places: Tensor, wanted: Tensor, groups: Tensor, trial: int) -> int:
-        """Give each place an unused member of the group that it wants, while any last. Returns the largest group."""
+        """Give each of the `places` an unused member of its `wanted` group. Returns the largest group's size."""
         unused = torch.ones_like(groups, dtype=torch.bool).index_fill(0, chosen[chosen != _OPEN], False)
         members, wanted = unused.nonzero().flatten(), wanted[places]
         if not len(wanted):
@@ -134,7 +135,7 @@ class Choices(OperatorMode):
 
 
 def _writes(name: str, given: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """Each write's place in the flattened tensor, and its value."""
+    """Each write's index in the flattened tensor, and its value."""
     tensor = given["self"]
     places = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
     if name == "scatter":
@@ -155,7 +156,7 @@ def _equal(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _groups(rows: Tensor) -> Tensor:
-    """For each element, flattened, a number that only its equals in its row share. It rises with the value."""
+    """Each element's group, flattened: equal values in one row share a number, and larger values get larger ones."""
     ordered, order = rows.sort()
     starts = torch.ones_like(order)
     starts[:, 1:] = ~_equal(ordered[:, 1:], ordered[:, :-1])
@@ -163,6 +164,6 @@ def _groups(rows: Tensor) -> Tensor:
 
 
 def _ranks(keys: Tensor) -> Tensor:
-    """How many times each key has come before."""
+    """For each element, how many earlier elements have the same key."""
     ordered, order = keys.sort(stable=True)
     return torch.empty_like(order).scatter(0, order, torch.arange(len(keys)) - torch.searchsorted(ordered, ordered))

@@ -18,7 +18,7 @@ _SLACK = 0.05
 """Relative to the mean magnitude, for rounding."""
 
 Seeded = Callable[[int], Sequence[Tensor]]
-"""From a seed to the results for the examples."""
+"""Runs on the examples, from the given seed."""
 
 
 def compare_distributions(actual: Seeded, eager: Seeded, names: Sequence[str]) -> None:
@@ -39,7 +39,7 @@ def compare_distributions(actual: Seeded, eager: Seeded, names: Sequence[str]) -
 
 
 def _means(result: Tensor) -> Tensor:
-    """Of its values, of their magnitudes, and of the values weighted by position, which changes if they only move."""
+    """Three means: of the values, of their magnitudes, and of the values times their positions, to see a shuffle."""
     values = numbers(result).detach().cpu().flatten().double().nan_to_num(0, 0, 0)
     weighted = values * torch.linspace(0, 1, len(values), dtype=torch.float64)
     return torch.stack([each.sum() / max(len(values), 1) for each in (values, values.abs(), weighted)])

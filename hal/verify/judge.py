@@ -26,10 +26,10 @@ _REMEDY = "try another route or backend; if a difference of this size is accepta
 
 @dataclass
 class Judge:
-    """Eager's side of a comparison. `expected` are its results for the sampler's examples."""
+    """Compares a program's results with eager's. `expected` are eager's results for the sampler's examples."""
 
     eager: Callable[[Sequence[Tensor], torch.dtype | None], Sequence[Tensor]]
-    """Runs eager PyTorch: as the model is, or wholly in the given precision."""
+    """Runs eager PyTorch: as the model is, or entirely in the given precision."""
     sampler: Sampler
     expected: Sequence[Tensor]
     output_names: Sequence[str]
@@ -40,9 +40,9 @@ class Judge:
     atol: float | None
     quantized: bool = False
     excused: int = 0
-    """How many values were not compared, since they hang on ties."""
+    """How many values were not compared, since they depend on tie-breaks."""
     ties: bool = False
-    """Whether eager had to make other choices among equals than its own."""
+    """Whether the results matched only once eager broke ties in another way."""
 
     @property
     def coarsest(self) -> torch.dtype:
@@ -55,17 +55,21 @@ class Judge:
         examples = self.sampler.examples
         differences = self._judge_with_ties(actual, self.expected, examples, "the examples")
         if not self.ties and any(each.wrong and each.largest > each.scale for each in differences):
-            # A large error has passed as rounding, which can tip a choice. If ties explain it, report them instead.
+            # A large error has passed as rounding, which can flip a tie. If ties explain the error, report them.
             settled = settle(lambda: self.eager(examples, None), actual, self._compare)
             nearer = list(map(self._compare, actual, settled.expected)) if settled else differences
             if not any(each.wrong for each in nearer):
                 differences, self.ties = nearer, True
-        verdict = replace(self._passed(differences), ties=self.ties)
-        if self.excused:
-            total = sum(result.numel() for result in actual)
-            verdict.reason = f"{self.excused:,} of {total:,} values were not compared, as they {TIED}"
-            verdict.verified = self.excused < total or None
-        return verdict
+        total = sum(result.numel() for result in actual)
+        skipped = f"{self.excused:,} of {total:,} values were not compared, as they {TIED}" if self.excused else None
+        largest = max((each.largest for each in differences), default=0.0)
+        scaled = max((each.largest / each.scale for each in differences if each.scale), default=0.0)
+        eager_error = None
+        if scaled > NOTABLE and TOLERANCES[self.computed] > TOLERANCES[torch.float32] and not self._lowered:
+            pairs = zip(*self.eager_rounding(examples, self.expected))
+            eager_error = max(compare(a, b, 0, 0).largest for a, b in pairs if a.shape == b.shape) or None
+        verified = None if self.excused and self.excused >= total else True
+        return Verdict(verified, skipped, largest, scaled, eager_error=eager_error, ties=self.ties)
 
     def judge(
         self, actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor], where: str
@@ -94,7 +98,8 @@ class Judge:
     def is_near(self, actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
         """Whether `judge` would accept these results."""
         with contextlib.suppress(VerificationError):
-            return self.judge(actual, expected, inputs, "") is not None
+            self.judge(actual, expected, inputs, "")
+            return True
         return False
 
     def differ(self, first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
@@ -102,7 +107,7 @@ class Judge:
         return any(differs(a, b, TOLERANCES[coarsest([self.computed, b.dtype])]) for a, b in zip(first, second))
 
     def drifts(self) -> bool:
-        """Whether eager gives another answer to the examples each time. That would pass for rounding."""
+        """Whether eager gives another answer to the examples each time. Such drift could be mistaken for rounding."""
         return self.differ(self.eager(self.sampler.examples, None), self.expected)
 
     def eager_rounding(
@@ -121,7 +126,7 @@ class Judge:
     def _judge_with_ties(
         self, actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor], where: str
     ) -> list[Difference]:
-        """Raise unless the results are eager's, with its own choices among equals or with any other valid ones."""
+        """Raise unless the results are eager's, with eager's own tie-breaks or with any other valid ones."""
         try:
             return self.judge(actual, expected, inputs, where)
         except VerificationError:
@@ -143,7 +148,7 @@ class Judge:
         return coarsest([want.dtype, *([self.coarsest] if self._overridden or self._lowered else [])])
 
     def _under(self, mode: Callable[[], Any]) -> Judge:
-        """A copy whose eager runs are each inside a new `mode`."""
+        """A copy of the judge whose eager runs are each inside a new `mode`."""
 
         def eager(inputs: Sequence[Tensor], precision: torch.dtype | None) -> Sequence[Tensor]:
             with mode():
@@ -160,15 +165,6 @@ class Judge:
     def _lowered(self) -> bool:
         """Whether the config asks for a 16-bit precision that is not the model's own."""
         return self.coarsest != self.computed
-
-    def _passed(self, differences: list[Difference]) -> Verdict:
-        """The verdict for the examples' results, with their errors."""
-        scaled = max((d.largest / d.scale for d in differences if d.scale), default=0.0)
-        verdict = Verdict(True, None, max((d.largest for d in differences), default=0.0), scaled)
-        if scaled > NOTABLE and TOLERANCES[self.computed] > TOLERANCES[torch.float32] and not self._lowered:
-            pairs = zip(*self.eager_rounding(self.sampler.examples, self.expected))
-            verdict.eager_error = max(compare(a, b, 0, 0).largest for a, b in pairs if a.shape == b.shape) or None
-        return verdict
 
     def _check_kinds(self, actual: Sequence[Tensor], expected: Sequence[Tensor], where: str) -> None:
         for name, got, want in zip(self.output_names, actual, expected):
@@ -202,7 +198,7 @@ class Judge:
 
 
 def _is_ruined(coarse: Tensor, precise: Tensor) -> bool:
-    """Whether eager itself, at a lowered precision, is too far off to excuse anything."""
+    """Whether eager itself, at a lowered precision, is too far off to serve as a measure of rounding."""
     coarse, precise = numbers(coarse), numbers(precise)
     if not precise.is_floating_point() or coarse.shape != precise.shape:
         return False

@@ -1,4 +1,4 @@
-"""Following an operator's outputs through views, copies and casts, to find them among a model's results."""
+"""Finding a backend's tie-breaks in its results, by following an operator's outputs through views, copies and casts."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ class Hint(NamedTuple):
 
     @staticmethod
     def blank(like: Tensor) -> Hint:
-        """One that knows nothing of an output."""
+        """A hint with no known value."""
         return Hint(torch.zeros(like.shape, dtype=like.dtype), torch.zeros(like.shape, dtype=torch.bool))
 
 
 class Site(NamedTuple):
-    """An output that holds a choice, numbered in running order. It is the same in a run at another precision."""
+    """An output that depends on a tie-break, numbered in running order, so that it is equal at any precision."""
 
     number: int
     shape: torch.Size
 
 
 class Origins:
-    """Gives each element of a site a label above 0. Labels lie beside a storage, so that its views share them."""
+    """Gives each element of a site a label above 0. Labels are kept by storage, so views share them."""
 
     def __init__(self) -> None:
         self._labels: dict[int, tuple[Tensor, Tensor]] = {}
@@ -49,24 +49,25 @@ class Origins:
         self._next_label += output.numel()
 
     def follow(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        """After an operator has run, copy labels to its result, or clear those of what it wrote to."""
+        """After an operator has run, copy labels to its result, or clear the labels of the tensors that it wrote to."""
         tensors = [leaf for leaf in tree_flatten(args)[0] if isinstance(leaf, Tensor)]
         moves = name in (*_COPYING, *_REARRANGING) and "out" not in kwargs
-        if moves and any(map(self._has, tensors)) and all(self._survives(t.dtype, result.dtype) for t in tensors):
-            labels = tree_map(lambda leaf: self._of(leaf) if isinstance(leaf, Tensor) else leaf, args)
+        moves = moves and any(map(self._is_labelled, tensors))
+        if moves and all(self._cast_keeps_indices(tensor.dtype, result.dtype) for tensor in tensors):
+            labels = tree_map(lambda leaf: self._labels_of(leaf) if isinstance(leaf, Tensor) else leaf, args)
             self._label(result, labels[name == "copy"].clone() if name in _COPYING else op(*labels, **kwargs))
             return
         if torch.Tag.inplace_view not in getattr(op, "tags", ()):
             written = [value for _, value, writes in arguments_of(op, args, kwargs) if writes]
-            for tensor in filter(self._has, tree_flatten(written)[0]):
-                self._of(tensor).zero_()
+            for tensor in filter(self._is_labelled, tree_flatten(written)[0]):
+                self._labels_of(tensor).zero_()
 
     def hints(self, results: Sequence[Tensor], actual: Sequence[Tensor]) -> dict[Site, Hint]:
         """What a backend's `actual` results hold in the places where eager's `results` have labels."""
         hints: dict[Site, Hint] = {}
         for result, backends in zip(results, actual):
-            for site, output, first in self._sites if self._has(result) else ():
-                places = self._of(result) - first
+            for site, output, first in self._sites if self._is_labelled(result) else ():
+                places = self._labels_of(result) - first
                 own = (places >= 0) & (places < site.shape.numel())
                 if own.any():
                     values, known = hints.setdefault(site, Hint.blank(output))
@@ -74,27 +75,27 @@ class Origins:
                     known.view(-1)[places[own]] = True
         return hints
 
-    def _survives(self, old: torch.dtype, new: torch.dtype) -> bool:
+    def _cast_keeps_indices(self, old: torch.dtype, new: torch.dtype) -> bool:
         indices = torch.arange(self._length)
         truncates = old.is_floating_point > new.is_floating_point or old.is_complex or new.is_complex
         return old == new or (not truncates and indices.to(new).long().equal(indices))
 
-    def _has(self, tensor: Any) -> bool:
+    def _is_labelled(self, tensor: Any) -> bool:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             return False
         owner, labels = self._labels.get(storage_identity(tensor), (None, ()))
         return owner is not None and owner.dtype == tensor.dtype and len(labels) == _capacity(tensor)
 
-    def _of(self, tensor: Tensor) -> Tensor:
-        if not self._has(tensor):
+    def _labels_of(self, tensor: Tensor) -> Tensor:
+        if not self._is_labelled(tensor):
             return torch.zeros(tensor.shape, dtype=torch.int64)
         labels = self._labels[storage_identity(tensor)][1]
         return labels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _label(self, tensor: Tensor, labels: Tensor) -> None:
-        if not self._has(tensor):  # The tensor is kept, so that no other storage takes its identity.
+        if not self._is_labelled(tensor):  # The tensor is kept, so that no other storage takes its identity.
             self._labels[storage_identity(tensor)] = tensor, torch.zeros(_capacity(tensor), dtype=torch.int64)
-        self._of(tensor).copy_(labels)
+        self._labels_of(tensor).copy_(labels)
 
 
 def _capacity(tensor: Tensor) -> int:

@@ -15,7 +15,7 @@ _ACTIVATIONS = {
     torch.ops.aten.addmm.default: (1, -1),
     torch.ops.aten.convolution.default: (0, 1),
 }
-"""By product: the place of its activations among the arguments, and the dimension that is summed over."""
+"""By operator: the position of its activations among the arguments, and the dimension that is summed over."""
 
 
 class Widening(OperatorMode):
@@ -33,7 +33,7 @@ class Widening(OperatorMode):
 
 
 class RoundedActivations(OperatorMode):
-    """For a less precise run: what multiplies weights is rounded to 16-bit integers, as it may be beside int8."""
+    """For a less precise run: activations are rounded to 16-bit integers, as a backend may do for int8 weights."""
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         place, dim = _ACTIVATIONS.get(op, (None, 0))

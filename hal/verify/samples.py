@@ -18,7 +18,7 @@ _MAX_PERMUTATION = 2**22
 
 
 class Draw(NamedTuple):
-    """A kind of further input. Its floats are `scale` times the examples' size; with a `sign`, all of that sign."""
+    """A kind of further input. Its floats are `scale` times as large as the examples', and have any given `sign`."""
 
     name: str
     scale: float
@@ -29,7 +29,7 @@ DRAWS = (Draw("new values", 1), Draw("larger values", 32), Draw("smaller values"
 
 
 class Sampler:
-    """Seeded, so that a model which verifies once verifies every time."""
+    """Draws inputs like the examples. The draws are seeded, so a model that verifies once verifies every time."""
 
     def __init__(
         self, examples: Sequence[Tensor], names: Sequence[str], model: nn.Module, masks: Collection[str] = ()
@@ -41,7 +41,7 @@ class Sampler:
         self.masks = {name for name, tensor in zip(names, examples) if name in masks or _is_mask(name, tensor)}
 
     def draw(self, kind: Draw, seed: int) -> list[Tensor]:
-        """New floats, new ids, and masks with holes."""
+        """Inputs with new floats, new ids, and more or fewer masked positions."""
         generator = torch.Generator().manual_seed(hash((kind.scale, kind.sign, seed)) % 2**32)
         return [
             self._new(name, tensor, kind, generator).to(tensor) if tensor.numel() else tensor
@@ -60,14 +60,14 @@ class Sampler:
         is_on_cpu, tensor = tensor.is_cpu, tensor.cpu()
         if name in self.masks:
             return _with_holes(tensor, generator)
-        if not is_on_cpu:  # A GPU answers a value out of range with an assertion, after which it runs nothing more.
+        if not is_on_cpu:  # An index out of range would trip a device-side assertion, which stops the GPU.
             return _nearby(tensor, generator)
         name = name.lower()
         if tensor.is_floating_point() or tensor.is_complex():
             noise = torch.randn(tensor.shape, generator=generator, dtype=torch.cdouble if tensor.is_complex() else None)
             size = max(scale_of(numbers(tensor)) or 1, kind.scale > 1) * kind.scale
             return (noise.abs() * kind.sign if kind.sign else noise) * size
-        if "position" in name:  # Libraries take it on trust that positions fit the cache and the mask.
+        if "position" in name:  # Libraries do not check that positions fit the cache and the mask.
             return _nearby(tensor, generator)
         drawn, end = self._integers(name, tensor, kind, generator), model_library().end_token(name, self._model)
         return drawn if end is None else with_ends(drawn, tensor == end, end)
@@ -79,14 +79,14 @@ class Sampler:
             return values.index_fill(-1, torch.tensor(0), _IGNORED_LABEL)
         high = min(high * int(max(kind.scale, 1)), limits.max)
         low = min(int(values.min()), max(-high, limits.min) if kind.scale > 1 else 0)
-        if 1 < values.numel() == len(values.unique()) <= high - low:  # Among equals, sort and scatter may choose.
+        if 1 < values.numel() == len(values.unique()) <= high - low:  # Distinct values stay so, to avoid new ties.
             drawn = torch.randperm(min(high - low, max(_MAX_PERMUTATION, values.numel())), generator=generator)
             return drawn[: values.numel()].view(tensor.shape) + low
         return torch.randint(low, high, tensor.shape, generator=generator)
 
 
 def _is_mask(name: str, tensor: Tensor) -> bool:
-    """Booleans; at most two values under a mask's name; or zeros beside 1 or beside a huge negative number."""
+    """True for booleans; for two values under a mask's name; and for zeros mixed with 1 or a huge negative number."""
     if tensor.is_complex() or not (tensor.is_floating_point() or tensor.dtype == torch.bool or "mask" in name.lower()):
         return False
     others = tensor[tensor != 0].double()
@@ -97,7 +97,7 @@ def _is_mask(name: str, tensor: Tensor) -> bool:
 
 
 def _with_holes(mask: Tensor, generator: torch.Generator) -> Tensor:
-    """Flip some of a mask's values. The first of each run of equal ones stays, so that no row is wholly masked."""
+    """Flip some of a mask's values. The first of each run of equal values stays, so no row is fully masked."""
     width = next((size for size in reversed(mask.shape) if size > 1), 1)
     rows = mask.reshape(-1, width)
     chance = torch.rand(rows.shape, generator=generator)

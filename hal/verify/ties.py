@@ -1,16 +1,16 @@
-"""Ties are not faults: finding the choices among equals with which eager gives a backend's results."""
+"""A backend may break ties differently from eager. This searches for tie-breaks with which eager gives its results."""
 
 from __future__ import annotations
 
 import contextlib
 from functools import partial
-from typing import Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from hal.verify.choices import Choices
-from hal.verify.origins import Hint, Origins, Site
+from hal.verify.origins import Origins
 from hal.verify.tolerance import Difference, numbers
 
 Eager = Callable[[], Sequence[Tensor]]
@@ -18,23 +18,26 @@ Compare = Callable[[Tensor, Tensor], Difference]
 
 _FEW_TRIALS, _USUAL_TRIALS = 16, 64
 _BUDGET = 2**30
-"""Elements that all trials together may compute, once there have been a few."""
+"""The elements that all trials together may compute. `_FEW_TRIALS` run regardless."""
 
 
 class Settlement(NamedTuple):
     """The results to compare in place of a backend's and eager's own."""
 
     actual: Sequence[Tensor]
-    """The backend's, but for the `excused` values, which are eager's."""
+    """The backend's results, with eager's values in the place of the `excused` ones."""
     expected: Sequence[Tensor]
     choices: Callable[[], Choices]
-    """Makes a mode in which eager chooses so again."""
+    """Makes a mode in which eager breaks ties in the same way again."""
     excused: int = 0
-    """How many values differ, but hang on choices of the backend's that its results do not show."""
+    """How many values differ, but depend on tie-breaks that the backend's results do not show."""
 
 
 def settle(eager: Eager, actual: Sequence[Tensor], compare: Compare) -> Settlement | None:
-    """After a mismatch: eager's results with valid choices that are nearest the backend's. None if nothing is tied."""
+    """After a mismatch: eager's results with the valid tie-breaks nearest the backend's. None if nothing is tied.
+
+    It adopts the tie-breaks that show in the results, and varies the rest until the trials explain every difference.
+    """
     origins = Origins()
     first = Choices(0, {}, origins)
     results = _run(eager, first, actual)
@@ -42,11 +45,8 @@ def settle(eager: Eager, actual: Sequence[Tensor], compare: Compare) -> Settleme
         return None
     if not any(compare(got, want).wrong for got, want in zip(actual, results)):
         return Settlement(actual, results, partial(Choices, 0, {}))
-    return _search(eager, actual, compare, origins.hints(results, actual))
 
-
-def _search(eager: Eager, actual: Sequence[Tensor], compare: Compare, hints: Mapping[Site, Hint]) -> Settlement | None:
-    """Adopt the choices that show, and vary the rest: until all agrees, or the trials explain all that differs."""
+    hints = origins.hints(results, actual)
     adopted = Choices(0, hints)
     expected = _run(eager, adopted, actual)
     if expected is None:
@@ -76,7 +76,7 @@ def _search(eager: Eager, actual: Sequence[Tensor], compare: Compare, hints: Map
 
 
 class _Spread:
-    """The finite values that the trials have given each element of one result."""
+    """For each element of one result, the range of the finite values that the trials have given."""
 
     def __init__(self, first: Tensor) -> None:
         self._low = self._high = _finite(first)
@@ -88,7 +88,7 @@ class _Spread:
         self._varied = self._varied | varies
 
     def explains(self, got: Tensor) -> Tensor:
-        """Where other choices may have given this. Few were tried, so each range is widened by the widest."""
+        """The elements that other tie-breaks may have given. Few were tried, so each range grows by the widest."""
         if not self._varied.any():
             return self._varied
         values, margin = _finite(got), (self._high - self._low).nan_to_num().max()
@@ -101,7 +101,7 @@ def _finite(tensor: Tensor) -> Tensor:
 
 
 def _run(eager: Eager, choices: Choices, like: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    """None if the model fails with these choices, or its results are of another kind."""
+    """Eager's results; or None if the model fails with these tie-breaks, or gives other shapes or dtypes."""
     with contextlib.suppress(Exception):
         with choices:
             results = eager()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Iterable, Sequence
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, tor
 NOISE_ALLOWANCE = 4
 """A result may be this many times as far from a more precise run as eager PyTorch itself is."""
 _FILL, _GAP = 5e3, 100
-"""A value is taken for a mask's if it is this large, and this many times the next smaller one."""
+"""A value counts as a mask's fill value if it is at least `_FILL`, and `_GAP` times the next smaller value."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Difference:
     wrong: int
     """The number of elements outside the tolerance."""
     outside: Tensor
-    """Which they are."""
+    """A mask of those elements."""
     worst: tuple[int, ...] = ()
 
 
@@ -61,7 +62,7 @@ def scale_of(expected: Tensor) -> float:
 
 
 def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, slack: Any = 0.0) -> Difference:
-    """Compare tensors of one shape. With `atol` as None it is `rtol` times the scale; `slack` adds to it."""
+    """Compare tensors of one shape. `atol` defaults to `rtol` times the scale, and `slack` is added to `atol`."""
     actual, expected = numbers(actual), numbers(expected)
     if actual.numel() == 0:
         return Difference(0.0, 0.0, 0, actual.bool())
@@ -80,17 +81,12 @@ def compare(actual: Tensor, expected: Tensor, rtol: float, atol: float | None, s
         allowed = torch.zeros(())
     outside = error > allowed
     wrong = int(outside.count_nonzero())
-    worst: list[int] = []
-    if wrong:
-        position = int(torch.where(outside, error, 0).argmax())
-        for size in reversed(error.shape):
-            position, index = divmod(position, size)
-            worst.insert(0, index)
-    return Difference(float(error.max()), scale, wrong, outside, tuple(worst))
+    worst = numpy.unravel_index(int(torch.where(outside, error, 0).argmax()), error.shape) if wrong else ()
+    return Difference(float(error.max()), scale, wrong, outside, tuple(map(int, worst)))
 
 
 def differs(first: Tensor, second: Tensor, rtol: float) -> bool:
-    """In shape, or in any value by more than the tolerance."""
+    """Whether the tensors differ in shape, or in any value by more than the tolerance."""
     return first.shape != second.shape or bool(compare(first, second, rtol, None).wrong)
 
 
@@ -114,5 +110,5 @@ def is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtyp
 
 
 def is_ordinary(values: Tensor) -> Tensor:
-    """False for outliers, such as masked scores, whose rounding error says nothing of the other values'."""
+    """False for outliers, such as masked scores, whose rounding error says nothing about the other values."""
     return values.abs() < 1e3 * (scale_of(values) or 1)
