@@ -16,7 +16,7 @@ from hal._torch.eager import keyword_hooks_of, tree_flatten
 from hal.frontend.isolation import PrivateRng, isolated
 from hal.frontend.locking import compile_lock_for
 from hal.frontend.shadow import copied
-from hal.frontend.trials import on_trial_copy
+from hal.frontend.snapshots import run_and_undo
 
 _HOOK = -1
 """The id of the `_zero_padding` hook. It never changes, so that Dynamo's guards hold."""
@@ -46,7 +46,7 @@ def off_fast_path(
     if any(key) and key not in known:
         # A call that the model refuses gets its error from the run that follows.
         with suppress(Exception), compile_lock_for(model), isolated():
-            known[key] = on_trial_copy(model, lambda scratch: _recorded_by_autograd(scratch, inputs, (args, kwargs)))
+            known[key] = run_and_undo(model, lambda scratch: _recorded_by_autograd(scratch, inputs, (args, kwargs)))
     return known.get(key, ())
 
 

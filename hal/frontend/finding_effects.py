@@ -33,33 +33,33 @@ from hal.frontend.frames import is_model_code
 from hal.frontend.isolation import PrivateRng, reseed
 from hal.frontend.paths import EVERY_MODULE, MISSING, Field, Path, Position, is_within, locate
 from hal.frontend.shadow import slots
+from hal.frontend.snapshots import Change, Snapshot
 from hal.frontend.survey import STRUCTURE, Survey
 from hal.frontend.tensors import agree, resized
 from hal.frontend.tree import Builder, Flattener
-from hal.frontend.trials import Change, Trial
 
 _ROUNDING = 1e-4
 _MANY_ITEMS = 100_000
 
 
-def find_effects(model: nn.Module, trial: Trial, run: EagerRun, call: Call) -> tuple[Effect, ...]:
-    """The call's known effects, and the new effects of `run` on the trial's copy. Raises for Python state."""
-    if trial.removed_a_hook():
+def find_effects(model: nn.Module, snapshot: Snapshot, run: EagerRun, call: Call) -> tuple[Effect, ...]:
+    """The call's known effects, and the new effects of `run` on the snapshot's copy. Raises for Python state."""
+    if snapshot.removed_a_hook():
         raise python_state_error(["a hook that is removed during the call"])
-    after = Survey(trial.scratch)
-    changes = trial.changes(trial.before, after)
+    after = Survey(snapshot.scratch)
+    changes = snapshot.changes(snapshot.before, after)
     if not changes and not call.spec.effects:
-        trial.is_unchanged = True
+        snapshot.is_unchanged = True
         return ()
-    return _Finder(model, trial, run, call).find(changes, after)
+    return _Finder(model, snapshot, run, call).find(changes, after)
 
 
 class _Finder:
     """Guesses an effect for each change, and tests it: with the earlier value hidden, forward must act as before."""
 
-    def __init__(self, model: nn.Module, trial: Trial, run: EagerRun, call: Call) -> None:
-        self._model, self._trial, self._scratch, self._call = model, trial, trial.scratch, call
-        own, originals = slots(trial.scratch), slots(model)
+    def __init__(self, model: nn.Module, snapshot: Snapshot, run: EagerRun, call: Call) -> None:
+        self._model, self._snapshot, self._scratch, self._call = model, snapshot, snapshot.scratch, call
+        own, originals = slots(snapshot.scratch), slots(model)
         self._written = [(own[name].tensor, originals[name].tensor) for name in run.written]
         self._results = [tensor.detach().clone() for tensor in run.leaves]
 
@@ -72,7 +72,7 @@ class _Finder:
         if any(_is_out_of_reach(change) for change in changes) or self._run([]) is None:
             raise refusal
         # A change that a second run repeats is an effect. Any other is an initialization or a cache.
-        again = self._unknown(self._trial.changes(after, Survey(self._scratch)))
+        again = self._unknown(self._snapshot.changes(after, Survey(self._scratch)))
         effects = _outermost([*known, *map(_guess, again)])
         if not all(map(_can_replay, effects)):
             raise refusal
@@ -83,11 +83,11 @@ class _Finder:
             found = self._as_effects(group, effects)
             effects = _outermost([*effects, *found])
             caches += [change for change in group if not any(each.path == change.path for each in found)]
-        self._trial.undo()
+        self._snapshot.undo()
         if not self._replays_to(effects, values):
             raise python_state_error(names_of([effect.path for effect in effects]))
         self._check_caches(caches, values)
-        shared = [Effect(change.path, CACHE) for change in caches if self._trial.is_shared(change, self._model)]
+        shared = [Effect(change.path, CACHE) for change in caches if self._snapshot.is_shared(change, self._model)]
         return tuple(dict.fromkeys([*effects, *(e for e in self._call.spec.effects if e.kind == CACHE), *shared]))
 
     def _unknown(self, changes: list[Change]) -> list[Change]:
@@ -115,9 +115,9 @@ class _Finder:
         if not effects:
             return True
         outcome = self._run(effects)
-        self._trial.undo()
+        self._snapshot.undo()
         later = self._run(effects)
-        self._trial.undo()
+        self._snapshot.undo()
         if outcome is None or later is None or outcome.writes != later.writes:
             return False
         if not agree(outcome.written_tensors, later.written_tensors):
@@ -131,7 +131,7 @@ class _Finder:
         except Exception:  # For example, the replay adds to a value that is missing.
             return False
         finally:
-            self._trial.undo()
+            self._snapshot.undo()
 
     def _asks_for_a_length(self, effects: list[Effect]) -> bool:
         """Whether forward takes or limits the length of a list that it adds to, which a marker cannot show."""
@@ -139,12 +139,12 @@ class _Finder:
         watched = {id(each): _LongList() for each in lists if type(each) is list}
         if not watched:
             return False
-        for path, entry in self._trial.before.entries.items():
+        for path, entry in self._snapshot.before.entries.items():
             if id(entry.value) in watched and entry.place is not None:
                 locate(self._scratch, path).write(watched[id(entry.value)])
         self._run([])
         was_asked = any(each.was_measured() for each in watched.values())
-        self._trial.undo()
+        self._snapshot.undo()
         return was_asked
 
     def _asks_for_none(self, outcome: Outcome) -> bool:
@@ -157,7 +157,7 @@ class _Finder:
         for path in replaced:
             locate(self._scratch, path).write(None)
         differs = self._run([]) is None
-        self._trial.undo()
+        self._snapshot.undo()
         return differs
 
     def _check_caches(self, caches: list[Change], values: dict[Path, Any]) -> None:
@@ -175,7 +175,7 @@ class _Finder:
                 reseed(0)
                 leaves = invoke(self._scratch, spec, self._inputs()).leaves
                 differing = differing or ([] if _are_near(self._results, leaves) else paths)
-            self._trial.undo()
+            self._snapshot.undo()
             if differing:
                 raise python_state_error(names_of(differing))
 

@@ -46,7 +46,7 @@ class Guards:
         self.facts = {path: entry.fact for path, entry in entries.items()}, survey.classes
         weights_hold: Callable[[], bool] = survey.weights.hold if copies else partial(survey.weights.hold, False)
         self._tensors_hold = [weights_hold, *(mark.hold for path, mark in survey.constants.items() if path in entries)]
-        self.trainable = survey.trainable(entries)
+        self.gradient_leaves = survey.gradient_leaves(entries)
         if survey.state:  # The caller may reset a state to None.
             self._tensors_hold.append(lambda: all(isinstance(slot.tensor, Tensor) for slot in survey.state))
         # Parallel lists, so that `hold` runs no Python for each value. The modules' own tables are compared whole.

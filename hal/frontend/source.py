@@ -21,10 +21,10 @@ from hal.frontend.flat import FlatModule, in_precision
 from hal.frontend.int8 import quantized
 from hal.frontend.pools import made_for
 from hal.frontend.results import ResultSpec
-from hal.frontend.shadow import in_eval, on_scratch, restore_attributes, shadow, slots
+from hal.frontend.shadow import in_eval, on_scratch, shadow, slots
+from hal.frontend.snapshots import undoing_changes
 from hal.frontend.survey import Survey
 from hal.frontend.tensors import agree
-from hal.frontend.trials import Trial
 from hal.frontend.watching import WeightWatch, copy_mapped_weights
 
 if TYPE_CHECKING:
@@ -176,19 +176,15 @@ class Source:
 
     def _run_on(self, model: nn.Module, scratch: nn.Module, call: Call, watch: bool) -> EagerRun:
         """Run `scratch` as the caller would run the model. If that has effects, run it again to record them."""
-        restore_attributes(scratch)
         follow_fast_path(scratch, call.spec.context.ordinary_encoders, stays_fast=True)
-        trial = Trial(scratch)
-        try:
-            watched = [trial.before, self.survey] if watch else []
+        with undoing_changes(scratch) as snapshot:
+            watched = [snapshot.before, self.survey] if watch else []
             run = run_once(model, scratch, call.with_effects(()), watched, recorded_slots(self.effects))
-            trial.reads = run.reads
-            drew_past_hal = trial.drew_past_hal()
+            snapshot.reads = run.reads
+            drew_past_hal = snapshot.drew_past_hal()
             if self.new_state(run):  # Effects are looked for only once all state is known.
                 return replace(run, effects=call.spec.effects)
-            run = replace(run, effects=find_effects(self.model, trial, run, call))
-        finally:
-            trial.undo()
+            run = replace(run, effects=find_effects(self.model, snapshot, run, call))
         if run.effects:
             recorded = run_once(model, scratch, call.with_effects(run.effects), [])
             spec = recorded.spec._replace(reads_storage=run.spec.reads_storage)

@@ -99,7 +99,7 @@ class Survey:
         model: nn.Module,
         state: Collection[str] = (),
         effects: Collection[Effect] = (),
-        training: bool = False,
+        keeps_modes: bool = False,
         marks: type[WriteMarks] = WriteMarks,
         constant_marks: type[WriteMarks] = WriteMarks,
     ) -> None:
@@ -128,7 +128,7 @@ class Survey:
         """The values that are too large or too deep for their parts to be listed."""
         self.constants: dict[Path, WriteMarks | ContentMarks] = {}
         """Arrays and the like, and tensors outside the modules' own slots. A graph holds these by value."""
-        self._training, self._constant_marks = training, constant_marks
+        self._keeps_modes, self._constant_marks = keeps_modes, constant_marks
         self._seen: dict[int, Path] = {}
         self._names: dict[int, Any] = {id(module): name for name, module in self.modules.items()}
         self._module_names = dict(self._names)
@@ -140,11 +140,11 @@ class Survey:
             self._budget = MAX_VALUES
             self._visit((root,), value, place)
         by_hand = trained_by_hand(model)
-        for name, module in () if training else self.modules.items():  # The other modules compile as in eval().
+        for name, module in () if keeps_modes else self.modules.items():  # The others compile as in eval().
             if entry := self.entries.get(mode := ((name, "training"),)):
                 self.entries[mode] = entry._replace(fact=repr(id(module) in by_hand))
 
-    def trainable(self, paths: Container[Path] | None = None) -> list[Tensor]:
+    def gradient_leaves(self, paths: Container[Path] | None = None) -> list[Tensor]:
         """The constants that autograd accumulates gradients in, such as a vector that a hook adds."""
         values = (self.entries[path].value for path in self.constants if paths is None or path in paths)
         return [value for value in values if isinstance(value, Tensor) and value.requires_grad and value.is_leaf]
@@ -200,7 +200,7 @@ class Survey:
         if isinstance(value, Tensor) and id(value) in self._names:
             fact = self._names[id(value)] and (self._names[id(value)], value.shape, value.dtype, value.device)
             wrapped = inner_names(value) and sorted({*inner_names(value), *vars(value)})
-            return fact, list(_attributes(value, [*wrapped, "requires_grad"] if self._training else wrapped))
+            return fact, list(_attributes(value, [*wrapped, "requires_grad"] if self._keeps_modes else wrapped))
         if _counts_by_identity(path, value):
             return id(value), []
         if isinstance(value, (Tensor, *ContentMarks.KINDS)):

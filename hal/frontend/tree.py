@@ -1,7 +1,7 @@
 """Nested Python values as a hashable structure plus a flat list of tensors.
 
 torch's pytree sees only registered types and forgets identity. Models take and return plain objects too,
-such as attention caches, and change them in place; so this walks attributes, and remembers containers.
+such as caches, and change them in place; so this walks attributes, and remembers containers.
 """
 
 from __future__ import annotations
@@ -194,7 +194,7 @@ def _cached_by_class(function: Callable[[type], T]) -> Callable[[Any], T]:
 def _attributes(container: Any) -> dict[str, Any]:
     found = getattr(container, "__dict__", {})
     if isinstance(container, UserDict):
-        # A tokenizer's output also holds native objects, which differ in every call.
+        # A subclass may also hold native objects, which differ in every call.
         return {"data": found["data"]} if "data" in found else {}
     slots = slot_names(type(container))
     if not slots:

@@ -112,7 +112,7 @@ def copy_mapped_weights(model: nn.Module) -> None:
     """Move the model's memory-mapped weights into ordinary memory, unless another tensor shares their storage.
 
     Only there can `WeightWatch` see writes without reading the weights in each call. A runtime would also copy
-    unaligned weights in every training step.
+    unaligned weights in every call that passes them.
     """
     if not HAS_COPY_ON_WRITE:  # Such a torch can neither watch weights nor trace a step.
         return

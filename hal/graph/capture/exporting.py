@@ -111,7 +111,7 @@ def _export(
 
     def traceable(*inputs: Tensor) -> Any:
         filter_stack_traces(model_frames)
-        if once and symbols and len(inputs) > _MANY_INPUTS:  # As with a decoder's cache: cache hits are rare.
+        if once and symbols and len(inputs) > _MANY_INPUTS:  # Each has its own symbols, so cache hits are rare.
             stop_caching_results(inputs[0])
         watching = symbols and symbols.watching(module, inputs, lambda: bool(mode and mode.in_torch))
         with watching or nullcontext(), mode or nullcontext(), asserting_on_numbers(), traceable_methods():

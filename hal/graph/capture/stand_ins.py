@@ -82,11 +82,11 @@ def _layer_by_layer(function: Any, *args: Any, **kwargs: Any) -> Any:
     """
     if kwargs or not isinstance(args[3], bool):
         return function(*args, **kwargs)
-    x, state, weights, has_biases, count, chance, trains, is_bidirectional, is_batch_first = args
+    x, state, weights, has_biases, count, chance, drops, is_bidirectional, is_batch_first = args
     x, size, finals = x.transpose(0, 1) if is_batch_first else x, len(weights) // count, []
     for layer in range(count):
         own = state.chunk(count)[layer] if isinstance(state, Tensor) else [each.chunk(count)[layer] for each in state]
-        x = torch.dropout(x.contiguous(), chance, True) if layer and chance and trains else x
+        x = torch.dropout(x.contiguous(), chance, True) if layer and chance and drops else x
         x, *final = function(
             x, own, weights[layer * size : (layer + 1) * size], has_biases, 1, 0.0, True, is_bidirectional, False
         )

@@ -109,7 +109,7 @@ class ForwardDispatcher(Dispatcher):
         source, given = table.source, self._bind(table, args, kwargs)
         call, variant = self._find(table, given)
         spec = variant.results
-        sources = gradient_sources(self.model, [*call.tensors, *table.guards.trainable])
+        sources = gradient_sources(self.model, [*call.tensors, *table.guards.gradient_leaves])
         with_gradients = self._results_with_gradients(table, call, variant) if sources else []
         inputs = list(map(plain, call.tensors))
         devices = spec.devices if source.live else call.result_devices(spec.devices)
@@ -186,7 +186,7 @@ def _suits_fast_path(table: Table, variant: Variant, call: Call) -> bool:
     """Whether the call is only flat, contiguous tensors, and has no side effects."""
     spec, source, results = call.spec, table.source, variant.results
     is_flat = len(call.tensors) == len(spec.arguments) and all(node.kind == "tensor" for node in spec.arguments)
-    has_side_effects = source.mutating or results.writes or table.guards.trainable
+    has_side_effects = source.mutating or results.writes or table.guards.gradient_leaves
     is_unusual = (
         results.reads_storage or call.lengths or spec.strides or spec.context.autocast or source.binder.encoders
     )

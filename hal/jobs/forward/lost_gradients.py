@@ -21,8 +21,8 @@ from hal.frontend.isolation import PrivateRng, isolated
 from hal.frontend.locking import compile_lock_for
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import in_eval
+from hal.frontend.snapshots import run_and_undo
 from hal.frontend.source import Source
-from hal.frontend.trials import on_trial_copy
 
 set_to_eval: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """The models whose compiled form was told `eval()`, which leaves the model's own mode alone."""
@@ -88,7 +88,7 @@ def results_with_gradients(source: Source, call: Call, spec: ResultSpec) -> list
 
     if source.live:
         with suppress(Exception), compile_lock_for(source.model), isolated():  # The model may need no_grad().
-            return on_trial_copy(in_eval(source.model), run)
+            return run_and_undo(in_eval(source.model), run)
     return [place for place in places if spec.dtypes[place].is_floating_point or spec.dtypes[place].is_complex]
 
 

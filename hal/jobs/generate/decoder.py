@@ -18,9 +18,9 @@ from hal.frontend.entries import ENTRY
 from hal.frontend.guards import Guards
 from hal.frontend.isolation import PrivateRng, isolated
 from hal.frontend.saved import SavedModel
+from hal.frontend.snapshots import run_and_undo
 from hal.frontend.source import Source
 from hal.frontend.tensors import padded, resized, storage_of
-from hal.frontend.trials import on_trial_copy
 from hal.jobs.generate import cache_edits
 from hal.jobs.generate.cache import KeyValueCache
 from hal.jobs.generate.jobs import HINTS
@@ -192,7 +192,7 @@ def empty_layers(
     row, context = {name: tensor[:1] for name, tensor in memory.items()}, current_context()
     try:
         with isolated(), stage("eager"), PrivateRng(), context.applied(True):
-            layers = on_trial_copy(source.reference, lambda model: library.own_layers(model, first, row))
+            layers = run_and_undo(source.reference, lambda model: library.own_layers(model, first, row))
     except HalError:
         raise
     except Exception as error:

@@ -1,6 +1,6 @@
 """Running a copy of a model on copies of its arguments, so that neither the model nor the arguments change.
 
-Unlike `on_trial_copy`, this takes models and arguments that hal cannot read, and only the first run is under a
+Unlike `run_and_undo`, this takes models and arguments that hal cannot read, and only the first run is under a
 `WriteGuard`: Dynamo traces nothing while an operator mode is active.
 """
 
@@ -21,9 +21,9 @@ from hal.frontend.encoders import following_fast_path
 from hal.frontend.isolation import PrivateRng, host_draws, isolated, reseed
 from hal.frontend.modes import evaluating
 from hal.frontend.shadow import WriteGuard, copied, sparing_parameters, twin
+from hal.frontend.snapshots import Snapshot
 from hal.frontend.source import is_lazy, unreadable
 from hal.frontend.survey import Survey
-from hal.frontend.trials import Trial
 from hal.frontend.writes import WriteMarks
 
 Action = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], Any]
@@ -62,7 +62,7 @@ class Copies:
             model, (args, kwargs) = self._copy(precision)
             reseed(0)
             self._rng = PrivateRng()
-            stack.callback(self._undo, Trial(model))
+            stack.callback(self._undo, Snapshot(model))
             if self.uses_rng or not in_eval:
                 stack.enter_context(self._rng)
             if in_eval:
@@ -74,7 +74,7 @@ class Copies:
         """Whether a run that fails for lack of gradients leaves the model, its arguments and the generators alone."""
 
         def attempt(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-            trial, draws, marks = Trial(model), host_draws(), WriteMarks(tensors_in((args, kwargs)))
+            trial, draws, marks = Snapshot(model), host_draws(), WriteMarks(tensors_in((args, kwargs)))
             with suppress(RuntimeError), torch.no_grad():
                 model(*args, **kwargs)
             after = Survey(model)
@@ -108,7 +108,7 @@ class Copies:
                 memo[id(tensor)] = tensor.detach().clone().requires_grad_()
         return model if precision is None else model.to(precision), copied(self._arguments, memo)
 
-    def _undo(self, trial: Trial) -> None:
+    def _undo(self, trial: Snapshot) -> None:
         changes = trial.undo(only_shared_with=self.model)
         self.writes_shared_values |= any(trial.is_shared(change, self.model) for change in changes)
         self.misleads_dynamo |= any(isinstance(each.new, random.Random) for each in changes) or trial.drew_past_hal()

@@ -100,7 +100,7 @@ class PartialProgram:
             if len(self._reports) > MAX_REMEMBERED:
                 self._plans, self._reports = {}, {}
             under_dynamo = torch.__version__ >= OLDEST_FOR_GRAPHS and not (lazy or copies.misleads_dynamo)
-            trainable = Survey(self.model).trainable()
+            trainable = Survey(self.model).gradient_leaves()
             plan = Plan(signature, explained(refusal), copies.needs_gradients, under_dynamo, trainable)
             plan = self._verify(copies, plan)
             if not lazy:  # A lazy model gets its shapes in this call, and may have a full graph afterwards.

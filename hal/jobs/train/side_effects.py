@@ -15,8 +15,8 @@ from hal.errors import CompileError
 from hal.frontend.eager import observed
 from hal.frontend.effects import names_of
 from hal.frontend.isolation import private_rng
+from hal.frontend.snapshots import Snapshot
 from hal.frontend.survey import Survey
-from hal.frontend.trials import Trial
 from hal.jobs.train.graphs.marks import custom_nodes
 from hal.jobs.train.source import Bound, Function, plain_kernels
 
@@ -45,12 +45,12 @@ def refuse_python_side_effects(function: Function, inputs: Sequence[Tensor], dra
         bound, results, code = _forward(function, primals)
         model = bound.module.model
         vars(model)["backward"] = code  # So that the survey reaches their globals and closures.
-        trial, tracked = Trial(model), [primals[place] for place in function.tracked]
+        snapshot, tracked = Snapshot(model), [primals[place] for place in function.tracked]
         try:
             torch.autograd.grad(results, tracked, [*map(torch.ones_like, results)], allow_unused=True)
-            changes = trial.changes(trial.before, Survey(model))
+            changes = snapshot.changes(snapshot.before, Survey(model))
         finally:
-            trial.undo()
+            snapshot.undo()
     # A buffer that the backward replaces is written back, like one that it writes into.
     if paths := [change.path for change in changes if change.path[0][1] not in MODULE_TABLES]:
         names = ", ".join(names_of(paths))

@@ -1,4 +1,4 @@
-"""Seeing which Python values a trial run of a model has changed, and changing them back.
+"""Seeing which Python values a run of a copy of a model has changed, and changing them back.
 
 A copy of a model still shares globals, class attributes and most closures with the caller.
 """
@@ -8,8 +8,8 @@ from __future__ import annotations
 import copy
 import queue
 from collections import deque
-from contextlib import suppress
-from typing import Any, Callable, NamedTuple, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -37,8 +37,8 @@ class Change(NamedTuple):
     new: Any
 
 
-class Trial:
-    """Make it before `scratch`, a copy of the model, runs. Only changes that the `reads` lead to count as the run's."""
+class Snapshot:
+    """The values that `scratch`, a copy of a model, can reach before a run. Only those behind `reads` count."""
 
     def __init__(self, scratch: nn.Module) -> None:
         with reserving(self) as reserved:
@@ -123,16 +123,23 @@ class Trial:
         return None if any(value is each for each in GLOBAL_GENERATORS) else generator_state(value)
 
 
-def on_trial_copy(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
+@contextmanager
+def undoing_changes(scratch: nn.Module) -> Iterator[Snapshot]:
+    """Inside the block, a shadow can run as the caller would run the model. Its changes are undone afterwards."""
+    restore_attributes(scratch)
+    snapshot = Snapshot(scratch)
+    try:
+        yield snapshot
+    finally:
+        snapshot.undo()
+
+
+def run_and_undo(model: nn.Module, action: Callable[[nn.Module], T]) -> T:
     """Run `action` on a copy of the model, and undo what it does to values that the copy shares."""
 
     def run(scratch: nn.Module) -> T:
-        restore_attributes(scratch)
-        trial = Trial(scratch)
-        try:
+        with undoing_changes(scratch):
             return action(scratch)
-        finally:
-            trial.undo()
 
     return on_scratch(model, run)
 
