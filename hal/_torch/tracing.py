@@ -1,23 +1,30 @@
-"""Private names of export and its tracers."""
+"""Private names of export and its tracers; and the patches that confine a trace to its own thread."""
 
 from __future__ import annotations
 
-import functools
+import builtins
 import linecache
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterable, Iterator
+import math
+import re
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 from torch.utils._pytree import tree_map
 
-from hal._torch.patches import patch, targets, with_globals
+from hal._torch.patches import by_thread, patch, targets, with_globals
 from hal.errors import UnavailableError
 
 OLDEST_FOR_GRAPHS = "2.6"
 TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")
 CONTROL_FLOW: list[Any] = [target.original for target in targets("control flow") if hasattr(target.original, "py_impl")]
+_CHOOSES_KERNEL = re.compile("attention|lstm|gru|rnn|batch_norm|instance_norm|grid_sampl|affine_grid|ctc_loss")
+"""The names of the functions that may become a fused kernel, or a call of cuDNN or oneDNN."""
 
 
 def is_tracing() -> bool:
@@ -171,7 +178,7 @@ def leaving_no_caches() -> Iterator[None]:
 def faster_export(symbolic: bool, on_cpu: bool) -> Iterator[None]:
     """Spare an export needless work, which is most of the time of a small export."""
     with ExitStack() as stack:
-        stack.enter_context(patch("operator list", lambda target: functools.lru_cache(target.original)))
+        stack.enter_context(patch("operator list", lambda target: lru_cache(target.original)))
         if on_cpu:
             stack.enter_context(patch("operator overrides", lambda target: _for_few_devices(target.original)))
         if symbolic:
@@ -211,8 +218,67 @@ def filter_stack_traces(choose_frames: Callable[[Any], Any]) -> None:
         vars(mode.tracer)["_filter_traceback_frames"] = choose_frames
 
 
-def without_libraries() -> Any:
+def _without_libraries() -> Any:
     """The context manager with which export switches off oneDNN, NNPACK and cuDNN, so that layers decompose."""
     from torch.export._trace import _ignore_backend_decomps
 
     return _ignore_backend_decomps()
+
+
+@contextmanager
+def confined_tracer() -> Iterator[None]:
+    """While this thread traces, other threads run modules, `max`, `min` and `torch.compile`'s results as usual.
+
+    By themselves, torch's tracers patch Python and set flags for the whole process.
+    """
+    flags = patch("tracing flags", lambda target: target.original, in_other_threads=lambda: False)
+    methods = patch("fx patcher", lambda target: partial(_patch_method, target.original))
+    functions = patch("builtins patcher", lambda target: partial(_override_builtins, target.original))
+    with flags, methods, functions, patch("rng patcher", lambda target: partial(_mock, target.original)):
+        yield
+
+
+def _patch_method(patch_method: Any, patcher: Any, cls: type, name: str, method: Any, deduplicate: bool = True) -> None:
+    """torch.fx replaces `Module.__call__` and `__getattr__`, and would record other threads' modules too."""
+    patch_method(patcher, cls, name, by_thread(method, getattr(cls, name)), deduplicate)
+
+
+def _override_builtins(override: Any) -> ContextManager[None]:
+    """Export replaces `max`, `min` and `math.pow`. Running its code on copies of their modules shows with what."""
+    copies = {module.__name__: SimpleNamespace(**vars(module)) for module in (builtins, math)}
+    with contextmanager(with_globals(override.__wrapped__, **copies))():
+        replaced = {name: dict(vars(copy)) for name, copy in copies.items()}
+    return patch("builtins", lambda target: replaced[target.owner.__name__][target.name])
+
+
+def _mock(mock_patch: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    """AOT autograd switches off `torch.cuda.set_rng_state` with `unittest.mock.patch`."""
+    if name == "torch.cuda.set_rng_state":
+        return patch("cuda seeding", lambda target: args[0] if target.name == "set_rng_state" else target.original)
+    return mock_patch(name, *args, **kwargs)
+
+
+@contextmanager
+def confined_library_switches() -> Iterator[None]:
+    """For an export on the CPU, which would switch off oneDNN, NNPACK and cuDNN for every thread until it ends.
+
+    Only two functions read those switches for CPU tensors, so the switches are off just while one of them runs.
+    """
+    switch_off = _without_libraries()  # torch's own, from before the patch. As a decorator, it can be used again.
+    with patch("library switch", lambda _: nullcontext), patch("kernel choosers", lambda t: switch_off(t.original)):
+        yield
+
+
+class PlainKernels(TorchFunctionMode):
+    """Has layers decompose into ATen, and not into fused attention or calls of cuDNN and oneDNN.
+
+    All threads share PyTorch's switches for those libraries, so the switches are off only during such a layer's call.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _CHOOSES_KERNEL.search(getattr(function, "__name__", "")):
+            return function(*args, **(kwargs or {}))
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        with sdpa_kernel(SDPBackend.MATH), _without_libraries():
+            return function(*args, **(kwargs or {}))

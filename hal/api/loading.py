@@ -13,8 +13,7 @@ from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
 from hal.errors import ArtifactError, HalWarning, UnavailableError
 from hal.frontend.isolation import isolated
-from hal.frontend.saved import SavedModel
-from hal.frontend.saved_source import requantizing_error
+from hal.frontend.saved import SavedModel, requantizing_error
 from hal.jobs.train.router import new_dispatcher
 from hal.jobs.train.setup import refuse_artifact
 from hal.registry.loading import registry

@@ -25,9 +25,8 @@ from hal.dispatch.variants import Variants
 from hal.errors import ConfigError, HalError, HalWarning, InputError, closed_error, suggest
 from hal.frontend.calls import Binder
 from hal.frontend.isolation import is_isolated, isolated
-from hal.frontend.modes import trained_by_hand
 from hal.frontend.saved import SavedModel
-from hal.frontend.shadow import own_attributes
+from hal.frontend.shadow import own_attributes, trained_by_hand
 from hal.integrations.transformers.engine import compile_generation, prepare_generation
 from hal.integrations.transformers.generating import generates
 from hal.integrations.transformers.saved import generator_of

@@ -12,7 +12,7 @@ from hal.compiler.job import Job
 from hal.compiler.reference import Reference
 from hal.errors import HalWarning, InputError
 from hal.frontend.int8 import Int8Weight
-from hal.frontend.saved_source import read_source
+from hal.frontend.saved import read_source
 from hal.frontend.shadow import slots
 from hal.frontend.tensors import leaves_of
 from hal.report import Report

@@ -23,8 +23,7 @@ from hal.errors import ArtifactError, ConfigError, HalError, HalWarning, InputEr
 from hal.frontend.calls import Call
 from hal.frontend.guards import Guards, Reads
 from hal.frontend.isolation import isolated
-from hal.frontend.saved import SavedModel
-from hal.frontend.saved_source import SavedSource
+from hal.frontend.saved import SavedModel, SavedSource
 from hal.frontend.source import Source
 from hal.report import Candidate, pending_report
 from hal.runtime.table import Table

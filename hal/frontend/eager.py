@@ -29,7 +29,7 @@ from hal.frontend.shadow import slots
 from hal.frontend.survey import Survey
 from hal.frontend.tensors import agree, spec_of, storage_of, without_history
 from hal.frontend.tree import paths
-from hal.frontend.writes import WriteMarks
+from hal.frontend.watching import WriteMarks
 
 T = TypeVar("T")
 

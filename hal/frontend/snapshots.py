@@ -21,10 +21,9 @@ from hal.frontend.effects import fill
 from hal.frontend.guards import Reads, guarded
 from hal.frontend.isolation import GLOBAL_GENERATORS, global_generator_states
 from hal.frontend.locking import reserving
-from hal.frontend.paths import MISSING, Path, is_within, locate
+from hal.frontend.paths import MISSING, PLAIN, Path, is_within, locate
 from hal.frontend.shadow import on_scratch, restore_attributes
 from hal.frontend.survey import Entry, Survey, generator_state
-from hal.frontend.variables import PLAIN
 
 T = TypeVar("T")
 

@@ -19,23 +19,26 @@ from torch import Tensor, nn
 from hal._torch.eager import GLOBAL_HOOKS, HOOK_TABLES, MODULE_TABLES, RNN_WEIGHT_LISTS
 from hal.frontend.effects import Effect, locations_of
 from hal.frontend.isolation import GLOBAL_GENERATORS
-from hal.frontend.modes import trained_by_hand
 from hal.frontend.paths import (
     EVERY_MODULE,
     MISSING,
+    PLAIN,
     Attribute,
     Field,
     ModuleKey,
     Path,
     Position,
     Variable,
+    is_from_library,
+    is_from_torch,
+    settings_of,
     variable_of,
+    variables_of,
 )
-from hal.frontend.shadow import ATTRIBUTE_BUFFERS, own_attributes, slots
+from hal.frontend.shadow import ATTRIBUTE_BUFFERS, own_attributes, slots, trained_by_hand
 from hal.frontend.tensors import inner_names, tensors_in, view_of
 from hal.frontend.tree import slot_names
-from hal.frontend.variables import PLAIN, is_from_library, is_from_torch, settings_of, variables_of
-from hal.frontend.writes import ContentMarks, WriteMarks
+from hal.frontend.watching import ContentMarks, WriteMarks
 
 MAX_DEPTH = 16
 MAX_VALUES = 10_000

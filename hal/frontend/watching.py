@@ -1,4 +1,4 @@
-"""Seeing every write to a model's weights, also through `.data` or NumPy, without reading them in each call.
+"""Noticing writes to tensors. `WeightWatch` also sees those through `.data` or NumPy, and seldom reads a weight.
 
 A storage can be marked as copy-on-write with no second owner. Whatever then asks PyTorch for write access clears the
 mark, and copies nothing. So a storage that is still marked is unchanged, and a checksum decides about the others.
@@ -16,12 +16,15 @@ import ctypes
 import gc
 import logging
 import os
+import queue
 import re
 import threading
 import weakref
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Sequence
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -32,18 +35,76 @@ from hal._torch.eager import (
     is_sole_owner,
     mark_copy_on_write,
     storage_identity,
+    version_and_shape_of,
     version_of,
     without_any_modes,
 )
 from hal.frontend.shadow import slots
-from hal.frontend.tensors import checksum, is_dense, storage_of
-from hal.frontend.writes import WriteMarks
+from hal.frontend.tensors import checksum, is_dense, storage_of, tensors_in, type_of, view_of
 
 log = logging.getLogger("hal")
 
 _SMALL_BYTES = 64
 _MAPS = Path("/proc/self/maps")
 _PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", re.M)
+
+
+class WriteMarks:
+    """A snapshot of tensors' versions and addresses. For writes through `.data` or NumPy, see `WeightWatch`."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        tensors = self.tensors = [part for tensor in tensors for part in tensors_in("", tensor).values()]
+        self.identities = list(map(id, tensors))
+        self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._stored = [tensor for tensor in tensors if storage_of(tensor)]
+        # Holding the memory keeps a later tensor from getting the same address.
+        self._storages = [tensor.untyped_storage() for tensor in self._stored]
+        self.marks = self.read()
+
+    def read(self) -> list[Any]:
+        """The marks as they are now."""
+        return [*map(version_and_shape_of, self._counted), *map(view_of, self._stored)]
+
+    def hold(self, values: bool = True) -> bool:
+        """Whether the marks are unchanged. Without `values`, writes that bump no version need not be looked for."""
+        return self.read() == self.marks
+
+    def accept_own_reads(self) -> None:
+        """Called after a backend has read the tensors."""
+
+
+class TypeMarks(WriteMarks):
+    """Watches only shapes, dtypes and devices, for tensors that every call reads anew."""
+
+    def read(self) -> list[Any]:
+        return list(map(type_of, self._counted))
+
+
+class ContentMarks:
+    """A snapshot of an object that has no version, and whose contents are neither items nor attributes."""
+
+    KINDS = (numpy.ndarray, bytearray, queue.SimpleQueue, ContextVar)
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.marks = self.read()
+
+    def read(self) -> list[Any]:
+        """The current contents, in a form that `==` can compare."""
+        value = self._value
+        if isinstance(value, numpy.ndarray):
+            return [value.shape, value.dtype.str, value.tobytes()]
+        if isinstance(value, ContextVar):
+            try:
+                held = value.get()
+            except LookupError:
+                held = None
+            return [repr(held) if isinstance(held, (int, float, str)) else id(held)]
+        return [bytes(value) if isinstance(value, bytearray) else value.qsize()]
+
+    def hold(self) -> bool:
+        """Whether the contents are unchanged."""
+        return self.read() == self.marks
 
 
 class WeightWatch(WriteMarks):

@@ -30,7 +30,7 @@ from hal.frontend.calls import Binder
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import isolated
 from hal.frontend.locking import compile_lock_for
-from hal.frontend.saved_source import read_source
+from hal.frontend.saved import read_source
 from hal.frontend.shadow import slots
 from hal.jobs.forward.dispatcher import ForwardDispatcher
 from hal.registry.discovery import devices

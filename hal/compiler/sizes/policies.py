@@ -18,7 +18,7 @@ from hal.compiler.sizes.varying import places_of, varying
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
 from hal.frontend.calls import Call
 from hal.frontend.domain import Constraint, Domain, Values, substituted, symbols_in
-from hal.frontend.saved_source import SavedSource
+from hal.frontend.saved import SavedSource
 from hal.frontend.source import Source
 from hal.frontend.tensors import blank, resized
 from hal.sizes.plan import Mode, SizePlan, Steps, rows_of, shapes_of

@@ -13,24 +13,26 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hal._torch.eager import OpOverload
-from hal._torch.tracing import filter_stack_traces, stop_caching_results
+from hal._torch.tracing import confined_library_switches, filter_stack_traces, stop_caching_results
 from hal.errors import CompileTimeoutError, summarize
-from hal.frontend.confining import confined_library_switches
 from hal.frontend.eager import observed
 from hal.frontend.frames import model_frames
 from hal.frontend.shadow import shadow, slots
 from hal.frontend.tensors import inner_names, leaves_of, view_of
 from hal.graph.capture.assertions import asserting_on_numbers
-from hal.graph.capture.refusals import OWN_GENERATOR, explaining_failures, export_refusal, unfollowable_write
 from hal.graph.capture.stand_ins import restore_operators, stand_ins, traceable_methods
 from hal.graph.capture.symbols import Symbols
 from hal.graph.capture.tracing import (
+    OWN_GENERATOR,
     Decompositions,
     Tracing,
     decomposition_table,
+    explaining_failures,
+    export_refusal,
     export_stage,
     inline_effects,
     undisturbed,
+    unfollowable_write,
 )
 from hal.graph.graph import Graph, Weight
 from hal.graph.nodes import graph_modules, is_statistic

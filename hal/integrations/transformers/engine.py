@@ -12,7 +12,7 @@ from hal.dispatch.dispatcher import Dispatcher
 from hal.errors import HalError, HalWarning, InputError
 from hal.frontend.entries import ENTRY
 from hal.frontend.examples import example_arguments
-from hal.frontend.saved_source import read_source
+from hal.frontend.saved import read_source
 from hal.integrations.transformers import steps
 from hal.integrations.transformers.inputs import prompts_for
 from hal.jobs.auto import Chooser

@@ -19,12 +19,11 @@ from hal.errors import HalError, IndexRangeError, InputError, summarize
 from hal.frontend.context import Context
 from hal.frontend.encoders import following_fast_path
 from hal.frontend.isolation import PrivateRng, host_draws, isolated, reseed
-from hal.frontend.modes import evaluating
-from hal.frontend.shadow import WriteGuard, copied, sparing_parameters, twin
+from hal.frontend.shadow import WriteGuard, copied, evaluating, sparing_parameters, twin
 from hal.frontend.snapshots import Snapshot
 from hal.frontend.source import is_lazy, unreadable
 from hal.frontend.survey import Survey
-from hal.frontend.writes import WriteMarks
+from hal.frontend.watching import WriteMarks
 
 Action = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], Any]
 

@@ -19,7 +19,7 @@ from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputE
 from hal.frontend.calls import Binder
 from hal.frontend.context import Context
 from hal.frontend.locking import compile_lock, compile_lock_for, model_lock
-from hal.frontend.modes import evaluating
+from hal.frontend.shadow import evaluating
 from hal.frontend.source import eval_mode_warning, is_lazy
 from hal.frontend.survey import Survey
 from hal.frontend.tensors import spec_of

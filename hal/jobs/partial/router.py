@@ -17,8 +17,7 @@ from hal.errors import HalError, IncompatibleConfigError, InputError
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import is_isolated
 from hal.frontend.locking import compile_lock_for
-from hal.frontend.saved import SavedModel
-from hal.frontend.saved_source import read_source
+from hal.frontend.saved import SavedModel, read_source
 from hal.frontend.source import unreadable
 from hal.jobs.auto import AUTO, Chooser, check_auto
 from hal.jobs.forward.dispatcher import ForwardDispatcher

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hal.errors import ExecutionError
 from hal.frontend.tensors import blank, plain, same_bits, type_of
-from hal.frontend.writes import WriteMarks
+from hal.frontend.watching import WriteMarks
 from hal.jobs.train.optimizers import Group, Rule, groups_of
 from hal.jobs.train.resident import LazyOptimizerState, Resident
 from hal.jobs.train.step import run_step

@@ -17,7 +17,7 @@ from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
 from hal.errors import IncompatibleConfigError, closed_error
 from hal.frontend.locking import compile_lock_for
-from hal.frontend.saved_source import read_source
+from hal.frontend.saved import read_source
 from hal.jobs.forward.dispatcher import ForwardDispatcher
 from hal.jobs.train.by_backend.dispatcher import BackendDispatcher, BackendResident
 from hal.jobs.train.by_backend.source import BackendSource

@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 
 from hal._torch.autograd import has_backward_hooks, without_checkpointing
 from hal._torch.eager import without_operator_modes
-from hal._torch.tracing import require_graphs
+from hal._torch.tracing import PlainKernels, require_graphs
 from hal.errors import IncompatibleConfigError
 from hal.frontend.calls import Call
-from hal.frontend.confining import PlainKernels
 from hal.frontend.eager import EagerRun
 from hal.frontend.effects import Effect, recorded_slots
 from hal.frontend.encoders import follow_fast_path
@@ -24,7 +23,7 @@ from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import Slot, slots, twin
 from hal.frontend.source import Source
 from hal.frontend.tensors import is_dense, laid_out, plain, strides_of
-from hal.frontend.writes import TypeMarks
+from hal.frontend.watching import TypeMarks
 from hal.jobs.train.setup import optimizer_for, refuse_artifact, with_loss
 
 

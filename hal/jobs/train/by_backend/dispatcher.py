@@ -15,7 +15,7 @@ from hal.errors import HalError, HalWarning, InputError
 from hal.frontend.calls import Call
 from hal.frontend.context import without_autocast
 from hal.frontend.tensors import checksum, is_dense, plain
-from hal.frontend.writes import WriteMarks
+from hal.frontend.watching import WriteMarks
 from hal.jobs.train.by_backend.job import backend_step_job, keeps_state
 from hal.jobs.train.by_backend.source import BackendSource
 from hal.jobs.train.optimizers import groups_of

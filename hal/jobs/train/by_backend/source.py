@@ -16,7 +16,7 @@ from hal.frontend.effects import Effect
 from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import slots
 from hal.frontend.source import Source, without_hook_effects
-from hal.frontend.writes import WriteMarks
+from hal.frontend.watching import WriteMarks
 from hal.jobs.train.setup import optimizer_for, refuse_artifact, with_loss
 
 

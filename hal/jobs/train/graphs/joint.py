@@ -19,15 +19,18 @@ from hal._torch.autograd import is_backward
 from hal.frontend.eager import observed
 from hal.frontend.frames import module_at, source_at
 from hal.graph.capture.assertions import asserting_on_numbers
-from hal.graph.capture.refusals import OWN_GENERATOR, explaining_failures, export_refusal, unfollowable_write
 from hal.graph.capture.stand_ins import averaging_batch_norm, stand_ins_with_gradients, traceable_methods
 from hal.graph.capture.tracing import (
+    OWN_GENERATOR,
     Decompositions,
     Tracing,
     decomposition_table,
+    explaining_failures,
+    export_refusal,
     export_stage,
     inline_effects,
     undisturbed,
+    unfollowable_write,
 )
 from hal.graph.editing import add_argument, ancestors, descendants, subgraph
 from hal.graph.graph import Graph, Weight
