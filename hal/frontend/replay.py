@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal._torch.eager import OpOverload
+from hal._torch.eager import MODULE_TABLES, OpOverload
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -29,7 +29,7 @@ class Replay:
         ]
         self._dtypes = {i: self._getters[i](model).dtype for i, w in enumerate(graph.weights) if w.constant is None}
 
-    def prepare(self, model: nn.Module | None, inputs: Sequence[Tensor]) -> torch.device:
+    def prepare(self, model: nn.Module, inputs: Sequence[Tensor]) -> torch.device:
         """Make the module for the weights' device. That takes seconds, which loading native code can do without."""
         weights = (self._getters[index](model) for index in self._dtypes)
         device = next((tensor.device for tensor in chain(weights, inputs)), _CPU)
@@ -44,7 +44,7 @@ class Replay:
             self._modules[device] = self._graph.in_dtypes(dtypes, device)
         return device
 
-    def run(self, model: nn.Module | None, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Results that share no memory with weights or inputs."""
         device = self.prepare(model, inputs)
         arguments = [tensor.to(device) for tensor in (*(get(model).detach() for get in self._getters), *inputs)]
@@ -53,19 +53,20 @@ class Replay:
 
 
 class FlatGraph(nn.Module):
-    """`Request.module` for a graph that has no weights but constants."""
+    """`Request.module` for a graph that no model's Python computes. Its weights are constants, or `owner`'s."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, owner: nn.Module | None = None) -> None:
         super().__init__()
-        model = nn.Module()
+        self.model = model = nn.Module().eval()
+        if owner is not None:
+            vars(model).update({table: vars(owner)[table] for table in MODULE_TABLES})
         replay = self._replay = Replay(model, graph, None)
-        vars(model)["forward"] = lambda *inputs: replay.run(None, inputs)
-        self.model = model
-        self.eval()
+        vars(model)["forward"] = lambda *inputs: replay.run(model, inputs)
+        self.training = False
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The graph's results."""
-        self._replay.prepare(None, inputs)  # Outside the child's forward, which a backend may trace.
+        self._replay.prepare(self.model, inputs)  # Outside the child's forward, which a backend may trace.
         return tuple(self.model(*inputs))
 
 

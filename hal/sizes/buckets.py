@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hal.contract.request import LazyGraph, Request
 from hal.frontend.domain import Values, evaluate, shapes_at, symbols_in
+from hal.frontend.replay import FlatGraph
 from hal.frontend.tensors import padded, resized
 from hal.sizes.symbolic import SymbolicGraph
 from hal.threads import on_threads
@@ -65,21 +66,9 @@ class Bucket(NamedTuple):
             request,
             inputs=(*inputs, *_as_tensors(lengths, values)),
             input_names=(*request.input_names, *lengths),
-            _module=_GraphModule(request.model, graph),
+            _module=FlatGraph(graph, request.model),
             _graph=LazyGraph(lambda: graph, graph),
         )
-
-
-class _GraphModule(nn.Module):
-    """`Request.module` for a padded graph, which is no longer what the model's Python computes."""
-
-    def __init__(self, model: nn.Module, graph: Graph) -> None:
-        super().__init__()
-        self.model, self.training, self._graph = model, False, graph
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results = self._graph.module(*(weight.read(self) for weight in self._graph.weights), *inputs)
-        return tuple(result.clone() for result in results)
 
 
 class _Chunk(NamedTuple):
@@ -128,7 +117,7 @@ class Fitted:
             arguments[index] = on_threads(1, padded, real, self._shapes[index])
         results = list(self._run([*arguments, *chunk.lengths]))
         for index in self._varying_results:
-            cut = _corner(results[index], chunk.results[index])
+            cut = results[index][tuple(map(slice, chunk.results[index]))]
             # A copy, since a view would keep the padding's memory.
             results[index] = on_threads(1, cut.clone) if cut.shape != results[index].shape else results[index]
         return results
@@ -154,7 +143,3 @@ def _as_tensors(lengths: Sequence[str], values: Values) -> list[Tensor]:
 
 def _dim_of(symbol: str | None, shape: Sequence[Any]) -> int | None:
     return next((dim for dim, size in enumerate(shape) if symbol in symbols_in(size)), None)
-
-
-def _corner(tensor: Tensor, shape: Sequence[int | None]) -> Tensor:
-    return tensor[tuple(map(slice, shape))]

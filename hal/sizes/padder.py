@@ -14,7 +14,7 @@ from typing import Any, Callable, Collection, Iterable, NamedTuple, Sequence, Ty
 import torch
 from torch import fx
 
-from hal._torch.eager import tree_flatten
+from hal._torch.eager import named_arguments, tree_flatten
 from hal.errors import CompileError
 from hal.frontend.domain import Size, Values, evaluate, substituted, symbols_in
 from hal.graph.editing import add_argument, add_call
@@ -97,6 +97,10 @@ class Padder:
                 if node.op == "call_function":
                     self._rewrite(rule_for(node), operands, sizes)
         return list(self._lengths)
+
+    def argument(self, name: str) -> Any:
+        """The operator's argument of this name in its schema, or else that argument's default."""
+        return named_arguments(self.node.target, self.node.args, dict(self.node.kwargs))[name]
 
     def is_padded(self, *sizes: Any) -> bool:
         """Whether any of these sizes depends on a padded symbol. A size may also be a node that computes one."""

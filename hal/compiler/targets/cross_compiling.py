@@ -13,6 +13,7 @@ from torch import Tensor
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import UnavailableError, eager_errors
+from hal.frontend.replay import Replay
 
 _IN_PYTORCH = ContextVar("in_pytorch", default=False)
 
@@ -37,9 +38,8 @@ class CrossCompiled(Executable):
         if not _IN_PYTORCH.get():
             message = f"the model is compiled for the target {self._request.config.target!r}, and does not run here"
             raise UnavailableError(message, code="compile-only", help="save it, and load it on such a machine")
-        weights = [weight.read(self._request.module) for weight in self._request.graph().weights]
         with torch.no_grad(), eager_errors():
-            return [result.clone() for result in self._module(*weights, *inputs)]
+            return self._replay.run(self._request.model, inputs)
 
     def ir(self, request: Request, stage: str) -> str | None:
         return self._code.ir(request, stage)
@@ -55,5 +55,5 @@ class CrossCompiled(Executable):
         self._code.close()
 
     @cached_property
-    def _module(self) -> torch.nn.Module:
-        return self._request.graph().in_dtypes({})
+    def _replay(self) -> Replay:
+        return Replay(self._request.model, self._request.graph(), None)

@@ -31,23 +31,13 @@ def linear(p: Padder, x: fx.Node, weight: fx.Node, bias: Any = None) -> None:
 
 
 @rule("convolution")
-def convolution(
-    p: Padder,
-    x: fx.Node,
-    weight: fx.Node,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    *_: Any,
-) -> None:
+def convolution(p: Padder, x: fx.Node, weight: fx.Node, *args: Any) -> None:
     """The padding is zeroed even where no real window reaches it, since a fast algorithm's tiles may."""
     spatial = range(2, len(shape_of(x)))
     p.refuse_dims(weight)
     p.refuse_dims(x, [1])
     p.reads_positions(x, spatial)
-    if transposed or any(padding) or math.prod(weight.meta["val"].shape[2:]) > 1:
+    if p.argument("transposed") or any(p.argument("padding")) or math.prod(weight.meta["val"].shape[2:]) > 1:
         p.fill(x, spatial, 0)
 
 
@@ -61,17 +51,9 @@ def max_pool(p: Padder, x: fx.Node, *args: Any) -> None:
 
 
 @rule("avg_pool2d avg_pool3d")
-def average_pool(
-    p: Padder,
-    x: fx.Node,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = (),
-    ceil: bool = False,
-    full: bool = True,
-    *_: Any,
-) -> None:
-    if ceil or (any(padding) and not full):  # The divisor then depends on where the edge is.
+def average_pool(p: Padder, x: fx.Node, *args: Any) -> None:
+    excludes_border = any(p.argument("padding")) and not p.argument("count_include_pad")
+    if p.argument("ceil_mode") or excludes_border:  # The divisor then depends on where the edge is.
         p.refuse_dims(x, _spatial(p))
     p.reads_positions(x, _spatial(p))
     p.fill(x, _spatial(p), 0)
@@ -125,17 +107,9 @@ def group_norm(p: Padder, x: fx.Node, weight: Any, bias: Any, *args: Any) -> tup
 
 
 @rule("scaled_dot_product_attention")
-def attention(
-    p: Padder,
-    query: fx.Node,
-    key: fx.Node,
-    value: fx.Node,
-    mask: fx.Node | None = None,
-    dropout: float = 0.0,
-    causal: bool = False,
-    **kwargs: Any,
-) -> None:
-    if dropout:
+def attention(p: Padder, query: fx.Node, key: fx.Node, value: fx.Node, *args: Any, **kwargs: Any) -> None:
+    mask, causal = p.argument("attn_mask"), p.argument("is_causal")
+    if p.argument("dropout_p"):
         p.refuse(*shape_of(query), *shape_of(key))
     if causal and shape_of(query)[-2] != shape_of(key)[-2]:
         p.refuse_dims(key, [-2])

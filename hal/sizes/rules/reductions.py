@@ -54,14 +54,10 @@ def variance(p: Padder, x: fx.Node, dim: Any = None, correction: Any = None, kee
     return results[0] if p.node.target is aten.var.correction else results
 
 
-@rule(aten.sort.default, aten.sort.stable)
-def sort(p: Padder, x: fx.Node, dim: int = -1, *args: Any, **kwargs: Any) -> None:
-    p.refuse_dims(x, [dim])
-
-
-@rule("topk kthvalue")
-def topk(p: Padder, x: fx.Node, count: Any, dim: int = -1, *args: Any) -> None:
-    p.refuse_dims(x, [dim])
+@rule(aten.sort.default, aten.sort.stable, "topk kthvalue split_with_sizes unbind")
+def needs_exact_dim(p: Padder, x: fx.Node, *args: Any, **kwargs: Any) -> None:
+    """These operators take padding in every dimension but the one that they work along."""
+    p.refuse_dims(x, [p.argument("dim")])
 
 
 def moments(

@@ -108,13 +108,8 @@ def constant_pad(p: Padder, x: fx.Node, pad: Sequence[Any], value: Any = 0) -> N
             p.fill(x, [-back], value)
 
 
-@rule("split_with_sizes")
-def split(p: Padder, x: fx.Node, sizes: Any, dim: int = 0) -> None:
-    p.refuse_dims(x, [dim])
-
-
-@rule("unbind unfold unfold_copy")
-def take_apart(p: Padder, x: fx.Node, dim: int = 0, *args: Any) -> None:
+@rule("unfold unfold_copy")
+def unfold(p: Padder, x: fx.Node, dim: int, size: Any, step: Any) -> None:
     p.refuse_dims(x, [dim])
 
 
