@@ -171,8 +171,7 @@ def _investigate(error: HalError, job: Job, reference: Reference, request: Reque
         error.notes.append("debug=True (--debug) finds the first operator at fault")
         return
     from hal.graph import describe
-    from hal.graph.pieces.bisection import find_fault
-    from hal.graph.pieces.reproducer import write_reproducer
+    from hal.graph.pieces.bisection import find_fault, write_reproducer
 
     try:
         with delegated(counts=False), reference.selection.deadline(), stage("bisect"):

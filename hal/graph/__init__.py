@@ -1,8 +1,7 @@
 """The public names for backends that compile graphs. Making a graph needs torch 2.6."""
 
 from hal.graph.graph import Graph, Weight
-from hal.graph.nodes import draws_like, draws_numbers
-from hal.graph.operators import describe, unsupported
+from hal.graph.nodes import describe, draws_like, draws_numbers, unsupported
 from hal.graph.pieces.partitioning import Piece, partition
 
 __all__ = ["Graph", "Piece", "Weight", "describe", "draws_like", "draws_numbers", "partition", "unsupported"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from hal.frontend.tensors import memory_order
-from hal.graph.nodes import example_of
+from hal.graph.nodes import example_of, graph_modules, is_number
 
 
 def subgraph(
@@ -77,6 +77,18 @@ def filled(graph: fx.Graph, like: Tensor, number: int) -> fx.Node:
     )
     node.meta["val"] = example
     return permuted(graph, node, memory_order(like), back=True)
+
+
+def fold_sizes(module: fx.GraphModule) -> None:
+    """In a graph whose sizes are now known numbers, replace each node that computes a size by that number."""
+    for part in graph_modules(module):
+        for node in list(filter(is_number, part.graph.nodes)):
+            for user in list(node.users):
+                folded = {**{each: each for each in user.all_input_nodes}, node: example_of(node)}
+                user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), folded.__getitem__)
+            if node.op != "placeholder":  # A branch's arguments must go on matching its operands.
+                part.graph.erase_node(node)
+        part.recompile()
 
 
 def ancestors(nodes: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda node: False) -> set[fx.Node]:

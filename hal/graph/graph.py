@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Collection, Mapping
 import torch
 from torch import Tensor, fx, nn
 
-from hal.graph.nodes import takes_default_dtype
-from hal.graph.operators import describe
+from hal.graph.nodes import describe, takes_default_dtype
 
 if TYPE_CHECKING:
     from hal.graph.stored.serializing import StoredGraph

@@ -18,6 +18,7 @@ from hal._torch.eager import named_arguments, tree_flatten
 from hal.errors import CompileError
 from hal.frontend.domain import Size, Values, evaluate, substituted, symbols_in
 from hal.graph.editing import add_argument, add_call
+from hal.graph.nodes import is_number
 from hal.sizes.layouts import Layout
 
 log = logging.getLogger("hal")
@@ -63,12 +64,11 @@ def rule(*operators: Any, sized: bool = False) -> Callable[[F], F]:
 class Padder:
     """Edits a graph that is specialised at the padded sizes. `node` is the node whose rule is running."""
 
-    graph: fx.Graph
     node: fx.Node
 
-    def __init__(self, values: Values, padded: Collection[str], related: Sequence[set[str]]) -> None:
+    def __init__(self, graph: fx.Graph, values: Values, padded: Collection[str], related: Sequence[set[str]]) -> None:
         """`values` are the padded sizes. `related` has a set of symbols for each constraint that ties several."""
-        self._values, self._padded, self._related = values, set(padded), related
+        self.graph, self._values, self._padded, self._related = graph, values, set(padded), related
         self.mixed: set[str] = set()
         """The symbols along which one element's result depends on others, or on its position."""
         self.layouts: dict[fx.Node, dict[Size, Layout]] = {}
@@ -79,12 +79,11 @@ class Padder:
         self._emitted: dict[Any, fx.Node] = {}
         self._done: set[fx.Node] = set()
         self._swapped: dict[fx.Node, fx.Node] = {}
-        self._arguments: list[fx.Node] = []
+        self._arguments = graph.find_nodes(op="placeholder")
 
-    def run(self, graph: fx.Graph, rule_for: Callable[[fx.Node], Rule | None]) -> list[str]:
+    def run(self, rule_for: Callable[[fx.Node], Rule | None]) -> list[str]:
         """Rewrite the graph, and return the expression for each length that it now takes; or raise `PaddingShows`."""
-        self.graph, self._arguments = graph, graph.find_nodes(op="placeholder")
-        for node in list(graph.nodes) if self._padded else ():
+        for node in list(self.graph.nodes) if self._padded else ():
             self.node, operands = node, node.all_input_nodes
             sizes = [size for each in (node, *operands) for size in _flat(each.meta.get("sizes"))]
             if node.op == "output":
@@ -293,11 +292,6 @@ def shape_of(x: fx.Node) -> tuple[Any, ...]:
 def size_of(argument: Any) -> Any:
     """An argument's symbolic size: its expression if it is a node, and otherwise the number itself."""
     return argument.meta.get("sizes") if isinstance(argument, fx.Node) else argument
-
-
-def is_number(node: fx.Node) -> bool:
-    """Whether the node gives a number that follows from the inputs' sizes."""
-    return isinstance(node.meta.get("val"), (bool, int, float))
 
 
 def _flat(sizes: Any) -> list[Any]:

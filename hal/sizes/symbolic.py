@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Collection, Mapping
 
+from hal._torch.tracing import leaving_no_caches
 from hal.frontend.domain import Constraint, Domain, Size, Values, symbols_in
 
 if TYPE_CHECKING:
     from hal.graph import Graph
-    from hal.sizes.padder import Padder
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class SymbolicGraph:
     def at(self, values: Values, padded: Collection[str] = ()) -> Graph:
         """A graph of fixed shapes. With `padded` symbols, it has a further input for each real length that it needs."""
         ready = None if padded else self.anticipated.pop(tuple(values.values()), None)
-        return ready or _padded(self.graph, self.domain, values, padded)[0]
+        return ready or _specialized(self.graph, self.domain, values, padded)[0]
 
 
 def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> SymbolicGraph:
@@ -48,7 +48,7 @@ def analysed(graph: Graph, domain: Domain, example: Values, may_split: bool) -> 
     exact: dict[str, str] = {}
     while True:
         try:
-            mixed = _padded(graph, domain, example, example.keys() - exact.keys())[1].mixed
+            mixed = _specialized(graph, domain, example, example.keys() - exact.keys())[1]
             break
         except PaddingShows as error:
             where = "a result" if error.node.op == "output" else str(describe(error.node))
@@ -78,10 +78,17 @@ def _relations(domain: Domain) -> list[Constraint]:
     return [each for each in domain.constraints if len(symbols_in(each.text)) > 1]
 
 
-def _padded(graph: Graph, domain: Domain, values: Values, padded: Collection[str]) -> tuple[Graph, Padder]:
-    from hal.graph.stored.specializing import specialized
+@leaving_no_caches()
+def _specialized(graph: Graph, domain: Domain, values: Values, padded: Collection[str]) -> tuple[Graph, set[str]]:
+    """The graph at these sizes, which needs neither the model nor the tracer; and the padder's `mixed` symbols."""
+    from hal.graph import Graph
+    from hal.graph.editing import fold_sizes
+    from hal.graph.stored.serializing import decode_at
     from hal.sizes.padder import Padder
     from hal.sizes.rules import rule_for
 
-    padder = Padder(values, padded, [symbols_in(each.text) for each in _relations(domain)])
-    return specialized(graph, values, lambda nodes: padder.run(nodes, rule_for)), padder
+    module = decode_at(graph.stored.text, values)
+    padder = Padder(module.graph, values, padded, [symbols_in(each.text) for each in _relations(domain)])
+    lengths = padder.run(rule_for)
+    fold_sizes(module)
+    return Graph(module, graph.weights, (*graph.input_names, *lengths)), padder.mixed

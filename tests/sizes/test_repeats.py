@@ -83,8 +83,8 @@ def compiled(backend, model, **config):
 
 @pytest.mark.parametrize("kind", ALIKE)
 def test_like_layers_are_traced_once(backend, monkeypatch, caplog, kind):
-    traced, record = [], templates._Recording.finish
-    monkeypatch.setattr(templates._Recording, "finish", lambda self: (traced.append(self), record(self)))
+    traced, record = [], templates._Template.finish
+    monkeypatch.setattr(templates._Template, "finish", lambda self: (traced.append(self), record(self)))
     model = Stack(ALIKE[kind])
     with caplog.at_level(logging.INFO, "hal"):
         fast, graphs = compiled(backend, model, dynamic=kind == "with constants and sizes")

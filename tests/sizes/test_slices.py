@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import hal
 from hal.conformance.case import expect
-from hal.graph.passes.slices.narrowing import push_slices_back
+from hal.graph.passes.slices import push_slices_back
 from support.chains import CHAINS, values_along
 from support.models import Parts
 from support.plugins import Interpreted

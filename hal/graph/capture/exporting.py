@@ -39,7 +39,7 @@ from hal.graph.nodes import graph_modules, is_statistic
 from hal.graph.passes.repeats.layers import repeated_layers
 from hal.graph.passes.repeats.templates import Repeats
 from hal.graph.passes.repeats.unrolling import unroll
-from hal.graph.passes.slices.narrowing import push_slices_back
+from hal.graph.passes.slices import push_slices_back
 
 log = logging.getLogger("hal")
 

@@ -17,8 +17,7 @@ from hal.errors import UnsupportedOperatorError, eager_errors
 from hal.frontend.tensors import Strides, laid_out, plain, storage_of, strides_of
 from hal.graph.arithmetic import arithmetic
 from hal.graph.graph import Graph
-from hal.graph.nodes import computing, takes_default_dtype
-from hal.graph.operators import describe
+from hal.graph.nodes import computing, describe, takes_default_dtype
 from hal.graph.pieces.partitioning import Piece, evaluate_all, partition, request_for
 
 _UNSUPPORTED = "unsupported.json"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Collection, Iterator, Mapping, Sequence
+from typing import Any, Collection, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -81,7 +81,11 @@ def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Nod
     support = create_op_support(lambda modules, node: node.op == "call_function" and node not in outside)
     draws = [node for node in nodes if node in outside and has_tag(node, torch.Tag.nondeterministic_seeded)]
     after = dict(zip(draws[1:], draws))  # Random operators keep eager's order, so that a seed gives eager's numbers.
-    with _ordered(after):
+    with ExitStack() as undo:
+        for later, earlier in after.items():
+            if later not in earlier.users:  # The partitioner knows of no order but that of users.
+                earlier.users[later] = None
+                undo.callback(earlier.users.pop, later)
         partitioner = CapabilityBasedPartitioner(graph.module, support, allows_single_node_partition=True)
         proposed = partitioner.propose_partitions()
 
@@ -94,19 +98,6 @@ def partition(graph: Graph, unsupported: Collection[str]) -> list[Piece | fx.Nod
         earlier = [*node.all_input_nodes, after.get(node, node)]
         sorter.add(step, *(steps[arg] for arg in earlier if steps.get(arg, step) is not step))
     return list(sorter.static_order())
-
-
-@contextmanager
-def _ordered(after: Mapping[fx.Node, fx.Node]) -> Iterator[None]:
-    """Make each key a user of the node that it must follow, so that the partitioner keeps their order."""
-    added = {later: earlier for later, earlier in after.items() if later not in earlier.users}
-    for later, earlier in added.items():
-        earlier.users[later] = None
-    try:
-        yield
-    finally:
-        for later, earlier in added.items():
-            del earlier.users[later]
 
 
 def _can_be_inside(node: fx.Node) -> bool:

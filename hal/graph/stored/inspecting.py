@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, Iterator
+from typing import Iterator
 
 from hal._torch.eager import OpOverload, is_mutable, schema_of
-from hal.graph.stored.serializing import every_node, operator_named
+from hal.graph.stored.serializing import every_node, operands_in, operator_named
 
 # Operators that address memory without a check of its bounds, or act on the process.
 _UNSAFE = re.compile(
@@ -41,14 +41,6 @@ def unread_inputs(text: bytes) -> set[int]:
         if node.get("target") == "aten.copy.default":
             arguments = arguments[1:]
         if node.get("target") not in _KEEPS_VALUES or node["name"] in read:
-            read.update(_nodes_in([arguments, *node.get("kwargs", {}).values()]))
+            read.update(operands_in([arguments, *node.get("kwargs", {}).values()]))
     inputs = [node["name"] for node in program["nodes"] if node["op"] == "placeholder"][len(program["weights"]) :]
     return {position for position, name in enumerate(inputs) if name not in read}
-
-
-def _nodes_in(argument: Any) -> Iterator[str]:
-    if isinstance(argument, list):
-        for each in argument:
-            yield from _nodes_in(each)
-    elif isinstance(argument, dict) and "node" in argument:
-        yield argument["node"]

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor, fx
 
-from hal._torch.eager import OpOverload
+from hal._torch.eager import OpOverload, tree_map
 from hal.errors import ArtifactError, summarize
 from hal.frontend.constants import decode, encode
 from hal.frontend.domain import Values
-from hal.graph.operators import describe
+from hal.graph.nodes import describe
 from hal.graph.stored.examples import ExampleDecoder, SizePrinter, encode_example, sizes_of
 
 if TYPE_CHECKING:
@@ -59,9 +59,8 @@ def store(graph: Graph) -> StoredGraph:
     constants = tuple(weight.constant for weight in graph.weights if weight.constant is not None)
     uses = [describe(node) for node in graph.module.graph.nodes if node.op == "call_function"]
     places = {use.node: [use.module, use.source] for use in uses}
-    return StoredGraph(
-        json.dumps({**program, "places": places}).encode(), constants, fingerprint_of(program, constants)
-    )
+    text = json.dumps({**program, "places": places}).encode()
+    return StoredGraph(text, constants, fingerprint_of(program, constants))
 
 
 def decode_at(text: bytes, values: Values | None) -> fx.GraphModule:
@@ -94,15 +93,10 @@ def without_sources(text: bytes) -> bytes:
 
 def with_strings(text: bytes, change: Callable[[str], str]) -> bytes:
     """A stored graph with every string in its operators' arguments changed, such as an assertion's message."""
-
-    def changed(data: Any) -> Any:
-        if isinstance(data, dict):
-            return {key: changed(value) for key, value in data.items()}
-        return list(map(changed, data)) if isinstance(data, list) else change(data) if isinstance(data, str) else data
-
     program = json.loads(text)
     for node in every_node(program["nodes"]):
-        node.update({part: changed(node[part]) for part in ("args", "kwargs") if part in node})
+        arguments = {part: node[part] for part in ("args", "kwargs") if part in node}
+        node.update(tree_map(lambda leaf: change(leaf) if isinstance(leaf, str) else leaf, arguments))
     return json.dumps(program).encode()
 
 
@@ -113,22 +107,25 @@ def every_node(nodes: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield from every_node(node.get("nodes", []))
 
 
+def operands_in(argument: Any) -> Iterator[str]:
+    """The names of the nodes in a stored argument."""
+    if isinstance(argument, list):
+        for each in argument:
+            yield from operands_in(each)
+    elif isinstance(argument, dict) and "node" in argument:
+        yield argument["node"]
+
+
 def check_nodes(nodes: list[dict[str, Any]]) -> None:
     """Raise for a graph that could do more than compute, or that uses a node before it is made."""
     made: set[str] = set()
-
-    def check(argument: Any) -> None:
-        for each in argument if isinstance(argument, list) else ():
-            check(each)
-        if isinstance(argument, dict) and "node" in argument and argument["node"] not in made:
-            raise ValueError(f"the node {name!r} takes one that does not come before it")
-
     for data in nodes:
         name, kwargs = data["name"], data.get("kwargs", {})
         # torch.fx pastes names and keywords into Python source.
         if not all(word.isidentifier() for word in (name, *kwargs)):
             raise ValueError(f"the node {name!r} has a malformed name or keyword")
-        check([data.get("args"), *kwargs.values()])
+        if not made.issuperset(operands_in([data.get("args"), *kwargs.values()])):
+            raise ValueError(f"the node {name!r} takes one that does not come before it")
         if data["op"] == "get_attr":
             check_nodes(data["nodes"])
         elif data["op"] not in ("placeholder", "output"):

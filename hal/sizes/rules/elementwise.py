@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from hal.graph.nodes import adds_zero
-from hal.sizes.padder import Padder, aten, is_number, rule, shape_of, size_of
+from hal.graph.nodes import adds_zero, is_number
+from hal.sizes.padder import Padder, aten, rule, shape_of, size_of
 
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 _WITH_TENSOR_OVERLOAD = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "div", "fmod", "remainder")

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from dataclasses import dataclass, field
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
@@ -53,22 +52,6 @@ class _Call(NamedTuple):
     """How the results are nested; None if they are metadata, such as a shape."""
 
 
-@dataclass
-class _Template:
-    path: str
-    arguments: list[Tensor]
-    calls: list[_Call] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)
-    versions: dict[int, int] = field(default_factory=dict)
-    """Each tensor's version counter: at its first use if it came from outside, and otherwise at the layer's end."""
-    given: list[int] = field(default_factory=list)
-    """The numbers of the tensors that came from outside the layer, such as its weights."""
-    inputs: list[Tensor] = field(default_factory=list)
-    """The given tensors, as the graph takes them."""
-    end: Tensor | None = None
-    """The mark after the template's nodes. None if the layer cannot be repeated."""
-
-
 class Repeats(TorchFunctionMode):
     """Patches the model's repeated layers, so that only the first of each group is traced when `forward` runs."""
 
@@ -107,10 +90,10 @@ class Repeats(TorchFunctionMode):
         with without_function_mode(self):
             metadata = list(map(_metadata, arguments))
             template = next((each for each in templates if list(map(_metadata, each.arguments)) == metadata), None)
-            layer: _Recording | _Replay | None = None
+            layer: _Template | _Replay | None = None
             if template is None:
-                templates.append(_Template(path, arguments))
-                layer = _Recording(templates[-1])
+                layer = _Template(path, arguments)
+                templates.append(layer)
             elif template.end is not None:
                 layer = _Replay(template, path)
         self._layer = layer.call if layer else None
@@ -127,14 +110,24 @@ class Repeats(TorchFunctionMode):
         return result
 
 
-class _Recording:
-    """Traces a layer, and makes it a template."""
+class _Template:
+    """Traces the first layer of a group, and records its calls."""
 
-    def __init__(self, template: _Template) -> None:
-        self._template = template
+    def __init__(self, path: str, arguments: list[Tensor]) -> None:
+        self.path, self.arguments = path, arguments
+        self.calls: list[_Call] = []
+        self.tensors: list[Tensor] = []
+        self.versions: dict[int, int] = {}
+        """Each tensor's version counter: at its first use if it came from outside, or else at the layer's end."""
+        self.given: list[int] = []
+        """The numbers of the tensors that came from outside the layer, such as its weights."""
+        self.inputs: list[Tensor] = []
+        """The given tensors, as the graph takes them."""
+        self.end: Tensor | None = None
+        """The mark after the template's nodes. None if the layer cannot be repeated."""
+        self._begin = mark(arguments[0])
         self._numbers: dict[int, _TensorId] = {}
         self._repeatable = True
-        self._begin = mark(template.arguments[0])
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         arguments = fx.node.map_aggregate((args, kwargs), lambda value: self._numbered(value, given=True))
@@ -146,27 +139,26 @@ class _Recording:
             call = _Call(function, arguments, [result], None)
             self._repeatable &= name in _METADATA_QUERIES or (result is None and name.startswith(_WITHOUT_RESULT))
         self._repeatable &= not any_autocast()
-        self._template.calls.append(call)
+        self.calls.append(call)
         return result
 
     def finish(self) -> None:
-        template = self._template
-        versions = {number: _version(tensor) for number, tensor in enumerate(template.tensors)}
-        only_reads = template.versions.items() <= versions.items()
-        if self._repeatable and only_reads and len(template.tensors) - len(template.given) >= _MIN_RESULTS:
-            template.versions, template.end = versions, mark(self._begin)
-            template.inputs = _unwrapped(template.tensors[number] for number in template.given)
+        versions = {number: _version(tensor) for number, tensor in enumerate(self.tensors)}
+        only_reads = self.versions.items() <= versions.items()
+        if self._repeatable and only_reads and len(self.tensors) - len(self.given) >= _MIN_RESULTS:
+            self.versions, self.end = versions, mark(self._begin)
+            self.inputs = _unwrapped(self.tensors[number] for number in self.given)
 
     def _numbered(self, value: Any, given: bool) -> Any:
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._numbers:
-            template, number = self._template, len(self._numbers)
+            number = len(self.tensors)
             self._numbers[id(value)] = _TensorId(number)
-            template.tensors.append(value)
+            self.tensors.append(value)
             if given:
-                template.given.append(number)
-                template.versions[number] = _version(value)
+                self.given.append(number)
+                self.versions[number] = _version(value)
                 self._repeatable &= is_traced_without_value(value)
         return self._numbers[id(value)]
 
