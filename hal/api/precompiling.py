@@ -7,7 +7,7 @@ import logging
 import math
 from typing import Callable, Mapping, Sequence
 
-from hal.compiler.sizes.varying import tensors_named
+from hal.compiler.sizes.policies import tensors_named
 from hal.config.specs import MAX_ELEMENTS
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
@@ -15,8 +15,7 @@ from hal.errors import ConfigError, InputError, suggest
 from hal.frontend.calls import Call
 from hal.frontend.saved import SavedModel
 from hal.frontend.tensors import resized, spec_of
-from hal.sizes.describing import describe_sizes
-from hal.sizes.plan import SizePlan, shapes_of
+from hal.sizes.plan import SizePlan, describe_sizes, shapes_of
 from hal.stages import task
 from hal.store.encoding import decode_call
 

@@ -37,8 +37,7 @@ from hal.runtime.residency import for_backend
 from hal.runtime.variant import Variant
 from hal.sizes.buckets import Bucket
 from hal.sizes.by_value import Padding
-from hal.sizes.describing import describe_sizes
-from hal.sizes.plan import Mode, SizePlan, shapes_of
+from hal.sizes.plan import Mode, SizePlan, describe_sizes, shapes_of
 from hal.stages import stage, timed
 
 log = logging.getLogger("hal")

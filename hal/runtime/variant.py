@@ -24,8 +24,7 @@ from hal.report import Report
 from hal.runtime.buffer import Buffer, Owner
 from hal.runtime.residency import for_backend
 from hal.sizes.buckets import Bucket, Fitted
-from hal.sizes.describing import describe_sizes
-from hal.sizes.plan import SizePlan
+from hal.sizes.plan import SizePlan, describe_sizes
 from hal.threads import on_threads
 
 _DRAIN_SECONDS = 10

@@ -20,8 +20,7 @@ from hal.frontend.results import ResultSpec
 from hal.frontend.saved import saved_model
 from hal.frontend.tensors import name_of_dtype
 from hal.sizes.buckets import Bucket
-from hal.sizes.describing import describe_sizes
-from hal.sizes.plan import SizePlan, shapes_of
+from hal.sizes.plan import SizePlan, describe_sizes, shapes_of
 from hal.sizes.symbolic import SymbolicGraph
 from hal.store.encoding import (
     Classes,

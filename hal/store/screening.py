@@ -88,7 +88,7 @@ def _untrusted(problem: str) -> ArtifactError:
 
 
 def _check_graph(text: bytes, bundle: Bundle) -> None:
-    from hal.graph.stored.inspecting import unsafe_operators, weight_names
+    from hal.graph.stored.restored import unsafe_operators, weight_names
 
     for operator in unsafe_operators(text):
         raise _untrusted(f"its graph calls {operator}, which may do more than compute")

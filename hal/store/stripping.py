@@ -78,7 +78,7 @@ def _without_unread_tensors(bundle: Bundle) -> Bundle:
 
 def _tensors_read(record: VariantRecord, bundle: Bundle) -> Iterator[str]:
     """The names of the model's tensors on whose values one program's results depend."""
-    from hal.graph.stored.inspecting import unread_inputs, weight_names
+    from hal.graph.stored.restored import unread_inputs, weight_names
 
     text, state, layout = bundle.files[str(record.graph)], bundle.manifest.model.state, record.layout
     yield from weight_names(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Sequence, Tuple
@@ -14,13 +15,13 @@ from hal._torch.tracing import OLDEST_FOR_GRAPHS
 from hal.compiler.reference import Reference, run_reference
 from hal.compiler.selection import Selection
 from hal.compiler.sizes.small_sizes import Prober
-from hal.compiler.sizes.varying import places_of, varying
-from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError
-from hal.frontend.calls import Call
+from hal.config.schema import Config
+from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError, IncompatibleConfigError, suggest
+from hal.frontend.calls import Binder, Call
 from hal.frontend.domain import Constraint, Domain, Values, substituted, symbols_in
 from hal.frontend.saved import SavedSource
 from hal.frontend.source import Source
-from hal.frontend.tensors import blank, resized
+from hal.frontend.tensors import blank, resized, spec_of
 from hal.sizes.plan import Mode, SizePlan, Steps, rows_of, shapes_of
 from hal.sizes.symbolic import SymbolicGraph, analysed, unpadded
 from hal.stages import stage
@@ -69,7 +70,7 @@ def padded_plan(reference: Reference, lengths: Steps | None = None) -> SizePlan:
         shapes = saved.domain.shapes
         places = [(i, dim) for i, shape in enumerate(shapes) for dim, size in enumerate(shape) if isinstance(size, str)]
     else:
-        places = varying(reference.selection.config, call, reference.source.binder)
+        places = _varying(reference.selection.config, call, reference.source.binder)
     places = [(index, dim) for index, dim in places if index not in carried and call.tensors[index].shape[dim]]
     ones, gaps = [place for place in places if _size(call, place) == 1], list[Call]()
     try:
@@ -166,20 +167,16 @@ def _grown(reference: Reference, ones: Sequence[Place], gaps: list[Call]) -> Ref
         return reference.call.with_tensors(list(map(resized, reference.call.tensors, shapes)))
 
     by_dim = [[place for place in ones if place[1] == dim] for dim in sorted({dim for _, dim in ones})]
-    grown, taken = reference, list[Place]()
+    grown, taken, structure = reference, list[Place](), reference.results._replace(carried=())
     for group in (ones, *by_dim, *([place] for place in ones)):
         if not set(group) <= set(taken):
             with suppress(HalError):
                 other = run_reference(reference.selection, reference.source, with_twos([*taken, *group]))
-                if other.source is reference.source and _result_structure(other) == _result_structure(reference):
+                if other.source is reference.source and other.results._replace(carried=()) == structure:
                     grown, taken = other, [*taken, *group]
                 else:
                     gaps.append(other.call)
     return grown
-
-
-def _result_structure(reference: Reference) -> object:
-    return reference.results._replace(carried=())
 
 
 def _safe_to_grow(domain: Domain, call: Call, grown: Sequence[Place]) -> list[Place]:
@@ -228,10 +225,7 @@ def _plan(
     reference: Reference, grown: Reference, symbolic: SymbolicGraph, gaps: Sequence[Call], lengths: Steps | None
 ) -> SizePlan:
     config, call, domain = reference.selection.config, reference.call, symbolic.domain
-    named = [
-        (table, place) for table in config.buckets for item in table.dims.items() for place in places_of(call, *item)
-    ]
-    sizes = [(domain.shapes[index][dim], table.sizes) for table, (index, dim) in named]
+    sizes = [(domain.shapes[index][dim], steps) for (index, dim), steps in _bucketed(config, call)]
     buckets = {size: steps for size, steps in sizes if isinstance(size, str) and size in symbolic.example}
     if lengths is not None:
         buckets = {symbol: lengths.up_to(_LONGEST) for symbol, (_, dim) in domain.places().items() if dim}
@@ -251,3 +245,58 @@ def _needs_masks(symbolic: SymbolicGraph, buckets: dict[str, list[int]]) -> bool
     every_size = all(not domain.broken({**example, name: size}) for name, sizes in buckets.items() for size in sizes)
     strided = any("//" in str(size) for shape in symbolic.results for size in shape)
     return every_size and not symbolic.exact and (strided or rows_of(symbolic, buckets) is not None)
+
+
+def _varying(config: Config, call: Call, binder: Binder) -> list[Place]:
+    """The dimensions that the config lets vary.
+
+    With `dynamic`, an input that is not named also varies where it has a named dimension's position and size.
+    """
+    every = [(index, dim) for index, tensor in enumerate(call.tensors) for dim in range(tensor.dim())]
+    if config.dynamic is True:
+        return every
+    named = [place for place, _ in _bucketed(config, call)]
+    for name, dims in (config.dynamic or {}).items():
+        _check_dynamic(name, dims, call, binder)
+        named += [place for dim in dims for place in _places_of(call, name, dim)]
+    alike = {(dim, call.tensors[index].shape[dim]) for index, dim in named} if config.dynamic else set()
+    return [(i, dim) for i, dim in every if (i, dim) in named or (dim, call.tensors[i].shape[dim]) in alike]
+
+
+def _bucketed(config: Config, call: Call) -> list[tuple[Place, list[int]]]:
+    """Each dimension that the config's buckets name, with its sizes."""
+    named = [(name, dim, table.sizes) for table in config.buckets for name, dim in table.dims.items()]
+    return [(place, sizes) for name, dim, sizes in named for place in _places_of(call, name, dim)]
+
+
+def _places_of(call: Call, name: str, dim: int) -> list[Place]:
+    """The dimension `dim` of each tensor that goes by this name and has that dimension."""
+    ranks = {index: call.tensors[index].dim() for index in tensors_named(call, name)}
+    return [(index, dim % rank) for index, rank in ranks.items() if -rank <= dim < rank]
+
+
+def tensors_named(call: Call, name: str) -> list[int]:
+    """The indices of the flat inputs with this name: as an argument, inside that argument, or as a key in another."""
+    paths = [path for path, node in call.spec.leaves() if node.kind == "tensor"]
+    return sorted({place for path, place in zip(paths, call.spec.positions) if name in _names(path)})
+
+
+def _names(path: str) -> list[str]:
+    words = re.findall(r"\w+", path)
+    return [path, *words[:1], *words[-1:]]
+
+
+def _check_dynamic(name: str, dims: Sequence[int], call: Call, binder: Binder) -> None:
+    """Raise unless `dynamic` can apply to this name. The name may be an argument that this call leaves out."""
+    tensors = [call.tensors[index] for index in tensors_named(call, name)]
+    known = [*binder.signature.parameters, *(each for path in call.spec.tensor_names() for each in _names(path))]
+    if not tensors and name not in known:
+        message = f"dynamic names {name!r}, which is not an argument of forward"
+        raise IncompatibleConfigError(message, code="dynamic", help=suggest(name, dict.fromkeys(known)))
+    if not tensors and any(name in _names(path) and node.detail is not None for path, node in call.spec.leaves()):
+        message = f"dynamic names {name}, which is not a tensor"
+        raise IncompatibleConfigError(message, code="dynamic", help="pass a number that changes as a tensor")
+    for dim in dims:
+        if tensors and not _places_of(call, name, dim):
+            message = f"dynamic names dimension {dim} of {name}, which is {spec_of(tensors[0])}"
+            raise IncompatibleConfigError(message, code="dynamic", help="count its dimensions from 0")

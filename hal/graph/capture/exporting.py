@@ -36,8 +36,7 @@ from hal.graph.capture.tracing import (
 )
 from hal.graph.graph import Graph, Weight
 from hal.graph.nodes import graph_modules, is_statistic
-from hal.graph.passes.repeats.layers import repeated_layers
-from hal.graph.passes.repeats.templates import Repeats
+from hal.graph.passes.repeats.templates import Repeats, repeated_layers
 from hal.graph.passes.repeats.unrolling import unroll
 from hal.graph.passes.slices import push_slices_back
 

@@ -69,31 +69,24 @@ def _convolution(
     groups: int,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    count = x.dim() - 2
-    stride, padding, dilation, none = (_per_dim(values, count) for values in (stride, padding, dilation, [0]))
-    large, small = (grad, x) if transposed else (x, grad)
-
-    def of_input() -> Tensor:
-        sizes = zip(large.shape[2:], weight.shape[2:], stride, padding, dilation)
-        unreached = [(size + 2 * pad - gap * (taps - 1) - 1) % step for size, taps, step, pad, gap in sizes]
-        extra = none if transposed else unreached
-        return _cropped(
-            aten.convolution(grad, weight, None, stride, padding, dilation, not transposed, extra, groups), x.shape
-        )
-
-    def of_weight() -> Tensor:
-        """A convolution over the batch, with the smaller tensor as its filter, and stride and dilation swapped."""
-        images = large.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
-        sums = aten.convolution(images, small.transpose(0, 1), None, dilation, padding, stride, False, none, groups)
-        return _cropped(sums.transpose(0, 1), weight.shape).contiguous()
-
-    def of_bias() -> Tensor:
-        return grad.sum([0, *range(2, grad.dim())])
-
     if not grad.numel():
         zeros = (x.new_zeros(x.shape), x.new_zeros(weight.shape), x.new_zeros(grad.shape[1]))
         return tuple(each if is_wanted else None for each, is_wanted in zip(zeros, wanted))
-    return tuple(of() if is_wanted else None for of, is_wanted in zip((of_input, of_weight, of_bias), wanted))
+    count = x.dim() - 2
+    stride, padding, dilation, none = (_per_dim(values, count) for values in (stride, padding, dilation, [0]))
+    large, small = (grad, x) if transposed else (x, grad)
+    of_input = of_weight = None
+    if wanted[0]:
+        sizes = zip(large.shape[2:], weight.shape[2:], stride, padding, dilation)
+        unreached = [(size + 2 * pad - gap * (taps - 1) - 1) % step for size, taps, step, pad, gap in sizes]
+        extra = none if transposed else unreached
+        sums = aten.convolution(grad, weight, None, stride, padding, dilation, not transposed, extra, groups)
+        of_input = _cropped(sums, x.shape)
+    if wanted[1]:  # A convolution over the batch: the smaller tensor is its filter, and stride and dilation swap.
+        images = large.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+        sums = aten.convolution(images, small.transpose(0, 1), None, dilation, padding, stride, False, none, groups)
+        of_weight = _cropped(sums.transpose(0, 1), weight.shape).contiguous()
+    return of_input, of_weight, grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None
 
 
 @_rule("_efficientzerotensor")

@@ -71,10 +71,6 @@ class Joint:
         """Whether the graph still has random operators, whose numbers could not be made arguments."""
         return any(map(is_random, self.module.graph.nodes))
 
-    def outputs_of_backward(self) -> list[fx.Node]:
-        """Every node that a backward may have to return, whichever results the loss uses."""
-        return [*self.gradients.values(), *self.intermediates.values(), *(each.new for each in self.writes.values())]
-
     def in_order_of_gradients(self) -> list[int]:
         """The indices of `gradients`, in the order of the backward. Updating in this order keeps few alive at once."""
         order = {node: index for index, node in enumerate(self.module.graph.nodes)}
@@ -172,10 +168,8 @@ def _refuse_unsupported(joint: Joint, model: nn.Module) -> None:
     if not all(map(is_static_tensor, joint.grad_outputs.values())):
         cause = "the shape of a result that has a gradient depends on values"
         raise export_refusal(model, cause, "return a mask beside the whole tensor")
-    attributes = (
-        operator.attrgetter(node.target)(joint.module) for node in joint.module.graph.find_nodes(op="get_attr")
-    )
-    if any(isinstance(each, torch.Generator) for each in attributes):
+    held = [operator.attrgetter(node.target)(joint.module) for node in joint.module.graph.find_nodes(op="get_attr")]
+    if any(isinstance(each, torch.Generator) for each in held):
         raise export_refusal(model, *OWN_GENERATOR)
     if any(getattr(example_of(node), "is_sparse", False) for node in joint.module.graph.nodes):
         raise export_refusal(model, "its gradients are sparse", "use sparse=False")

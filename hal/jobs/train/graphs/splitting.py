@@ -110,22 +110,23 @@ class Split:
 
 
 def _needed_by_backward(joint: Joint, forward: set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
-    """All nodes that the backward needs, and the subset that the forward saves.
+    """All nodes that any backward needs, and the subset that the forward saves.
 
     The backward recomputes the rest: views, constants, values with no fixed shape, and pointwise results whose
     operands it has anyway.
     """
     graph = joint.module.graph
+    outputs = [*joint.gradients.values(), *joint.intermediates.values(), *(each.new for each in joint.writes.values())]
     varying = descendants(graph, [*joint.primals, *joint.draws, *filter(is_random, graph.nodes)])
     computed = [node for node in varying if node.op == "call_function" and _operator_of(node) in forward]
     saveable = {node for node in computed if is_static_tensor(node) and not is_view(_operator_of(node))}
-    available = ancestors(joint.outputs_of_backward(), stop=saveable.__contains__)
+    available = ancestors(outputs, stop=saveable.__contains__)
     for node in (node for node in graph.nodes if node in forward and node.op == "call_function"):
         is_cheap = node not in saveable or has_tag(node, torch.Tag.pointwise)
         if is_cheap and not is_random(node) and available.issuperset(node.all_input_nodes):
             available.add(node)
             saveable.discard(node)
-    needed = ancestors(joint.outputs_of_backward(), stop=saveable.__contains__)
+    needed = ancestors(outputs, stop=saveable.__contains__)
     return needed, needed & saveable
 
 

@@ -7,11 +7,9 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, fx
 
-from hal.graph.editing import add_argument, ancestors, filled, inline, traced
+from hal.graph.editing import add_argument, add_call, ancestors, filled, inline, traced
 from hal.graph.graph import Graph
-from hal.graph.nodes import (
-    example_of,
-)
+from hal.graph.nodes import example_of
 from hal.jobs.train.graphs.joint import Joint, as_graph, assertions
 from hal.jobs.train.graphs.pruning import pruned
 from hal.jobs.train.optimizers import SETTINGS, Rule, settings_dtype
@@ -46,20 +44,18 @@ def step_of(
         return None
     graph, checks = joint.module.graph, assertions(joint)
     weights = [example_of(joint.primals[place]) for place in trained]
+    settings = weights[0].new_empty(len(trained), SETTINGS, dtype=settings_dtype(weights))
     donated: dict[Donated, fx.Node] = {}
     updates: list[fx.Node] = []
     formulas: dict[Any, fx.Graph] = {}
     with graph.inserting_before(graph.output_node()):
-        table = add_argument(
-            graph, "settings", weights[0].new_empty(len(trained), SETTINGS, dtype=settings_dtype(weights))
-        )
+        table = add_argument(graph, "settings", settings)
         for index, (place, rule) in enumerate(trained.items()):
             weight = joint.primals[place]
             moments: dict[Donated, fx.Node] = {
                 (place, name): add_argument(graph, name, example_of(weight)) for name in rule.moments
             }
-            row = graph.call_function(torch.ops.aten.select.int, (table, 0, index))
-            row.meta["val"] = example_of(table)[index]
+            row = add_call(graph, torch.ops.aten.select.int, table, 0, index)
             operands = [weight, joint.gradients[place], row, *moments.values()]
             updates += inline(graph, _formula(rule, operands, formulas), operands)
             donated[place, None] = weight if place in in_buffers else add_argument(graph, "spare", example_of(weight))
@@ -74,9 +70,8 @@ def step_of(
     inputs += [joint.primals[place] for place in frozen]
     labels = [*(names[place] for place in read), *["noise"] * len(joint.draws), "settings"]
     labels += [label(names, each) for each in donated] + [names[place] for place in frozen]
-    return Step(
-        as_graph(joint, inputs, labels, [*joint.results, *updates], checks), read, trained, list(donated), frozen
-    )
+    step = as_graph(joint, inputs, labels, [*joint.results, *updates], checks)
+    return Step(step, read, trained, list(donated), frozen)
 
 
 def label(names: Sequence[str], donated: Donated) -> str:
