@@ -132,7 +132,7 @@ def recording(model: nn.Module, effects: Collection[Effect]) -> Iterator[Callabl
         def writes(flattener: Flattener) -> tuple[Write, ...]:
             own = Flattener([*flattener.containers, *model.modules()])
             found = [(effect, read()) for effect, read in readers.items()]
-            result = tuple(_flattened(effect, *outcome, own) for effect, outcome in found if outcome)
+            result = tuple(_flattened(effect, outcome, own) for effect, outcome in found if outcome)
             flattener.tensors += own.tensors
             return result
 
@@ -237,7 +237,8 @@ def _prepare_collection(location: Location, effect: Effect) -> Callable[[], Any]
     return read
 
 
-def _flattened(effect: Effect, action: str, value: Any, flattener: Flattener) -> Write:
+def _flattened(effect: Effect, outcome: tuple[str, Any], flattener: Flattener) -> Write:
+    action, value = outcome
     try:
         node = flattener.visit(value)
     except InputError as error:
