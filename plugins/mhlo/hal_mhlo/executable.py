@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ from hal_mhlo.runtimes.runtime import Runtime, runtime_class
 from hal_mhlo.runtimes.schedule import Code
 
 
-class _Handle(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Handle:
     buffer: Any
     """None for an empty tensor."""
     like: Tensor
