@@ -1,21 +1,16 @@
-"""The commands and their flags. Whatever needs torch is imported inside a command, so --help is quick."""
+"""The commands and their flags. A command's module is imported only as the command runs, so --help is quick."""
 
 import sys
 from argparse import Namespace
-from dataclasses import asdict
+from importlib import import_module
 from inspect import Parameter, Signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, List, Optional, Tuple
 
 import typer
 
 import hal
-from hal.cli import views
 from hal.cli.terminal import Terminal
-from hal.cpus import usable_cpus
-
-if TYPE_CHECKING:
-    from hal.cli.jobs import Job
 
 app = typer.Typer(
     help="Take a PyTorch model to an accelerator: the same answers, or exactly why not.",
@@ -76,33 +71,24 @@ _TO_COMPILE = ("device", "route", "config", "set", "precision", "quantize", "thr
 _TO_CHECK = ("model", "inputs", "backend", "target", *_TO_COMPILE, "training", "optimizer", "verify", "timeout")
 
 
-def _command(*shared: str, group: typer.Typer = app, **own: Flag) -> Callable[[Callable[..., None]], None]:
-    """Register a function of a `Terminal` and the flags' values. Every command also takes --json and --debug."""
+def _command(path: str, help: str, *shared: str, group: typer.Typer = app, **own: Flag) -> None:
+    """Declare a command, with --json and --debug. `path` is "module.function", in this package.
+
+    The function takes a `Terminal` and the flags' values. Those that set fields of `Config` are also in `fields`.
+    """
+    module, function = path.split(".")
     flags = [*((name, _SHARED_FLAGS[name]) for name in shared), *own.items()]
     flags += [(name, _SHARED_FLAGS[name]) for name in ("json", "debug")]
     parameters = [Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=how) for name, (kind, how) in flags]
 
-    def register(function: Callable[[Terminal, Namespace], None]) -> None:
-        def command(**values: Any) -> None:
-            with Terminal(values["json"], values["debug"]) as terminal:
-                function(terminal, Namespace(**values))
+    def command(**values: Any) -> None:
+        fields = {name: value for name, value in values.items() if name in _CONFIG_FLAGS and value is not None}
+        with Terminal(values["json"], values["debug"]) as terminal:
+            run = getattr(import_module(f"hal.cli.{module}"), function)
+            run(terminal, Namespace(**values, fields=fields))
 
-        vars(command)["__signature__"] = Signature(parameters)  # typer reads a command's flags from its signature.
-        group.command(function.__name__.replace("_", "-"), help=function.__doc__)(command)
-
-    return register
-
-
-def _fields(flags: Namespace) -> Dict[str, Any]:
-    """The fields of `Config` that the flags set."""
-    return {name: value for name, value in vars(flags).items() if name in _CONFIG_FLAGS and value is not None}
-
-
-def _job(flags: Namespace, debug: bool = False) -> "Job":
-    from hal.cli.jobs import Job
-
-    fields = {**_fields(flags), "debug": True} if debug else _fields(flags)
-    return Job(flags.model, flags.config, getattr(flags, "inputs", None), flags.set, flags.trust, fields)
+    vars(command)["__signature__"] = Signature(parameters)  # typer reads a command's flags from its signature.
+    group.command(function.replace("_", "-"), help=help)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -118,90 +104,57 @@ def _options(
     pass
 
 
-@_command(targets=_switch("--targets", "List what --target takes instead."))
-def devices(terminal: Terminal, flags: Namespace) -> None:
-    """List each backend's devices, and why any cannot be used."""
-    rows: List[Any] = hal.targets() if flags.targets else hal.devices()
-    terminal.show(list(map(asdict, rows)), views.targets(rows) if flags.targets else views.devices(rows))
-
-
 _UP_TO_HELP = "Compile all sizes up to this now, as input_ids=32,256. Repeatable."
+_EACH_HELP = "A backend, or auto. Repeatable. The default is each usable one."
+_TEXTS = typer.Argument(None, metavar="[TEXT]...", help="Texts, as one batch, for an artifact that has a tokenizer.")
 
-
-@_command(
+_command(
+    "machine.devices",
+    "List each backend's devices, and why any cannot be used.",
+    targets=_switch("--targets", "List what --target takes instead."),
+)
+_command(
+    "commands.compile",
+    "Compile a model, and verify it against eager PyTorch.",
     *_TO_CHECK,
     up_to=_option(List[str], "--up-to", metavar="NAME=SHAPE", help=_UP_TO_HELP),
     generate=_switch("--generate", "Compile generate(), for prompts of any length."),
     emit=_option(str, "--emit", metavar="STAGE", help="Print the IR: torch, stablehlo (or mhlo) or linalg."),
     output=_option(Path, "--output", "-o", metavar="OUT", help="Save an artifact here; or, with --emit, the IR."),
 )
-def compile(terminal: Terminal, flags: Namespace) -> None:
-    """Compile a model, and verify it against eager PyTorch."""
-    report, ir = _job(flags, flags.debug).compile(flags.emit, flags.output, flags.up_to or [], flags.generate)
-    terminal.show_compiled(report, ir, flags.output)
-
-
-@_command(*_TO_CHECK)
-def check(terminal: Terminal, flags: Namespace) -> None:
-    """Look for problems, with no compilation, SDK or device."""
-    terminal.show_check(_job(flags).check())
-
-
-_TEXTS = typer.Argument(None, metavar="[TEXT]...", help="Texts, as one batch, for an artifact that has a tokenizer.")
-
-
-@_command(
+_command("commands.check", "Look for problems, with no compilation, SDK or device.", *_TO_CHECK)
+_command(
+    "commands.run",
+    "Load an artifact, and call it once.",
     *("inputs", "device", "threads", "trust"),
     artifact=_argument(Path, "ARTIFACT", "A folder made by `hal compile -o` or by save()."),
     texts=(Optional[List[str]], _TEXTS),
     output=_option(Path, "--output", "-o", metavar="OUT", help="Write the results to this .safetensors file."),
 )
-def run(terminal: Terminal, flags: Namespace) -> None:
-    """Load an artifact, and call it once."""
-    from hal.cli.jobs import run_artifact
-
-    texts, inputs = flags.texts or [], flags.inputs or []
-    results = run_artifact(flags.artifact, texts, inputs, _fields(flags), flags.trust, flags.output)
-    previews = {name: views.preview(tensor) for name, tensor in results.items()}
-    terminal.show({"outputs": previews}, views.tensors(previews))
-
-
-@_command(
+_command(
+    "commands.generate",
+    "Stream a model's answer to a prompt.",
     *("backend", *_TO_COMPILE, "verify", "timeout"),
     model=_argument(str, "MODEL|ARTIFACT", "hf:ID[@REVISION], a Hugging Face model folder, or an artifact."),
     prompt=_argument(str, "PROMPT", "The text to answer or continue."),
     new_tokens=_option(int, "--max-new-tokens", default=128, min=1, metavar="N", help="Stop after so many tokens."),
     chat=_option(bool, "--chat/--no-chat", default=True, help="Apply the tokenizer's chat template, if it has one."),
 )
-def generate(terminal: Terminal, flags: Namespace) -> None:
-    """Stream a model's answer to a prompt."""
-    from hal.cli.answering import answer
-
-    compiled, processor = _job(flags, flags.debug).generator()
-    with compiled:
-        terminal.show_answer(answer(compiled, processor, flags.prompt, flags.new_tokens, flags.chat, terminal.stream))
-
-
-_EACH_HELP = "A backend, or auto. Repeatable. The default is each usable one."
-
-
-@_command("model", "inputs", *_TO_COMPILE, "rounds", backends=_option(List[str], "--backend", "-b", help=_EACH_HELP))
-def bench(terminal: Terminal, flags: Namespace) -> None:
-    """Time eager PyTorch and each backend, in turns."""
-    terminal.show_bench(_job(flags).bench(flags.backends or [], flags.rounds))
-
-
-@_command(
+_command(
+    "commands.bench",
+    "Time eager PyTorch and each backend, in turns.",
+    *("model", "inputs", *_TO_COMPILE, "rounds"),
+    backends=_option(List[str], "--backend", "-b", help=_EACH_HELP),
+)
+_command(
+    "commands.profile",
+    "Show a call's time by module, beside eager PyTorch's.",
     *("model", "inputs", "backend", *_TO_COMPILE, "rounds"),
     top=_option(int, "--top", default=30, min=1, metavar="N", help="How many modules to show. --json has them all."),
 )
-def profile(terminal: Terminal, flags: Namespace) -> None:
-    """Show a call's time by module, beside eager PyTorch's."""
-    times = _job(flags).profile(flags.rounds)
-    terminal.show(asdict(times), *views.profile(times, flags.top))
-
-
-@_command(
+_command(
+    "commands.conformance",
+    "Compare a backend with eager PyTorch, case by case.",
     *("backend", "device", "route", "set"),
     only=_option(List[str], "--filter", "-k", metavar="TEXT", help="Run the cases whose names hold this. Repeatable."),
     wide=_switch("--wide", "Run PyTorch's operator database instead of the suite's own cases."),
@@ -210,49 +163,16 @@ def profile(terminal: Terminal, flags: Namespace) -> None:
     jobs=_option(int, "--jobs", "-j", min=1, help="Worker processes. The default is one for each core, up to 8."),
     seconds=_option(float, "--timeout", default=120.0, metavar="SECONDS", help="The time limit for each case."),
 )
-def conformance(terminal: Terminal, flags: Namespace) -> None:
-    """Compare a backend with eager PyTorch, case by case."""
-    from hal.cli.jobs import parse_settings
-    from hal.conformance import Suite
-
-    dtypes, options = flags.dtypes or ["float32"] * (flags.wide or flags.gradients), parse_settings(flags.set or [])
-    suite = Suite(wide=dtypes, gradients=flags.gradients, timeout=flags.seconds, options=options, **_fields(flags))
-    chosen = suite.select(flags.only or [])
-    with terminal.counting(len(chosen)) as advance:
-        report = suite.run(chosen, flags.jobs or min(usable_cpus(), 8), advance)
-    terminal.show(report.to_dict(), *views.conformance(report), exit_code=0 if report.ok else 1)
-
-
-@_command(name=_argument(str, "NAME", "The backend's name: lowercase letters, digits, '-' and '_'."))
-def new_plugin(terminal: Terminal, flags: Namespace) -> None:
-    """Write ./hal-NAME: a working backend, with its tests."""
-    from hal.cli.scaffold import write_plugin
-
-    folder = write_plugin(flags.name, Path())
-    steps = [f"pip install -e './{folder}[test]'", f"hal compile hal.demo:transformer --backend {flags.name}"]
-    terminal.show({"path": str(folder)}, "\n  ".join([f"wrote ./{folder}; next:", *steps, f"pytest {folder}"]))
-
+_command(
+    "scaffold.new_plugin",
+    "Write ./hal-NAME: a working backend, with its tests.",
+    name=_argument(str, "NAME", "The backend's name: lowercase letters, digits, '-' and '_'."),
+)
 
 cache = typer.Typer(help="The on-disk cache of compiled programs.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(cache, name="cache")
-
-
-@_command(group=cache)
-def info(terminal: Terminal, flags: Namespace) -> None:
-    """Show where the cache is, and how much it holds."""
-    from hal.store.cache import usage
-
-    held = usage()
-    terminal.show(asdict(held), f"{held.path} holds {held}; the limit is {held.limit_bytes / 2**20:,.0f} MB")
-
-
-@_command(group=cache)
-def clear(terminal: Terminal, flags: Namespace) -> None:
-    """Remove every entry."""
-    from hal.store import cache
-
-    removed = cache.clear()
-    terminal.show(asdict(removed), f"removed {removed}, from {removed.path}")
+_command("machine.info", "Show where the cache is, and how much it holds.", group=cache)
+_command("machine.clear", "Remove every entry.", group=cache)
 
 
 def main() -> None:

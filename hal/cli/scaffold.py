@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib.util
 import re
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 from string import Template
 
 import hal
+from hal.cli.terminal import Terminal
 from hal.contract.hooks import CONTRACT_VERSION
 from hal.errors import ArtifactError, ConfigError
 from hal.registry.loading import registry
@@ -21,6 +23,12 @@ _FILES = {
     "executable.py": "$module/executable.py",
     "tests.py": "tests/test_backend.py",
 }
+
+
+def new_plugin(terminal: Terminal, flags: Namespace) -> None:
+    folder = write_plugin(flags.name, Path())
+    steps = [f"pip install -e './{folder}[test]'", f"hal compile hal.demo:transformer --backend {flags.name}"]
+    terminal.show({"path": str(folder)}, "\n  ".join([f"wrote ./{folder}; next:", *steps, f"pytest {folder}"]))
 
 
 def write_plugin(name: str, parent: Path) -> Path:

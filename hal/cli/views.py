@@ -29,12 +29,10 @@ def text(content: str, style: str = "") -> Text:
 
 
 def devices(rows: Sequence[Device]) -> RichTable:
-    """A row for each device."""
     table = _table(["backend", "device", "status", "details"])
     for device in rows:
-        description = ", ".join(
-            filter(None, [device.description, f"{device.memory / 2**30:,.1f} GiB" if device.memory else ""])
-        )
+        memory = f"{device.memory / 2**30:,.1f} GiB" if device.memory else ""
+        description = ", ".join(filter(None, [device.description, memory]))
         details = [description, device.reason, device.help and f"help: {device.help}"]
         status = text(device.status, _STATUS_STYLES.get(device.status, "red"))
         table.add_row(text(device.backend), text(device.name), status, text("\n".join(map(str, filter(None, details)))))
@@ -42,7 +40,6 @@ def devices(rows: Sequence[Device]) -> RichTable:
 
 
 def targets(rows: Sequence[Target]) -> RichTable:
-    """A row for each target."""
     table = _table(["backend", "target", "device", "details"])
     for target in rows:
         table.add_row(*map(text, (target.backend, target.name, target.device, target.description)))
@@ -91,12 +88,18 @@ def preview(tensor: Tensor) -> dict[str, Any]:
 
 
 def tensors(previews: Mapping[str, Mapping[str, Any]]) -> RichTable:
-    """A row for each result."""
     table = _table(["result", "type", "first values"])
     for name, seen in previews.items():
         values = " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in seen["first_values"])
         table.add_row(text(name), text(f"{seen['dtype']}[{','.join(map(str, seen['shape']))}]"), text(values))
     return table
+
+
+def generation_speed(answer: Mapping[str, Any]) -> str:
+    count = answer["new_tokens"]
+    speed = f"{count} tokens, {answer['tokens_per_second']:.1f} tokens/s" if count > 1 else "1 token"
+    compiling = ", compilation included" * bool(answer["compilations"])
+    return f"{speed}; time to first token {answer['first_token_seconds']:.2f} s{compiling}"
 
 
 def bench(rows: Sequence[Measurement], width: int) -> list[Any]:
@@ -112,11 +115,10 @@ def bench(rows: Sequence[Measurement], width: int) -> list[Any]:
             lines.append(text(f"{name} failed: {row.error}", "red"))
             continue
         figures = [row.median_ms, row.p95_ms, row.throughput, row.compile_seconds, row.peak_memory_mb]
+        colour = "red" if row.slower_than_eager else "green"
         table.add_row(
             text(name),
-            Text(
-                f"{_bar(row.speedup / best, bar_width)} {row.speedup:.2f}x", "red" if row.slower_than_eager else "green"
-            ),
+            Text(f"{_bar(row.speedup / best, bar_width)} {row.speedup:.2f}x", colour),
             *("-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in figures),
             "-" if row.max_abs_error is None else f"{row.max_abs_error:.2g}",
         )
@@ -137,14 +139,9 @@ def profile(found: Profile, top: int) -> list[Any]:
         column.no_wrap = True
     for module in (each for each in found.modules if each.name in shown):
         label = " " * (module.name.count(".") + 1) + module.name.rpartition(".")[2] if module.name else module.type
-        table.add_row(
-            text(label),
-            Text(
-                f"{_bar(module.ms / longest, 12)} {module.ms:7.3g}", "red" if module.ms > module.eager_ms else "green"
-            ),
-            f"{module.share:4.0%}",
-            f"{_bar(module.eager_ms / longest, 12)} {module.eager_ms:7.3g}",
-        )
+        compiled, eager = (f"{_bar(ms / longest, 12)} {ms:7.3g}" for ms in (module.ms, module.eager_ms))
+        colour = "red" if module.ms > module.eager_ms else "green"
+        table.add_row(text(label), Text(compiled, colour), f"{module.share:4.0%}", eager)
     hidden = len(found.modules) - len(shown)
     return [table, *[f"{hidden} smaller modules are not shown; see --top"] * bool(hidden), text(found.attribution)]
 

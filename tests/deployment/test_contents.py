@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal.cli.outputs import write_output
+from hal.cli.files import write_output
 from hal.store.weights import read_weights
 from support.commands import run_hal
 from support.models import Function, Parts, mlp, tiny_bert

@@ -1,21 +1,24 @@
-"""A command's inputs: the specs and files of --input, and texts for an artifact's tokenizer."""
+"""A command's tensors, in and out: the specs and files of --input, texts to tokenize, and the file that -o names."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import numpy
+import safetensors.torch
 import torch
-from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from hal.config.specs import looks_like_spec, parse_spec
-from hal.errors import InputError, summarize
+from hal.errors import ArtifactError, InputError, summarize
 from hal.frontend.saved import SavedModel
+from hal.frontend.tree import Flattener, paths
 from hal.integrations.transformers.processors import tokenized
+from hal.store.folder import copy_access
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
 _FORMS = (
@@ -60,12 +63,12 @@ def _read(name: str | None, text: str) -> list[tuple[str | None, Any]]:
     return [(name, tensors[name] if name in tensors else next(iter(tensors.values())))]
 
 
-def _load(path: Path) -> dict[str, torch.Tensor]:
+def _load(path: Path) -> dict[str, Tensor]:
     if not os.path.isfile(path):
         raise InputError(f"the input file {path} does not exist", help="check the path", stage="inputs")
     try:
         if path.suffix.lower() == ".safetensors":
-            tensors = load_file(str(path))
+            tensors = safetensors.torch.load_file(str(path))
         else:
             loaded = numpy.load(path, allow_pickle=False)
             arrays = {"arr_0": loaded} if isinstance(loaded, numpy.ndarray) else dict(loaded)
@@ -104,3 +107,48 @@ def with_texts(model: nn.Module, texts: Sequence[str], named: Mapping[str, Any])
         help = f"add --input {min(missing)}=FILE, or a spec"
         raise InputError(f"the model also needs {', '.join(sorted(missing))}", help=help, stage="inputs")
     return inputs
+
+
+def check_output(output: Path) -> None:
+    """Raise if the file cannot be written, before the work rather than after it."""
+    if output.is_dir() or not output.parent.is_dir():
+        problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
+        raise ArtifactError(f"{output} cannot be written: {problem}", help="give -o a file in an existing folder")
+
+
+def write_output(output: Path, content: bytes) -> None:
+    """Write atomically: an earlier file stays intact until the new one is complete."""
+    destination = output.resolve()
+    partial = destination.with_name(f".{destination.name}.{os.getpid()}.partial")
+    try:
+        if output.exists() and not output.is_file():  # A pipe or a device must not be replaced.
+            output.write_bytes(content)
+        else:
+            with partial.open("wb") as stream:
+                if destination.exists():
+                    copy_access(destination.stat(), partial)
+                stream.write(content)
+            partial.replace(destination)
+    except OSError as error:
+        raise ArtifactError(f"{output} cannot be written: {error.strerror}", help="give -o another path") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def named_tensors(result: Any) -> dict[str, Tensor]:
+    """A result's tensors, by field or key, such as "logits"; or else as "output", "output.0" and so on."""
+    flattener = Flattener()
+    places = [path for path, node in paths(flattener.visit(result), "output") if node.kind == "tensor"]
+    named: dict[str, Tensor] = {}
+    for place, tensor in zip(places, flattener.tensors):
+        name = re.sub(r"^output\.(?!\d)", "", re.sub(r"\['?(.*?)'?\]", r".\1", place))
+        # A model's output object has each field twice, as an item and as an attribute.
+        named[name if named.get(name, tensor) is tensor else place] = tensor
+    return named
+
+
+def as_safetensors(tensors: dict[str, Tensor]) -> bytes:
+    """The tensors as a safetensors file. Complex numbers become pairs, in a new last dimension."""
+    real = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in tensors.items()}
+    return safetensors.torch.save({n: t.cpu().clone(memory_format=torch.contiguous_format) for n, t in real.items()})
