@@ -17,7 +17,7 @@ _BUILDERS = {
     "programs": "hal.api.compiling:from_programs",
     "model": "hal.api.compiling:from_model",
     "trainable": "hal.api.compiling:from_trainable",
-    "record": "hal.store.placeholders:empty_record",
+    "record": "hal.store.encoding:empty_record",
 }
 
 _COMPILED = {
@@ -29,7 +29,7 @@ _COMPILED = {
     "_trainable_again": "hal.api.compiling:from_trainable",
 }
 _REPORTS = {"Report": "hal:Report", "Candidate": "hal.report:Candidate", "CheckReport": "hal:CheckReport"}
-_RECORD = {"_blank_record": "hal.store.placeholders:empty_record"}
+_RECORD = {"_blank_record": "hal.store.encoding:empty_record"}
 _LIGHTNING = "hal.integrations.lightning"
 # By old module and name. No module of hal can take one of the old modules' names again.
 _MOVED: dict[str, dict[str, str]] = {

@@ -12,11 +12,10 @@ from hal.registry.loading import disable, register, unregister
 from hal.registry.timeouts import probe_seconds
 from hal.stages import stage
 from hal.store.cache import cache_folder
-from hal.toolchain.background import Background
 from hal.toolchain.forking import keep_in_forked_child
 from hal.toolchain.host import host_cpu, installed
 from hal.toolchain.precision import eager_backward, without_tf32
-from hal.toolchain.workspace import Workspace
+from hal.toolchain.workspace import Background, Workspace
 
 __all__ = [
     "CONTRACT_VERSION",

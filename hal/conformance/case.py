@@ -18,6 +18,9 @@ from hal.frontend.tree import Flattener, paths
 from hal.verify.ties import settle
 from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, is_rounding, numbers
 
+Maker = Callable[[], Tensor]
+"""Makes one of a case's inputs, so that each call gets a new tensor."""
+
 
 class Wrong(AssertionError):
     """The compiled model did not do what eager PyTorch does."""
@@ -36,7 +39,6 @@ class Function(nn.Module):
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the function."""
         return self.function(*args, **kwargs)
 
 
@@ -85,6 +87,21 @@ class Case:
     basic: bool = False
     subnormal: bool = False
     """Whether the case needs subnormal numbers. Some hardware has none, so a wrong result may be a known failure."""
+
+
+def floats(*shape: int, dtype: torch.dtype = torch.float32) -> Maker:
+    """Normal random numbers."""
+    return lambda: torch.randn(shape).to(dtype)
+
+
+def integers(*shape: int, low: int = -9, high: int = 10, dtype: torch.dtype = torch.int64) -> Maker:
+    """Random, from `low` to below `high`."""
+    return lambda: torch.randint(low, high, shape).to(dtype)
+
+
+def exactly(values: Any, dtype: torch.dtype | None = None) -> Maker:
+    """A tensor of these values."""
+    return lambda: torch.tensor(values, dtype=dtype)
 
 
 def expect(

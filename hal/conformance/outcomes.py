@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import fnmatch
 import random
 import time
 import traceback
 import warnings
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Literal, Mapping
 
 import torch
@@ -59,9 +59,7 @@ def run_case(case: Case, config: Mapping[str, Any]) -> Result:
 def judge(result: Result, case: Case, known_failures: Mapping[str, str]) -> Result:
     """Fill in `basic`, `known` and, if the outcome is not acceptable, `problem`."""
     result.basic = case.basic
-    result.known = next(
-        (why for pattern, why in known_failures.items() if fnmatch.fnmatchcase(case.name, pattern)), None
-    )
+    result.known = next((why for pattern, why in known_failures.items() if fnmatchcase(case.name, pattern)), None)
     if result.outcome == "wrong" and not (case.subnormal and result.known is not None):
         result.problem = "the result is wrong" + ", which cannot be listed as known" * (result.known is not None)
     elif case.basic and result.outcome != "pass":

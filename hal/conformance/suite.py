@@ -71,9 +71,7 @@ class Suite:
         selection.routes(request)
         self._backend = selection.plugin.backend.name
         self._known = selection.plugin.known_failures(request)
-        self._new_worker = partial(
-            Worker, {**config, "backend": self._backend, "timeout": timeout}, wide, timeout, gradients
-        )
+        self._new_worker = partial(Worker, {**config, "backend": self._backend, "timeout": timeout}, wide, gradients)
         self._worker: Worker | None = None
         self.cases = all_cases(wide, gradients)
         listed = [*all_cases(), *self.cases]

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import faulthandler
+import gc
 import json
 import os
+import queue
 import select
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from dataclasses import asdict
 from typing import Any, Mapping, Sequence
 
-from hal.conformance.outcomes import Result
+from hal.conformance.cases import all_cases
+from hal.conformance.outcomes import Result, run_case
 from hal.errors import ExecutionError
 from hal.toolchain.workspace import OWN_PROCESS_GROUP
 
@@ -24,9 +30,9 @@ _STDERR_CHARACTERS = 4000
 class Worker:
     """Runs cases in a child process, which is replaced after a crash, a timeout or a wrong result."""
 
-    def __init__(self, config: Mapping[str, Any], wide: Sequence[str], timeout: float, gradients: bool = False) -> None:
+    def __init__(self, config: Mapping[str, Any], wide: Sequence[str], gradients: bool) -> None:
         self._job = json.dumps({"config": dict(config), "cases": [list(wide), gradients]})
-        self._timeout = timeout
+        self._timeout = config["timeout"]
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, name: str, stopping: threading.Event) -> Result:
@@ -75,7 +81,7 @@ class Worker:
         self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the process
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "hal.conformance.worker_child"],
+            [sys.executable, "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
@@ -86,9 +92,8 @@ class Worker:
         if not self._ask(self._process, self._job, _START_SECONDS):
             stderr = self._read_stderr()
             self.stop()
-            raise ExecutionError(
-                "a conformance worker did not start", notes=[stderr], help="mend the error that it printed"
-            )
+            help = "mend the error that it printed"
+            raise ExecutionError("a conformance worker did not start", notes=[stderr], help=help)
         return self._process
 
     def _ask(self, process: Any, line: str, seconds: float) -> bytes | None:
@@ -102,3 +107,27 @@ class Worker:
     def _read_stderr(self) -> str:
         self._stderr.seek(0)
         return self._stderr.read().decode(errors="replace")[:_STDERR_CHARACTERS]
+
+
+def serve() -> None:
+    """A `Worker`'s process: read a job and then case names from stdin, and answer each on the original stdout."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    faulthandler.enable()
+    gc.set_threshold(50_000)  # Tracing makes so many objects that the usual rate would take a tenth of the time.
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    _thread.start_new_thread(_read, (lines,))  # Unknown to `threading`, so that cases see only one thread.
+    job = json.loads(lines.get())
+    by_name = {case.name: case for case in all_cases(*job["cases"])}
+    print(json.dumps({}), file=answers)
+    while True:
+        result = run_case(by_name[json.loads(lines.get())], job["config"])
+        print(json.dumps(asdict(result)), file=answers)
+
+
+def _read(lines: queue.SimpleQueue[str]) -> None:
+    """Queue the parent's lines. This has its own thread, so that the worker ends with its parent even in a hang."""
+    # Not sys.stdin, whose lock a forked child would find held.
+    for line in os.fdopen(os.dup(sys.stdin.fileno())):
+        lines.put(line)
+    os._exit(0)

@@ -54,7 +54,7 @@ class Plugin:
         """The backend's devices, each marked with the backend's name, up to the first that `until` accepts."""
         found = []
         with self.translating("discovery", UnavailableError):
-            for device in self._each("hal_devices", self._call("hal_devices"), Device):
+            for device in self._each("hal_devices", Device):
                 if not isinstance(device.name, str) or device.status not in get_args(Status):
                     raise self._breach("hal_devices", device, f"a name, and a status from {get_args(Status)}")
                 found.append(replace(device, backend=self.backend.name))
@@ -65,8 +65,7 @@ class Plugin:
     def targets(self) -> list[Target]:
         """The backend's targets, each marked with the backend's name."""
         with self.translating("discovery", PluginError):
-            found = self._each("hal_targets", self._call("hal_targets"), Target)
-            return [replace(target, backend=self.backend.name) for target in found]
+            return [replace(target, backend=self.backend.name) for target in self._each("hal_targets", Target)]
 
     def read_config(self, source: str) -> Mapping[str, Any] | None:
         """Config fields, if the source is in this vendor's own format."""
@@ -109,7 +108,7 @@ class Plugin:
     def routes(self, request: Request) -> list[str]:
         """The backend's routes, in the order to try; empty if it has only one way to compile."""
         with self.translating("compile", PluginError):
-            return list(self._each("hal_routes", self._call("hal_routes", request=request), str))
+            return list(self._each("hal_routes", str, request=request))
 
     def known_failures(self, request: Request) -> Mapping[str, str]:
         """Patterns of conformance cases that are known to fail, with reasons."""
@@ -140,7 +139,6 @@ class Plugin:
             return table
 
     def compile(self, request: Request) -> Executable:
-        """Compile the request."""
         with self.translating("compile", CompileError):
             return self._executable("hal_compile", request=request)
 
@@ -170,7 +168,6 @@ class Plugin:
             return dict(files)
 
     def load(self, request: Request, files: Mapping[str, bytes]) -> Executable:
-        """Restore an executable."""
         with self.translating("load", ArtifactError):
             return self._executable("hal_load", request=request, files=files)
 
@@ -218,7 +215,8 @@ class Plugin:
             raise self._breach(hook, executable, "a hal.plugin.Executable")
         return executable
 
-    def _each(self, hook: str, answer: object, kind: type[T]) -> Iterator[T]:
+    def _each(self, hook: str, kind: type[T], **arguments: object) -> Iterator[T]:
+        answer = self._call(hook, **arguments)
         if isinstance(answer, str) or not (answer is None or isinstance(answer, Iterable)):
             raise self._breach(hook, answer, f"a list of {kind.__name__}")
         for item in answer or ():

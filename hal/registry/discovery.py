@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from dataclasses import replace
 
@@ -58,7 +57,7 @@ def choose_device(plugin: Plugin, name: str | None) -> tuple[Device, list[HalWar
         return device.status in ("ready", "run-only") and name in (None, device.name.lower())
 
     try:
-        found = _probed_devices(plugin, TimedCall(functools.partial(plugin.devices, is_wanted)))
+        found = _probed_devices(plugin, TimedCall(plugin.devices, is_wanted))
     except UnavailableError:
         if name is not None and backend.device_kinds:
             _check_spelling(plugin, name, [])

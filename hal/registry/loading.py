@@ -7,7 +7,6 @@ import os
 import re
 import threading
 from dataclasses import dataclass
-from functools import partial
 from importlib import metadata
 
 import pluggy
@@ -63,15 +62,17 @@ class Registry:
         self.faults: list[Fault] = []
         self._manager = _new_manager()
         self._loaded: dict[str, tuple[object, str]] = {}
+        self._load_entry_points()
 
-    def load_entry_points(self) -> None:
+    def _load_entry_points(self) -> None:
         """Import and register every installed plugin. One that is switched off is not even imported."""
         disabled = os.environ.get(_DISABLED, "").lower().replace(",", " ").split()
-        points = _entry_points()
-        self.faults += [Fault(point.name, origin, None) for point, origin in points if point.name.lower() in disabled]
-        imports = [
-            (p, origin, TimedCall(partial(_import, p))) for p, origin in points if p.name.lower() not in disabled
-        ]
+        imports = []
+        for point, origin in _entry_points():
+            if point.name.lower() in disabled:
+                self.faults.append(Fault(point.name, origin, None))
+            else:
+                imports.append((point, origin, TimedCall(_import, point)))
         for point, origin, call in imports:
             try:
                 self.add(*call.result(), point.name, origin)
@@ -159,9 +160,7 @@ def registry() -> Registry:
     global _registry
     with _loading:
         if _registry is None:
-            loaded = Registry()
-            loaded.load_entry_points()
-            _registry = loaded
+            _registry = Registry()
         return _registry
 
 
@@ -198,7 +197,6 @@ def disable(name: str) -> None:
 
 
 def _new_manager() -> pluggy.PluginManager:
-    """A manager that knows hal's hooks."""
     manager = pluggy.PluginManager("hal")
     manager.add_hookspecs(hooks)
     return manager
@@ -239,10 +237,6 @@ def _inspect_plugin(implementation: object) -> Backend | None:
     missing = [name for name in hooks.REQUIRED_HOOKS if name not in implemented]
     if missing:
         raise PluginError(f"it lacks the hook {' and '.join(missing)}")
-    return _checked_backend(backend)
-
-
-def _checked_backend(backend: object) -> Backend:
     if not isinstance(backend, Backend):
         raise PluginError(f"hal_backend returned {type(backend).__name__}, not a hal.plugin.Backend")
     if isinstance(backend.aliases, str):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from contextlib import suppress
 from typing import Callable, Generic, TypeVar
 
 from hal.errors import ConfigError
@@ -19,18 +20,18 @@ _HEAD_START_SECONDS = 3.0
 class TimedCall(Generic[T]):
     """Runs `work` on a daemon thread, which is abandoned if it hangs."""
 
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self, work: Callable[..., T], *arguments: object) -> None:
         self._seconds = probe_seconds()
         self._deadline = time.monotonic() + self._seconds
         self._results: list[T] = []
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), name="hal-probe", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(work, *arguments), name="hal-probe", daemon=True)
         self._thread.start()
         self._thread.join(min(_HEAD_START_SECONDS, self._seconds))
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def _run(self, work: Callable[..., T], *arguments: object) -> None:
         try:
-            self._results.append(work())
+            self._results.append(work(*arguments))
         except Exception as error:
             self._error = error
         except BaseException as error:
@@ -49,11 +50,9 @@ class TimedCall(Generic[T]):
 def probe_seconds() -> float:
     """How long `hal_devices` may take."""
     text = os.environ.get("HAL_PROBE_TIMEOUT") or str(DEFAULT_SECONDS)
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < threading.TIMEOUT_MAX:
             return float(text)
-    except ValueError:
-        pass
     raise ConfigError(
         f"HAL_PROBE_TIMEOUT={text!r} is not a number of seconds above 0",
         code="invalid-value",

@@ -136,6 +136,7 @@ class Artifact:
                 saved = saved._replace(plan=plan, bucket=decode_bucket(saved.record.rung, plan))
             self.variants[saved.bucket or key_of(saved.record.signature)] = saved
         self._by_signature = [saved for saved in (*self.variants.values(), *self.plans) if saved.bucket is None]
+        self._contexts = [decode_context(saved.record) for saved in self._by_signature]
 
     @cached_property
     def config(self) -> Any:
@@ -169,15 +170,13 @@ class Artifact:
     def as_saved(self, call: Call) -> Call:
         """The call; or the same without its strides and repeats, or in another context, if that is what was saved."""
         simple = call.simplified(self.manifest.model.mutating)
-        saved_contexts = [decode_context(saved.record) for saved in self._by_signature]
-        contexts = dict.fromkeys([call.spec.context, Context(), *saved_contexts])
+        contexts = dict.fromkeys([call.spec.context, Context(), *self._contexts])
         forms = (form.with_fields(context=context) for context in contexts for form in (call, simple))
         return next((form for form in forms if self.get(form)), call)
 
     def context(self) -> Context:
         """The context to call the artifact in: the default one if a program has it, or else the first program's."""
-        contexts = [decode_context(saved.record) for saved in self._by_signature]
-        return contexts[0] if contexts and Context() not in contexts else Context()
+        return self._contexts[0] if self._contexts and Context() not in self._contexts else Context()
 
     def doubts(self, call: Call, as_saved: Call) -> Iterator[InputError]:
         """An error for each way in which a call differs from the saved call that may change the model's answer."""
@@ -231,7 +230,8 @@ class Artifact:
 
     def programs_of(self, entry: str | None) -> list[SavedVariant]:
         """The saved signatures and size plans of one entry, or of forward."""
-        return [saved for saved in self._by_signature if _entry_of(saved.record.signature) == entry]
+        node = entry and {"value": entry}
+        return [saved for saved in self._by_signature if dict(saved.record.signature["arguments"]).get(ENTRY) == node]
 
     def _plans_like(self, signature: SignatureRecord) -> list[tuple[SavedVariant, SymbolicGraph]]:
         """The plans that have a graph, and whose signatures differ from this one in sizes alone."""
@@ -259,11 +259,6 @@ def unpickled(bundle: Bundle) -> tuple[nn.Module | None, Any]:
 def _described(context: Context) -> str:
     unusual = [f"{name} at {dtype}" for name, dtype in context.describe().items()]
     return " and ".join(unusual) or "no autocast and the default dtype at torch.float32"
-
-
-def _entry_of(signature: SignatureRecord) -> str | None:
-    node: Any = dict(signature["arguments"]).get(ENTRY)
-    return str(node["value"]) if node else None
 
 
 def on_cpu(bundle: Bundle) -> Bundle:

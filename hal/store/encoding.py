@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
-from collections import OrderedDict, deque
+from collections import OrderedDict, deque, namedtuple
 from types import SimpleNamespace
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, ClassVar, NamedTuple, Sequence
 
 import torch
 from pydantic_core import to_jsonable_python
@@ -20,6 +21,7 @@ from hal.frontend.library import model_library
 from hal.frontend.results import ResultSpec, Trim
 from hal.frontend.tensors import Strides, name_of_dtype
 from hal.frontend.tree import TENSOR, Keys, Node, constant, is_container
+from hal.pickles import rebuild
 from hal.sizes.buckets import Bucket
 from hal.sizes.plan import SizePlan
 from hal.sizes.symbolic import SymbolicGraph
@@ -33,7 +35,6 @@ from hal.store.manifest import (
     SizesRecord,
     VariantRecord,
 )
-from hal.store.placeholders import record_class, tuple_class
 
 log = logging.getLogger("hal")
 
@@ -48,6 +49,46 @@ class Classes(NamedTuple):
 
     of_instance: Callable[[str], Any] = imported
     as_value: Callable[[str], Any] = imported
+
+
+class Record(OrderedDict):  # type: ignore[type-arg]
+    """Plain data in the place of a class that hal must not use or cannot find. Attributes and positions index it."""
+
+    _stands_for: ClassVar[str] = ""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"{type(self).__name__} has no {name!r}: it stands in for a class, as plain data")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        by_position = isinstance(key, slice) or (isinstance(key, int) and key not in self)
+        return tuple(self.values())[key] if by_position else super().__getitem__(key)
+
+    def __reduce__(self) -> Any:
+        return rebuild, ("record", {"name": self._stands_for}), vars(self), None, iter(self.items())
+
+
+def empty_record(name: str) -> Any:
+    """What unpickling a `Record` starts with."""
+    return record_class(name)()
+
+
+@functools.lru_cache(maxsize=1024)
+def record_class(name: str) -> type:
+    """A placeholder for the mutable class of this name."""
+    return type(_short_name(name), (Record,), {"_stands_for": name})
+
+
+def _short_name(name: str) -> str:
+    return name.rpartition(":")[2].rpartition(".")[2]
+
+
+@functools.lru_cache(maxsize=1024)
+def tuple_class(name: str, fields: tuple[str, ...]) -> type:
+    """A placeholder for the tuple class of this name."""
+    base = namedtuple("Fields", fields, rename=True) if fields else tuple
+    return type(_short_name(name), (base,), {"_stands_for": name, "__slots__": ()})
 
 
 def plain_class(name: str) -> type | None:
@@ -226,11 +267,8 @@ def encode_config(model: nn.Module) -> ConfigRecord | None:
 
 
 def _attributes_as_json(value: Any) -> dict[str, Any]:
-    if (
-        callable(value)
-        or not (isinstance(value, SimpleNamespace) or is_container(type(value)))
-        or hasattr(value, "shape")
-    ):
+    is_plain = isinstance(value, SimpleNamespace) or is_container(type(value))
+    if callable(value) or not is_plain or hasattr(value, "shape"):
         raise TypeError(f"a {type(value).__name__} has no JSON")
     return dict(vars(value))
 

@@ -38,7 +38,7 @@ def check_destination(path: Path) -> None:
     with _writing(path):
         if not path.resolve().parent.is_dir():
             raise ArtifactError(f"{path} cannot be written: there is no folder {path.parent}", help="make it first")
-        if path.exists() and not (path.is_dir() and (_is_empty(path) or is_artifact(path) or _lost_manifest(path))):
+        if path.exists() and not (path.is_dir() and _is_replaceable(path)):
             raise ArtifactError(
                 f"{path} exists and is not an artifact, so hal will not replace it",
                 help="remove it, or use another path",
@@ -210,12 +210,10 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return document
 
 
-def _is_empty(path: Path) -> bool:
-    return all(re.fullmatch(_LEFTOVERS, file.name) or _is_own(file) for file in path.iterdir())
-
-
-def _lost_manifest(path: Path) -> bool:
-    """Whether the folder has an artifact's files, and a manifest that is missing or too damaged to read."""
+def _is_replaceable(path: Path) -> bool:
+    """Whether the folder is as good as empty, or is an artifact, even one whose manifest is missing or unreadable."""
+    if all(re.fullmatch(_LEFTOVERS, file.name) or _is_own(file) for file in path.iterdir()) or is_artifact(path):
+        return True
     if not any(re.fullmatch(_OWN_NAME, file.name) for file in path.iterdir()):
         return False
     try:

@@ -8,13 +8,18 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
+import threading
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import IO, Any, Mapping, Sequence
+from tempfile import TemporaryFile, mkdtemp
+from typing import IO, Any, Callable, Generic, Mapping, Sequence, TypeVar
 
 from hal.deadline import REMEDY, delegated
 from hal.errors import CompileError, CompilerCrashError, CompileTimeoutError, UnavailableError
 
+T = TypeVar("T")
+
+_CANCEL_SECONDS = 2
 _STDERR_BYTES = 64_000
 _SHOWN_LINES = 12
 
@@ -41,7 +46,7 @@ class Workspace:
         if not hasattr(os, "killpg"):
             message = "hal runs native tools only on a POSIX system, since it needs /bin/sh and process groups"
             raise UnavailableError(message, code="sdk-version", help="use Linux or WSL, or another backend")
-        self.path = Path(tempfile.mkdtemp(prefix="hal-"))
+        self.path = Path(mkdtemp(prefix="hal-"))
         try:
             self._watchdog = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCHDOG, "hal-watchdog", str(self.path)],
@@ -67,22 +72,12 @@ class Workspace:
         Raises `CompilerCrashError` if a signal ends it, `CompileTimeoutError` if it runs past the timeout
         or past what is left of the compilation's, and `CompileError` if it exits with a failure.
         """
-        with delegated() as left:
-            return self._run(name, command, {**os.environ, "TMPDIR": str(self.path), **(env or {})}, left)
-
-    def cancel(self) -> None:
-        """From another thread: kill the tool that is running, and any that is started later."""
-        self._cancelled = True
-        if self._process is not None:
-            self._process.kill()
-
-    def _run(self, name: str, command: Sequence[str], environment: Mapping[str, str], left: float) -> str:
-        with tempfile.TemporaryFile(dir=self.path) as stdout, tempfile.TemporaryFile(dir=self.path) as stderr:
+        with delegated() as left, TemporaryFile(dir=self.path) as stdout, TemporaryFile(dir=self.path) as stderr:
             try:
                 process = subprocess.Popen(
                     command,
                     cwd=self.path,
-                    env=environment,
+                    env={**os.environ, "TMPDIR": str(self.path), **(env or {})},
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
@@ -99,6 +94,12 @@ class Workspace:
                 raise _failure(name, status, _ends(stderr))
             stdout.seek(0)
             return stdout.read().decode(errors="replace")
+
+    def cancel(self) -> None:
+        """From another thread: kill the tool that is running, and any that is started later."""
+        self._cancelled = True
+        if self._process is not None:
+            self._process.kill()
 
     def _wait(self, process: subprocess.Popen[bytes], name: str, left: float) -> int:
         try:
@@ -122,6 +123,40 @@ class Workspace:
                 self._watchdog.stdin.write(f"{group}\n".encode())
 
 
+class Background(Generic[T]):
+    """Calls `work` on a thread, with a `Workspace` of its own. `name` is how errors call it."""
+
+    def __init__(self, name: str, timeout: float, work: Callable[[Workspace], T]) -> None:
+        self._name, self._workspace = name, Workspace(timeout)
+        self._outcome: Future[T] = Future()
+        threading.Thread(target=self._run, args=(work,), name="hal-background", daemon=True).start()
+
+    def result(self) -> T:
+        """What the work returned or raised. The wait counts against the compilation's time, as a tool's does."""
+        try:
+            with delegated() as left:
+                if not wait([self._outcome], min(left, threading.TIMEOUT_MAX)).done:
+                    message = f"{self._name} did not finish in the {left:.3g} s that the compilation had left"
+                    raise CompileTimeoutError(message, help=REMEDY)
+        finally:
+            self.cancel()
+        return self._outcome.result()
+
+    def cancel(self) -> None:
+        """Kill its tools, if any still run."""
+        self._workspace.cancel()
+        wait([self._outcome], _CANCEL_SECONDS)
+
+    def _run(self, work: Callable[[Workspace], T]) -> None:
+        try:
+            with self._workspace:
+                value = work(self._workspace)
+        except BaseException as error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(value)
+
+
 def _ends(stream: IO[bytes]) -> str:
     """A long log's start and end, which hold the first diagnostic and the last."""
     size = stream.seek(0, os.SEEK_END)
@@ -139,9 +174,8 @@ def _failure(name: str, status: int, stderr: str) -> CompileError:
     notes = ["\n".join(["its stderr:", *shown])] if shown else []
     remedy = "try another route or backend, and report the model to the backend's authors"
     if status > 0:
-        return CompileError(
-            f"{name} failed with exit status {status}", code="compiler-failed", notes=notes, help=remedy
-        )
+        message = f"{name} failed with exit status {status}"
+        return CompileError(message, code="compiler-failed", notes=notes, help=remedy)
     signal_name = {member.value: member.name for member in signal.Signals}.get(-status, f"signal {-status}")
     if -status == signal.SIGKILL:
         remedy = "the system may have run out of memory: free some, or compile a smaller model"

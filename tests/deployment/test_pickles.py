@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import hal
 from hal import pickles
 from hal.integrations.dynamo import compile_graph
-from hal.store.placeholders import record_class
+from hal.store.encoding import record_class
 from support.commands import run_python
 from support.pickled import Branches, Loss
 

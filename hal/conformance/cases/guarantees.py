@@ -17,15 +17,10 @@ from hal.errors import InputError
 
 CASES: list[Case] = []
 
-Check = Callable[[Subject], None]
 
-
-def _case(basic: bool) -> Callable[[Check], Check]:
-    def register(check: Check) -> Check:
-        CASES.append(Case(f"call/{check.__name__}", check, basic))
-        return check
-
-    return register
+def _case(basic: bool) -> Callable[[Callable[[Subject], None]], None]:
+    """Add the decorated function as a case."""
+    return lambda run: CASES.append(Case(f"call/{run.__name__}", run, basic))
 
 
 def _mlp() -> nn.Module:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hal import demo
-from hal.conformance.case import Case, Subject
-from hal.conformance.cases.inputs import Maker, floats, integers
+from hal.conformance.case import Case, Maker, Subject, floats, integers
 
 CASES: list[Case] = []
 

@@ -48,9 +48,8 @@ class _Sample:
         """Copies of the sample's tensors, with the same strides."""
         return [copy.deepcopy(each.detach()).requires_grad_(each.requires_grad) for each in self.tensors]
 
-    def eager(self) -> Any:
-        """Eager's result."""
-        return self(*self.fresh())
+    def eager(self, convert: Any = lambda tensor: tensor) -> Any:
+        return self(*map(convert, self.fresh()))
 
 
 def cases(dtypes: Sequence[str], gradients: bool = False) -> list[Case]:
@@ -123,22 +122,14 @@ def _has_gradients(sample: _Sample) -> bool:
 
 
 def _check_gradients(samples: list[_Sample], subject: Subject) -> None:
+    eager = functools.partial(_with_gradients, samples, _all_of(samples))
     results, gradients = _with_gradients(samples, subject.compile(_all_of(samples), gradients=True))
-    expected = _with_gradients(samples, _all_of(samples))
-    actual = (
-        results,
-        [
-            got.where((got - want).abs().gt(_RESIDUE) | got.isnan() | ~want.isfinite(), want)
-            for got, want in zip(gradients, expected[1])
-        ],
-    )
-    try:
-        expect(actual, expected, "(results, gradients)")
-    except Wrong:
-        precise = None
-        with contextlib.suppress(Exception):
-            precise = _with_gradients(samples, _all_of(samples), _widened)
-        expect(actual, expected, "(results, gradients)", precise, lambda: _with_gradients(samples, _all_of(samples)))
+    expected = eager()
+    without_residue = [
+        got.where((got - want).abs().gt(_RESIDUE) | got.isnan() | ~want.isfinite(), want)
+        for got, want in zip(gradients, expected[1])
+    ]
+    _expect((results, without_residue), expected, "(results, gradients)", eager)
 
 
 def _with_gradients(samples: list[_Sample], model: Any, convert: Any = lambda tensor: tensor) -> Any:
@@ -191,18 +182,18 @@ def _check(samples: list[_Sample], subject: Subject) -> None:
     compiled = subject.compile(_all_of(samples))
     results = compiled(*(sample.fresh() for sample in samples))
     for index, (sample, actual) in enumerate(zip(samples, results)):
-        expected = sample.eager()
-        try:
-            expect(actual, expected, f"sample {index}")
-        except Wrong:
-            expect(actual, expected, f"sample {index}", precise=_in_float64(sample), eager=sample.eager)
+        _expect(actual, sample.eager(), f"sample {index}", sample.eager)
 
 
-def _in_float64(sample: _Sample) -> Any:
+def _expect(actual: Any, expected: Any, name: str, eager: Callable[..., Any]) -> None:
+    """After a difference, allow for ties, and for eager's own rounding, which a run in float64 shows."""
     try:
-        return sample(*map(_widened, sample.fresh()))
-    except Exception:
-        return None
+        expect(actual, expected, name)
+    except Wrong:
+        precise = None
+        with contextlib.suppress(Exception):
+            precise = eager(_widened)
+        expect(actual, expected, name, precise, eager)
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hal.conformance.case import Case, Subject, Wrong
-from hal.conformance.cases.inputs import Maker, exactly, floats, integers
+from hal.conformance.case import Case, Maker, Subject, Wrong, exactly, floats, integers
 from hal.errors import ExecutionError, InputError
 
 CASES: list[Case] = []

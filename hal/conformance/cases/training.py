@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hal._torch.tracing import OLDEST_FOR_GRAPHS
-from hal.conformance.case import Case, Excluded, Function, Subject, expect, tensors_of
-from hal.conformance.cases.inputs import Maker, floats, integers
+from hal.conformance.case import Case, Excluded, Function, Maker, Subject, expect, floats, integers, tensors_of
 from hal.registry.loading import registry
 
 CASES: list[Case] = []
@@ -43,6 +42,10 @@ def exclude_without_graphs(subject: Subject) -> None:
 def differentiates(name: str, build: Callable[[], Any], *makers: Maker) -> None:
     """Add a case: the results, the buffers and the gradients of inputs and parameters, in two calls."""
 
+    def outcome(model: nn.Module, inputs: list[Tensor]) -> Any:
+        leaves = [tensor for tensor in (*inputs, *model.parameters()) if tensor.requires_grad]
+        return (*gradients_of(model, inputs, leaves), [*model.buffers()])
+
     def run(subject: Subject) -> None:
         exclude_without_graphs(subject)
         built = build()
@@ -50,14 +53,7 @@ def differentiates(name: str, build: Callable[[], Any], *makers: Maker) -> None:
         eager, compiled = copy.deepcopy(model), subject.compile(model, gradients=True)
         for _ in range(2):
             inputs = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in (make() for make in makers)]
-            actual, expected = (
-                (
-                    *gradients_of(each, inputs, [t for t in (*inputs, *each.parameters()) if t.requires_grad]),
-                    [*each.buffers()],
-                )
-                for each in (compiled, eager)
-            )
-            expect(actual, expected, "(result, gradients, buffers)")
+            expect(outcome(compiled, inputs), outcome(eager, inputs), "(result, gradients, buffers)")
 
     CASES.append(Case(f"gradients/{name}", run))
 
