@@ -11,6 +11,7 @@ import math
 import sys
 import threading
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
@@ -125,11 +126,7 @@ class SafePoints:
 
 def frames_from(frame: FrameType | None) -> list[FrameType]:
     """A frame and its callers, the innermost first."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
+    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
 
 
 @contextmanager

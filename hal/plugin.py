@@ -6,14 +6,13 @@ from hal.contract.hooks import CONTRACT_VERSION, hookimpl
 from hal.contract.options import Options
 from hal.contract.records import Backend, Batching, Device, Finding, Table, Target, Toolchain, Training
 from hal.contract.request import Request
-from hal.cpus import schedulable_cpus, usable_cpus
 from hal.errors import IndexRangeError, Operator, eager_errors, suggest, summarize
+from hal.host import host_cpu, installed, schedulable_cpus, usable_cpus
+from hal.registry.calls import probe_seconds
 from hal.registry.loading import disable, register, unregister
-from hal.registry.timeouts import probe_seconds
 from hal.stages import stage
 from hal.store.cache import cache_folder
 from hal.toolchain.forking import keep_in_forked_child
-from hal.toolchain.host import host_cpu, installed
 from hal.toolchain.precision import eager_backward, without_tf32
 from hal.toolchain.workspace import Background, Workspace
 

@@ -164,7 +164,10 @@ class _Interruptions:
 
     def _resend(self, number: int) -> None:
         self._resent.add(number)
-        _signal_main_thread(number)
+        if os.name == "posix":  # This also ends a wait that the main thread is in.
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+        else:
+            signal.raise_signal(number)
 
 
 @contextmanager
@@ -253,14 +256,6 @@ def _swap_handler(number: int, handler: Handler) -> None:
         _signal.signal(number, handler)
     finally:
         _sigaction(number, action, None)
-
-
-def _signal_main_thread(number: int) -> None:
-    """On POSIX, this also ends a wait that the main thread is in."""
-    if os.name == "posix":
-        signal.pthread_kill(threading.main_thread().ident or 0, number)
-    else:
-        signal.raise_signal(number)
 
 
 def _is_entering(frame: FrameType) -> bool:

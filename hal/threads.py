@@ -10,7 +10,7 @@ from typing import Any, Callable, TypeVar
 import torch
 
 from hal._torch.eager import NATIVE_LIBRARY
-from hal.cpus import within_quota
+from hal.host import within_quota
 
 T = TypeVar("T")
 

@@ -29,13 +29,13 @@ from hal.cli.models import Loaded, load_model
 from hal.cli.terminal import Terminal
 from hal.compiler.selection import select
 from hal.config.schema import Config
-from hal.cpus import usable_cpus
 from hal.errors import ConfigError, HalError, InputError, ModelLoadError, eager_errors
 from hal.frontend.calls import Binder
 from hal.frontend.context import Context
 from hal.frontend.examples import Defaults, example_arguments
 from hal.frontend.isolation import isolated
 from hal.frontend.saved import SavedModel
+from hal.host import usable_cpus
 from hal.integrations.transformers.engine import prepare_generation
 from hal.integrations.transformers.generating import generates
 from hal.integrations.transformers.inputs import with_labels

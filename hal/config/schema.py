@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any, Dict, List, Literal, Mapping, Optional, Sequence, TypeVar, Union
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from typing_extensions import Annotated
 
 from hal.config.buckets import Buckets, parse_buckets
-from hal.config.specs import check_specs
+from hal.config.specs import checked_specs
 from hal.contract.options import Options, explain
 from hal.errors import ConfigError, HalError
 
@@ -34,7 +35,9 @@ class Config(Options):
     device: Optional[str] = Field(None, description="a device's name from `hal devices`, such as 'cpu'")
     target: Optional[str] = Field(None, description="a name from `hal devices --targets`, to compile for that machine")
     route: Optional[str] = Field(None, description="one of the backend's routes, to try that one alone")
-    inputs: Any = Field(None, description="a tensor, a tuple or a dict, of tensors or specs", repr=False)
+    inputs: Annotated[Any, AfterValidator(checked_specs)] = Field(
+        None, description="a tensor, a tuple or a dict, of tensors or specs", repr=False
+    )
     precision: Optional[Literal["float32", "bfloat16", "float16"]] = Field(
         None, description="the floating-point type to compute in"
     )
@@ -49,7 +52,7 @@ class Config(Options):
     fallback: bool = Field(False, description="true to run in PyTorch what cannot be compiled")
     recompile: bool = Field(True, description="true to compile a variant for each new input signature")
     max_variants: int = Field(32, ge=1, description="how many variants to keep, 1 or more")
-    buckets: List[Buckets] = Field(
+    buckets: Annotated[List[Buckets], BeforeValidator(parse_buckets)] = Field(
         default_factory=list, description="tables of dims, sizes and pad, for lengths that vary"
     )
     dynamic: Union[bool, Dict[str, List[int]]] = Field(
@@ -114,11 +117,6 @@ class Config(Options):
             return value.model_dump(exclude_unset=True)
         return {} if value is None else value
 
-    @field_validator("buckets", mode="before")
-    @classmethod
-    def _buckets(cls, value: Any) -> Any:
-        return parse_buckets(value)
-
     @field_validator("dynamic", mode="before")
     @classmethod
     def _dynamic(cls, value: Any) -> Any:
@@ -132,12 +130,6 @@ class Config(Options):
             if not all(type(number) is int for number in numbers):
                 raise ValueError(f"the dimensions of {name} must be whole numbers, such as [0, 1]")
         return dims if any(dims.values()) else False
-
-    @field_validator("inputs")
-    @classmethod
-    def _inputs(cls, value: Any) -> Any:
-        check_specs(value)
-        return value
 
 
 def config_errors(failure: ValidationError, source: object) -> list[ConfigError]:

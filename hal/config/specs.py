@@ -56,8 +56,8 @@ def parse_spec(text: str) -> Spec:
     return Spec(_DTYPES[dtype], shape)
 
 
-def check_specs(inputs: Any) -> None:
-    """Raise ValueError for the first bad spec in a config's `inputs`."""
+def checked_specs(inputs: Any) -> Any:
+    """A config's `inputs`, unchanged. Raises ValueError for the first bad spec."""
     if isinstance(inputs, str):
         parse_spec(inputs)
     elif isinstance(inputs, (int, float)):
@@ -68,3 +68,4 @@ def check_specs(inputs: Any) -> None:
         for value in inputs.values() if isinstance(inputs, Mapping) else inputs:
             if looks_like_spec(value):
                 parse_spec(value)
+    return inputs

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from hal.contract.records import Device, Target
 from hal.errors import ConfigError, HalError, HalWarning, UnavailableError, suggest
-from hal.registry.calls import Plugin
+from hal.registry.calls import Plugin, TimedCall
 from hal.registry.loading import registry
-from hal.registry.timeouts import TimedCall
 
 NO_DEVICE = "-"
 

@@ -15,8 +15,7 @@ from hal.contract import hooks
 from hal.contract.options import Options
 from hal.contract.records import Backend
 from hal.errors import BackendNotFoundError, HalError, PluginError, UnavailableError, suggest, summarize
-from hal.registry.calls import Plugin
-from hal.registry.timeouts import TimedCall
+from hal.registry.calls import Plugin, TimedCall
 from hal.stages import reraise_if_from_signal
 
 ENTRY_POINT_GROUP = "hal"

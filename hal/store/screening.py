@@ -37,10 +37,14 @@ def screened(bundle: Bundle) -> Bundle:
     for name in filter(_ENDS_A_LITERAL.search, (model.name, *model.tensors)):
         raise _untrusted(f"has the name {name!r:.100}, which could be taken as code")
     for name in bundle.manifest.graph_files():
+        from hal.graph.stored.restored import unsafe_operators, weight_names
         from hal.graph.stored.serializing import with_strings
 
         files[name] = with_strings(files[name], lambda text: _ENDS_A_LITERAL.sub("`", text))
-        _check_graph(files[name], bundle)
+        for operator in unsafe_operators(files[name]):
+            raise _untrusted(f"its graph calls {operator}, which may do more than compute")
+        for weight in weight_names(files[name]) - model.tensors.keys():
+            raise ValueError(f"a graph reads {weight!r:.100}, which is not among its tensors")
     return model_library().screened(bundle._replace(files=files))
 
 
@@ -85,12 +89,3 @@ def constant_class(name: str) -> type | None:
 def _untrusted(problem: str) -> ArtifactError:
     """The error for what only a trusted artifact may do."""
     return ArtifactError(f"the artifact is {NOT_OWN}, and {problem}", code="untrusted", help=PASS_TRUST)
-
-
-def _check_graph(text: bytes, bundle: Bundle) -> None:
-    from hal.graph.stored.restored import unsafe_operators, weight_names
-
-    for operator in unsafe_operators(text):
-        raise _untrusted(f"its graph calls {operator}, which may do more than compute")
-    for name in weight_names(text) - bundle.manifest.model.tensors.keys():
-        raise ValueError(f"a graph reads {name!r:.100}, which is not among its tensors")

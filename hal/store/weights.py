@@ -51,10 +51,8 @@ class TensorTable:
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
                 raise ArtifactError(f"{name} is sparse, quantized or meta, and cannot be saved", help="make it dense")
             data = plain(tensor.detach().cpu())
-            if (
-                storage_of(data) in self._storages
-                or data.untyped_storage().nbytes() > data.numel() * data.element_size()
-            ):
+            is_slice = data.untyped_storage().nbytes() > data.numel() * data.element_size()
+            if is_slice or storage_of(data) in self._storages:
                 data = data.clone()
             self._storages.add(storage_of(data))
             self.tensors[name] = torch.view_as_real(data) if data.is_complex() else data

@@ -1,1 +1,1 @@
-"""For plugins: running native tools, and naming what their code depends on."""
+"""For plugins: running native tools, and living with native libraries."""

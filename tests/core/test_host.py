@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hal import cpus
-from hal.toolchain import host
+from hal import host
 
 X86 = "vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 85\nmicrocode\t: 0x1\nflags\t\t: fpu sse2 avx2 fma hle\n"
 ARM = "Features\t: fp asimd evtstrm asimddp sve\nCPU implementer\t: 0x41\nCPU part\t: 0xd40\n"
@@ -79,10 +78,10 @@ def test_the_quota_is_the_tightest_of_a_cgroup_and_its_ancestors(
     for name, text in {**files, "self/cgroup": cgroup, "self/mountinfo": mounts}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cpus, "_PROCESS", tmp_path / "self")
-    assert cpus._cpu_quota.__wrapped__() == quota
+    monkeypatch.setattr(host, "_PROCESS", tmp_path / "self")
+    assert host._cpu_quota.__wrapped__() == quota
 
 
 def test_a_system_without_cgroups_has_no_quota(tmp_path, monkeypatch):
-    monkeypatch.setattr(cpus, "_PROCESS", tmp_path)
-    assert cpus._cpu_quota.__wrapped__() is None
+    monkeypatch.setattr(host, "_PROCESS", tmp_path)
+    assert host._cpu_quota.__wrapped__() is None

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 GENERAL = ["frontend", "verify", "graph", "sizes", "runtime", "compiler", "dispatch"]
 # A part of the core imports only those that stand before it.
 LAYERS = [
-    *("errors", "pickles", "heap", "cpus", "quiet", "deadline", "stages", "_torch", "threads", "toolchain", "report"),
+    *("errors", "pickles", "heap", "host", "quiet", "deadline", "stages", "_torch", "threads", "toolchain", "report"),
     *("contract", "config", "frontend", "verify", "graph", "sizes", "store", "registry", "plugin"),
     *("runtime", "compiler", "dispatch", "bench"),
     *("jobs.forward", "jobs.generate", "jobs.train", "jobs.auto", "jobs.partial"),

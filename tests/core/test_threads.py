@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hal
-from hal import cpus, threads
+from hal import host, threads
 from support.models import mlp
 from support.plugins import Traced
 
@@ -16,7 +16,7 @@ X = torch.ones(2, 4)
 
 @pytest.fixture(autouse=True)
 def four_threads(monkeypatch):
-    monkeypatch.setattr(cpus, "_cpu_quota", lambda: None)
+    monkeypatch.setattr(host, "_cpu_quota", lambda: None)
     monkeypatch.setattr(threads, "_seen", threading.local())
     before = torch.get_num_threads()
     torch.set_num_threads(4)
@@ -59,7 +59,7 @@ def test_a_cpu_quota_limits_the_default_number(asked, told, backend, monkeypatch
         return Traced(request)
 
     counts = []
-    monkeypatch.setattr(cpus, "_cpu_quota", lambda: 2)
+    monkeypatch.setattr(host, "_cpu_quota", lambda: 2)
     fast = hal.compile(mlp(), backend=backend(build, own_threads=True), inputs=X, threads=asked)
     for count in (3, 1):
         torch.set_num_threads(count)

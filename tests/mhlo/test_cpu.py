@@ -18,7 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
-from hal import cpus
+from hal import host
 from hal.conformance.case import Function, expect
 from hal.plugin import usable_cpus
 from hal_mhlo.kernels import ffi, llvm, team
@@ -193,7 +193,7 @@ def test_threads_follow_pytorch_s_with_no_compilation_and_no_loss_of_state(route
         self.calls += 1
         return self.layers(x)
 
-    monkeypatch.setattr(cpus, "_cpu_quota", lambda: None)
+    monkeypatch.setattr(host, "_cpu_quota", lambda: None)
     model, x, before = Parts(forward, layers=network()), X.repeat(20, 1), torch.get_num_threads()
     model.register_buffer("calls", torch.zeros(()))
     kernels, fast = Rendezvous(monkeypatch), hal.compile(model, inputs=x, route=route)
@@ -237,7 +237,7 @@ def test_code_from_a_machine_with_fewer_cores_is_compiled_again(tmp_path, monkey
 
     assert not splits_its_loop(hal.load(tmp_path / "small.hal", threads=1))
     with monkeypatch.context() as patch:
-        patch.setattr(cpus, "_cpu_quota", lambda: 1)
+        patch.setattr(host, "_cpu_quota", lambda: 1)
         assert not splits_its_loop(hal.load(tmp_path / "small.hal"))
         assert hal.load(tmp_path / "large.hal").report.compilations == 0
     monkeypatch.setitem(sys.modules, "torch_mlir.ir", None)
@@ -249,7 +249,7 @@ def test_idle_helpers_spin_only_within_the_cpu_quota():
     """A helper yields once after each kernel that it finds, and hundreds of times if it then waits for another."""
     script = """
         import ctypes, os, torch, hal
-        from hal import cpus
+        from hal import host
         from hal_mhlo.kernels import language, team
 
         def count_yield():
@@ -258,7 +258,7 @@ def test_idle_helpers_spin_only_within_the_cpu_quota():
                 language.builder().atomic_rmw("add", place, language.INDEX(1), "acq_rel")
 
         yields, team.yield_thread = ctypes.c_int64(), count_yield
-        cpus._cpu_quota, cpus.schedulable_cpus = lambda: {quota}, lambda: 64
+        host._cpu_quota, host.schedulable_cpus = lambda: {quota}, lambda: 64
         fast = hal.compile(torch.nn.Linear(256, 256), inputs=(x := torch.randn(512, 256)), threads=2, verify=False)
         fast(x)
         while any("State:\\tR" in open(f"/proc/self/task/{{thread}}/status").read()

@@ -144,7 +144,9 @@ class WholeSteps:
         try:
             with targets.deferring(), trainer_hidden(self._module):
                 if name not in self._compiled:
-                    self._compiled[name] = self._compile(name, takes_index=len(args) > 1)
+                    module = _Step(self._module, name, takes_index=len(args) > 1)
+                    fields = self._for_training if name == _TRAINING else {"sync_weights": True}
+                    self._compiled[name] = compile(module, self._config, **fields)
                 results = self._compiled[name](args[0], *args[2:])
         except HalError as error:
             if not WAS_USED.is_set():
@@ -166,10 +168,6 @@ class WholeSteps:
         with ExitStack() as stack:
             while self._compiled:
                 stack.callback(self._compiled.popitem()[1].close)
-
-    def _compile(self, name: str, takes_index: bool) -> CompiledModel:
-        fields = self._for_training if name == _TRAINING else {"sync_weights": True}
-        return compile(_Step(self._module, name, takes_index), self._config, **fields)
 
     def prepare_training(self, trainer: Trainer) -> None:
         """Refuse what would need the gradients on the host."""
