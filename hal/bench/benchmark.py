@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import statistics
 import time
 from dataclasses import asdict, dataclass
-from typing import Any, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
 import hal
-from hal.bench.memory import PeakMemory
 from hal.bench.timing import interleaved
 from hal.config.schema import Config
 from hal.errors import HalError, eager_errors
@@ -21,6 +22,7 @@ from hal.frontend.examples import example_arguments
 from hal.frontend.shadow import in_eval
 from hal.frontend.source import unreadable
 from hal.frontend.tree import Flattener
+from hal.heap import release_memory
 from hal.registry.discovery import devices
 from hal.stages import stage, task
 
@@ -66,9 +68,8 @@ def benchmark(model: nn.Module, configs: Sequence[Config], inputs: Any, rounds: 
     eager = model.eval() if unreadable(model) else in_eval(model)
     rows, engines = [Measurement(EAGER, max_abs_error=0.0)], {0: functools.partial(eager, *args, **kwargs)}
     with torch.no_grad(), contextlib.ExitStack() as compiled:
-        with PeakMemory() as memory, eager_errors():
+        with _peak_memory(rows[0]), eager_errors():
             engines[0]()
-        rows[0].peak_memory_mb = memory.megabytes
         for number, config in enumerate(configs):
             rows.append(Measurement(config.backend))
             try:
@@ -94,7 +95,7 @@ def benchmark(model: nn.Module, configs: Sequence[Config], inputs: Any, rounds: 
 
 def _compile(model: nn.Module, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any], row: Measurement) -> Any:
     """Compile and make one call, and note in `row` what that took."""
-    with PeakMemory() as memory, contextlib.ExitStack() as close_on_error:
+    with _peak_memory(row), contextlib.ExitStack() as close_on_error:
         started = time.perf_counter()
         fast = close_on_error.enter_context(hal.compile(model, config, inputs=tuple(args) or kwargs, cache=False))
         row.compile_seconds = time.perf_counter() - started
@@ -103,6 +104,23 @@ def _compile(model: nn.Module, config: Config, args: Sequence[Any], kwargs: Mapp
     report = fast.report
     chosen_by_auto = report.backend if report.backend != row.backend else None
     row.route = "/".join(filter(None, [chosen_by_auto, report.route])) or None
-    row.device, row.max_abs_error, row.peak_memory_mb = report.device, report.max_abs_error, memory.megabytes
+    row.device, row.max_abs_error = report.device, report.max_abs_error
     row.in_parts, row.arithmetic_share = bool(report.fallback_reasons), report.arithmetic_share
     return fast
+
+
+@contextlib.contextmanager
+def _peak_memory(row: Measurement) -> Iterator[None]:
+    """Note in `row` how far resident memory rises inside the block, if Linux's counters are there."""
+    release_memory(full=True)  # Memory that the allocator has kept would be reused unseen.
+    before = None
+    with contextlib.suppress(OSError, IndexError):
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = _megabytes("VmRSS")
+    yield
+    if before is not None:
+        row.peak_memory_mb = max(_megabytes("VmHWM") - before, 0)
+
+
+def _megabytes(counter: str) -> float:
+    return int(re.findall(rf"{counter}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024

@@ -12,8 +12,7 @@ from hal.runtime.variant import Variant
 from hal.sizes.buckets import Bucket
 from hal.sizes.plan import shapes_of
 from hal.verify.samples import DRAWS
-from hal.verify.trials import Trial
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Trial, Verdict
 
 _SEARCHED = 2048
 

@@ -19,8 +19,7 @@ from hal.frontend.source import Source
 from hal.runtime.variant import Variant
 from hal.sizes.buckets import Bucket
 from hal.sizes.plan import SizePlan
-from hal.verify.trials import Trial
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Trial, Verdict
 
 if TYPE_CHECKING:
     from hal.graph import Graph

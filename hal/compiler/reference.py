@@ -22,9 +22,8 @@ from hal.frontend.saved import SavedModel
 from hal.frontend.source import Source, refuse_exotic
 from hal.frontend.tensors import plain, without_history
 from hal.stages import stage
-from hal.verify.precisions import Widening
 from hal.verify.samples import DRAWS, Sampler
-from hal.verify.tolerance import TOLERANCES, coarsest, differs
+from hal.verify.tolerance import TOLERANCES, Widening, coarsest, differs
 from hal.verify.verifier import Verifier
 
 _MAX_EFFECT_ROUNDS = 3

@@ -17,7 +17,7 @@ from hal.runtime.residency import for_backend
 from hal.runtime.variant import Variant
 from hal.stages import stage, timed
 from hal.store.artifact import SavedVariant
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Verdict
 
 
 def restore_variant(selection: Selection, source: Source, call: Call, saved: SavedVariant) -> Variant:

@@ -34,8 +34,7 @@ from hal.runtime.variant import Variant
 from hal.sizes.buckets import Bucket
 from hal.stages import stage
 from hal.verify.samples import DRAWS
-from hal.verify.trials import run_trials
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Verdict, run_trials
 
 log = logging.getLogger("hal")
 

@@ -11,11 +11,20 @@ from torch import Tensor
 
 from hal.errors import VerificationError
 from hal.frontend.tensors import name_of_dtype, spec_of
-from hal.verify.precisions import RoundedActivations
 from hal.verify.samples import Sampler
 from hal.verify.ties import settle
-from hal.verify.tolerance import TOLERANCES, Difference, coarsest, compare, differs, is_ordinary, is_rounding, numbers
-from hal.verify.verdict import Verdict
+from hal.verify.tolerance import (
+    TOLERANCES,
+    Difference,
+    RoundedActivations,
+    coarsest,
+    compare,
+    differs,
+    is_ordinary,
+    is_rounding,
+    numbers,
+)
+from hal.verify.trials import Verdict
 
 NOTABLE = 1e-2
 """The least relative error that may matter to a user."""

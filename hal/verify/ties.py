@@ -9,8 +9,7 @@ from typing import Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from hal.verify.choices import Choices
-from hal.verify.origins import Origins
+from hal.verify.choices import Choices, Origins
 from hal.verify.tolerance import Difference, numbers
 
 Eager = Callable[[], Sequence[Tensor]]

@@ -1,4 +1,4 @@
-"""How far a result may be from eager's."""
+"""How far a result may be from eager's, and running eager at other precisions to learn what rounding can explain."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ import numpy
 import torch
 from torch import Tensor
 
+from hal._torch.eager import OperatorMode, tree_map
+
 # Each is both the relative tolerance and the share of the output's scale that is the absolute one.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 NOISE_ALLOWANCE = 4
 """A result may be this many times as far from a more precise run as eager PyTorch itself is."""
 _FILL, _GAP = 5e3, 100
 """A value counts as a mask's fill value if it is at least `_FILL`, and `_GAP` times the next smaller value."""
+_ACTIVATIONS = {
+    torch.ops.aten.linear.default: (0, -1),
+    torch.ops.aten.mm.default: (0, -1),
+    torch.ops.aten.addmm.default: (1, -1),
+    torch.ops.aten.convolution.default: (0, 1),
+}
+"""By operator: the position of its activations among the arguments, and the dimension that is summed over."""
 
 
 @dataclass(frozen=True)
@@ -112,3 +121,28 @@ def is_rounding(got: Tensor, eager: Tensor, precise: Tensor, working: torch.dtyp
 def is_ordinary(values: Tensor) -> Tensor:
     """False for outliers, such as masked scores, whose rounding error says nothing about the other values."""
     return values.abs() < 1e3 * (scale_of(values) or 1)
+
+
+class Widening(OperatorMode):
+    """For a more precise run: casts that the model makes itself, or autocast, go to `dtype` instead."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._wider = {narrow: dtype for narrow in TOLERANCES if TOLERANCES[narrow] > TOLERANCES[dtype]}
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten.view.dtype:
+            raise TypeError("the model reads the bits of its values")
+        args, kwargs = tree_map(lambda v: self._wider.get(v, v) if isinstance(v, torch.dtype) else v, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+class RoundedActivations(OperatorMode):
+    """For a less precise run: activations are rounded to 16-bit integers, as a backend may do for int8 weights."""
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        place, dim = _ACTIVATIONS.get(op, (None, 0))
+        if place is None or args[place].dtype != torch.float32 or not args[place].numel():
+            return op(*args, **kwargs)
+        unit = args[place].abs().amax(dim, keepdim=True).clamp(min=1e-30) / (2**15 - 1)
+        return op(*args[:place], (args[place] / unit).round() * unit, *args[place + 1 :], **kwargs)

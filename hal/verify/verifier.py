@@ -12,18 +12,21 @@ from torch import Tensor
 from hal.errors import OR_FALL_BACK, CompileError, HalError, PluginError, VerificationError, summarize
 from hal.frontend.isolation import generator_states, reseed
 from hal.frontend.tensors import agree
-from hal.verify.distributions import OWN_NUMBERS, compare_distributions
 from hal.verify.judge import NOTABLE, TIED, Judge
 from hal.verify.samples import DRAWS, Draw
 from hal.verify.tolerance import TOLERANCES, coarsest, differs, numbers
-from hal.verify.trials import RETRIES, with_retries
-from hal.verify.verdict import Verdict
+from hal.verify.trials import RETRIES, Verdict, with_retries
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 HIDDEN_STATE = "the model keeps state outside itself, so only shapes and dtypes were compared"
+OWN_NUMBERS = "the backend draws other random numbers than eager, so only shapes, dtypes and means were compared"
 
 _MAX_SEPARATE_INPUTS = 8
+_RUNS = 12
+_SPREADS = 3
+_SLACK = 0.05
+"""Relative to the mean magnitude, for rounding."""
 
 
 @dataclass
@@ -42,13 +45,13 @@ class Verifier(Judge):
     def verify(self, run: Run) -> Verdict:
         """Raise `VerificationError` unless `run` agrees with eager."""
         examples = self.sampler.examples
-        first = self._run(run, examples)
+        first = self.results_of(run)
         self._check_kinds(first, self.expected, "the examples")
         kept = [result.clone() for result in first]
         if self.random and not self._draws_as_eager(run):
             return self._verify_distribution(run)
         if self.drifts() or (self.differ(first, self.expected) and self.drifts()):  # Twice, as state may go in a cycle.
-            if self.differ(self._run(run, examples), kept):  # The backend runs the model's Python, and so follows it.
+            if self.differ(self.results_of(run), kept):  # The backend runs the model's Python, and so follows it.
                 return Verdict(reason=HIDDEN_STATE)
             raise CompileError(
                 "the model gives another answer each time, so it keeps state that hal cannot see, as in an iterator",
@@ -73,9 +76,25 @@ class Verifier(Judge):
             verdict.second_input = f"partial, as {further:,} values {TIED}" if further else "checked"
         return verdict
 
-    def results_of(self, run: Run) -> Sequence[Tensor]:
-        """The program's results for the examples."""
-        return self._run(run, self.sampler.examples)
+    def results_of(self, run: Run, inputs: Sequence[Tensor] | None = None, seed: int = 0) -> Sequence[Tensor]:
+        """Run the program on the examples, or on other inputs that eager accepts. Raise if it writes to them."""
+        inputs = self.sampler.examples if inputs is None else inputs
+        copies = [tensor.clone() for tensor in inputs]
+        reseed(seed)
+        try:
+            results = run(copies)
+        except HalError as error:
+            if not error.is_model_assertion:
+                raise
+            raise CompileError(
+                "the model's Python code depends on the values in a tensor: it seems to catch its own assertion",
+                code="data-dependent",
+                notes=[f"on inputs that eager accepts, {error.message}"],
+                help=f"use torch.where instead of `try`; {OR_FALL_BACK}",
+            ) from error
+        if not agree(copies, inputs, 0.0):
+            raise _breach("the executable wrote to its inputs")
+        return results
 
     def sample(self, draw: Draw, seed: int) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
         """Inputs with as many of their tensors drawn anew as eager accepts, and its results."""
@@ -90,18 +109,22 @@ class Verifier(Judge):
 
     def _draws_as_eager(self, run: Run) -> bool:
         """Whether the program takes as many numbers from torch's generators as eager does."""
-        self._run(run, self.sampler.examples)
+        self.results_of(run)
         after_program = generator_states()
         self.eager(self.sampler.examples, None)
         return self.seeded is not None and generator_states() == after_program
 
     def _verify_distribution(self, run: Run) -> Verdict:
-        examples, eager = self.sampler.examples, self.seeded
-        if eager is not None:
-            compare_distributions(
-                lambda seed: self._run(run, examples, seed), lambda seed: eager(examples, seed), self.output_names
-            )
-        return Verdict(reason=OWN_NUMBERS)
+        """For a backend with its own numbers: raise if a result never varies, or its mean is far from eager's."""
+        examples, verdict = self.sampler.examples, Verdict(reason=OWN_NUMBERS)
+        if self.seeded is None:
+            return verdict
+        found = [list(map(_means, self.results_of(run, examples, seed))) for seed in range(_RUNS)]
+        expected = [list(map(_means, self.seeded(examples, seed))) for seed in range(_RUNS)]
+        for name, got, want in zip(self.output_names, zip(*found), zip(*expected)):
+            if problem := _distribution_problem(torch.stack(got), torch.stack(want)):
+                raise VerificationError(f"over {_RUNS} calls, {name} {problem}", help="try another route or backend")
+        return verdict
 
     def compare_on(
         self, run: Run, draw: Draw, seed: int, nearby: bool = False, where: str = ""
@@ -113,7 +136,7 @@ class Verifier(Judge):
         inputs, expected = found
         where = where or f"a second input ({draw.name})"
         try:
-            actual = self._run(run, inputs)
+            actual = self.results_of(run, inputs)
         except HalError as error:
             if isinstance(error, PluginError) or error.code == "data-dependent":
                 raise
@@ -157,24 +180,24 @@ class Verifier(Judge):
                 return
         raise error
 
-    def _run(self, run: Run, inputs: Sequence[Tensor], seed: int = 0) -> Sequence[Tensor]:
-        """Run the program on inputs that eager accepts, and raise if it writes to them."""
-        copies = [tensor.clone() for tensor in inputs]
-        reseed(seed)
-        try:
-            results = run(copies)
-        except HalError as error:
-            if not error.is_model_assertion:
-                raise
-            raise CompileError(
-                "the model's Python code depends on the values in a tensor: it seems to catch its own assertion",
-                code="data-dependent",
-                notes=[f"on inputs that eager accepts, {error.message}"],
-                help=f"use torch.where instead of `try`; {OR_FALL_BACK}",
-            ) from error
-        if not agree(copies, inputs, 0.0):
-            raise _breach("the executable wrote to its inputs")
-        return results
+
+def _means(result: Tensor) -> Tensor:
+    """Three means: of the values, of their magnitudes, and of the values times their positions, to see a shuffle."""
+    values = numbers(result).detach().cpu().flatten().double().nan_to_num(0, 0, 0)
+    weighted = values * torch.linspace(0, 1, len(values), dtype=torch.float64)
+    return torch.stack([each.sum() / max(len(values), 1) for each in (values, values.abs(), weighted)])
+
+
+def _distribution_problem(got: Tensor, want: Tensor) -> str | None:
+    """How a result's `_means` differ from eager's, if they do. Each tensor has a row for each run."""
+    got_spread, want_spread = (each.amax(0) - each.amin(0) for each in (got, want))
+    gap = torch.maximum(got.amin(0) - want.amax(0), want.amin(0) - got.amax(0))
+    if (gap > _SPREADS * (got_spread + want_spread) + _SLACK * want[:, 1].amax()).any():
+        problem = f"has a mean of {got[:, 0].mean():.3g} and a magnitude of {got[:, 1].mean():.3g}"
+        return f"{problem}, where eager's has {want[:, 0].mean():.3g} and {want[:, 1].mean():.3g}"
+    if not got_spread.any() and len(want[:, 2].unique()) == _RUNS:
+        return "is the same in every call, where eager's is random"
+    return None
 
 
 def _breach(problem: str) -> PluginError:

@@ -130,6 +130,5 @@ def print_row(*cells):
 
 def peak_bytes():
     """The most that this process has had resident. `ru_maxrss` would start at its parent's."""
-    from hal.bench.memory import _read  # The older checkouts that some benchmarks run on lack it.
-
-    return _read("VmHWM") * 2**20
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024

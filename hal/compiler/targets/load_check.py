@@ -21,8 +21,7 @@ from hal.runtime.variant import Variant
 from hal.store.artifact import Check
 from hal.verify.samples import DRAWS, Sampler
 from hal.verify.tolerance import TOLERANCES, coarsest, differs, numbers
-from hal.verify.trials import run_trials, with_retries
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Verdict, run_trials, with_retries
 from hal.verify.verifier import Verifier
 
 NO_INPUT = "eager PyTorch has an answer for none of hal's synthetic inputs, so the code cannot be checked on arrival"

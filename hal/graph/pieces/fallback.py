@@ -14,10 +14,9 @@ from torch import Tensor, fx
 from hal.contract.executable import Executable
 from hal.contract.request import Request
 from hal.errors import UnsupportedOperatorError, eager_errors
-from hal.frontend.tensors import Strides, laid_out, plain, storage_of, strides_of
+from hal.frontend.tensors import laid_out, plain, storage_of, strides_of
 from hal.graph.arithmetic import arithmetic
-from hal.graph.graph import Graph
-from hal.graph.nodes import computing, describe, takes_default_dtype
+from hal.graph.nodes import computing, describe, example_of, takes_default_dtype
 from hal.graph.pieces.partitioning import Piece, evaluate_all, partition, request_for
 
 _UNSUPPORTED = "unsupported.json"
@@ -31,10 +30,14 @@ class Partitioned(Executable):
 
     def __init__(self, request: Request, unsupported: set[str], make: Callable[[Piece], tuple[Executable, Request]]):
         self._graph = request.graph()
+        self._inputs = self._graph.arguments[len(self._graph.weights) :]
         self._devices = [tensor.device for tensor in request.inputs or ()]
         self._unsupported = sorted(unsupported)
         self.steps = partition(self._graph, unsupported)
-        self._module = _joined(self._graph, self.steps)
+        self._output = self._graph.module.graph.output_node()
+        self._last_user = {node: step for step in (*self.steps, self._output) for node in _operands(step)}
+        self._places = {step: str(describe(step)) for step in self.steps if isinstance(step, fx.Node)}
+        self._casts = set(filter(takes_default_dtype, self._places))
         self._take_weights(request)
         self.pieces: dict[Piece, tuple[Executable, Request]] = {}
         with ExitStack() as undo:
@@ -45,9 +48,14 @@ class Partitioned(Executable):
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = [tensor.to(device) for tensor, device in zip(inputs, self._devices)]
-        given = {storage_of(tensor) for tensor in (*self._weights, *inputs) if tensor is not None}
+        values = {**self._weights, **dict(zip(self._inputs, inputs))}
+        given = set(map(storage_of, values.values()))
         with torch.no_grad():
-            results = _Interpreter(self._module, self.pieces).run(*self._weights, *inputs)
+            for step in self.steps:
+                values.update(self._run_step(step, values))
+                for node in (node for node in _operands(step) if self._last_user[node] is step):
+                    del values[node]
+        results: Any = fx.node.map_arg(self._output.args[0], values.__getitem__)
         return [result.clone() if storage_of(result) in given else result for result in results]
 
     def refresh(self, request: Request) -> bool:
@@ -71,54 +79,37 @@ class Partitioned(Executable):
             executable.close()
 
     def _take_weights(self, request: Request) -> None:
-        """Copy the weights that PyTorch's operators use. A weight that only the pieces use is None."""
-        self._weights = []
-        for node, weight in zip(self._module.graph.nodes, self._graph.weights):
-            key = (Partitioned, weight.name if weight.constant is None else weight)
-            if node.users and key not in request.shared:
-                request.shared[key] = weight.read(request.module).clone()
-            self._weights.append(request.shared[key] if node.users else None)
+        """Copy the weights that PyTorch's operators use. The pieces have their own."""
+        self._weights: dict[fx.Node, Tensor] = {}
+        for node, weight in zip(self._graph.arguments, self._graph.weights):
+            if node in self._last_user:
+                key = (Partitioned, weight.name if weight.constant is None else weight)
+                if key not in request.shared:
+                    request.shared[key] = weight.read(request.module).clone()
+                self._weights[node] = request.shared[key]
 
-
-def _joined(graph: Graph, steps: Sequence[Piece | fx.Node]) -> fx.GraphModule:
-    """The graph with one node in the place of each piece."""
-    joined, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for step in (*graph.arguments, *steps, graph.module.graph.output_node()):
+    def _run_step(self, step: Any, values: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
+        """The values that a step makes: a piece by its executable, and a node in PyTorch."""
         if isinstance(step, Piece):
-            node = joined.call_function(tuple, tuple(copies[node] for node in step.inputs))
-            node.meta["piece"] = step
-            for index, output in enumerate(step.outputs):
-                copies[output] = joined.call_function(operator.getitem, (node, index))
-        else:
-            copies[step] = joined.node_copy(step, copies.__getitem__)
-            copies[step].meta.update(where=str(describe(step)), cast=takes_default_dtype(step))
-    return fx.GraphModule(graph.module, joined)
+            results = self.pieces[step][0].run([plain(values[node]) for node in step.inputs])
+            return {node: _as_traced(result, example_of(node)) for node, result in zip(step.outputs, results)}
+        if step.op == "get_attr":
+            return {step: operator.attrgetter(step.target)(self._graph.module)}
+        args, kwargs = fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
+        with eager_errors(self._places[step]):
+            value = step.target(*args, **kwargs)
+        return {step: value.to(example_of(step).dtype) if step in self._casts else value}
 
 
-class _Interpreter(fx.Interpreter):
-    """Runs one call of the graph that `_joined` makes: pieces by their executables, and the rest in PyTorch."""
-
-    def __init__(self, module: fx.GraphModule, pieces: Mapping[Piece, tuple[Executable, Request]]) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._pieces = pieces
-
-    def run_node(self, node: fx.Node) -> Any:
-        piece = node.meta.get("piece")
-        if piece is None:
-            with eager_errors(node.meta.get("where", "")):
-                value = super().run_node(node)
-            return value.to(node.meta["val"].dtype) if node.meta.get("cast") else value
-        results = self._pieces[piece][0].run([plain(tensor) for tensor in self.fetch_args_kwargs_from_env(node)[0]])
-        # Give each result the device and the memory format that the rest of the graph was traced for.
-        examples = [output.meta["val"] for output in piece.outputs]
-        return [laid_out(result.to(like.device), _dense_strides(like)) for result, like in zip(results, examples)]
+def _operands(step: Piece | fx.Node) -> Sequence[fx.Node]:
+    return step.inputs if isinstance(step, Piece) else step.all_input_nodes
 
 
-def _dense_strides(example: Tensor) -> Strides | None:
-    """The example's order of dimensions in memory; None if it is contiguous, has gaps or is expanded."""
+def _as_traced(result: Tensor, example: Tensor) -> Tensor:
+    """A piece's result, with the device and the order in memory that the rest of the graph was traced for."""
     strides = strides_of(example)
-    return None if strides is None or strides.gaps or strides.expanded else strides
+    is_dense = strides is not None and not (strides.gaps or strides.expanded)
+    return laid_out(result.to(example.device), strides if is_dense else None)
 
 
 def compile_partitioned(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -34,19 +35,14 @@ class SizePrinter:
         symbols = [each for size in sizes if isinstance(size, torch.SymInt) and (each := expression_of(size)).is_Symbol]
         self._names = {str(symbol): f"s{number}" for number, symbol in enumerate(dict.fromkeys(symbols))}
         self._is_symbolic = any(isinstance(size, torch.SymInt) for size in sizes)
-        self._known: dict[Any, Any] = {}
+        self.text = functools.cache(self._printed)
+        """As `size`, for a sympy expression."""
 
     def size(self, number: Any) -> Any:
         """A size as a number or an expression; None if it does not follow from the inputs' sizes."""
         if not isinstance(number, SYMBOLIC):
             return number
         return self.text(expression_of(number)) if self._is_symbolic else None
-
-    def text(self, expression: Any) -> Any:
-        """As `size`, for a sympy expression."""
-        if expression not in self._known:
-            self._known[expression] = self._printed(expression)
-        return self._known[expression]
 
     def _printed(self, expression: Any) -> Any:
         if expression.is_Integer:

@@ -23,8 +23,7 @@ from hal.jobs.generate.sizes import Sizes
 from hal.jobs.generate.trials import DECODE_STEPS, RandomText, sizes_of
 from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
-from hal.verify.trials import Trial
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Trial, Verdict
 
 GREEDY = "greedy"
 _ROLES = {

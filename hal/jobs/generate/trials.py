@@ -23,8 +23,7 @@ from hal.jobs.generate.sizes import Sizes
 from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
 from hal.sizes.plan import shapes_of
-from hal.verify.trials import Trial
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Trial, Verdict
 
 DECODE_STEPS, _SHORT_CHUNK = 4, 5
 _SHORT_PAST, _LONG_PAST = 3, 70

@@ -27,7 +27,7 @@ from hal.stages import stage, timed
 from hal.verify.judge import Judge
 from hal.verify.samples import Sampler
 from hal.verify.tolerance import coarsest
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Verdict
 
 if TYPE_CHECKING:
     from hal.graph.arithmetic import Work

@@ -18,10 +18,8 @@ from hal.jobs.train.graphs.joint import Joint, trace_joint
 from hal.jobs.train.graphs.splitting import Wanted
 from hal.jobs.train.side_effects import refuse_python_side_effects
 from hal.jobs.train.source import Function, TrainableSource, plain_kernels
-from hal.verify.precisions import Widening
-from hal.verify.tolerance import NOISE_ALLOWANCE, TOLERANCES, numbers
-from hal.verify.trials import Trial
-from hal.verify.verdict import Verdict
+from hal.verify.tolerance import NOISE_ALLOWANCE, TOLERANCES, Widening, numbers
+from hal.verify.trials import Trial, Verdict
 
 Run = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 """From the primals and the draws to a program's results."""

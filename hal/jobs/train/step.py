@@ -21,8 +21,7 @@ from hal.jobs.train.setup import detached_loss_error
 from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
 from hal.verify.tolerance import TOLERANCES, coarsest, numbers
-from hal.verify.trials import Trial
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Trial, Verdict
 
 Settings = Sequence[Sequence[float]]
 """The optimizer's hyperparameters, as a row for each trained parameter."""

@@ -6,10 +6,10 @@ from torch import fx
 
 from hal.graph.nodes import is_pointwise
 from hal.sizes.padder import RULES, Rule
-from hal.sizes.rules import indexing, layers, reductions, shapes
+from hal.sizes.rules import layers, reductions, shapes
 from hal.sizes.rules.elementwise import elementwise
 
-__all__ = ["indexing", "layers", "reductions", "rule_for", "shapes"]  # Importing a module registers its rules.
+__all__ = ["layers", "reductions", "rule_for", "shapes"]  # Importing a module registers its rules.
 
 
 def rule_for(node: fx.Node) -> Rule | None:

@@ -13,15 +13,11 @@ from hal.sizes.padder import Padder, aten, rule, shape_of
 from hal.sizes.rules.reductions import count_of, moments, neutral, widened
 
 
-@rule("mm bmm")
-def product(p: Padder, left: fx.Node, right: fx.Node) -> None:
+@rule("mm bmm addmm baddbmm")
+def product(p: Padder, *operands: fx.Node, **factors: Any) -> None:
+    left, right = operands[-2:]  # Any bias comes before them.
     p.fill(left, [-1], 0)
     p.fill(right, [-2], 0)
-
-
-@rule("addmm baddbmm")
-def added_product(p: Padder, bias: fx.Node, left: fx.Node, right: fx.Node, **factors: Any) -> None:
-    product(p, left, right)
 
 
 @rule("linear")

@@ -22,7 +22,7 @@ from hal.jobs.train.setup import detached_loss_error
 from hal.runtime.variant import Variant
 from hal.toolchain.precision import eager_backward
 from hal.verify.tolerance import TOLERANCES
-from hal.verify.verdict import Verdict
+from hal.verify.trials import Verdict
 
 _UPDATE_TOLERANCE = 10
 """Adam magnifies the rounding in a small gradient, so updates are held less tightly than results."""
