@@ -103,6 +103,15 @@ def test_a_symbolic_program_is_verified_at_several_sizes_and_gives_way_if_it_is_
     assert "padded" in fast.report.dynamic["x[1]"]
 
 
+def test_a_padded_requests_module_has_the_models_own_tensors_and_runs_its_hook_once(traced):
+    model = Parts(lambda self, x: (self.linear(x) * self.scale).mean(1), linear=nn.Linear(4, 4))
+    model.scale = torch.randn(4)
+    model.register_forward_hook(lambda module, inputs, result: result + 1)
+    fast = hal.compile(model, backend=traced, dynamic=True, inputs=torch.randn(3, 5, 4))
+    check(fast, model, (3, 5, 4), (2, 7, 4))
+    assert "padded" in fast.report.dynamic["x[1]"]
+
+
 BRANCHES = {
     "at 1": lambda self, x: x * 2 if x.shape[1] == 1 else x + 0,
     "at 1, for rare values": lambda self, x: x.clamp(max=1000) if x.shape[1] == 1 else x + 0,
