@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
@@ -14,9 +15,13 @@ from hal._torch.eager import is_mutable
 from hal._torch.patches import patch
 from hal._torch.tracing import fake_tensors
 
+current_backward = torch._C._current_graph_task_id
+"""Gives the id of the backward pass that this thread is running."""
+function_of = attrgetter("_forward_cls")
+"""Gives the subclass of `torch.autograd.Function` that made a node of autograd's graph."""
+
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    """Whether the module has backward hooks or backward pre-hooks."""
     return bool(module._backward_pre_hooks or module._backward_hooks)
 
 
@@ -74,13 +79,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
-    """Whether the parameter has a gradient hook or a post-accumulate hook."""
     return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
-
-
-def current_backward() -> int:
-    """The id of the backward pass that this thread is running."""
-    return int(torch._C._current_graph_task_id())
 
 
 def is_selective_backward() -> bool:
@@ -91,11 +90,6 @@ def is_selective_backward() -> bool:
 def after_backward(callback: Callable[[], Any]) -> None:
     """Have the running backward pass call `callback` at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def function_of(node: Any) -> Any:
-    """The subclass of `torch.autograd.Function` that made this node of autograd's graph."""
-    return node._forward_cls
 
 
 def gradient_hooks_of(tensor: Tensor) -> dict[int, Any]:

@@ -21,7 +21,6 @@ _PATCHING_CODE = tuple(os.path.join(_HAL, name) for name in ("_torch", "frontend
 
 
 def is_from_dynamo(error: Exception) -> bool:
-    """Whether Dynamo raised the error."""
     return type(error).__module__.startswith("torch._dynamo")
 
 

@@ -39,6 +39,9 @@ version_of, version_and_shape_of = attrgetter("_version"), attrgetter("_version"
 any_autocast = _is_any_autocast_enabled
 set_grad_enabled = _set_grad_enabled
 without_operator_modes = _disable_current_modes
+is_view = Tensor._is_view
+is_mutable = attrgetter("_schema.is_mutable")
+"""Gives whether an operator writes to an argument."""
 
 
 class OperatorMode(TorchDispatchMode):
@@ -48,7 +51,6 @@ class OperatorMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run the operator."""
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,11 +155,6 @@ def tables_of_handle(handle: Any) -> list[dict[int, Any]]:
     return [table for table in tables if table is not None]
 
 
-def is_view(tensor: Tensor) -> bool:
-    """Whether autograd treats the tensor as a view of another."""
-    return tensor._is_view()
-
-
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether no other tensor shares this tensor's storage, apart from its base if it is a view."""
     storage = tensor.untyped_storage()  # This counts as one user.
@@ -236,8 +233,3 @@ def operator_database() -> Any:
     from torch.testing._internal.common_methods_invocations import op_db
 
     return op_db
-
-
-def is_mutable(op: Any) -> bool:
-    """Whether the operator writes to an argument."""
-    return bool(op._schema.is_mutable)

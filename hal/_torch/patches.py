@@ -14,7 +14,7 @@ import random
 import threading
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
-from typing import Any, Callable, ContextManager, Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 import numpy
 
@@ -154,7 +154,7 @@ def targets(row: str, owners: Iterable[Any] = ()) -> Iterator[Target]:
                 for root in [importlib.import_module(module)] if module else owners:
                     owner = functools.reduce(getattr, steps, root)
                     value = getattr(owner if module or hasattr(owner, name) else builtins, name)
-                    if _is_class_method(owner, name):
+                    if _is_class_method(owner, name):  # It may be built in, and then has no `__func__`.
                         value = functools.partial(_call_class_method, inspect.getattr_static(owner, name))
                     yield Target(owner, name, value)
             except (ImportError, AttributeError):
@@ -198,15 +198,10 @@ def _call_class_method(method: Any, cls: type, /, *args: Any, **kwargs: Any) -> 
 
 class _Thread(threading.local):
     signal_handlers = 0
-    """How many signal handlers have interrupted hal in this thread, and are still running."""
+    """How many signal handlers have interrupted hal in this thread, and are still running. They get no patches."""
 
 
 this_thread = _Thread()
-
-
-def as_another_thread() -> ContextManager[None]:
-    """For a signal handler: inside the block, this thread gets the originals of the patches that it has applied."""
-    return patched(this_thread, "signal_handlers", this_thread.signal_handlers + 1)
 
 
 def by_thread(replacement: Callable[..., Any], original: Callable[..., Any], stack: ExitStack | None = None) -> Any:

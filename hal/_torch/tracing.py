@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map
 
 from hal._torch.patches import by_thread, patch, targets, with_globals
 from hal.errors import UnavailableError
+from hal.stages import stage
 
 OLDEST_FOR_GRAPHS = "2.6"
 TRACER_LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental", "torch.fx.experimental.symbolic_shapes")
@@ -175,11 +176,11 @@ def leaving_no_caches() -> Iterator[None]:
 
 
 @contextmanager
-def faster_export(symbolic: bool, on_cpu: bool) -> Iterator[None]:
-    """Spare an export needless work, which is most of the time of a small export."""
-    with ExitStack() as stack:
+def export_stage(inputs: Iterable[Tensor], symbolic: bool) -> Iterator[None]:
+    """The stage "export", under patches that spare the tracer needless work: most of the time of a small export."""
+    with stage("export"), ExitStack() as stack:
         stack.enter_context(patch("operator list", lambda target: lru_cache(target.original)))
-        if on_cpu:
+        if all(tensor.is_cpu for tensor in inputs):
             stack.enter_context(patch("operator overrides", lambda target: _for_few_devices(target.original)))
         if symbolic:
             stack.enter_context(patch("tensor metadata", lambda _: lambda *args, **kwargs: None))

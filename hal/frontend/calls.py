@@ -180,7 +180,6 @@ class Binder:
         self._ordinary_encoders: dict[Any, tuple[str, ...]] = {}
         self.encoders: tuple[str, ...] = model.ordinary_encoders if is_saved(model) else tuple(encoders_of(model))  # type: ignore[assignment]
         self._tracks = tracks
-        self._model_name = type(model).__name__
         self._state = state or {}
         # Python can tell a repeated object; a write also shows through another object over the same memory.
         self._identity: Callable[[Tensor], Any] = view_of if mutating else id
@@ -255,9 +254,8 @@ class Binder:
     def rebind(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Like `bind`, for arguments that were made from `call`, whose context, gradients and lengths they keep."""
         new = self.bind(args, kwargs)._replace(lengths=call.lengths)
-        tracked = (
-            None if new.spec.tracked is None or call.spec.tracked is None else new.spec.tracked | call.spec.tracked
-        )
+        old_tracked, new_tracked = call.spec.tracked, new.spec.tracked
+        tracked = None if old_tracked is None or new_tracked is None else old_tracked | new_tracked
         return new.with_fields(context=call.spec.context, tracked=tracked)
 
     def binding(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
@@ -277,19 +275,17 @@ class Binder:
                 problem, hint = f"it has no argument {unknown[0]!r}", suggest(unknown[0], parameters)
             else:
                 problem, hint = str(error), f"its arguments are: {', '.join(parameters) or 'none'}"
-            raise InputError(
-                f"the inputs do not fit {self._model_name}.forward: {problem}", help=hint, stage="inputs"
-            ) from error
+            message = f"the inputs do not fit {type(self._model).__name__}.forward: {problem}"
+            raise InputError(message, help=hint, stage="inputs") from error
         given = [*self.names(len(args)), *kwargs]
         rank = {name: index for index, name in enumerate(parameters)}
         by_keyword = sorted(range(len(args), len(given)), key=lambda index: rank.get(given[index], len(rank)))
         order = (*range(len(args)), *by_keyword)
-        names = tuple(given[index] for index in order)
-        return Binding(names, order, frozenset(kwargs))
+        return Binding(tuple(given[index] for index in order), order, frozenset(kwargs))
 
 
 def has_own_call(model: nn.Module) -> bool:
-    """Whether its class overrides `__call__`."""
+    """Whether the model's class overrides `__call__`."""
     return any("__call__" in vars(cls) for cls in type(model).__mro__ if cls is not nn.Module)
 
 

@@ -246,10 +246,8 @@ def _watch_reads(surveys: Sequence[Survey], stack: ExitStack) -> set[Root]:
     runner.is_this_thread = True
 
     def note(owner: Any, key: str) -> None:
-        if key == EVERY and (caller := sys._getframe(2)).f_globals.get("__name__", "").split(".")[0] in (
-            "torch",
-            "hal",
-        ):
+        caller = sys._getframe(2) if key == EVERY else None
+        if caller and caller.f_globals.get("__name__", "").split(".")[0] in ("torch", "hal"):
             if caller.f_code.co_name != "__setattr__":
                 return  # torch reads `__dict__` to find a parameter.
             key = caller.f_locals.get("name", key)  # That is how a write to a module shows.

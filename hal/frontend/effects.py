@@ -147,7 +147,7 @@ def replay(model: nn.Module, writes: Sequence[Write], builder: Builder) -> None:
         if not any_reserved(each for write in writes for each in _written_objects(model, write.effect)):
             _apply(model, writes, own)
             return
-    with compile_lock_for(model), effects_lock():  # Another model's trial run can reach the same global or closure.
+    with compile_lock_for(model), effects_lock():  # A run of another model's copy can reach the same global or closure.
         _apply(model, writes, own)
 
 

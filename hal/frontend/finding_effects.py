@@ -149,9 +149,7 @@ class _Finder:
 
     def _asks_for_none(self, outcome: Outcome) -> bool:
         """Whether the results change if a value that forward replaces is None, which `Unreadable` cannot show."""
-        replaced = [
-            write.effect.path for write in outcome.writes if (write.effect.kind, write.action) == (ASSIGN, "set")
-        ]
+        replaced = [effect.path for effect, action, _ in outcome.writes if effect.kind == ASSIGN and action == "set"]
         if not replaced:
             return False
         for path in replaced:
@@ -194,7 +192,7 @@ class _Finder:
         return outcome if agree(self._results, outcome.own_leaves) else None
 
     def _restore_buffers(self) -> None:
-        """Reset the buffers that a run updates but that are not passed as state, as when the backend trains."""
+        """Reset the buffers that a run updates but that are not passed as state: the backend updates those itself."""
         for tensor, original in self._written:
             tensor.data.copy_(original)
 

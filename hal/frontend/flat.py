@@ -54,9 +54,8 @@ class FlatModule(nn.Module):
         outcome = invoke(self.model, self._call, tensors)
         leaves, found, expected = outcome.leaves, outcome[:3], (spec.result, spec.edits, spec.writes)
         is_checkable = self._precision is None and not is_tracing()
-        if not (found == expected or _alike(found, expected)) or (
-            is_checkable and not _same_repeats(spec, tensors, leaves)
-        ):
+        same_structure = found == expected or _alike(found, expected)
+        if not same_structure or (is_checkable and not _same_repeats(spec, tensors, leaves)):
             raise CompileError(
                 "the structure of the model's result, or a Python value in it or that it stores, depends on tensor"
                 " values or sizes",

@@ -26,7 +26,6 @@ class Reads(NamedTuple):
     """Pairs of a module's name or an object's class, and an attribute's name. None if any attribute may matter."""
 
     def merged(self, other: Reads) -> Reads:
-        """The union of the two."""
         return Reads(None if self.read is None or other.read is None else self.read | other.read)
 
     def covers(self, key: Any) -> bool:

@@ -15,7 +15,7 @@ import torch
 from hal._torch.autograd import without_saved_tensor_hooks
 from hal._torch.dynamo import constant_for_dynamo
 from hal._torch.eager import OperatorMode, arguments_of, run_kernel, set_grad_enabled
-from hal._torch.patches import as_another_thread, patch, patched, targets, this_thread, with_globals
+from hal._torch.patches import patch, patched, targets, this_thread, with_globals
 from hal._torch.tracing import dispatch_keys, is_tracing, outside_tracers
 from hal.frontend.context import without_autocast
 from hal.frontend.locking import compile_lock
@@ -69,7 +69,7 @@ def _outside(keys: tuple[Any, Any], has_gradients: bool, states: list[Any]) -> I
     with outside_tracers(keys), ExitStack() as stack:
         stack.callback(set_grad_enabled, torch.is_grad_enabled())
         set_grad_enabled(has_gradients)
-        stack.enter_context(as_another_thread())
+        stack.enter_context(patched(this_thread, "signal_handlers", this_thread.signal_handlers + 1))
         stack.callback(vars(_own).update, dict(vars(_own)))
         vars(_own).clear()
         if states:
@@ -135,9 +135,9 @@ class PrivateRng(OperatorMode):
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or is_tracing():
             return op(*args, **kwargs)
         given = {name: value for name, value, _ in arguments_of(op, args, kwargs)}
-        if op is torch.ops.aten.native_dropout.default and given["train"] is not False and 0 < given["p"] < 1:
+        if op is _aten.native_dropout.default and given["train"] is not False and 0 < given["p"] < 1:
             blank = torch.empty_like(args[0], dtype=torch.bool)  # A GPU's own kernel takes no generator.
-            kept = self.call(torch.ops.aten.bernoulli_.float, (blank, 1 - given["p"]), {})
+            kept = self.call(_aten.bernoulli_.float, (blank, 1 - given["p"]), {})
             return args[0] * kept / (1 - given["p"]), kept
         if op is _aten.bernoulli.default:
             return self.call(_aten.bernoulli_.Tensor, (torch.empty_like(args[0]), *args), kwargs)

@@ -61,7 +61,6 @@ _library = ModelLibrary()
 
 
 def model_library() -> ModelLibrary:
-    """The library whose conventions apply."""
     return _library
 
 

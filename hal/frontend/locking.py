@@ -57,10 +57,10 @@ def model_lock(modules: Sequence[nn.Module]) -> ContextManager[Any]:
 
 @contextmanager
 def reserving(owner: object) -> Iterator[set[int]]:
-    """Gives a set for the ids of objects that a trial run may write to and restore, such as a closure's list.
+    """Gives a set for the ids of objects that a run of a copy may write to and restore, such as a closure's list.
 
     No effect is replayed inside the block. Afterwards, while `owner` lives, a replay that writes to a reserved
-    object waits for the compile lock. Otherwise the trial would undo that call's write along with its own.
+    object waits for the compile lock. Otherwise that run would undo that call's write along with its own.
     """
     with _effects_lock:
         yield _reserved.setdefault(owner, set())
@@ -72,7 +72,7 @@ def effects_lock() -> ContextManager[Any]:
 
 
 def any_reserved(objects: Iterable[object]) -> bool:
-    """Whether a trial run has reserved one of the objects. Hold the effects lock."""
+    """Whether a run of a copy has reserved one of the objects. Hold the effects lock."""
     return bool(_reserved) and any(id(each) in ids for each in objects for ids in _reserved.values())
 
 

@@ -30,7 +30,7 @@ from hal.frontend.tensors import agree, plain
 if TYPE_CHECKING:
     from hal.graph import Graph
     from hal.sizes.symbolic import SymbolicGraph
-    from hal.store.artifact import Artifact, SavedVariant
+    from hal.store.artifact import Artifact
 
 
 class SavedModel(nn.Module):
@@ -68,9 +68,8 @@ class SavedModel(nn.Module):
             if weight.shape != integers.shape:
                 message = f"{name} has the shape {list(weight.shape)}, and the artifact's has {list(integers.shape)}"
                 raise ModelLoadError(message, help="load the weights of the same architecture", stage="load")
-            rounded = to_int8(
-                name, given.pop(name).detach(), [dim for dim, size in enumerate(scale.shape) if size == 1]
-            )
+            shared_dims = [dim for dim, size in enumerate(scale.shape) if size == 1]
+            rounded = to_int8(name, given.pop(name).detach(), shared_dims)
             given.update({f"{name}.integers": rounded.integers, f"{name}.scale": rounded.scale})
         return super().load_state_dict(given, *args, **kwargs)
 
@@ -124,10 +123,18 @@ def _digest(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-class SavedSource(Source):
-    """Takes only the signatures that were saved. Its eager run is a saved graph, run operator by operator."""
+class _LoadedSource(Source):
+    """The source for a saved model. A hook gives such a model Python code again, and then it is captured anew."""
 
     live = False
+
+    def current(self) -> Source:
+        return read_source(self.model, self.quantize, self.state, self.mutating, self.effects)
+
+
+class SavedSource(_LoadedSource):
+    """Takes only the signatures that were saved. Its eager run is a saved graph, run operator by operator."""
+
     model: SavedModel
 
     def _read(self, state: Collection[str], mutating: bool, effects: tuple[Effect, ...]) -> None:
@@ -139,20 +146,15 @@ class SavedSource(Source):
                 message = f"{name} and {record.key} were one tensor when the model was saved, and now differ"
                 raise ModelLoadError(message, help="give them the same values, or compile the model from its source")
 
-    def current(self) -> Source:
-        return read_source(self.model, self.quantize, self.state, self.mutating, self.effects)
-
     def flat(self, model: nn.Module, call: Call, results: ResultSpec, precision: torch.dtype | None) -> FlatModule:
-        runner, module = (
-            Replay(model, self._saved(call).graph, precision),
-            _SavedFlatModule(model, call.spec, results, precision),
-        )
+        runner = Replay(model, self.model.artifact.find(call).graph, precision)
+        module = _SavedFlatModule(model, call.spec, results, precision)
         vars(model)["forward"] = lambda *inputs: runner.run(model, inputs)
         module.prepare = lambda inputs: runner.prepare(model, inputs)
         return module
 
     def graph(self, call: Call) -> Graph:
-        symbolic, graph = self.symbolic(call), self._saved(call).graph
+        symbolic, graph = self.symbolic(call), self.model.artifact.find(call).graph
         return symbolic.at(symbolic.domain.values([tensor.shape for tensor in call.tensors])) if symbolic else graph
 
     def symbolic(self, call: Call) -> SymbolicGraph | None:
@@ -160,25 +162,13 @@ class SavedSource(Source):
         saved = self.model.artifact.get(self.model.artifact.as_saved(call))
         return saved.plan.symbolic if saved and saved.plan else None
 
-    def _saved(self, call: Call) -> SavedVariant:
-        return self.model.artifact.find(call)
-
     def _run(self, model: nn.Module, call: Call) -> EagerRun:
-        module = self.flat(shadow(model), call, self._saved(call).results, None)
+        module = self.flat(shadow(model), call, self.model.artifact.find(call).results, None)
         reseed(0)
         with PrivateRng() as generators, Observer() as observer:
             results = list(module(*call.tensors))
         run = EagerRun(module, module.results, results, observer.dtypes, generators.drew, reads=Reads(None))
         return with_randomness(run, call.tensors)
-
-
-class _HookedSavedSource(Source):
-    """A saved model that was given a hook has Python code again, and is captured anew."""
-
-    live = False
-
-    def current(self) -> Source:
-        return read_source(self.model, self.quantize, self.state, self.mutating, self.effects)
 
 
 def read_source(
@@ -192,7 +182,7 @@ def read_source(
     if not isinstance(model, SavedModel):
         return Source(model, quantize, state, mutating, effects)
     if any(vars(model)[table] for table in HOOK_TABLES):
-        return _HookedSavedSource(model, quantize, state, mutating, effects)
+        return _LoadedSource(model, quantize, state, mutating, effects)
     manifest = model.artifact.manifest
     if quantize not in (None, manifest.config.get("quantize")):
         raise requantizing_error()

@@ -153,15 +153,14 @@ def _outermost_change(path: Path, earlier: Survey, later: Survey) -> Change | No
     """The change that makes the facts at this path differ. None for a dict or an object: its parts show the change."""
     for length in range(1, len(path) + 1):
         then, now = (survey.entries.get(path[:length]) for survey in (earlier, later))
-        if (then is None or now is None) and not all(_would_list(each, path[:length]) for each in (earlier, later)):
-            return None
         if then is None or now is None:
+            if not all(_would_list(each, path[:length]) for each in (earlier, later)):
+                return None
             return Change(path[:length], then.value if then else MISSING, now.value if now else MISSING)
         if then.value is not now.value and (now.place or isinstance(now.value, PLAIN)):
             return Change(path[:length], then.value, now.value)
-        if isinstance(now.value, (list, deque)) and then.outline != now.outline and isinstance(now.outline, int):
-            return Change(path[:length], now.value, now.value)
-        if isinstance(now.value, deque):  # A full deque keeps its length.
+        is_resized = isinstance(now.value, list) and isinstance(now.outline, int) and then.outline != now.outline
+        if is_resized or isinstance(now.value, deque):  # A full deque keeps its length.
             return Change(path[:length], now.value, now.value)
     assert now is not None
     has_parts = isinstance(now.items, dict) and not isinstance(now.outline, dict)
@@ -175,9 +174,8 @@ def _would_list(survey: Survey, path: Path) -> bool:
     if len(path) > 1:
         return path[:-1] not in survey.links and path[:-1] not in survey.unlisted
     owner = path[0][0]
-    return owner in survey.modules or (
-        isinstance(owner, type) and any(issubclass(cls, owner) for cls in survey.classes)
-    )
+    is_class = isinstance(owner, type)
+    return any(issubclass(cls, owner) for cls in survey.classes) if is_class else owner in survey.modules
 
 
 def _restore(value: Any, contents: Any) -> None:

@@ -241,9 +241,8 @@ class Survey:
         if isinstance(value, types.FunctionType):
             if value.__globals__ is vars(torch.random):  # Inside `isolated`, these functions have other code.
                 return id(value), []
-            return id(value.__code__), [] if hasattr(value, "hal_replaces") else self._without_effects(
-                _variables(value)
-            )
+            variables = () if hasattr(value, "hal_replaces") else _variables(value)
+            return id(value.__code__), self._without_effects(variables)
         if isinstance(value, (dict, list, tuple, deque, types.MappingProxyType)):
             parts = self._without_effects(self._items(value))
             return (cls, [step for step, _, _ in parts]), parts

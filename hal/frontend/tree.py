@@ -12,6 +12,7 @@ import functools
 import inspect
 import os
 from collections import OrderedDict, UserDict, defaultdict, deque
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
@@ -45,17 +46,11 @@ class Keys(NamedTuple):
     maxlen: int | None
 
 
+@dataclass(unsafe_hash=True)
 class _Constant:
     """Carries a constant's value without affecting comparisons: its node's `detail` already identifies the value."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant)
-
-    def __hash__(self) -> int:
-        return 0
+    value: Any = field(compare=False, repr=False)
 
 
 TENSOR = Node("tensor")

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hal._torch.eager import OpOverload
-from hal._torch.tracing import confined_library_switches, filter_stack_traces, stop_caching_results
+from hal._torch.tracing import confined_library_switches, export_stage, filter_stack_traces, stop_caching_results
 from hal.errors import CompileTimeoutError, summarize
 from hal.frontend.eager import observed
 from hal.frontend.frames import model_frames
@@ -29,7 +29,6 @@ from hal.graph.capture.tracing import (
     decomposition_table,
     explaining_failures,
     export_refusal,
-    export_stage,
     inline_effects,
     undisturbed,
     unfollowable_write,

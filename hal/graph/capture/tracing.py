@@ -17,13 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from hal._torch.eager import tree_map, without_operator_modes
 from hal._torch.patches import patch, patched
-from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, confined_tracer, faster_export, leaving_no_caches
+from hal._torch.tracing import CONTROL_FLOW, TRACER_LOGGERS, confined_tracer, leaving_no_caches
 from hal.errors import OR_FALL_BACK, OR_WITHOUT_EXPORT, CompileError, HalError, summarize
 from hal.frontend.frames import source_of
 from hal.frontend.int8 import as_floats
 from hal.graph.capture.assertions import assertion_at
 from hal.quiet import silenced
-from hal.stages import stage
 
 log = logging.getLogger("hal")
 
@@ -92,13 +91,6 @@ class Tracing(TorchFunctionMode):
             args = tree_map(as_floats, args)
         with patched(self, "in_torch", True):
             return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
-
-
-@contextmanager
-def export_stage(inputs: Sequence[Tensor], symbolic: bool) -> Iterator[None]:
-    """The stage "export", under the patches that spare the tracer needless work."""
-    with stage("export"), faster_export(symbolic, all(tensor.is_cpu for tensor in inputs)):
-        yield
 
 
 class _Stderr:

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 
 from hal._torch import autograd
 from hal._torch.autograd import is_backward
+from hal._torch.tracing import export_stage
 from hal.frontend.eager import observed
 from hal.frontend.frames import module_at, source_at
 from hal.graph.capture.assertions import asserting_on_numbers
@@ -27,7 +28,6 @@ from hal.graph.capture.tracing import (
     decomposition_table,
     explaining_failures,
     export_refusal,
-    export_stage,
     inline_effects,
     undisturbed,
     unfollowable_write,
