@@ -70,7 +70,8 @@ class PrivateDynamo:
         self.guards_patched_names = False
         """Whether a guard has failed only because another thread was compiling, and had patched a name like `max`."""
         isolates = hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
-        context: Any = optimize(self._backend, **({"isolate_recompiles": True} if isolates else {}))
+        newer_options: dict[str, Any] = {"isolate_recompiles": True, "guard_filter_fn": _without_call_guards}
+        context: Any = optimize(self._backend, **(newer_options if isolates else {}))
         torch.distributions.Distribution.set_default_validate_args(validates)  # Dynamo's first use switches it off.
         if hasattr(context, "callback"):  # Otherwise the environment has switched Dynamo off.
             context.callback = self._privately(context.callback)
@@ -119,3 +120,9 @@ class PrivateDynamo:
                     torch._C._dynamo.eval_frame.reset_code(code)
             for each in retired:
                 each._frames.clear()
+
+
+def _without_call_guards(guards: Any) -> list[bool]:
+    """Which guards to keep. torch 2.16 guards `Module.__call__`, which an export in any thread replaces for a while."""
+    call = torch.nn.Module._wrapped_call_impl
+    return [not (guard.has_value and (guard.value is call or guard.value is call.__code__)) for guard in guards]

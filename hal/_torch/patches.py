@@ -73,6 +73,12 @@ PATCHES = {
         "The tracer sets the flags behind these queries for every thread",
         How.CODE,
     ),
+    "fx annotation": Patch(
+        "trace",
+        "torch.fx.traceback:_get_current_annotation?",
+        "Dynamo guards the annotation that export sets, so other threads would recompile",
+        How.CODE,
+    ),
     "fx patcher": Patch("trace", "torch.fx._symbolic_trace:_Patcher.patch_method", "Confine fx's patches of nn.Module"),
     "builtins patcher": Patch("trace", "torch.export._trace:_override_builtin_ops?", "Confine the next row"),
     "builtins": Patch("trace", "builtins:max,min math:pow", "Export's versions, which take symbolic sizes"),

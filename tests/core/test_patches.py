@@ -107,7 +107,7 @@ def call_targets(row):
         function = getattr(owner, name, None) or __builtins__[name]
         sys.setprofile(lambda frame, *_: ran.add(frame.f_code))
         try:
-            answer = function() if row == "tracing flags" else function(*range(30), unknown=0)
+            answer = function() if row in ("tracing flags", "fx annotation") else function(*range(30), unknown=0)
             answers.append(getattr(answer, "__qualname__", answer))  # A generator counts by its name.
         except (TypeError, ValueError, AttributeError) as error:
             answers.append(str(error))
