@@ -22,8 +22,8 @@ from hal.api.compiling import source_model
 from hal.api.configuring import config_fields, resolve_config, salvage_config
 from hal.api.module import unknown_stage
 from hal.api.profiling import profile_model
-from hal.bench.benchmark import benchmark, usable_backends
 from hal.cli import views
+from hal.cli.benchmark import benchmark, usable_backends
 from hal.cli.files import as_safetensors, check_output, named_tensors, read_inputs, with_texts, write_output
 from hal.cli.models import Loaded, load_model
 from hal.cli.terminal import Terminal

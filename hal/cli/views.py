@@ -13,8 +13,8 @@ from rich.text import Text
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from hal.bench.benchmark import Measurement
     from hal.bench.profiling import Profile
+    from hal.cli.benchmark import Measurement
     from hal.conformance import SuiteReport
     from hal.contract.records import Device, Table, Target
 

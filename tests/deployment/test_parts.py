@@ -16,8 +16,8 @@ from torch.testing import assert_close
 
 import hal
 from hal import deadline, plugin
-from hal.bench.benchmark import benchmark
 from hal.cli import views
+from hal.cli.benchmark import benchmark
 from hal.frontend.locking import compile_lock, compile_lock_and, model_lock
 from support.plugins import Traced
 
