@@ -147,7 +147,7 @@ def test_a_model_that_uses_a_patched_name_is_not_compiled_again_after_each_other
 @pytest.mark.parametrize("traced", [False, True], ids=["in an eager run", "in a trace"])
 def test_a_compilation_undoes_no_effect_of_another_model_s_call(config, start, breaks, traced):
     seen, calls = [], []
-    model = Branching(lambda x: seen.append(x) or 1) if breaks else recording(Pausing(), seen)
+    model = Branching(torch.compiler.disable(lambda x: seen.append(x) or 1)) if breaks else recording(Pausing(), seen)
     fast = hal.compile(model, config, fallback=breaks)
     fast(X)
 

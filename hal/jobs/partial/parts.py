@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,6 @@ from torch import Tensor, fx, nn
 
 from hal._torch.dynamo import PrivateDynamo
 from hal._torch.eager import GLOBAL_HOOKS, storage_identity
-from hal._torch.patches import patched
 from hal._torch.tracing import fake_tensors
 from hal.frontend.locking import compile_lock
 from hal.frontend.tensors import type_of
@@ -119,17 +118,22 @@ class Parts:
         - A torch.nn layer gets a `forward` outside torch, since Dynamo never starts a graph in torch's code.
           Otherwise a Linear in a loop with a graph break would run eagerly.
         """
-        with ExitStack() as undo:
+        originals = []
+        try:
             for module in model.modules():
-                attributes, cls = vars(module), type(module)
+                attributes = vars(module)
                 if "_program" in attributes:
-                    undo.enter_context(patched(module, "forward", torch.compiler.disable(module.forward)))
-                elif "forward" in attributes or isinstance(module, torch.jit.ScriptModule):
+                    forward = torch.compiler.disable(module.forward)
+                elif "forward" not in attributes and _is_torch_layer(module):
+                    forward = MethodType(self._forwards[type(module)], module)
+                else:
                     continue
-                elif getattr(cls.forward, "__module__", "").startswith("torch.nn.modules."):
-                    undo.callback(attributes.pop, "forward", None)
-                    attributes["forward"] = MethodType(self._forwards[cls], module)
+                originals.append((attributes, attributes.get("forward")))
+                attributes["forward"] = forward
             yield
+        finally:
+            for attributes, original in originals:
+                attributes.pop("forward", None) if original is None else attributes.update(forward=original)
 
 
 class Part:
@@ -216,6 +220,11 @@ def _why_unsupported(graph: fx.GraphModule) -> str | None:
         if value.layout != torch.strided or value.is_nested or type(value) is not fake_tensors()[0]:
             return "a part computes with sparse or nested tensors, or a subclass of Tensor"
     return None
+
+
+def _is_torch_layer(module: nn.Module) -> bool:
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return not is_scripted and getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
