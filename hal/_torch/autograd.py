@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from contextlib import contextmanager
 from operator import attrgetter
@@ -37,8 +38,10 @@ def trace_joint(function: Callable[..., Any], primals: Sequence[Tensor], table: 
 
     mode = fake_tensors()[1](shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     fakes = tuple(mode.from_tensor(tensor, static_shapes=True) for tensor in primals)
+    # An older torch has no such argument, and traces the joint graph whenever an input requires a gradient.
+    joint: Any = {"trace_joint": True} if "trace_joint" in inspect.signature(_aot_export_function).parameters else {}
     with _compiling_state_context(), torch.fx.traceback.preserve_node_meta(), torch.enable_grad():
-        module, facts, *_ = _aot_export_function(function, fakes, decompositions=table, trace_joint=True)
+        module, facts, *_ = _aot_export_function(function, fakes, decompositions=table, **joint)
     return module, len(facts.tokens), len(facts.mutated_inp_runtime_indices)
 
 

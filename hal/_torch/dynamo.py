@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import defaultdict
 from contextlib import nullcontext
@@ -14,10 +13,6 @@ import torch
 from hal._torch.patches import patch
 from hal._torch.tracing import TRACER_LOGGERS
 from hal.quiet import silenced
-
-_HAL = os.path.dirname(os.path.dirname(__file__))
-_PATCHING_CODE = tuple(os.path.join(_HAL, name) for name in ("_torch", "frontend", "graph", "quiet.py"))
-"""A call runs into this code while another thread compiles. Tracing it would wait for that thread, and add graphs."""
 
 
 def is_from_dynamo(error: Exception) -> bool:
@@ -33,7 +28,7 @@ class PrivateDynamo:
     """`torch.compile(function, backend=backend)`, with its own settings, limits and record of the sizes seen.
 
     Dynamo keeps its cache on code objects, which every model of a class shares, and its other state in globals. Each
-    frame is traced inside `lock()`, which is taken before Dynamo's own lock, and inside `tracing()`.
+    frame is traced inside `tracing()`.
     """
 
     _retired: ClassVar[list[PrivateDynamo]] = []
@@ -43,7 +38,6 @@ class PrivateDynamo:
         function: Callable[..., Any],
         backend: Callable[..., Any],
         limit: int,
-        lock: Callable[[], ContextManager[Any]],
         tracing: Callable[[], ContextManager[None]],
     ) -> None:
         validates = torch.distributions.Distribution._validate_args
@@ -65,13 +59,9 @@ class PrivateDynamo:
         # Dynamo tells caches apart by their backends, which it compares with ==; and keeps each backend for good.
         self._backend = lambda graph, examples: self._compile(graph, examples)
         self._compile: Any = backend
-        self._lock = lock
         self._tracing: Any = tracing
-        self.guards_patched_names = False
-        """Whether a guard has failed only because another thread was compiling, and had patched a name like `max`."""
         isolates = hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
-        newer_options: dict[str, Any] = {"isolate_recompiles": True, "guard_filter_fn": _without_call_guards}
-        context: Any = optimize(self._backend, **(newer_options if isolates else {}))
+        context: Any = optimize(self._backend, **({"isolate_recompiles": True} if isolates else {}))
         torch.distributions.Distribution.set_default_validate_args(validates)  # Dynamo's first use switches it off.
         if hasattr(context, "callback"):  # Otherwise the environment has switched Dynamo off.
             context.callback = self._privately(context.callback)
@@ -85,13 +75,8 @@ class PrivateDynamo:
     def _privately(self, convert: Any) -> Any:
         from torch._dynamo import config, convert_frame
 
-        skip = getattr(convert_frame, "ConvertFrameReturn", lambda: None)  # Before torch 2.7, None skips a frame.
-
         def callback(frame: Any, entry: Any, shared_state: Any) -> Any:
-            if frame.f_code.co_filename.startswith(_PATCHING_CODE):
-                return skip()
-            with self._lock(), convert_frame.compile_lock, self._tracing(), config.patch(self._settings):
-                self.guards_patched_names |= self._hits_cache(frame)
+            with convert_frame.compile_lock, self._tracing(), config.patch(self._settings):
                 # Dynamo would make `is_compiling()` true in every thread. The code that it traces sees True anyway.
                 flag, sizes = patch("dynamo flag", lambda _: nullcontext), patch("dynamo sizes", lambda _: self._sizes)
                 # Graph breaks are expected, and the report says what came of them.
@@ -100,12 +85,6 @@ class PrivateDynamo:
 
         vars(callback).update(vars(convert), _torchdynamo_orig_backend=convert, _torchdynamo_orig_callable=convert)
         return callback
-
-    def _hits_cache(self, frame: Any) -> bool:
-        from torch._dynamo import eval_frame
-
-        entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
-        return any(each.backend is self._backend and each.guard_manager.check(frame.f_locals) for each in entries)
 
     @classmethod
     def _sweep(cls) -> None:
@@ -120,9 +99,3 @@ class PrivateDynamo:
                     torch._C._dynamo.eval_frame.reset_code(code)
             for each in retired:
                 each._frames.clear()
-
-
-def _without_call_guards(guards: Any) -> list[bool]:
-    """Which guards to keep. torch 2.16 guards `Module.__call__`, which an export in any thread replaces for a while."""
-    call = torch.nn.Module._wrapped_call_impl
-    return [not (guard.has_value and (guard.value is call or guard.value is call.__code__)) for guard in guards]

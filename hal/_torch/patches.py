@@ -73,12 +73,6 @@ PATCHES = {
         "The tracer sets the flags behind these queries for every thread",
         How.CODE,
     ),
-    "fx annotation": Patch(
-        "trace",
-        "torch.fx.traceback:_get_current_annotation?",
-        "Dynamo guards the annotation that export sets, so other threads would recompile",
-        How.CODE,
-    ),
     "fx patcher": Patch("trace", "torch.fx._symbolic_trace:_Patcher.patch_method", "Confine fx's patches of nn.Module"),
     "builtins patcher": Patch("trace", "torch.export._trace:_override_builtin_ops?", "Confine the next row"),
     "builtins": Patch("trace", "builtins:max,min math:pow", "Export's versions, which take symbolic sizes"),
@@ -176,9 +170,11 @@ def patch(
 
     `in_other_threads` is a function that takes the original's place there.
     """
-    how = PATCHES[row].how
     with ExitStack() as stack:
         for owner, name, current in targets(row, owners):
+            how = PATCHES[row].how
+            if how is How.CODE and not (isinstance(current, FunctionType) and current.__closure__ is None):
+                how = How.WRAPPER  # The user has wrapped or mocked the function, so its code cannot be swapped.
             original = with_globals(current) if how is How.CODE else current
             value = replace(Target(owner, name, original))
             if how is not How.SHARED:

@@ -233,10 +233,9 @@ def confined_tracer() -> Iterator[None]:
     By themselves, torch's tracers patch Python and set flags for the whole process.
     """
     flags = patch("tracing flags", lambda target: target.original, in_other_threads=lambda: False)
-    annotation = patch("fx annotation", lambda target: target.original, in_other_threads=lambda: None)
     methods = patch("fx patcher", lambda target: partial(_patch_method, target.original))
     functions = patch("builtins patcher", lambda target: partial(_override_builtins, target.original))
-    with flags, annotation, methods, functions, patch("rng patcher", lambda target: partial(_mock, target.original)):
+    with flags, methods, functions, patch("rng patcher", lambda target: partial(_mock, target.original)):
         yield
 
 

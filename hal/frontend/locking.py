@@ -1,7 +1,8 @@
 """The locks that keep compilations and calls apart. Take them in this order.
 
-- The compile lock: one for the process, since compiling patches names that all threads see. Warm calls skip it.
-- A model's locks: held by a compilation of that model, and by a call that writes to the model's Python objects.
+- The compile lock: one for the process, since compiling patches names that all threads see.
+  Of warm calls, only those with graph breaks take it.
+- A model's locks: held by a compilation of that model, and by a call while it replays its effects on the model.
 - The effects lock: one for the process, and held only for a moment. See `reserving`.
 """
 

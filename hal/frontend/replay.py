@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal._torch.eager import MODULE_TABLES, OpOverload
+from hal._torch.eager import OpOverload
 
 if TYPE_CHECKING:
     from hal.graph import Graph
@@ -53,13 +53,11 @@ class Replay:
 
 
 class FlatGraph(nn.Module):
-    """`Request.module` for a graph that no model's Python computes. Its weights are constants, or `owner`'s."""
+    """`Request.module` for a graph that a job has traced, which has no weights but constants."""
 
-    def __init__(self, graph: Graph, owner: nn.Module | None = None) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.model = model = nn.Module().eval()
-        if owner is not None:
-            vars(model).update({table: vars(owner)[table] for table in MODULE_TABLES})
         replay = self._replay = Replay(model, graph, None)
         vars(model)["forward"] = lambda *inputs: replay.run(model, inputs)
         self.training = False

@@ -1,4 +1,4 @@
-"""A tensor that lives on a device. This is the only code that holds a backend's handles."""
+"""A tensor that lives on a device. Buffers own all of a backend's handles."""
 
 from __future__ import annotations
 

@@ -118,10 +118,11 @@ class Variant:
             self._recover([inputs[index] for index, _ in self._donated])
             raise
         for index, result in self._donated:
-            inputs[index].handle, results[result] = results[result], inputs[index]
+            inputs[index].handle = results[result]
+            results[result] = inputs[index]
         for result in self._resident_results:
             results[result] = Buffer(results[result], owner if result in self._handle_results else None)
-        return results[: len(self.results.names)]
+        return results[: len(self.results.names)]  # Without any copies of resident inputs; see `for_backend`.
 
     def run_example(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Tensors to tensors, for verification: it keeps no state, and draws none of the caller's random numbers."""

@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hal.contract.request import LazyGraph, Request
 from hal.frontend.domain import Values, evaluate, shapes_at, symbols_in
-from hal.frontend.replay import FlatGraph
 from hal.frontend.tensors import padded, resized
 from hal.sizes.symbolic import SymbolicGraph
 from hal.threads import on_threads
@@ -66,9 +65,24 @@ class Bucket(NamedTuple):
             request,
             inputs=(*inputs, *_as_tensors(lengths, values)),
             input_names=(*request.input_names, *lengths),
-            _module=FlatGraph(graph, request.model),
+            _module=_PaddedModule(request.model, graph),
             _graph=LazyGraph(lambda: graph, graph),
         )
+
+
+class _PaddedModule(nn.Module):
+    """`Request.module` for a padded graph, with the model's weights. A backend may copy, convert or pickle it."""
+
+    def __init__(self, model: nn.Module, graph: Graph) -> None:
+        super().__init__()
+        self.model, self.training, self._graph = model, False, graph
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.compute(inputs)
+
+    def compute(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        results = self._graph.module(*(weight.read(self) for weight in self._graph.weights), *inputs)
+        return tuple(result.clone() for result in results)
 
 
 class _Chunk(NamedTuple):

@@ -7,6 +7,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -107,7 +108,7 @@ def call_targets(row):
         function = getattr(owner, name, None) or __builtins__[name]
         sys.setprofile(lambda frame, *_: ran.add(frame.f_code))
         try:
-            answer = function() if row in ("tracing flags", "fx annotation") else function(*range(30), unknown=0)
+            answer = function() if row == "tracing flags" else function(*range(30), unknown=0)
             answers.append(getattr(answer, "__qualname__", answer))  # A generator counts by its name.
         except (TypeError, ValueError, AttributeError) as error:
             answers.append(str(error))
@@ -228,3 +229,9 @@ def test_another_thread_can_use_torch_compile_while_reads_are_watched(monkeypatc
     monkeypatch.setattr(patches, "targets", compile_elsewhere)
     hal.compile(Configured().eval(), backend="torch", inputs=X)
     assert_close(results, [other(X)])
+
+
+def test_a_mocked_seeding_function_does_not_stop_a_compilation():
+    with mock.patch("torch.random.manual_seed"), ThreadPoolExecutor(1) as pool:
+        pool.submit(list).result()  # Seeding is patched only while other threads exist.
+        assert hal.compile(nn.Linear(4, 4).eval(), backend="torch", inputs=X).report.verified

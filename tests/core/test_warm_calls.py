@@ -1,4 +1,4 @@
-"""Calls that run or replay a model's Python take no compile lock, and stay right while another thread compiles."""
+"""Calls that run or replay a model's Python stay right while another thread compiles."""
 
 import copy
 import threading
@@ -93,18 +93,6 @@ def recording(model, seen):
     return model
 
 
-def test_a_warm_call_with_graph_breaks_ends_while_the_compile_lock_is_held(config, lock, start):
-    fast = hal.compile(model := Branching(), config, fallback=True)
-    fast(X)
-    with lock:
-        warm = start(fast)
-        assert warm.done()
-        new_branch = start(fast, -X)
-        assert not new_branch.done()
-    assert_close([warm.result(), new_branch.result(HUNG)], [model(X), model(-X)])
-    assert fast.report.verified
-
-
 def test_effects_are_replayed_while_the_compile_lock_is_held(config, lock, start):
     fast = hal.compile(recording(Pausing(), seen := []), config, inputs=X)
     with lock:
@@ -122,25 +110,14 @@ def compile_with_pauses(model, config, pause):
         _pause.reset(token)
 
 
-def test_a_call_with_graph_breaks_is_undisturbed_by_the_patches_of_another_compilation(config, start):
-    fast = hal.compile(model := Branching(), config, fallback=True)
+def test_a_write_that_no_verified_call_made_outlives_another_model_s_compilation(config, start):
+    alerts, calls = [], []
+    alert = torch.compiler.disable(lambda x: (x.max() > 100 and alerts.append("large")) or 1)
+    fast = hal.compile(Branching(alert), config, fallback=True)
     fast(X)
-    calls, compilations = [], fast.report.compilations
-    compile_with_pauses(Pausing(), config, lambda: calls.append((is_tracing(), (call := start(fast)).done(), call)))
-    assert {(tracing, done) for tracing, done, _ in calls} == {(False, True), (True, True)}
-    assert_close([call.result() for *_, call in calls], [model(X)] * len(calls))
-    assert fast.report.compilations == compilations
-
-
-def test_a_model_that_uses_a_patched_name_is_not_compiled_again_after_each_other_compilation(config, start):
-    fast = hal.compile(model := Branching(lambda x: max(len(x), 2)), config, fallback=True)
-    fast(X)
-    counts, calls = [], []
-    for _ in range(3):
-        compile_with_pauses(Pausing(), config, lambda: is_tracing() and not calls and calls.append(start(fast)))
-        assert_close(calls.pop().result(HUNG), model(X))
-        counts.append(fast.report.compilations)
-    assert len(set(counts)) == 1
+    compile_with_pauses(recording(Pausing(), alerts), config, lambda: calls or calls.append(start(fast, X * 1000)))
+    calls[0].result(HUNG)
+    assert alerts == ["large"]
 
 
 @pytest.mark.parametrize("breaks", [False, True], ids=["replayed", "graph breaks"])

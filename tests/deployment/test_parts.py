@@ -18,7 +18,7 @@ import hal
 from hal import deadline, plugin
 from hal.cli import views
 from hal.cli.benchmark import benchmark
-from hal.frontend.locking import compile_lock, compile_lock_and, model_lock
+from hal.frontend.locking import compile_lock, compile_lock_and
 from support.plugins import Traced
 
 X = torch.linspace(0.1, 1, 24).view(3, 8)
@@ -220,12 +220,11 @@ def unverified(config):
     return {**config, "verify": False}
 
 
-def test_a_call_holds_off_other_calls_and_compilations_of_its_model():
+def test_a_call_holds_off_other_calls_and_compilations():
     @torch.compiler.disable
     def look(model, x):
-        lock = model_lock([*model.modules()])
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: lock.acquire(False) and not lock.release()).result()
+            return pool.submit(lambda: compile_lock().acquire(False) and not compile_lock().release()).result()
 
     assert hal.compile(Net(look), backend="torch", fallback=True)(X.to_sparse()) is False
 

@@ -1,5 +1,6 @@
 """One capture, and few compilations, for any size."""
 
+import copy
 import gc
 import math
 import random
@@ -12,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hal
+from hal import plugin
 from support.models import Parts, mlp, tiny_bert
 from support.plugins import Interpreted, Traced
 
@@ -110,6 +112,20 @@ def test_a_padded_requests_module_has_the_models_own_tensors_and_runs_its_hook_o
     fast = hal.compile(model, backend=traced, dynamic=True, inputs=torch.randn(3, 5, 4))
     check(fast, model, (3, 5, 4), (2, 7, 4))
     assert "padded" in fast.report.dynamic["x[1]"]
+
+
+def test_a_backend_may_convert_a_copy_of_a_padded_requests_module(backend):
+    class InFloat64(plugin.Executable):
+        def __init__(self, request):
+            self.module = copy.deepcopy(request.module).double()
+
+        def run(self, inputs):
+            return [each.float() for each in self.module.compute([inputs[0].double(), *inputs[1:]])]
+
+    model = Parts(lambda self, x: self.linear(x).mean(1), linear=nn.Linear(4, 4))
+    fast = hal.compile(model, backend=backend(InFloat64), dynamic=True)
+    check(fast, model, (4, 5, 4), (4, 7, 4))
+    assert fast.report.compilations == 1
 
 
 BRANCHES = {

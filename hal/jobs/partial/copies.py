@@ -42,8 +42,6 @@ class Copies:
         self.uses_rng = True
         self.misleads_dynamo = False
         """Whether the model holds a `random.Random` or one of its methods. Dynamo repeats or skips their numbers."""
-        self.writes_shared_values = False
-        """Whether forward writes to a value that copies of the model share, such as a global."""
         self.needs_gradients = False
         """Whether forward takes gradients itself, and relies on its caller to have them on."""
         try:
@@ -109,7 +107,6 @@ class Copies:
 
     def _undo(self, trial: Snapshot) -> None:
         changes = trial.undo(only_shared_with=self.model)
-        self.writes_shared_values |= any(trial.is_shared(change, self.model) for change in changes)
         self.misleads_dynamo |= any(isinstance(each.new, random.Random) for each in changes) or trial.drew_past_hal()
 
 

@@ -14,7 +14,6 @@ from torch import Tensor, fx, nn
 from hal._torch.dynamo import PrivateDynamo
 from hal._torch.eager import GLOBAL_HOOKS, storage_identity
 from hal._torch.tracing import fake_tensors
-from hal.frontend.locking import compile_lock
 from hal.frontend.tensors import type_of
 from hal.jobs.partial.copies import eagerly
 from hal.jobs.partial.refusals import as_refusal
@@ -58,13 +57,12 @@ class Trace:
 
 
 class Parts:
-    """Runs a model under a private Dynamo. Hold the model's lock: `trace` belongs to the one call that is running."""
+    """Runs a model under a private Dynamo. Hold the compile lock: `trace` belongs to the one call that is running."""
 
     def __init__(self, compile: Compiler) -> None:
         self.compile = compile
         self.trace = Trace(None)
         self.compilations = 0
-        self.guards_patched_names = False
         self._parts: list[Part] = []
         self._forwards: dict[type, Callable[..., Any]] = defaultdict(lambda: _with_own_code(_forward))
         self._dynamo: PrivateDynamo | None = None
@@ -74,18 +72,14 @@ class Parts:
         """Call the model, and note in `trace` what ran where."""
         hooks = [list(table) for table in GLOBAL_HOOKS]
         if self._dynamo is None or hooks != self._global_hooks:  # Dynamo has no guard for global hooks.
-            with compile_lock():
-                self.release()
-                self._global_hooks = hooks
-                self._dynamo = PrivateDynamo(
-                    _with_own_code(eagerly), self._add, _MAX_GRAPHS, compile_lock, lambda: self.trace.deadline
-                )
-        self.trace, dynamo = trace, self._dynamo
+            self.release()
+            self._global_hooks = hooks
+            self._dynamo = PrivateDynamo(_with_own_code(eagerly), self._add, _MAX_GRAPHS, lambda: self.trace.deadline)
+        self.trace = trace
         try:
             with self._patched_for_dynamo(model):
-                return dynamo.run(model, args, kwargs)
+                return self._dynamo.run(model, args, kwargs)
         finally:
-            self.guards_patched_names |= dynamo.guards_patched_names
             if trace.error is not None:  # The model's own code may have caught the error.
                 raise trace.error
 
@@ -163,10 +157,7 @@ class Part:
             return self._run_in_pytorch(arguments, why)
         work, before = self._count(arguments) if trace.counts_work else None, runner.report
         try:
-            if known is None:
-                with compile_lock(), trace.deadline:
-                    results = runner(*arguments)
-            else:
+            with trace.deadline if known is None else nullcontext():
                 results = runner(*arguments)
         except Exception as error:
             refusal = as_refusal(error)

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, ContextManager, Hashable, Mapping, NamedTuple, Sequence
+from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
 import numpy
 import torch
@@ -18,7 +18,7 @@ from hal.deadline import Deadline
 from hal.errors import ConfigError, ExecutionError, HalError, HalWarning, InputError, closed_error, summarize
 from hal.frontend.calls import Binder
 from hal.frontend.context import Context
-from hal.frontend.locking import compile_lock, compile_lock_for, model_lock
+from hal.frontend.locking import compile_lock_for
 from hal.frontend.shadow import evaluating
 from hal.frontend.source import eval_mode_warning, is_lazy
 from hal.frontend.survey import Survey
@@ -66,7 +66,7 @@ class PartialProgram:
         self.model = model
         self.config = config
         self.report = self._blank = report
-        self._closed = self._writes_shared_values = False
+        self._closed = False
         self._plans: dict[Hashable, Plan] = {}
         self._reports: dict[Hashable, Report] = {}
         """By a `Trace`'s path, and by its outline."""
@@ -108,8 +108,12 @@ class PartialProgram:
             return plan
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Any:
-        """Run a call. It takes the compile lock only for as long as it has something to trace, compile or verify."""
-        with self._turn():
+        """Run a call, with the compile lock.
+
+        A lock for this model alone is not enough. Forward may write to any global, and a compilation that can reach
+        that global undoes every write during its own eager runs. Forward may also call any other compiled model.
+        """
+        with compile_lock_for(self.model):
             self.check_open()
             tensors = [*tensors_in((args, kwargs)), *plan.trainable]
             if not plan.needs_gradients and gradient_sources(self.model, tensors):
@@ -124,7 +128,7 @@ class PartialProgram:
 
     def call_with_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the entire call in PyTorch, since autograd has to record it."""
-        with self._turn():
+        with compile_lock_for(self.model):
             self.check_open()
             self._publish(self._nothing_compiled(_signature(self._binder, args, kwargs), _NEEDS_GRADIENTS))
             help = "to train it compiled, set gradients=True; for inference, call model.eval() or use torch.no_grad()"
@@ -173,17 +177,6 @@ class PartialProgram:
         if self._closed:
             raise closed_error()
 
-    def _turn(self) -> ContextManager[Any]:
-        """A call patches the model, so calls and compilations of one model take turns.
-
-        Two kinds of call must also take turns with other models' compilations:
-        - Forward writes to a global or a closure. A trial run may reach the same value, and would undo the write.
-        - Dynamo guards a name that compilations patch. Each compilation would add another copy of the same graphs.
-        """
-        if self._writes_shared_values or self._parts.guards_patched_names:
-            return compile_lock_for(self.model)
-        return model_lock([*self.model.modules()])
-
     def _deadline(self) -> Deadline:
         return Deadline(self._timeout, self._blank.backend)
 
@@ -192,7 +185,7 @@ class PartialProgram:
         with as_compiled(model, plan.signature.context), torch.set_grad_enabled(plan.needs_gradients):
             result = self._parts.run(model, args, kwargs, trace) if plan.under_dynamo else model(*args, **kwargs)
         if trace.path not in self._reports:
-            with compile_lock(), trace.deadline:
+            with trace.deadline:
                 try:
                     copies = Copies(model, args, kwargs, plan.signature.context)
                 except Exception:  # The call has used up an argument, such as an iterator.
@@ -208,7 +201,7 @@ class PartialProgram:
     def _with_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, error: Exception) -> Plan:
         """The new plan, after a branch has turned out to take gradients. Raises unless the call can start over."""
         plan = self._plans[plan.signature] = plan._replace(needs_gradients=True)
-        with compile_lock(), self._deadline(), suppress(Exception):
+        with self._deadline(), suppress(Exception):
             copies = Copies(self.model, args, kwargs, plan.signature.context)
             if copies.needs_gradients and copies.fails_cleanly():
                 return plan
@@ -220,7 +213,6 @@ class PartialProgram:
 
     def _verify(self, copies: Copies, plan: Plan) -> Plan:
         """Verify the path that the copies take, and remember its report. Returns a new plan if Dynamo fails."""
-        self._writes_shared_values |= copies.writes_shared_values
         trace, report = Trace(plan.signature, counts_work=True), self._nothing_compiled(plan.signature, plan.reason)
         try:
             report = verified_report(copies, self._parts, trace, self.config, report) if plan.under_dynamo else report

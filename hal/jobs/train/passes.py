@@ -11,6 +11,7 @@ from hal.compiler.job import Job, Trace
 from hal.compiler.reference import Reference, run_reference
 from hal.compiler.routes import add_companions
 from hal.compiler.selection import Selection
+from hal.compiler.specialization import Specialization
 from hal.frontend.source import Source
 from hal.frontend.tensors import plain
 from hal.jobs.train.against_eager import AgainstEager
@@ -106,7 +107,8 @@ def add_backward(selection: Selection, forward: Variant, wanted: Wanted) -> None
         split, source = forward.layout
         reference = run_reference(selection, source, forward.call)
         job = backward_job(AgainstEager(reference, split.joint), split, wanted, forward)
-        add_companions(forward, {wanted: job}, reference, selection.routes(selection.request(source)))
+        routes = selection.routes(Specialization(selection, reference.call, reference.results).request(source))
+        add_companions(forward, {wanted: job}, reference, routes)
 
 
 def run_forward(

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hal.compiler.job import Job, Role, Trace
 from hal.compiler.reference import Reference
 from hal.errors import VerificationError
-from hal.frontend.tensors import blank, plain
+from hal.frontend.tensors import blank, plain, same_bits
 from hal.heap import release_memory
 from hal.jobs.train.against_eager import AgainstEager
 from hal.jobs.train.graphs.splitting import Wanted
@@ -117,8 +117,13 @@ class _StepTrials:
         for place, name in self._step.donated:
             donated[place, name] = Buffer(_moment(primals[place], name) if name else primals[place])
             donated[place, name].to(owner)  # At once, so that the moments are not all in memory twice.
-        buffers = [*donated.values(), *(Buffer(primals[place]) for place in self._step.frozen)]
-        return run_step(self._variant, primals, draws, settings, buffers), donated
+        frozen = {place: Buffer(primals[place]) for place in self._step.frozen}
+        results = run_step(self._variant, primals, draws, settings, [*donated.values(), *frozen.values()])
+        for place, buffer in frozen.items():
+            if not same_bits(buffer.read().to(primals[place].device), primals[place]):
+                message = f"a step changes {self._against.names[place]}, which is not trained"
+                raise VerificationError(message, help="try another route or backend")
+        return results, donated
 
     def _gradients(self, primals: Sequence[Tensor], draws: Sequence[Tensor]) -> dict[int, Tensor]:
         donated = self._run(primals, draws, _revealing(self._step))[1]
