@@ -62,6 +62,19 @@ def test_the_next_token_follows_a_change_of_weights(fast, model, change):
     assert torch.equal(actual, expected)
 
 
+def test_the_next_token_follows_a_change_that_the_model_s_own_loop_code_makes(device):
+    class Negating(type(llama())):
+        def prepare_inputs_for_generation(self, input_ids, attention_mask=None, **arguments):
+            if input_ids.shape[1] == 5:
+                CHANGES["new parameter"](self.lm_head)
+            return super().prepare_inputs_for_generation(input_ids, attention_mask=attention_mask, **arguments)
+
+    model = Negating(llama(num_hidden_layers=1).config).eval()
+    expected = copy.deepcopy(model).generate(**prompt(3), max_new_tokens=6)
+    with pytest.warns(hal.HalWarning, match="computes with weights outside forward"):
+        assert torch.equal(hal.compile(model, backend=device).generate(**prompt(3), max_new_tokens=6), expected)
+
+
 def test_a_passed_cache_has_the_tokens_up_to_an_exception(fast, model):
     caches = [transformers.DynamicCache() for _ in range(2)]
     for each, cache in zip((fast, model), caches):

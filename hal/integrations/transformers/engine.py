@@ -41,6 +41,8 @@ class GenerationEngine:
     ) -> None:
         """`forward` is the model's own, compiled. `unwatched` surrounds other compiled work in the model's methods."""
         self._given, self.forward, self.unwatched = program, forward, unwatched
+        self.has_callbacks = True
+        """See `Decoder`."""
 
     def encode(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The encoder's results."""
@@ -57,7 +59,9 @@ class GenerationEngine:
             layers = empty_layers(steps, read_source(self._given.model), (), tokens, {}, None)
             return {ENTRY: DECODE, **KeyValueCache(layers, 1, 0, {}).example(Sizes(1, 1, _TIMED_CAPACITY), tokens)}
 
-        return Decoder(self._program(first_call), steps, tokens, memory, past, length)
+        decoder = Decoder(self._program(first_call), steps, tokens, memory, past, length)
+        decoder.has_callbacks = self.has_callbacks
+        return decoder
 
     def falls_back(self, error: Exception) -> bool:
         """Whether the config answers this error with the model's own cache and its forward. If so, it warns."""

@@ -11,6 +11,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from hal._torch.eager import tree_flatten
 from hal.errors import HalError, InputError
 from hal.integrations.transformers.caches import (
     CACHE_NAMES,
@@ -24,6 +25,7 @@ from hal.integrations.transformers.caches import (
 )
 from hal.integrations.transformers.engine import GenerationEngine
 from hal.integrations.transformers.releases import check_release, note_old_release
+from hal.integrations.transformers.saved import own_generation_code
 from hal.integrations.transformers.tuple_caches import TupleCache
 from hal.jobs.generate.decoder import Decoder
 from hal.jobs.generate.library import Memory, Tokens, unsupported_cache_error
@@ -240,6 +242,7 @@ class Generating:
         """No KV cache stays on the device afterwards: a cache that the caller passes or gets is transformers' own."""
         generation = self._hal_generation
         was_active, generation.active = generation.active, True
+        generation.engine.has_callbacks = was_active or _has_callbacks(generation.model, args, kwargs)
         try:
             output = super().generate(*args, **kwargs)  # type: ignore[misc]
         except BaseException as error:
@@ -294,6 +297,13 @@ class _Encoder:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._encoder, name)
+
+
+def _has_callbacks(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the loop may run any code but its own: that of an argument, such as a streamer, or of the model."""
+    values = tree_flatten([args, dict(kwargs)])[0]
+    is_data = all(value is None or type(value) in (Tensor, bool, int, float, str) for value in values)
+    return not is_data or bool(kwargs.get("custom_generate") or own_generation_code(model, "transformers.generation."))
 
 
 def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:

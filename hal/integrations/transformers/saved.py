@@ -93,11 +93,11 @@ def library_class(model: Any) -> str | None:
     return next((cls.__name__ for cls in known if hasattr(cls, "generate")), None)
 
 
-def own_generation_code(model: Any) -> list[str]:
-    """The methods of transformers' generation loop that the model overrides with code from elsewhere."""
+def own_generation_code(model: Any, package: str = "transformers.") -> list[str]:
+    """The methods of transformers' generation loop that the model overrides with code from outside `package`."""
     from transformers import GenerationMixin
 
-    outside = [vars(cls) for cls in type(model).__mro__ if not cls.__module__.startswith("transformers.")]
+    outside = [vars(cls) for cls in type(model).__mro__ if not cls.__module__.startswith(package)]
     methods = [name for name, member in vars(GenerationMixin).items() if inspect.isfunction(member)]
     return [name for name in methods if any(name in members for members in (*outside, vars(model)))]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import replace
 from typing import Any, Callable, Hashable, Mapping, Sequence, TypeVar
 
@@ -41,6 +42,9 @@ from hal.stages import stage, uninterrupted
 
 T = TypeVar("T")
 
+_STEPS_PER_CHECK = 16
+"""The guards take a twentieth of a step's time, so they run this seldom if no user's code comes between the steps."""
+
 
 class Decoder:
     """One generation, whose tokens will be like `tokens`. `past` has the keys and values of `length` earlier tokens."""
@@ -51,7 +55,9 @@ class Decoder:
         _refuse_unsuited(dispatcher)
         self._dispatcher, self._max_positions = dispatcher, library.max_positions(dispatcher.model)
         self._batch, self._memory_length = shape_of(tokens)[0], memory["states"].shape[1] if memory else 0
-        self._watch = _ModelWatch(dispatcher)
+        self._watch, self._steps = _ModelWatch(dispatcher), itertools.count(1)
+        self.has_callbacks = True
+        """Whether code that may change the model runs between two steps. Otherwise only other threads can."""
         self._variants: dict[Hashable, Variant] = {}
         self._last_step: Variant | None = None
         table = dispatcher.variants.table
@@ -98,7 +104,7 @@ class Decoder:
     ) -> T:
         """Give `action` a step's variant for the model as it is now, once the cache has that variant's sizes."""
         while True:
-            if not self._watch.is_unchanged():
+            if not self._watch.is_unchanged(self.has_callbacks or next(self._steps) % _STEPS_PER_CHECK == 0):
                 self._watch, self._variants = _ModelWatch(self._dispatcher), {}
             step = self._variant(entry, sizes, tokens, outputs)
             try:
@@ -172,8 +178,10 @@ class _ModelWatch:
         self._weights = [tensor for tensor in table.source.survey.weights.tensors if storage_of(tensor)]
         self._marks = self._read_marks()
 
-    def is_unchanged(self) -> bool:
-        return self._variants.table is self._table and self._guards.hold() and self._read_marks() == self._marks
+    def is_unchanged(self, in_full: bool) -> bool:
+        """Unless the check is `in_full`, it sees only a new table, and weights whose memory was moved or marked."""
+        is_current = self._variants.table is self._table and (not in_full or self._guards.hold())
+        return is_current and self._read_marks() == self._marks
 
     def _read_marks(self) -> list[Any]:
         return [*map(storage_address, self._weights), *map(is_copy_on_write, self._weights)]
