@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 import json
 import logging
 import os
@@ -156,5 +157,8 @@ def _compile_kernels() -> bytes:
 
 
 if __name__ == "__main__":
+    # Only the kernels are needed here. Running the package's own `__init__` would add a tenth of a second.
+    package: Any = importlib.util.find_spec("hal_mhlo")
+    sys.modules["hal_mhlo"] = importlib.util.module_from_spec(package)
     print(json.dumps(list_devices()) if sys.argv[1] == "list" else _compile(*sys.argv[2:]), flush=True)
     os._exit(0)
