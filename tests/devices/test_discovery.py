@@ -95,7 +95,7 @@ def test_any_pjrt_plugin_gives_devices():
         fast = hal.compile(model, inputs=x)
         print(fast.report.device, fast.report.verified, hal.compile(model, inputs=x, device="stand_in:1").report.device)
         print(os.environ["STAND_IN_SAW"], "XLA_PYTHON_CLIENT_PREALLOCATE" in os.environ)
-        print("the driver for xla" in fast.__reduce_ex__(4)[1][0].versions)
+        print("the driver for xla" in fast.__reduce_ex__(4)[1][1]["manifest"]["versions"])
         """,
         env=STAND_IN,
     )
