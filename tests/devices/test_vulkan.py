@@ -74,7 +74,7 @@ def test_weights_are_uploaded_once_for_all_variants(monkeypatch):
 
 @pytest.mark.slow
 def test_gpt2_generates_and_only_ids_masks_and_logits_cross(monkeypatch):
-    monkeypatch.setattr(sizes, "_LEAST_CAPACITY", 64)
+    monkeypatch.setattr(sizes, "_FIRST_CAPACITY", 64)
     model, ids = narrow_gpt2(), torch.arange(3, 63).view(1, -1)
     fast = hal.compile(model, device="vulkan")
     assert_generates_alike(fast, model, input_ids=ids, max_new_tokens=8)
