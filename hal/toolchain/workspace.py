@@ -107,10 +107,13 @@ class Workspace:
             self._process = process
             if self._cancelled:
                 process.kill()
-            return process.wait(min(self.timeout, left))
-        except subprocess.TimeoutExpired:
+            waiter = threading.Thread(target=process.wait, daemon=True)  # `wait` with a timeout polls only every 50 ms.
+            waiter.start()
+            waiter.join(min(self.timeout, left, threading.TIMEOUT_MAX))
+            if process.returncode is not None:
+                return process.returncode
             limit = f"the {left:.3g} s that the compilation had left" if left < self.timeout else f"{self.timeout:g} s"
-            raise CompileTimeoutError(f"{name} did not finish in {limit}", help=REMEDY) from None
+            raise CompileTimeoutError(f"{name} did not finish in {limit}", help=REMEDY)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)

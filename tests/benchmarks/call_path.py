@@ -104,7 +104,7 @@ ROWS = {
     "decode a token": Row(decode, processes=2),
     "train a step": Row(train, processes=2),
     "compile all-MiniLM": Row(partial(compile_cold, engines.MODELS[0]), processes=7, is_cold=True),
-    **{f"compile {name}": Row(partial(compile_cold, name), processes=1, is_cold=True) for name in DEPTHS},
+    **{f"compile {name}": Row(partial(compile_cold, name), processes=5, is_cold=True) for name in DEPTHS},
     **{f"load {name}": Row(partial(load, name), processes=1, rounds=3) for name in DEPTHS},
 }
 

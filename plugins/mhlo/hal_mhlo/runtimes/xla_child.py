@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import importlib.util
 import json
 import logging
@@ -36,6 +37,7 @@ def command(*arguments: str) -> tuple[list[str], dict[str, str]]:
     """The command line and the environment that run this script."""
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
     environment = {"PYTHONPATH": path, "TF_CPP_MIN_LOG_LEVEL": "1", _PREALLOCATE: "false"}
+    environment["OPENBLAS_NUM_THREADS"] = "1"  # Or importing NumPy starts threads that spin for a while.
     # -P keeps the script's folder, whose modules are named like the SDKs, off the path.
     return [sys.executable, "-P", __file__, *arguments], environment
 
@@ -89,14 +91,14 @@ def open_device(name: str, threads: int = 0) -> Any:
 
 
 @functools.lru_cache(maxsize=None)
-def register_handler(name: str) -> None:
-    """Give XLA one of hal's handlers. `jax.ffi` does the same, but takes over a second to import."""
+def register_handler(name: str, address: int = 0) -> None:
+    """Give XLA hal's handler of this name, or the one at `address`. `jax.ffi` takes over a second to import."""
     from jaxlib import xla_client
 
     from hal_mhlo.kernels import llvm
 
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    capsule = signature(("PyCapsule_New", ctypes.pythonapi))(llvm.handler(name), None, None)
+    capsule = signature(("PyCapsule_New", ctypes.pythonapi))(address or llvm.handler(name), None, None)
     xla_client.register_custom_call_target(name, capsule, "cpu", api_version=1)
 
 
@@ -133,16 +135,21 @@ def _compile(name: str, *sources: str) -> str:
     """Compile each source file to a file with the suffix .xla."""
     from hal_mhlo.kernels import specs
 
+    handlers = {}
+    if name == "cpu":
+        from hal_mhlo.kernels import llvm
+
+        # No program runs here, so the smallest handler stands in for all. It is built before the kernels are, since
+        # LLVM compiles for one thread at a time, and XLA would have to wait for it.
+        handlers = dict.fromkeys([specs.KEEP_SUBNORMALS, specs.HANDLER], llvm.handler(specs.KEEP_SUBNORMALS))
     with ThreadPoolExecutor() as beside:
         kernels = beside.submit(_compile_kernels) if os.path.exists(KERNELS) else None
         try:
             device = open_device(name)
         except (RuntimeError, LookupError):
             return HELD
-        if name == "cpu":
-            register_handler(specs.KEEP_SUBNORMALS)
-        if kernels:
-            register_handler(specs.HANDLER)
+        for handler, address in handlers.items():
+            register_handler(handler, address)
         for source in map(Path, sources):
             source.with_suffix(".xla").write_bytes(compile_text(device, source.read_text()))
         if kernels:
@@ -157,6 +164,7 @@ def _compile_kernels() -> bytes:
 
 
 if __name__ == "__main__":
+    gc.disable()
     # Only the kernels are needed here. Running the package's own `__init__` would add a tenth of a second.
     package: Any = importlib.util.find_spec("hal_mhlo")
     sys.modules["hal_mhlo"] = importlib.util.module_from_spec(package)
