@@ -52,7 +52,7 @@ BROKEN = [
     ("a.json", "[1]", "named settings"),
     ("a.toml", "\n", "empty"),
     ("a.ini", "a=1", "unknown format"),
-    ("a.json", "[" * 50_000, "limit"),
+    ("a.json", "[" * 50_000 + "]" * 50_000, "limit"),
     ("a.json", " " * 1_000_001, "limit"),
     ("a.yaml", BOMB, "limit"),
     ("a.toml", "a" + ".a" * 15_000 + " = 1", "limit"),
