@@ -1,7 +1,8 @@
 """The locks that keep compilations and calls apart. Take them in this order.
 
 - The compile lock: one for the process, since compiling patches names that all threads see.
-  Of warm calls, only those with graph breaks take it.
+  A warm call takes it if the call has graph breaks, if its backend runs the module and so records effects, or if it
+  replays an effect on an object that a compilation has reserved.
 - A model's locks: held by a compilation of that model, and by a call while it replays its effects on the model.
 - The effects lock: one for the process, and held only for a moment. See `reserving`.
 """
