@@ -12,11 +12,12 @@ from typing import Any, Collection, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from hal._torch.eager import keyword_hooks_of, tree_flatten
+from hal._torch.eager import keyword_hooks_of
 from hal.frontend.isolation import PrivateRng, isolated
 from hal.frontend.locking import compile_lock_for
 from hal.frontend.shadow import copied
 from hal.frontend.snapshots import run_and_undo
+from hal.frontend.tensors import find_leaves
 
 _HOOK = -1
 """The id of the `_zero_padding` hook. It never changes, so that Dynamo's guards hold."""
@@ -41,7 +42,7 @@ def off_fast_path(
     """
     if not torch.backends.mha.get_fastpath_enabled():
         return encoders
-    inputs = [value for value in tree_flatten((args, kwargs))[0] if isinstance(value, Tensor)]
+    inputs = find_leaves((args, kwargs))
     key = tuple(tensor.requires_grad for tensor in (*inputs, *model.parameters())) if torch.is_grad_enabled() else ()
     if any(key) and key not in known:
         # A call that the model refuses gets its error from the run that follows.

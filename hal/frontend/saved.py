@@ -158,7 +158,6 @@ class SavedSource(_LoadedSource):
         return symbolic.at(symbolic.domain.values([tensor.shape for tensor in call.tensors])) if symbolic else graph
 
     def symbolic(self, call: Call) -> SymbolicGraph | None:
-        """The graph with symbolic sizes that takes the call, if the artifact has one."""
         saved = self.model.artifact.get(self.model.artifact.as_saved(call))
         return saved.plan.symbolic if saved and saved.plan else None
 

@@ -29,6 +29,7 @@ from hal.frontend.watching import WeightWatch, copy_mapped_weights
 
 if TYPE_CHECKING:
     from hal.graph import Graph
+    from hal.sizes.symbolic import SymbolicGraph
 
 
 class Source:
@@ -136,6 +137,10 @@ class Source:
 
     def graph(self, call: Call) -> Graph | None:
         """The graph for the call's signature, if it is known without a capture."""
+        return None
+
+    def symbolic(self, call: Call) -> SymbolicGraph | None:
+        """The graph with symbolic sizes that takes the call, if it is known without a capture."""
         return None
 
     def run_eager(self, call: Call) -> EagerRun:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from hal._torch.eager import storage_address
+from hal._torch.eager import storage_address, tree_flatten
 
 _CHECKSUM_WIDTH = 1021
 """A prime, so that the checksum's columns do not line up with a tensor's own."""
@@ -133,6 +133,11 @@ def inner_names(tensor: Tensor) -> list[str]:
     """The attributes in which a wrapper subclass, such as a quantized weight, keeps its tensors."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return [name for name in names if isinstance(getattr(tensor, name), Tensor)]
+
+
+def find_leaves(value: Any, kind: type = Tensor) -> list[Any]:
+    """The tensors, or the values of another `kind`, inside nested containers."""
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, kind)]
 
 
 def tensors_in(name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
-from hal._torch.eager import OperatorMode, OpOverload, run_kernel, tree_flatten, tree_map
+from hal._torch.eager import OperatorMode, OpOverload, run_kernel, tree_map
 from hal._torch.patches import patch
+from hal.frontend.tensors import find_leaves
 
 _PRODUCTS = r"linear|attention|conv|matmul|einsum|rnn|lstm|gru|(mm|mv|dot)\b"
 _BUILT_IN = ("aten", "prim", "profiler", "quantized", "_quantized")
@@ -49,9 +50,9 @@ class Work(OperatorMode):
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inner = Work()
-        looks_inside = _is_custom(op) and all(t.layout == torch.strided and not t.is_quantized for t in _find(args))
+        looks_inside = _is_custom(op) and all(map(_is_strided, find_leaves(args)))
         result = run_kernel(op, args, kwargs, inner) if looks_inside else op(*args, **kwargs)
-        self.dtypes.update(tensor.dtype for tensor in _find(result))
+        self.dtypes.update(tensor.dtype for tensor in find_leaves(result))
         if not getattr(op, "is_view", False):
             products = sum(n for name, n in inner.operations.items() if re.search(f"linalg|{_PRODUCTS}", name))
             self.calls[str(op)] += 1
@@ -77,7 +78,8 @@ def counting() -> Iterator[Work]:
     def count(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map(lambda v: v.view(numpy.ndarray) if isinstance(v, CountedArray) else v, (args, kwargs))
         result = function(*args, **kwargs)
-        operands, operations = _find(args, numpy.ndarray), max(sum(a.size for a in _find(result, numpy.ndarray)), 1)
+        operands = find_leaves(args, numpy.ndarray)
+        operations = max(sum(array.size for array in find_leaves(result, numpy.ndarray)), 1)
         if name in _NUMPY_PRODUCTS and len(operands) > 1:  # m x k by k x n gives m x n, in m k n steps.
             operations = 2 * int((operands[0].size * operands[1].size * operations) ** 0.5)
         elif name.startswith("linalg."):
@@ -95,10 +97,10 @@ def counting() -> Iterator[Work]:
 
 
 def _operations(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
-    elements = sum(tensor.numel() for tensor in _find(result) if tensor.layout == torch.strided)
+    elements = sum(tensor.numel() for tensor in find_leaves(result) if tensor.layout == torch.strided)
     with suppress(RuntimeError, IndexError, AttributeError):  # No formula fits the operands, as with nested tensors.
         if "linalg" in str(op):
-            return max(elements, _factorization(_find(args)))
+            return max(elements, _factorization(find_leaves(args)))
         if re.search(_PRODUCTS, str(op)) and not _is_custom(op):
             return max(elements, int(_product(op, args, kwargs, result)))
     return elements
@@ -106,7 +108,7 @@ def _operations(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: An
 
 def _product(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
     """torch has no formula for sparse, quantized, recurrent or bilinear products, nor for attention on the CPU."""
-    name, operands, first = str(op), _find(args), _find(result)[0]
+    name, operands, first = str(op), find_leaves(args), find_leaves(result)[0]
     for sparse in (tensor for tensor in operands if tensor.layout != torch.strided):
         return 2 * sparse.to_sparse().coalesce().values().numel() * first.shape[-1]
     if getattr(op, "overloadpacket", None) in flop_registry:
@@ -114,7 +116,7 @@ def _product(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) 
     if "attention" in name:
         return 4 * args[0].numel() * args[1].shape[-2]
     if re.search("rnn|lstm|gru", name):  # Each step multiplies by every weight once.
-        return 2 * args[0].numel() // args[0].shape[-1] * _recurrent_weights(name, args, _find(result))
+        return 2 * args[0].numel() // args[0].shape[-1] * _recurrent_weights(name, args, find_leaves(result))
     if "conv" in name:
         weight = args[1] if isinstance(args[1], Tensor) else args[1].unpack()[0]
         return 2 * (operands[0] if "transpose" in name else first).numel() * weight.numel() // len(weight)
@@ -126,7 +128,7 @@ def _product(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) 
 def _recurrent_weights(name: str, args: Sequence[Any], results: list[Tensor]) -> Any:
     """The number of weights. Quantized weights are packed and have no shape, so that follows from the state's."""
     if "quantized" not in name:
-        return sum(weight.numel() for weight in _find(args[1] if isinstance(args[1], list) else args[1:3]))
+        return sum(weight.numel() for weight in find_leaves(args[1] if isinstance(args[1], list) else args[1:3]))
     gates, hidden = 4 if "lstm" in name else 3 if "gru" in name else 1, results[-1].shape[-1]
     cells, directions = 1 if "cell" in name else len(results[-1]), results[0].shape[-1] // hidden
     inputs = directions * args[0].shape[-1] + (cells - directions) * directions * hidden
@@ -138,10 +140,9 @@ def _factorization(operands: Sequence[Any]) -> int:
     return max((2 * torch.Size(a.shape).numel() * min(a.shape[-2:], default=1) for a in operands), default=0)
 
 
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
 def _is_custom(op: Any) -> bool:
     return isinstance(op, OpOverload) and op.namespace not in _BUILT_IN
-
-
-def _find(value: Any, kind: type = Tensor) -> list[Any]:
-    """The tensors, or the arrays, inside nested containers."""
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, kind)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hal._torch.eager import OperatorMode, arguments_of, storage_identity, tree_flatten, tree_map
 from hal._torch.tracing import is_tracing
+from hal.frontend.tensors import find_leaves
 
 _COPYING = ("clone", "_to_copy", "copy")
 _REARRANGING = ("cat", "stack", "flip", "roll", "repeat", "slice_scatter", "select_scatter")
@@ -59,7 +60,7 @@ class Origins:
 
     def follow(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """After an operator has run, copy labels to its result, or clear the labels of the tensors that it wrote to."""
-        tensors = [leaf for leaf in tree_flatten(args)[0] if isinstance(leaf, Tensor)]
+        tensors = find_leaves(args)
         moves = name in (*_COPYING, *_REARRANGING) and "out" not in kwargs
         moves = moves and any(map(self._is_labelled, tensors))
         if moves and all(self._cast_keeps_indices(tensor.dtype, result.dtype) for tensor in tensors):

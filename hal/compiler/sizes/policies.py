@@ -19,7 +19,6 @@ from hal.config.schema import Config
 from hal.errors import ArtifactError, CompileError, CompileTimeoutError, HalError, IncompatibleConfigError, suggest
 from hal.frontend.calls import Binder, Call
 from hal.frontend.domain import Constraint, Domain, Values, substituted, symbols_in
-from hal.frontend.saved import SavedSource
 from hal.frontend.source import Source
 from hal.frontend.tensors import blank, resized, spec_of
 from hal.sizes.plan import Mode, SizePlan, Steps, rows_of, shapes_of
@@ -55,7 +54,7 @@ def wants_plan(selection: Selection, source: Source, call: Call) -> bool:
     config = selection.config
     if not (config.dynamic or config.buckets) or obstacle(selection, source):
         return False
-    return source.live or (isinstance(source, SavedSource) and source.symbolic(call) is not None)
+    return source.live or source.symbolic(call) is not None
 
 
 def padded_plan(reference: Reference, lengths: Steps | None = None) -> SizePlan:
@@ -65,7 +64,7 @@ def padded_plan(reference: Reference, lengths: Steps | None = None) -> SizePlan:
     """
     static = SizePlan(reference.call, reference.results, "static", reads=reference.run.reads)
     call, carried = reference.call, [index for index, _ in reference.results.carried]
-    saved = reference.source.symbolic(call) if isinstance(reference.source, SavedSource) else None
+    saved = reference.source.symbolic(call)
     if saved is not None:
         shapes = saved.domain.shapes
         places = [(i, dim) for i, shape in enumerate(shapes) for dim, size in enumerate(shape) if isinstance(size, str)]
@@ -96,7 +95,7 @@ def exact_plan(reference: Reference, dims: Sequence[Sequence[int]]) -> SizePlan:
     Each size is verified by itself, so sizes of 1 need no probe.
     """
     call, static = reference.call, SizePlan(reference.call, reference.results, "static", reads=reference.run.reads)
-    saved = reference.source.symbolic(call) if isinstance(reference.source, SavedSource) else None
+    saved = reference.source.symbolic(call)
     shapes = [
         [max(size, 2) if dim in own else size for dim, size in enumerate(t.shape)] for t, own in zip(call.tensors, dims)
     ]

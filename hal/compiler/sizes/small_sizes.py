@@ -29,7 +29,7 @@ from hal.frontend.domain import Constraint, Domain, Values, evaluate, symbols_in
 from hal.frontend.eager import observed
 from hal.frontend.frames import is_model_code
 from hal.frontend.isolation import private_rng, reseed
-from hal.frontend.tensors import resized, spec_of
+from hal.frontend.tensors import find_leaves, resized, spec_of
 from hal.verify.samples import DRAWS
 
 if TYPE_CHECKING:
@@ -237,7 +237,7 @@ class CodePath(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if any(isinstance(leaf, Tensor) for leaf in tree_flatten(result)[0]):
+        if find_leaves(result):
             # Libraries switch is_causal off for a single token, where it makes no difference.
             leaves = [] if function is nn.functional.scaled_dot_product_attention else tree_flatten((args, kwargs))[0]
             settings = [repr(leaf) for leaf in leaves if isinstance(leaf, (int, float, str, slice))]

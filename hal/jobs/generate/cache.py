@@ -11,7 +11,7 @@ from torch import Tensor
 from hal.frontend.calls import Call
 from hal.frontend.results import ResultSpec
 from hal.frontend.tensors import blank, padded, plain, resized
-from hal.jobs.generate.library import Layers, Memory, Tokens, shape_of, tensors_of
+from hal.jobs.generate.library import Layers, Memory, Tokens, map_layers, shape_of, tensors_of
 from hal.jobs.generate.sizes import Sizes
 from hal.runtime.buffer import Buffer
 
@@ -36,7 +36,7 @@ class KeyValueCache:
         self.batch, self.length = batch, length
         self.sizes: Sizes | None = None
         """The sizes that the buffers are padded to, once a program has run."""
-        self._likes = {number: (_empty(keys), _empty(values)) for number, (keys, values) in layers.items()}
+        self._likes = map_layers(layers, _empty)
         self._memory_likes = _mapped(memory, _empty)
         tensors = tensors_of(layers)
         self.buffers = [Buffer(torch.nn.functional.pad(t, (0, 0, length - t.shape[2], 0))) for t in tensors]
@@ -60,7 +60,7 @@ class KeyValueCache:
             "mask": blank((sizes.batch, sizes.capacity), torch.int64, device),
             "start": blank((), torch.int64, device),
             "last": blank((1,), torch.int64, device),
-            "cache": {n: tuple(zeros(t, sizes.capacity, dim=2) for t in pair) for n, pair in self._likes.items()},
+            "cache": map_layers(self._likes, lambda like: zeros(like, sizes.capacity, dim=2)),
             "memory": _mapped(self._memory_likes, zeros),
             "outputs": tuple(outputs),
         }
@@ -138,7 +138,4 @@ def _empty(tensor: Tensor) -> Tensor:
 
 def _mapped(memory: Memory, change: Callable[[Tensor], Any]) -> dict[str, Any]:
     """It visits the memory's tensors in the order of a flat call."""
-    return {
-        name: {n: tuple(map(change, pair)) for n, pair in value.items()} if name == "cache" else change(value)
-        for name, value in memory.items()
-    }
+    return {name: map_layers(value, change) if name == "cache" else change(value) for name, value in memory.items()}

@@ -32,6 +32,7 @@ from hal.jobs.generate.library import (
     Library,
     Memory,
     Tokens,
+    map_layers,
     shape_of,
     unsupported_cache_error,
 )
@@ -220,7 +221,7 @@ def _refuse_unsuited(dispatcher: Dispatcher) -> None:
 
 def _cut(layers: Layers, batch: int | None, length: int | None, dtype: torch.dtype | None) -> Layers:
     part = slice(batch), slice(None), slice(length)
-    return {n: (keys[part].to(dtype=dtype), values[part].to(dtype=dtype)) for n, (keys, values) in layers.items()}
+    return map_layers(layers, lambda tensor: tensor[part].to(dtype=dtype))
 
 
 def _without_padding(outputs: Mapping[str, Any], batch: int, tokens: int, length: int, memory: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping, Protocol, Sequence, Tuple
+from typing import Any, Callable, Dict, Mapping, Protocol, Sequence, Tuple
 
 from torch import Tensor
 
@@ -69,6 +69,11 @@ def unsupported_cache_error(problem: str, notes: tuple[str, ...] = ()) -> JobRef
         notes=notes,
         help=f"use .original.generate(); {OR_FALL_BACK}",
     )
+
+
+def map_layers(layers: Layers, change: Callable[[Tensor], Any]) -> Layers:
+    """Apply `change` to each layer's keys and then its values, which is the order of a flat call."""
+    return {number: (change(keys), change(values)) for number, (keys, values) in layers.items()}
 
 
 def tensors_of(layers: Layers) -> list[Tensor]:

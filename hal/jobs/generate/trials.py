@@ -18,7 +18,7 @@ from hal.frontend.isolation import private_rng
 from hal.frontend.tensors import padded
 from hal.heap import release_memory
 from hal.jobs.generate.cache import KeyValueCache, Step
-from hal.jobs.generate.library import Layers, Library, shape_of, unsupported_cache_error
+from hal.jobs.generate.library import Layers, Library, map_layers, shape_of, unsupported_cache_error
 from hal.jobs.generate.sizes import Sizes
 from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
@@ -122,11 +122,11 @@ class RandomText:
         self.mask[1:, : min(_LEFT_PADDING, self.past)] = 0
         self.tokens = {name: per_token(name, like) for name, like in arguments["tokens"].items()}
         # A saved graph is its own reference, so any keys and values will do. A live model's run replaces these.
-        self._layers = _mapped(arguments["cache"], lambda like: noise(like, like.shape[1], self.past, like.shape[3]))
+        self._layers = map_layers(arguments["cache"], lambda like: noise(like, like.shape[1], self.past, like.shape[3]))
         self._memory = dict(memory)
         if memory:
             self._memory["states"] = noise(memory["states"], *memory["states"].shape[1:])
-            self._memory["cache"] = _mapped(memory["cache"], lambda like: noise(like, *like.shape[1:]))
+            self._memory["cache"] = map_layers(memory["cache"], lambda like: noise(like, *like.shape[1:]))
         self._real_memory = {name: self._memory[name] for name in memory if name != "cache"}
         if "mask" in memory:
             self._real_memory["mask"] = self._memory["mask"] = memory["mask"].new_ones(batch, memory["mask"].shape[1])
@@ -188,10 +188,6 @@ class RandomText:
             with private_rng(enabled=self._reference.run.uses_rng):
                 logits.append(cache.advance(step, sizes, tokens, self.mask)["logits"])
         return logits
-
-
-def _mapped(layers: Layers, change: Callable[[Tensor], Tensor]) -> Layers:
-    return {number: (change(keys), change(values)) for number, (keys, values) in layers.items()}
 
 
 def _fitted(layers: Layers, likes: Layers) -> Layers:

@@ -12,9 +12,8 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from hal._torch.eager import tree_flatten
 from hal.errors import HalError, IndexRangeError, InputError, summarize
 from hal.frontend.context import Context
 from hal.frontend.encoders import following_fast_path
@@ -23,6 +22,7 @@ from hal.frontend.shadow import WriteGuard, copied, evaluating, sparing_paramete
 from hal.frontend.snapshots import Snapshot
 from hal.frontend.source import is_lazy, unreadable
 from hal.frontend.survey import Survey
+from hal.frontend.tensors import find_leaves
 from hal.frontend.watching import WriteMarks
 
 Action = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], Any]
@@ -71,13 +71,13 @@ class Copies:
         """Whether a run that fails for lack of gradients leaves the model, its arguments and the generators alone."""
 
         def attempt(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-            trial, draws, marks = Snapshot(model), host_draws(), WriteMarks(tensors_in((args, kwargs)))
+            snapshot, draws, marks = Snapshot(model), host_draws(), WriteMarks(find_leaves((args, kwargs)))
             with suppress(RuntimeError), torch.no_grad():
                 model(*args, **kwargs)
             after = Survey(model)
-            written = not marks.hold() or after.weights.marks != trial.before.weights.marks
+            written = not marks.hold() or after.weights.marks != snapshot.before.weights.marks
             drew = self._rng.drew or host_draws() != draws
-            return not (written or drew or trial.changes(trial.before, after))
+            return not (written or drew or snapshot.changes(snapshot.before, after))
 
         return bool(self.run(attempt))
 
@@ -98,16 +98,16 @@ class Copies:
             model = copy.deepcopy(self.model, memo)
         else:
             model = twin(self.model, lambda _, tensor: tensor.clone(), memo)
-        for tensor in tensors_in(self._arguments):
+        for tensor in find_leaves(self._arguments):
             if precision is not None and tensor.is_floating_point():
                 memo[id(tensor)] = tensor.to(precision, copy=True)
             elif not tensor.is_leaf:  # deepcopy takes only leaves.
                 memo[id(tensor)] = tensor.detach().clone().requires_grad_()
         return model if precision is None else model.to(precision), copied(self._arguments, memo)
 
-    def _undo(self, trial: Snapshot) -> None:
-        changes = trial.undo(only_shared_with=self.model)
-        self.misleads_dynamo |= any(isinstance(each.new, random.Random) for each in changes) or trial.drew_past_hal()
+    def _undo(self, snapshot: Snapshot) -> None:
+        changes = snapshot.undo(only_shared_with=self.model)
+        self.misleads_dynamo |= any(isinstance(each.new, random.Random) for each in changes) or snapshot.drew_past_hal()
 
 
 def run_copies(
@@ -129,11 +129,6 @@ def run_copies(
 def lacks_gradients(error: Exception) -> bool:
     """Whether forward took gradients while they were off. torch raises a plain RuntimeError, so only its text tells."""
     return "does not require grad" in str(error)
-
-
-def tensors_in(arguments: Any) -> list[Tensor]:
-    """The tensors inside nested containers."""
-    return [value for value in tree_flatten(arguments)[0] if isinstance(value, Tensor)]
 
 
 @contextmanager

@@ -112,7 +112,7 @@ class Parts:
         - A torch.nn layer gets a `forward` outside torch, since Dynamo never starts a graph in torch's code.
           Otherwise a Linear in a loop with a graph break would run eagerly.
         """
-        originals = []
+        originals = []  # Not `patched_attributes`, which would add about a microsecond a layer to every call.
         try:
             for module in model.modules():
                 attributes = vars(module)

@@ -22,9 +22,9 @@ from hal.frontend.locking import compile_lock_for
 from hal.frontend.shadow import evaluating
 from hal.frontend.source import eval_mode_warning, is_lazy
 from hal.frontend.survey import Survey
-from hal.frontend.tensors import spec_of
+from hal.frontend.tensors import find_leaves, spec_of
 from hal.jobs.forward.lost_gradients import gradient_sources
-from hal.jobs.partial.copies import Copies, as_compiled, lacks_gradients, run_copies, tensors_in
+from hal.jobs.partial.copies import Copies, as_compiled, lacks_gradients, run_copies
 from hal.jobs.partial.parts import MAX_REMEMBERED, Parts, Trace
 from hal.jobs.partial.refusals import explained
 from hal.jobs.partial.runner import Compiler
@@ -115,7 +115,7 @@ class PartialProgram:
         """
         with compile_lock_for(self.model):
             self.check_open()
-            tensors = [*tensors_in((args, kwargs)), *plan.trainable]
+            tensors = [*find_leaves((args, kwargs)), *plan.trainable]
             if not plan.needs_gradients and gradient_sources(self.model, tensors):
                 return self.call_with_gradients(args, kwargs)
             try:

@@ -91,7 +91,7 @@ class _Weight:
     def is_valid(self) -> bool:
         """False if the caller has written to the tensor. Writes through `.data` show only in the values."""
         if self.marks is not None:
-            return self.marks.read() == self.marks.marks
+            return self.marks.hold()
         if self.is_output_only:
             return bool(self.type == type_of(self.tensor))
         value = self.buffer.peek() if self.copy is None else self.copy

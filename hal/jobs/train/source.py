@@ -24,7 +24,7 @@ from hal.frontend.shadow import Slot, slots, twin
 from hal.frontend.source import Source
 from hal.frontend.tensors import is_dense, laid_out, plain, strides_of
 from hal.frontend.watching import TypeMarks
-from hal.jobs.train.setup import optimizer_for, refuse_artifact, with_loss
+from hal.jobs.train.setup import optimizer_for, with_loss
 
 
 class TrainableSource(Source):
@@ -35,7 +35,6 @@ class TrainableSource(Source):
     weight_marks = TypeMarks
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
-        refuse_artifact(model)
         require_graphs("use a backend that trains by itself")
         self.optimizer = optimizer
         super().__init__(model)

@@ -81,9 +81,9 @@ class BackendResident(Resident):
         holder, behind = self._holder, self._behind
         if holder is None or not behind:
             return
-        values, were_guarded = self._from_device(holder, "read_weights"), holder.guarded.read() == holder.guarded.marks
+        values, were_guarded = self._from_device(holder, "read_weights"), holder.guarded.hold()
         for name, value in values.items():
-            if behind[name].read() == behind[name].marks:
+            if behind[name].hold():
                 holder.training.tensors[name].copy_(value)
         self._behind, self._checksums = {}, _checksums_of(holder.training)
         if were_guarded:

@@ -17,7 +17,7 @@ from hal.frontend.results import ResultSpec
 from hal.frontend.shadow import slots
 from hal.frontend.source import Source, without_hook_effects
 from hal.frontend.watching import WriteMarks
-from hal.jobs.train.setup import optimizer_for, refuse_artifact, with_loss
+from hal.jobs.train.setup import optimizer_for, with_loss
 
 
 class BackendSource(Source):
@@ -28,7 +28,6 @@ class BackendSource(Source):
     weight_marks = WriteMarks
 
     def __init__(self, model: nn.Module, optimizer: Any, state: Collection[str] = (), mutating: bool = False) -> None:
-        refuse_artifact(model)
         self._optimizer = optimizer
         super().__init__(model, None, state, mutating)
 
