@@ -76,6 +76,31 @@ def _log(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x < 2.0**-126, (x * 2.0**32).log() - math.log(2.0**32), x.log())
 
 
+def _log1p(x: torch.Tensor) -> torch.Tensor:
+    """The exporter's is `log(1 + x)`, which loses a small `x`. The quotient undoes the rounding of that sum."""
+    total = 1 + x.float()
+    return torch.where((total == 1) | (total == torch.inf), x.float(), total.log() * (x / (total - 1)))
+
+
+def _elu(x: torch.Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> torch.Tensor:
+    """ONNX Runtime's computes `exp(x) - 1`, which loses a small `x`. In terms of `tanh`, nothing cancels."""
+    power = x * input_scale
+    return scale * torch.where(x > 0, x, alpha * (power / 2).tanh() * (power.exp() + 1))
+
+
+def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+    """Without AVX-512, ONNX Runtime's gives zero for a subnormal probability."""
+    if not x.numel():
+        return x
+    powers = (x - x.amax(dim, keepdim=True)).exp()
+    return powers / powers.sum(dim, keepdim=True)
+
+
+def _sigmoid(x: torch.Tensor) -> torch.Tensor:
+    """ONNX Runtime's loses the digits of small results, and gives zero from about -18 down."""
+    return (1 + (-x.float()).exp()).reciprocal()
+
+
 def mended(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     for node in module.graph.nodes:
         node.target = _REPLACEMENTS.get(node.target, node.target)
@@ -88,6 +113,10 @@ _REPLACEMENTS = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.view.default: aten.reshape.default,  # The second export may give its operand other strides.
     aten.log.default: _log,
+    aten.log1p.default: _log1p,
+    aten.elu.default: _elu,
+    aten._softmax.default: _softmax,
+    aten.sigmoid.default: _sigmoid,
     **{op: _keeping_nan(op, 1) for op in (aten.amax.default, aten.max.default, aten.max.dim)},
     **{op: _keeping_nan(op, -1) for op in (aten.amin.default, aten.min.default, aten.min.dim)},
     aten.max_pool2d_with_indices.default: _keeping_nan(aten.max_pool2d_with_indices.default, 1),

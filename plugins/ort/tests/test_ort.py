@@ -5,6 +5,7 @@ from unittest import mock
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 
@@ -14,6 +15,18 @@ from hal.conformance import pytest_cases
 from hal_ort import providers, session
 
 test_conformance = pytest_cases(backend="ort")
+
+
+def test_small_results_keep_their_digits():
+    class Functions(torch.nn.Module):
+        def forward(self, x):
+            unary = torch.sigmoid, torch.log1p, F.elu, F.selu, F.silu, F.softplus, F.logsigmoid
+            return [function(x) for function in unary], torch.stack([x, torch.zeros_like(x)]).softmax(0)
+
+    sizes = torch.cat([torch.logspace(-36, 38, 500), torch.linspace(0, 100, 500), torch.tensor([torch.inf, torch.nan])])
+    model, x = Functions().eval(), torch.cat([sizes, -sizes])
+    fast = hal.compile(model, backend="ort", inputs=x, cache=False)
+    assert_close(fast(x), model(x), rtol=1e-5, atol=1e-44, equal_nan=True)
 
 
 def test_it_saves_loads_and_takes_new_weights(tmp_path):
