@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hal.api.checking import CheckReport, check
     from hal.api.compiling import compile, load
     from hal.api.configuring import read_config
+    from hal.api.engine import Engine, TokenStream
     from hal.api.module import CompiledModel
     from hal.config.schema import Config
     from hal.contract.records import Device
@@ -49,6 +50,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "Device",
+    "Engine",
     "ExecutionError",
     "HalError",
     "HalWarning",
@@ -57,6 +59,7 @@ __all__ = [
     "ModelLoadError",
     "PluginError",
     "Report",
+    "TokenStream",
     "UnavailableError",
     "UnsupportedOperatorError",
     "VerificationError",
@@ -75,7 +78,9 @@ _LAZY = {
     "CompiledModel": "hal.api.module",
     "Config": "hal.config.schema",
     "Device": "hal.contract.records",
+    "Engine": "hal.api.engine",
     "Report": "hal.report",
+    "TokenStream": "hal.api.engine",
     "check": "hal.api.checking",
     "compile": "hal.api.compiling",
     "devices": "hal.registry.discovery",

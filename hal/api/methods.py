@@ -21,8 +21,10 @@ from hal.frontend.calls import has_own_call
 from hal.frontend.shadow import slots
 from hal.frontend.tensors import storage_of
 from hal.frontend.tree import slot_names
-from hal.integrations.transformers.engine import GenerationEngine
-from hal.integrations.transformers.generating import Generating, Generation, generates, is_loop_helper
+from hal.integrations.transformers.compiled import CompiledSteps
+from hal.integrations.transformers.generating import Generating, is_loop_helper
+from hal.integrations.transformers.generation import Generation
+from hal.integrations.transformers.wrappers import generates, path_to_generator
 from hal.jobs.train.router import Trainable
 from hal.stages import interruptible
 from hal.threads import on_threads
@@ -58,12 +60,12 @@ def attribute_of(model: nn.Module, name: str, forward: Callable[..., Any], backe
 
     @functools.wraps(value)
     def run(*args: Any, **kwargs: Any) -> Any:
-        watch = Watch(model, forward, name, backend)
+        watch, path = Watch(model, forward, name, backend), path_to_generator(model)
         if generates(model):
-            watch.generation = Generation(model, GenerationEngine(program, forward, watch.paused))
-        proxy = _proxy_of(watch)
-        is_loop = watch.generation is not None and name == "generate" and name not in vars(model)
-        with _kept_open(program), interruptible() if is_loop else nullcontext(), watch:
+            watch.generation = Generation(path[-1], CompiledSteps(program, forward, watch.paused))
+        proxy, is_generate = _proxy_of(watch, path), watch.generation is not None and name == "generate"
+        is_loop = is_generate and len(path) == 1 and name not in vars(model)
+        with _kept_open(program), interruptible() if is_generate else nullcontext(), watch:
             result = (Generating.generate.__get__ if is_loop else bind)(proxy, type(proxy))(*args, **kwargs)
         if inspect.isgenerator(result):
             return watch.around(result, _kept_open(program))
@@ -187,6 +189,8 @@ class _Proxy:
 
     __slots__ = ()
     _hal_watch: Watch
+    _hal_path: list[nn.Module]
+    """The module that it stands for, and any inside that, down to the one that generates."""
     forward = _Forward()
 
     def __init_subclass__(cls) -> None:
@@ -195,19 +199,23 @@ class _Proxy:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._hal_watch.call(args, kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        found, path = super().__getattr__(name), self._hal_path  # type: ignore[misc]
+        return _proxy_of(self._hal_watch, path[1:]) if len(path) > 1 and found is path[1] else found
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return next, (iter([self._hal_watch.model]),)  # Copy or pickle the model itself.
+        return next, (iter(self._hal_path),)  # Copy or pickle the model itself.
 
     def __del__(self) -> None:
         """Skips the model's own finalizer, since the model outlives its proxy."""
 
 
-def _proxy_of(watch: Watch) -> Any:
-    model = watch.model
+def _proxy_of(watch: Watch, path: list[nn.Module]) -> Any:
+    model = path[0]
     cls: Any = type(model)
-    proxy = object.__new__(_proxy_class(cls, watch.generation is not None))
+    proxy = object.__new__(_proxy_class(cls, watch.generation is not None and len(path) == 1))
     attributes = {name: getattr(model, name) for name in slot_names(cls) if hasattr(model, name)}
-    attributes.update(__dict__=vars(model), _hal_watch=watch, _hal_generation=watch.generation)
+    attributes.update(__dict__=vars(model), _hal_watch=watch, _hal_path=path, _hal_generation=watch.generation)
     for name, value in attributes.items():
         object.__setattr__(proxy, name, value)
     return proxy
@@ -215,7 +223,7 @@ def _proxy_of(watch: Watch) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _proxy_class(cls: Any, generating: bool) -> Any:
-    members = {"__slots__": ("_hal_watch", "_hal_generation"), "__module__": cls.__module__}
+    members = {"__slots__": ("_hal_watch", "_hal_path", "_hal_generation"), "__module__": cls.__module__}
     return type(cls)(cls.__name__, (_Proxy, *[Generating] * generating, cls), members)
 
 

@@ -27,9 +27,9 @@ from hal.frontend.calls import Binder
 from hal.frontend.isolation import is_isolated, isolated
 from hal.frontend.saved import SavedModel
 from hal.frontend.shadow import own_attributes, trained_by_hand
-from hal.integrations.transformers.engine import compile_generation, prepare_generation
-from hal.integrations.transformers.generating import generates
+from hal.integrations.transformers.compiled import compile_generation, prepare_generation
 from hal.integrations.transformers.saved import generator_of
+from hal.integrations.transformers.wrappers import generates
 from hal.jobs.auto import Chooser
 from hal.jobs.forward.lost_gradients import note_call_with_gradients_on, set_to_eval
 from hal.jobs.partial.program import PartialProgram

@@ -20,7 +20,8 @@ from hal.frontend.saved import SavedModel
 from hal.frontend.source import Source
 from hal.integrations.transformers.processors import processor_files
 from hal.integrations.transformers.saved import generation_settings, library_class, own_generation_code
-from hal.jobs.generate.library import DECODE
+from hal.integrations.transformers.wrappers import prompt_learning_code, unwrapped
+from hal.jobs.generate.library import DECODE, STEP
 from hal.jobs.train.by_backend.source import BackendSource
 from hal.registry.discovery import choose_target
 from hal.report import Report
@@ -220,7 +221,7 @@ def unsaveable(report: Report) -> ArtifactError:
 
 def refuse_own_generation(model: nn.Module) -> None:
     """Raise if the model changes transformers' generation loop, since an artifact would give other tokens."""
-    if own := own_generation_code(model):
+    if own := own_generation_code(unwrapped(model)) + prompt_learning_code(model):
         raise ArtifactError(
             f"an artifact holds no Python code, so it cannot generate with the model's own {', '.join(own)}",
             help="move those settings into generation_config; or pickle the compiled model instead;"
@@ -270,11 +271,11 @@ def _generation(variants: Variants, earlier: Artifact | None, has_code: bool) ->
             if record and not earlier.plain
             else record
         )
-    if not any(variant.call.spec.entry == DECODE for variant in variants.table.variants.values()):
+    if not any(variant.call.spec.entry in (STEP, DECODE) for variant in variants.table.variants.values()):
         return None
     if not has_code:
         refuse_own_generation(model)
-    return GenerationRecord(architecture=library_class(model), settings=generation_settings(model))
+    return GenerationRecord(architecture=library_class(unwrapped(model)), settings=generation_settings(model))
 
 
 def _pickled(selection: Selection, source: Source) -> bytes | None:

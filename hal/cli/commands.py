@@ -36,10 +36,10 @@ from hal.frontend.examples import Defaults, example_arguments
 from hal.frontend.isolation import isolated
 from hal.frontend.saved import SavedModel
 from hal.host import usable_cpus
-from hal.integrations.transformers.engine import prepare_generation
-from hal.integrations.transformers.generating import generates
+from hal.integrations.transformers.compiled import prepare_generation
 from hal.integrations.transformers.inputs import with_labels
 from hal.integrations.transformers.processors import prompt_inputs, text_streamer, tokenizer_of
+from hal.integrations.transformers.wrappers import generates
 from hal.jobs.auto import AUTO
 from hal.registry.discovery import choose_target
 from hal.stages import stage

@@ -54,6 +54,11 @@ class Backend:
     """Whether going from one executable to another takes long. The decode program then also does the prefill."""
     resident_buffers: bool = False
     """Whether its executables honour `Request.resident_inputs` and `Request.resident_results`."""
+    in_place_cache: bool = False
+    """Whether a step costs nothing for the rows of a KV cache that it does not index, or the positions that it masks.
+
+    An engine then passes it one large cache. Any other backend gets a cache of just the rows and positions in use.
+    """
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import hal
 from hal.integrations.transformers.caches import cache_name
-from hal.integrations.transformers.generating import CarriedCache
+from hal.integrations.transformers.carried_cache import CarriedCache
 from support.generation import OnDevice, assert_generates_alike, bart, causal, llama, prompt
 from support.plugins import Interpreted
 

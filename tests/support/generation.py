@@ -5,8 +5,6 @@ import collections
 import torch
 import transformers
 
-from hal.integrations.transformers import steps
-from hal.jobs.generate.decoder import Decoder
 from support.plugins import Interpreted
 
 VOCABULARY = 64
@@ -107,12 +105,3 @@ class OnDevice(Interpreted):
         self.seen[tuple(inputs[0].shape)] += 1
         results = super().run([vars(x).pop("tensor") if i in self.carried else x for i, x in enumerate(inputs)])
         return [Handle(result) if i in self.carried.values() else result for i, result in enumerate(results)]
-
-
-def after_prefill(fast, inputs):
-    """A decoder that has all of the prompt but its last token; that token; and the mask."""
-    mask = inputs["attention_mask"]
-    tokens = {"input_ids": inputs["input_ids"], "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-    decoder = Decoder(fast._own, steps, tokens, {}, {}, 0)
-    decoder.feed({name: each[:, :-1] for name, each in tokens.items()}, mask[:, :-1], 1, ())
-    return decoder, {name: each[:, -1:] for name, each in tokens.items()}, mask

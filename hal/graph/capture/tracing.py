@@ -22,6 +22,7 @@ from hal.errors import OR_FALL_BACK, OR_WITHOUT_EXPORT, CompileError, HalError, 
 from hal.frontend.frames import source_of
 from hal.frontend.int8 import as_floats
 from hal.graph.capture.assertions import assertion_at
+from hal.graph.capture.ranges import Ranges
 from hal.quiet import silenced
 
 log = logging.getLogger("hal")
@@ -72,7 +73,7 @@ class Tracing(TorchFunctionMode):
 
     def __init__(self, stand_ins: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
-        self._stand_ins = stand_ins
+        self._stand_ins, self._ranges = stand_ins, Ranges()
         self.called: set[str] = set()
         self.in_torch = False
 
@@ -90,7 +91,7 @@ class Tracing(TorchFunctionMode):
         if any(function is op for op in CONTROL_FLOW):
             args = tree_map(as_floats, args)
         with patched(self, "in_torch", True):
-            return self._stand_ins.get(function, function)(*args, **(kwargs or {}))
+            return self._ranges.call(self._stand_ins.get(function, function), args, kwargs or {})
 
 
 class _Stderr:

@@ -6,12 +6,18 @@ import inspect
 from typing import Any
 
 from hal.integrations.transformers.tuple_caches import TupleCache, uses_tuples
-from hal.jobs.generate.library import Layers, unsupported_cache_error
+from hal.jobs.generate.library import Layers, Past, unsupported_cache_error
 
 CACHE_NAMES = ("cache", "past_key_values")
 """transformers has renamed the argument."""
 _CACHES = ("DynamicCache", "StaticCache")
 _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer")
+_STATE_LAYERS = (
+    "LinearAttentionLayer",
+    *(f"LinearAttentionAnd{kind}AttentionLayer" for kind in ("Full", "SlidingWindow")),
+)
+STATE_KINDS = ("conv_states", "recurrent_states")
+"""A state's name is its kind, its layer's number and its own number there, joined by dots."""
 
 
 def cache_name(model: Any) -> str:
@@ -32,16 +38,16 @@ def own_part(cache: Any) -> Any:
 
 
 def check_cache(cache: Any) -> None:
-    """Raise unless the cache holds keys and values for each token, and nothing else."""
+    """Raise unless the cache holds keys and values for each token, or recurrent states, and nothing else."""
     cache = own_part(cache)
     if isinstance(cache, TupleCache):
         return
     if not _is_among(cache, _CACHES) or not hasattr(cache, "layers"):
         raise unsupported_cache_error("it returns none" if cache is None else f"it is a {type(cache).__name__}")
     for number, layer in enumerate(cache.layers):
-        if not _is_among(layer, _LAYERS):
+        if not _is_among(layer, _LAYERS + _STATE_LAYERS):
             raise unsupported_cache_error(
-                f"layer {number} is a {type(layer).__name__}, which holds more than keys and values"
+                f"layer {number} is a {type(layer).__name__}, which holds more than keys, values and states"
             )
 
 
@@ -52,6 +58,30 @@ def layers_of(cache: Any) -> Layers:
         for number, layer in enumerate(cache.layers)
         if getattr(layer, "keys", None) is not None and (length := int(layer.get_seq_length()))
     }
+
+
+def past_of(cache: Any) -> Past:
+    """The layers that hold any tokens, and the states."""
+    states = {
+        f"{kind}.{number}.{index}": state
+        for number, layer in enumerate(cache.layers)
+        for kind in STATE_KINDS
+        for index, state in getattr(layer, kind, {}).items()
+        if state is not None
+    }
+    return Past(layers_of(cache), states)
+
+
+def windows_of(cache: Any) -> dict[int, int]:
+    """By layer, the sliding window that it keeps."""
+    return {
+        number: layer.sliding_window for number, layer in enumerate(cache.layers) if hasattr(layer, "sliding_window")
+    }
+
+
+def keeps_every_token(cache: Any) -> bool:
+    """Whether no layer of the cache is a sliding window."""
+    return not any(getattr(layer, "is_sliding", False) for layer in cache.layers)
 
 
 def as_cache(given: Any) -> Any:
@@ -67,22 +97,35 @@ def as_cache(given: Any) -> Any:
         ) from error
 
 
-def new_cache(with_encoder: bool) -> Any:
+def new_cache(model: Any, with_encoder: bool = False) -> Any:
     """An empty cache that keeps every token."""
     if uses_tuples():
         return TupleCache(with_encoder=with_encoder)
     from transformers import DynamicCache, EncoderDecoderCache
 
-    return EncoderDecoderCache(DynamicCache(), DynamicCache()) if with_encoder else DynamicCache()
+    if with_encoder:
+        return EncoderDecoderCache(DynamicCache(), DynamicCache())
+    if not hasattr(DynamicCache, "update_conv_state"):
+        return DynamicCache()
+    from transformers.cache_utils import DynamicLayer, LinearAttentionAndFullAttentionLayer
+
+    own = DynamicCache(config=model.config)
+    if not any(hasattr(layer, "conv_states") for layer in own.layers):
+        return DynamicCache()
+    for number in windows_of(own):
+        states = getattr(own.layers[number], "number_of_states", 0)
+        own.layers[number] = LinearAttentionAndFullAttentionLayer(states) if states else DynamicLayer()
+    return own
 
 
-def refill(cache: Any, layers: Layers) -> None:
-    """Make the cache hold just these layers."""
+def refill(cache: Any, past: Past, length: int) -> None:
+    """Make the cache hold just this, which comes from `length` tokens."""
+    layers = past.layers
     if isinstance(cache, TupleCache):
         cache.take([*layers.values()])
         return
     for layer in cache.layers:
-        if hasattr(layer, "max_cache_len"):
+        if hasattr(layer, "max_cache_len") or hasattr(layer, "conv_states"):
             layer.reset()
         elif getattr(layer, "keys", None) is not None:  # Older releases reset a layer by zeroing it.
             layer.keys, layer.values, layer.is_initialized, layer.cumulative_length = None, None, False, 0
@@ -90,6 +133,11 @@ def refill(cache: Any, layers: Layers) -> None:
         cache.update(keys, values, number)
         if getattr(cache.layers[number], "record_past", False):  # Such a sliding window is cut only when asked.
             cache.layers[number].crop(0)
+    for name, state in past.states.items():
+        kind, number, index = name.split(".")
+        update = cache.update_conv_state if kind == "conv_states" else cache.update_recurrent_state
+        update(state, int(number), int(index), conv_kernel_size=state.shape[-1])
+        cache.layers[int(number)].cumulative_length_linear.fill_(length)
 
 
 def _is_among(value: Any, names: tuple[str, ...]) -> bool:

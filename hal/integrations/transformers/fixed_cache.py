@@ -2,36 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from typing import Any, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from hal.jobs.generate.library import Layers
+from hal.jobs.generate.library import Layers, Past, StepCache, tensors_of
 
 _TAKES_CLASSES = "layer_classes" in inspect.signature(Cache.__init__).parameters
 """In transformers 4.54 and 4.55, a cache makes its layers itself."""
 
 
+class _Places(NamedTuple):
+    """Where in the cache a step's tokens go."""
+
+    positions: Tensor
+    """[tokens], or [batch, tokens]."""
+    rows: Tensor | None = None
+    """With positions for each row: the batch's rows of the cache."""
+    has_other_rows: bool = False
+
+    def written(self, cache: Tensor, new: Tensor) -> Any:
+        """The cache, with the new keys or values."""
+        if self.rows is None:
+            return torch.ops.aten.index_put(cache, [None, None, self.positions], new.to(cache.dtype))
+        heads = torch.arange(cache.shape[1], device=cache.device)
+        places = self.rows[:, None, None], heads[:, None], (self.positions % cache.shape[2])[:, None]
+        return torch.ops.aten.index_put(cache, places, new.to(cache.dtype))
+
+    def own_rows(self, cache: Tensor) -> Tensor:
+        """The batch's rows of a tensor of the cache."""
+        return cache.index_select(0, self.rows) if self.rows is not None and self.has_other_rows else cache
+
+
 class _Layer(DynamicLayer):  # type: ignore[misc]
-    """The layer has a position for every token, so a sliding window is left to the mask."""
+    """The layer is as long as the mask, or it is a ring buffer. A sliding window is left to the mask."""
 
     is_compileable = True
 
-    def __init__(self, tensors: Sequence[Any], places: Tensor | None, start: Any, capacity: int) -> None:
-        super().__init__()
+    def __init__(self, tensors: Sequence[Any], places: Any, start: Any, capacity: int) -> None:
+        DynamicLayer.__init__(self)
         self.keys, self.values = tensors
         self.is_initialized = True
         self._places, self._start, self._capacity = places, start, capacity
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = self._written(self.keys, keys), self._written(self.values, values)
-        return self.keys.to(keys.dtype), self.values.to(values.dtype)
-
-    def _written(self, cache: Tensor, new: Tensor) -> Any:
-        return torch.ops.aten.index_put(cache, [None, None, self._places], new.to(cache.dtype))
+        places = self._places
+        self.keys, self.values = places.written(self.keys, keys), places.written(self.values, values)
+        return places.own_rows(self.keys).to(keys.dtype), places.own_rows(self.values).to(values.dtype)
 
     def get_seq_length(self, cache_position: Any = None) -> Any:
         return self._start
@@ -70,9 +91,75 @@ def _cache_of(layers: list[_Layer]) -> Any:
     return cache
 
 
-def writable(layers: Layers, places: Tensor, start: Tensor, capacity: int) -> Any:
-    """New tokens go to the positions `places`. A layer that is not listed shares another's keys, and keeps none."""
-    return _cache_of([_Layer(layers.get(i, (None, None)), places, start, capacity) for i in range(max(layers) + 1)])
+@functools.lru_cache(maxsize=None)
+def _state_layer_class() -> Any:
+    """A `_Layer` that may have recurrent states too. Only the releases that have such a class get here."""
+    from transformers.cache_utils import LinearAttentionLayer
+
+    return type("_StateLayer", (_Layer, LinearAttentionLayer), {})
+
+
+class Writable:
+    """`cache` is for the model, which writes one step's tokens to it from the positions in `start` on."""
+
+    def __init__(self, given: StepCache, mask: Tensor, start: Tensor, count: int) -> None:
+        self._given, self._mask, self._start = given, mask, start
+        (layers, states), rows = given.past, None
+        if start.dim():
+            rows = torch.arange(mask.shape[0], device=start.device)
+        if given.slots is not None:  # If the batch fills the cache, it is in order, and a compiler can see that.
+            cache_rows = [*tensors_of(layers), *states.values()][0].shape[0]
+            rows = torch.where(start.new_full((), cache_rows) == mask.shape[0], rows, given.slots)
+        self.positions = start[..., None] + torch.arange(count, device=start.device)
+        self._places = _Places(self.positions, rows, given.slots is not None)
+
+        own_states: dict[int, dict[tuple[str, int], Tensor]] = {}
+        for name, state in states.items():
+            kind, number, index = name.split(".")
+            own_states.setdefault(int(number), {})[kind, int(index)] = self._at_start(state)
+        # The model builds its mask from one position. The latest shows all tokens, and `mask` hides the rest.
+        latest, made = start.amax() if start.dim() else start, []
+        for number in range(max([*layers, *own_states]) + 1):  # A layer that is not listed keeps nothing.
+            kind = _state_layer_class() if number in own_states else _Layer
+            made.append(kind(layers.get(number, (None, None)), self._places, latest, mask.shape[1]))
+            if number in own_states:
+                _give_states(made[-1], own_states[number], latest)
+        self.cache = _cache_of(made)
+
+    def past(self) -> Past:
+        """The cache's new tensors, once the model has run."""
+        (layers, states), made = self._given.past, self.cache.layers
+        new_states = {}
+        for name, old in states.items():
+            kind, number, index = name.split(".")
+            new = getattr(made[int(number)], kind)[int(index)].to(old.dtype)
+            if self.positions.shape[-1] == 1:  # Models mask a single token nowhere, though it may be left padding.
+                new = torch.where(_by_row(self.own_mask()[:, 0] != 0, new), new, self._at_start(old))
+            new_states[name] = old.index_put((self._places.rows,), new) if self._places.has_other_rows else new
+        return Past({number: (made[number].keys, made[number].values) for number in layers}, new_states)
+
+    def own_mask(self) -> Tensor:
+        """The mask of the step's own tokens."""
+        return self._mask.gather(1, (self.positions % self._mask.shape[1]).expand(self._mask.shape[0], -1))
+
+    def _at_start(self, state: Tensor) -> Tensor:
+        """A copy of the batch's rows of a state. A row that begins anew has zeros."""
+        own = self._places.own_rows(state)
+        return own.masked_fill(_by_row(self._start == 0, own), 0)
+
+
+def _give_states(layer: Any, states: Mapping[tuple[str, int], Tensor], length: Tensor) -> None:
+    type(layer).__bases__[1].__init__(layer, 1 + max(index for _, index in states))
+    layer.cumulative_length_linear = length.clone()
+    for (kind, index), state in states.items():
+        getattr(layer, kind)[index], getattr(layer, f"is_{kind}_initialized")[index] = state, True
+        layer.has_previous_state[index], layer.dtype, layer.device = True, state.dtype, state.device
+        if kind == "conv_states":
+            layer.conv_kernel_size[index] = state.shape[-1]
+
+
+def _by_row(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (like.dim() - 1))
 
 
 def filled(layers: Layers) -> Any:

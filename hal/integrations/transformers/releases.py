@@ -17,9 +17,14 @@ def _installed() -> tuple[str, tuple[int, ...]]:
     return transformers.__version__, tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
 
 
+def is_modern() -> bool:
+    """See `_MODERN`."""
+    return _installed()[1] >= _MODERN
+
+
 def dtype_keyword() -> str:
     """What `from_pretrained` calls its dtype."""
-    return "dtype" if _installed()[1] >= _MODERN else "torch_dtype"
+    return "dtype" if is_modern() else "torch_dtype"
 
 
 def check_release() -> None:

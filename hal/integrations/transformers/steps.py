@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import nullcontext
 from typing import Any, Callable, Sequence
 
 import torch
@@ -17,20 +18,36 @@ from hal.integrations.transformers.caches import (
     layers_of,
     new_cache,
     own_part,
+    past_of,
+    windows_of,
 )
+from hal.integrations.transformers.long_rope import switched_by_token
+from hal.integrations.transformers.masks import has_ring_masks, step_mask
 from hal.integrations.transformers.tuple_caches import TupleCache, uses_tuples
-from hal.jobs.generate.library import Layers, Memory, Tokens, tensors_of, unsupported_cache_error
+from hal.integrations.transformers.wrappers import unwrapped
+from hal.jobs.generate.library import (
+    LAST_POSITION,
+    Layers,
+    Memory,
+    Past,
+    StepCache,
+    Tokens,
+    shape_of,
+    tensors_of,
+    unsupported_cache_error,
+)
 
 _LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
 def encode(model: Any, **inputs: Any) -> dict[str, Any]:
-    return dict(model.get_encoder()(**inputs, return_dict=True))
+    return dict(unwrapped(model).get_encoder()(**inputs, return_dict=True))
 
 
 def project(model: Any, states: Tensor) -> Layers:
     """The keys and values come from a first decoder step, the rest of which a compiler removes as dead code."""
-    cache = new_cache(with_encoder=True) if uses_tuples() else _for_first_token()
+    model = unwrapped(model)
+    cache = new_cache(model, with_encoder=True) if uses_tuples() else _for_first_token()
     tokens = {"input_ids": states.new_zeros((states.shape[0], 1), dtype=torch.long)}
     _forward(model, tokens, None, {"states": states}, cache)
     pairs = ((number, layer) for number, layer in enumerate(cache.cross_attention_cache.layers))
@@ -51,79 +68,106 @@ def decode(
     mask: Tensor,
     start: Tensor,
     last: Tensor,
-    cache: Layers,
+    cache: StepCache,
     memory: Memory,
     outputs: Sequence[str],
-) -> tuple[dict[str, Any], Layers]:
-    first, crossing = next(iter(tokens.values())), memory.get("cache", {})
-    places = start + torch.arange(first.shape[1], device=start.device)
+) -> tuple[dict[str, Any], Past]:
+    model = unwrapped(model)
 
-    def forward(mask: Tensor, cache: Any) -> dict[str, Any]:
-        return _forward_at(last, model, tokens, mask, memory, cache, **dict.fromkeys(outputs, True))
+    def forward(mask: Any, cache: Any) -> dict[str, Any]:
+        with switched_by_token(model, tokens[LAST_POSITION]) if LAST_POSITION in tokens else nullcontext():
+            return _forward_at(last, model, tokens, mask, memory, cache, **dict.fromkeys(outputs, True))
 
     if not uses_tuples():
-        every, written = _step(forward, tokens, places, start, mask, cache, memory)
+        every, past = _step(model, forward, tokens, start, mask, cache, memory)
     elif "output_attentions" in outputs:
         raise unsupported_cache_error("with this release of transformers, it cannot give attentions")
     else:
-        every, written = tuple_caches.step(model, forward, places, mask, cache, crossing)
+        places = (start.amax() if start.dim() else start) + torch.arange(shape_of(tokens)[1], device=start.device)
+        every, layers = tuple_caches.step(model, forward, places, mask, cache.past.layers, memory.get("cache", {}))
+        past = Past(layers, {})
     asked = tuple(name[len("output_") :] for name in outputs)
     more = {name: value for name, value in every.items() if name.endswith(asked) and not name.startswith("encoder")}
-    return {"logits": every["logits"], **more}, written
+    return {"logits": every["logits"], **more}, past
 
 
 def _step(
-    forward: Callable[[Tensor, Any], dict[str, Any]],
+    model: Any,
+    forward: Callable[[Any, Any], dict[str, Any]],
     tokens: Tokens,
-    places: Tensor,
     start: Tensor,
     mask: Tensor,
-    cache: Layers,
+    cache: StepCache,
     memory: Memory,
-) -> tuple[dict[str, Any], Layers]:
+) -> tuple[dict[str, Any], Past]:
     from transformers import EncoderDecoderCache
 
-    from hal.integrations.transformers.fixed_cache import filled, writable
+    from hal.integrations.transformers.fixed_cache import Writable, filled
 
-    _tie([mask, *tokens.values()], 0)
+    layers, states = cache.past
+    _tie([mask, *tokens.values(), *([] if cache.slots is None else [cache.slots])], 0)
     _tie([*tokens.values()], 1)
-    _tie([mask[:, None, :], *tensors_of(cache)], 0, 2)
-    own = given = writable(cache, places, start, mask.shape[1])
+    _tie([*([mask] if cache.slots is None else []), *tensors_of(layers), *states.values()], 0)
+    _tie([mask[:, None, :], *tensors_of({n: pair for n, pair in layers.items() if n not in cache.windows})], 2)
+    _tie(tensors_of({number: layers[number] for number in cache.windows}), 2)
+    own = Writable(cache, mask, start, shape_of(tokens)[1])
+    given = own.cache
     if memory:
         _tie([mask, memory["states"]], 0)
         _tie([memory["states"][:, None], *tensors_of(memory["cache"])], 0, 2)
-        given = EncoderDecoderCache(own, filled(memory["cache"]))
-    return forward(mask, given), {number: (own.layers[number].keys, own.layers[number].values) for number in cache}
+        given = EncoderDecoderCache(given, filled(memory["cache"]))
+    dtype = model.dtype if cache.windows else torch.float32
+    return forward(step_mask(_text_config(model), dtype, mask, cache, own.positions, own.own_mask), given), own.past()
 
 
 def plain_forward(
     model: Any, tokens: Tokens, mask: Tensor, memory: Memory, wanted: Tensor
 ) -> tuple[Tensor, Layers, Layers]:
-    cache = new_cache(with_encoder=bool(memory))
+    model = unwrapped(model)
+    cache = new_cache(model, with_encoder=bool(memory))
     logits = _forward_at(wanted, model, tokens, mask, memory, cache)["logits"]
     return logits, layers_of(own_part(cache)), layers_of(cache.cross_attention_cache) if memory else {}
 
 
-def own_layers(model: Any, tokens: Tokens, memory: Memory) -> Layers:
-    cache = as_cache(_forward(model, tokens, None, memory, None).get(cache_name(model)))
+def first_forward(model: Any, tokens: Tokens, memory: Memory) -> tuple[Tensor, Past, dict[int, int]]:
+    model = unwrapped(model)
+    results = _forward(model, tokens, None, memory, None)
+    cache = as_cache(results.get(cache_name(model)))
     check_cache(cache)
-    layers = layers_of(own_part(cache))
-    if not layers or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in tensors_of(layers)):
+    past, windows = past_of(own_part(cache)), windows_of(own_part(cache))
+    is_ordinary = all(tensor.dim() == 4 and tensor.shape[2] == 1 for tensor in tensors_of(past.layers))
+    if not any(past) or not is_ordinary:
         raise unsupported_cache_error("it does not hold one key and one value for each token")
-    return layers
+    windows = {number: size for number, size in windows.items() if number in past.layers}
+    return results["logits"], past, windows if has_ring_masks(_text_config(model), windows) else {}
+
+
+def has_fused_attention(model: Any) -> bool:
+    return not uses_tuples() and _text_config(model)._attn_implementation == "sdpa"
 
 
 def max_positions(model: Any) -> int | None:
-    config: Any = getattr(model, "config", None)
-    config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
-    limits = (getattr(config, name, None) for name in _LIMITS)
+    limits = (getattr(_text_config(model), name, None) for name in _LIMITS)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def _forward(model: Any, tokens: Tokens, mask: Tensor | None, memory: Memory, cache: Any, **more: Any) -> Any:
+def model_arguments(tokens: Tokens) -> dict[str, Any]:
+    """The tokens as a model's forward takes them."""
+    arguments = {name: tensor for name, tensor in tokens.items() if name != LAST_POSITION}
+    if "position_ids" in tokens and tokens["position_ids"].dim() == 3:  # Its axes of time, height and width go first.
+        arguments["position_ids"] = tokens["position_ids"].permute(2, 0, 1)
+    return arguments
+
+
+def _text_config(model: Any) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
+
+
+def _forward(model: Any, tokens: Tokens, mask: Any, memory: Memory, cache: Any, **more: Any) -> Any:
     from transformers.modeling_outputs import BaseModelOutput
 
-    arguments: dict[str, Any] = {**tokens, "attention_mask": mask}
+    arguments: dict[str, Any] = {**model_arguments(tokens), "attention_mask": mask}
     if memory:
         arguments = {f"decoder_{name}": value for name, value in arguments.items()}
         arguments.update(encoder_outputs=BaseModelOutput(memory["states"]), attention_mask=memory.get("mask"))

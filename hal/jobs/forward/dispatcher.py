@@ -116,7 +116,10 @@ class ForwardDispatcher(Dispatcher):
         if devices is not spec.devices and variant.report.device == "cpu":
             inputs = [tensor.cpu() for tensor in inputs]
         with without_autocast() if any_autocast() else nullcontext():
-            results = self._state.run(variant, inputs) if spec.carried else variant.run(inputs)
+            if not spec.carried:
+                results: Sequence[Tensor] = variant.run(inputs)
+            else:  # An entry's job has buffers of its own, which a plain call, as for timing, does not keep.
+                results = variant.run_example(inputs) if call.spec.entry else self._state.run(variant, inputs)
 
         is_simple = call is given and len(call.tensors) == len(args) + len(kwargs) and not self._takes_turns(table)
         if (

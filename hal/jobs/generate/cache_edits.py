@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,16 +10,12 @@ from torch import Tensor, nn
 from hal.compiler.example_trials import example_trials
 from hal.compiler.job import Job, Role, define_job
 from hal.dispatch.dispatcher import Dispatcher
-from hal.errors import HalError
 from hal.frontend.calls import Call
 from hal.frontend.entries import ENTRY, Entry
-from hal.frontend.source import Source
-from hal.jobs.forward.dispatcher import ForwardDispatcher
 from hal.jobs.generate.cache import KeyValueCache
+from hal.jobs.generate.helpers import helper_for
 from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
-
-log = logging.getLogger("hal")
 
 _REORDER, _GROW = "reorder cache", "grow cache"
 _BLOCK = 64
@@ -52,17 +46,18 @@ define_job(_GROW, grow_job, Entry(_grown))
 def reorder(dispatcher: Dispatcher, step: Variant, cache: KeyValueCache, rows: Tensor) -> None:
     """Row `i` takes what row `rows[i]` held. Where programs cannot share buffers, the cache goes through the host."""
     assert cache.sizes is not None
-    identity, capacity = torch.arange(cache.sizes.batch), cache.sizes.capacity
+    identity = torch.arange(cache.sizes.batch)
     rows = torch.cat([rows.cpu().long(), identity[len(rows) :]])
     if torch.equal(rows, identity):
         return
-    size = min(_BLOCK, capacity)
-    # Past the capacity, the last position is written again with the same values.
-    blocks = [torch.arange(start, start + size).clamp(max=capacity - 1) for start in range(0, cache.length, size)]
-    for index, buffer in enumerate(cache.buffers):
-        edit = _edit(
-            dispatcher, step, _REORDER, rows=rows, positions=blocks[0], cache=cache.outline(index, cache.sizes)
-        )
+    for index, (buffer, outline) in enumerate(zip(cache.buffers, cache.outlines())):
+        edit, blocks = None, []
+        if outline.dim() > 2:
+            size = min(_BLOCK, outline.shape[2])
+            # Past the end, the last position is written again with the same values.
+            starts = range(0, cache.extent(index, outline), size)
+            blocks = [torch.arange(start, start + size).clamp(max=outline.shape[2] - 1) for start in starts]
+            edit = _edit(dispatcher, step, _REORDER, rows=rows, positions=blocks[0], cache=outline)
         if edit is None:
             tensor = buffer.read()
             cache.buffers[index] = Buffer(tensor[rows.to(tensor.device)])
@@ -81,18 +76,12 @@ def grow(dispatcher: Dispatcher, step: Variant, buffer: Buffer, like: Tensor, ze
 
 def _edit(dispatcher: Dispatcher, step: Variant, entry: str, **examples: Tensor) -> Variant | None:
     """The edit's program, if it can work on the step's buffers. A meta tensor among the examples stands for noise."""
-    key = entry, step.report.route, *((tensor.shape, tensor.dtype) for tensor in examples.values())
-    if key not in dispatcher.helpers and step.shares_buffers_with(step):
+
+    def example() -> dict[str, Any]:
         generator = torch.Generator().manual_seed(0)
-        for name, like in examples.items():
-            examples[name] = torch.randn(like.shape, generator=generator).to(like.dtype) if like.is_meta else like
-        plain = {"route": step.report.route, "precision": None, "quantize": None, "inputs": None}
-        selection = replace(dispatcher.selection, config=dispatcher.selection.config.model_copy(update=plain))
-        try:
-            helper = ForwardDispatcher(selection, Source(nn.Module().eval()))
-            dispatcher.helpers[key] = helper.variant(key, lambda: {ENTRY: entry, **examples})
-        except HalError as error:  # An artifact may run where nothing can be compiled.
-            log.info("the cache is edited on the host: %s", error.message)
-            dispatcher.helpers[key] = None
-    edit = dispatcher.helpers.get(key)
-    return edit if edit and edit.shares_buffers_with(step) else None
+        noise = {
+            name: torch.randn(t.shape, generator=generator).to(t.dtype) for name, t in examples.items() if t.is_meta
+        }
+        return {ENTRY: entry, **examples, **noise}
+
+    return helper_for(dispatcher, step, (entry, *((t.shape, t.dtype) for t in examples.values())), example)

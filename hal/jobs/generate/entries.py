@@ -7,9 +7,9 @@ from functools import partial
 from hal.compiler.job import Job, define_job
 from hal.frontend.calls import Call
 from hal.frontend.entries import Entry
-from hal.jobs.generate.greedy import GREEDY, decode_and_pick, greedy_job
 from hal.jobs.generate.jobs import decode_job, encode_job, prefill_job, project_job, summarize_step
-from hal.jobs.generate.library import DECODE, ENCODE, PROJECT, Library
+from hal.jobs.generate.library import DECODE, ENCODE, PROJECT, STEP, Library
+from hal.jobs.generate.step import decode, step
 
 
 def define_jobs(library: Library) -> None:
@@ -21,6 +21,5 @@ def define_jobs(library: Library) -> None:
 
     define_job(ENCODE, encode_job, Entry(library.encode))
     define_job(PROJECT, project_job, Entry(library.project))
-    define_job(DECODE, step_job, Entry(library.decode, summarize_step, has_blank_examples=True))
-    picking = Entry(partial(decode_and_pick, library), summarize_step, has_blank_examples=True)
-    define_job(GREEDY, partial(greedy_job, library), picking)
+    for name, function in ((STEP, step), (DECODE, decode)):
+        define_job(name, step_job, Entry(partial(function, library), summarize_step, has_blank_examples=True))

@@ -12,8 +12,9 @@ ENCODER_LENGTHS = Steps(64)
 """An encoder runs once for many steps, so its padding costs less than more programs would."""
 MEMORY_LENGTHS = Steps(512)
 """What the decoder's steps see of the encoder's states, if a mask can hide the padding."""
+CHUNK, LARGE_CHUNK = 64, 256
+"""The tokens in one run of prefill."""
 
-_CHUNK, _SYMBOLIC_CHUNK = 64, 256
 _FEW_TOKENS = 4
 """Up to this many decode steps take less time than one prefill chunk."""
 _FIRST_CAPACITY, _SYMBOLIC_STRIDE = 1024, 32
@@ -27,6 +28,13 @@ class Sizes(NamedTuple):
     batch: int
     tokens: int
     capacity: int
+    slots: int = 0
+    """The rows of the cache, if it has more than the batch."""
+
+    @property
+    def rows(self) -> int:
+        """The rows of the cache."""
+        return self.slots or self.batch
 
 
 class Planner(NamedTuple):
@@ -38,8 +46,12 @@ class Planner(NamedTuple):
     """What one token of one row takes in the KV cache."""
     max_positions: int | None
     first_capacity: int | None = None
-    has_prefill: bool = True
-    """Whether prompts have a program of their own."""
+    chunk: int = CHUNK
+    """The most tokens in a run of prefill. With 1, prompts have no program of their own."""
+    takes_short_chunks: bool = True
+    """False for a recurrent model, whose state would take in a chunk's padding."""
+    slots: int = 0
+    """See `Sizes.slots`."""
 
     @property
     def batch(self) -> int:
@@ -48,34 +60,36 @@ class Planner(NamedTuple):
 
     def decode(self, length: int) -> Sizes:
         """The sizes for one token at a time, in a cache that holds `length` tokens."""
-        return Sizes(self.batch, 1, self._capacity(length))
+        return Sizes(self.batch, 1, self.capacity(length), self.slots)
 
     def prefill(self, length: int) -> Sizes:
         """The sizes for a chunk of a prompt, in a cache that holds `length` tokens."""
-        capacity = self._capacity(length)
-        tokens = (_SYMBOLIC_CHUNK if self.symbolic else _CHUNK) if self.has_prefill else 1
-        return Sizes(self.batch, min(tokens, capacity), capacity)
+        capacity = self.capacity(length if self.takes_short_chunks or not self.symbolic else max(length, self.chunk))
+        return Sizes(self.batch, min(self.chunk, capacity), capacity, self.slots)
 
-    def runs(self, length: int, count: int, kept: int) -> Iterator[tuple[Sizes, int]]:
+    def runs(self, length: int, count: int, kept: int, few: int = _FEW_TOKENS) -> Iterator[tuple[Sizes, int]]:
         """To add `count` tokens to a cache of `length`: the sizes of each run, and how many of its tokens are real.
 
-        A run gives only its last token's logits, so each of the last `kept` tokens ends a run.
+        A run gives only its last token's logits, so each of the last `kept` tokens ends a run. Up to `few` tokens
+        are decoded one by one, and not padded to a chunk.
         """
         end, decode, prefill = length + count, self.decode(length + count), self.prefill(length + count)
+        least = few + 1 if self.takes_short_chunks else prefill.tokens
         while length < end:
             real = min(end - kept + 1 - length, prefill.tokens)
-            if self.symbolic and real > 1:
+            if self.symbolic and self.takes_short_chunks and real > 1:
                 yield prefill._replace(tokens=real), real
-            elif real > _FEW_TOKENS and length + prefill.tokens <= prefill.capacity:
+            elif real >= least and length + prefill.tokens <= prefill.capacity:
                 yield prefill, real
             else:
                 yield decode, (real := 1)
             length += real
 
-    def _capacity(self, length: int) -> int:
+    def capacity(self, length: int) -> int:
+        """The capacity of a cache that holds `length` tokens."""
         first = self.first_capacity or _FIRST_CAPACITY
         may_shrink = self.batch > 1 and not self.first_capacity
-        while may_shrink and first > _CHUNK and self.batch * first * self.token_bytes > _FIRST_CACHE_BYTES:
+        while may_shrink and first > CHUNK and self.batch * first * self.token_bytes > _FIRST_CACHE_BYTES:
             first //= 2
         capacity = length + -length % _SYMBOLIC_STRIDE if self.symbolic else Steps(first).round_up(length)
         limit = self.max_positions  # Padding must not reach past the model's table of positions.

@@ -1,10 +1,10 @@
-"""The trials for prefill and decode: runs that hand the KV cache on, against the logits of one ordinary forward."""
+"""The trials for prefill and decode: runs that hand the cache on, against the logits of one ordinary forward."""
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,15 +17,26 @@ from hal.frontend.flat import FlatModule, in_precision
 from hal.frontend.isolation import private_rng
 from hal.frontend.tensors import padded
 from hal.heap import release_memory
-from hal.jobs.generate.cache import KeyValueCache, Step
-from hal.jobs.generate.library import Layers, Library, map_layers, shape_of, unsupported_cache_error
+from hal.jobs.generate.layout import Layout, into_ring
+from hal.jobs.generate.library import (
+    LAST_POSITION,
+    Layers,
+    Library,
+    is_position,
+    map_layers,
+    map_memory,
+    shape_of,
+    tensors_of,
+    unsupported_cache_error,
+)
 from hal.jobs.generate.sizes import Sizes
+from hal.jobs.generate.step import Program, StepInputs, after_step
 from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
 from hal.sizes.plan import shapes_of
 from hal.verify.trials import Trial, Verdict
 
-DECODE_STEPS, _SHORT_CHUNK = 4, 5
+_DECODE_STEPS, _SHORT_CHUNK = 4, 5
 _SHORT_PAST, _LONG_PAST = 3, 70
 _LEFT_PADDING = 2
 _LARGE_CAPACITY = 1024
@@ -35,14 +46,19 @@ _SAMPLE_BATCH, _SAMPLE_TOKENS = 4, 32
 def decode_trials(library: Library, reference: Reference, variant: Variant) -> Iterator[Trial]:
     """Prefill is tried on a full and a padded chunk, and decode on several tokens after a prompt."""
     release_memory()  # The trial's cache would come on top of what compiling has left.
-    sizes = sizes_of(reference)
-    if variant.bucket is not None and variant.bucket.sizes is None:  # One symbolic program does both.
+    arguments = reference.call.arguments()[1]
+    layout, (batch, count) = Layout.of_call(arguments), shape_of(arguments["tokens"])
+    rows = len([*tensors_of(arguments["cache"]), *arguments.get("states", {}).values()][0])
+    sizes = Sizes(batch, count, arguments["mask"].shape[1], rows)
+    # A recurrent state is built up from the first token, and takes no padded chunk.
+    steps = [1] * _DECODE_STEPS * (2 if layout.is_recurrent else 1)
+    chunks = [count, count if layout.is_recurrent else min(_SHORT_CHUNK, count)]
+    cases = [(sizes, steps if count == 1 else chunks)]
+    if variant.bucket is not None and variant.bucket.sizes is None:  # One symbolic program takes any sizes.
         large = _large_capacity(library, reference, variant.bucket.symbolic.domain) or sizes.capacity
-        cases = [
-            (each, [_SHORT_CHUNK, *[1] * DECODE_STEPS]) for each in (Sizes(2, 0, sizes.capacity), Sizes(1, 0, large))
-        ]
-    else:
-        cases = [(sizes, [1] * DECODE_STEPS if sizes.tokens == 1 else [sizes.tokens, min(_SHORT_CHUNK, sizes.tokens)])]
+        counts = cases[0][1] if layout.is_recurrent else [_SHORT_CHUNK, *steps]
+        cases = [(Sizes(2, 0, sizes.capacity), counts), (Sizes(1, 0, large), counts)]
+        cases += [(Sizes(3, 0, large), steps)] if layout.own_positions and 1 in counts else []
     for case in cases:
         yield RandomText(library, reference, *case).trial(variant)
 
@@ -51,12 +67,6 @@ def logits_of_random_tokens(library: Library, reference: Reference) -> list[Tens
     """Eager's logits at each position of seeded random prompts. A step's own example is only token 0."""
     length = min(library.max_positions(reference.source.model) or _SAMPLE_TOKENS, _SAMPLE_TOKENS)
     return [torch.cat(RandomText(library, reference, Sizes(_SAMPLE_BATCH, 0, length), [1] * length).draw(0), 1)]
-
-
-def sizes_of(reference: Reference) -> Sizes:
-    """The sizes of a step's call."""
-    arguments = reference.call.arguments()[1]
-    return Sizes(*shape_of(arguments["tokens"]), arguments["mask"].shape[1])
 
 
 def _large_capacity(library: Library, reference: Reference, domain: Domain) -> int | None:
@@ -81,31 +91,36 @@ class InPyTorch:
 
 
 class RandomText:
-    """Random tokens: some that are in the KV cache already, and then runs of `counts` tokens each.
+    """Random tokens: some that are in the cache already, and then runs of `counts` tokens each.
 
-    `sizes.tokens` is 0 if the program takes any number. `vocabulary` is by default the width of the logits.
+    `sizes.tokens` is 0 if the program takes any number. Where the model allows it, the rows are at different
+    positions: each is behind the first row by its *lag*, and repeats its first token until that is made up.
     """
 
-    def __init__(
-        self, library: Library, reference: Reference, sizes: Sizes, counts: Sequence[int], vocabulary: int = 0
-    ) -> None:
+    def __init__(self, library: Library, reference: Reference, sizes: Sizes, counts: Sequence[int]) -> None:
         self._library, self._reference, self._sizes = library, reference, sizes
-        self._vocabulary = vocabulary or reference.run.results[0].shape[-1]
+        self._layout = layout = Layout.of_call(reference.call.arguments()[1])
         # Each run needs capacity for its padding too.
         ends = [sum(counts[:index]) + max(count, sizes.tokens) for index, count in enumerate(counts)]
         counts = [count for count, end in zip(counts, ends) if end <= sizes.capacity] or [1]
-        spare = sizes.capacity - ends[len(counts) - 1]
-        self.past = max(min(_LONG_PAST if sizes.tokens == 1 else _SHORT_PAST, spare), 0)
-        self.ends = list(itertools.accumulate(counts, initial=self.past))
+        spare, is_decode = sizes.capacity - ends[len(counts) - 1], max(sizes.tokens, *counts) == 1
+        self._past = 0 if layout.is_recurrent else max(min(_LONG_PAST if is_decode else _SHORT_PAST, spare), 0)
+        self._ends = list(itertools.accumulate(counts, initial=self._past))
+        most = (2 if layout.is_recurrent else max(self._past - _SHORT_PAST, 0)) * (is_decode and layout.own_positions)
+        self._lags = [(0, most, most // 2)[row % 3] for row in range(sizes.batch)]
+        # In a cache with more rows than the batch, the batch's are in another order.
+        self._slots = list(range(sizes.batch) if sizes.rows == sizes.batch else range(sizes.rows - 1, 0, -1))
+        del self._slots[sizes.batch :]
 
-    def trial(self, step: Step) -> Trial:
+    def trial(self, program: Program) -> Trial:
         """The program must give eager's logits at the end of each run."""
-        return Trial(lambda seed: self._compare(step, seed), diagnose=self._blame_the_model)
+        return Trial(lambda seed: self._compare(program, seed), diagnose=self._blame_the_model)
 
     def draw(self, seed: int) -> list[Tensor]:
-        """Draw `tokens`, `mask` and the cache's contents, and give eager's logits at the end of each run."""
+        """Draw the tokens, the mask and the cache's contents, and give eager's logits at the end of each run."""
         generator, arguments = torch.Generator().manual_seed(seed), self._reference.call.arguments()[1]
-        batch, length, memory = self._sizes.batch, self.ends[-1], arguments["memory"]
+        batch, length, memory = self._sizes.batch, self._ends[-1], arguments["memory"]
+        vocabulary = self._layout.vocabulary or self._reference.run.results[0].shape[-1]
 
         def noise(like: Tensor, *shape: int) -> Tensor:
             return torch.randn(batch, *shape, generator=generator).to(like)
@@ -113,16 +128,22 @@ class RandomText:
         def per_token(name: str, like: Tensor) -> Tensor:
             if like.is_floating_point():
                 return noise(like, length, *like.shape[2:])
-            if "position" in name:
-                return (self.mask.cumsum(1) - 1).clamp(min=0)
-            bound = self._vocabulary if name == "input_ids" else 1
-            return torch.randint(bound, (batch, length), generator=generator).to(like)
+            if name == LAST_POSITION:
+                return torch.full_like(self._mask, length - 1)
+            if is_position(name):
+                positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+                return positions.view(batch, length, *[1] * (like.dim() - 2)).expand(-1, -1, *like.shape[2:])
+            return torch.randint(vocabulary if name == "input_ids" else 1, (batch, length), generator=generator).to(
+                like
+            )
 
-        self.mask: Tensor = arguments["mask"].new_ones(batch, length)
-        self.mask[1:, : min(_LEFT_PADDING, self.past)] = 0
-        self.tokens = {name: per_token(name, like) for name, like in arguments["tokens"].items()}
+        self._mask: Tensor = arguments["mask"].new_ones(batch, length)
+        self._mask[1:, : min(_LEFT_PADDING, length // 2 if self._layout.is_recurrent else self._past)] = 0
+        self._tokens = {name: per_token(name, like) for name, like in arguments["tokens"].items()}
         # A saved graph is its own reference, so any keys and values will do. A live model's run replaces these.
-        self._layers = map_layers(arguments["cache"], lambda like: noise(like, like.shape[1], self.past, like.shape[3]))
+        self._layers = map_layers(
+            arguments["cache"], lambda like: noise(like, like.shape[1], self._past, like.shape[3])
+        )
         self._memory = dict(memory)
         if memory:
             self._memory["states"] = noise(memory["states"], *memory["states"].shape[1:])
@@ -134,9 +155,9 @@ class RandomText:
             self._memory["mask"][:, _SHORT_CHUNK:] = 0
             self._real_memory = {name: tensor[:, :_SHORT_CHUNK] for name, tensor in self._real_memory.items()}
         with eager_errors("they are random tokens, to verify generation with"):
-            return self.eager_logits(None)
+            return self._eager_logits(None)
 
-    def eager_logits(self, precision: torch.dtype | None) -> list[Tensor]:
+    def _eager_logits(self, precision: torch.dtype | None) -> list[Tensor]:
         """At the end of each run: with the model as it is, or wholly in a `precision`."""
         reference, source = self._reference, self._reference.source
         model = reference.run.module.model if precision is None else source.converted(precision, keep=False)
@@ -145,33 +166,36 @@ class RandomText:
             return self._logits(InPyTorch(reference, module))
         tokens, memory = (
             {name: in_precision(tensor, precision) for name, tensor in part.items()}
-            for part in (self.tokens, self._real_memory)
+            for part in (self._tokens, self._real_memory)
         )
-        wanted = self.mask.new_tensor(self.ends[1:]) - 1
+        lasts = torch.stack([self._positions(end - 1) for end in self._ends[1:]], 1)
+        wanted, columns = lasts.unique(return_inverse=True)
         with reference.call.spec.context.applied(True), private_rng(enabled=reference.run.uses_rng):
-            logits, own, cross = self._library.plain_forward(original_of(model), tokens, self.mask, memory, wanted)
-        if precision is None:
+            logits, own, cross = self._library.plain_forward(original_of(model), tokens, self._mask, memory, wanted)
+        if precision is None and self._past:
             self._layers = _fitted(own, self._layers)
         if precision is None and memory:
             self._memory["cache"] = _fitted(cross, self._memory["cache"])
-        return list(logits.split(1, dim=1))
+        logits = logits[torch.arange(len(logits))[:, None], columns].masked_fill(self._is_padding(lasts), 0)
+        is_widened = self._layout.vocabulary and precision is None
+        return list((logits.float() if is_widened else logits).split(1, dim=1))
 
-    def new_cache(self) -> KeyValueCache:
-        """A cache that holds the past tokens."""
-        return KeyValueCache(self._layers, self._sizes.batch, self.past, self._memory)
+    def _positions(self, first_row: int) -> Tensor:
+        """Each row's position, when the first row is at this one."""
+        return (first_row - self._mask.new_tensor(self._lags)).clamp(min=0)
 
-    def judge(self, run: Callable[[], list[Tensor]], expected: list[Tensor], eager: Callable[[Any], Any]) -> Verdict:
-        """Compare one result for each run. `eager` gives the expected results again, in any precision."""
-        names = [f"the prediction after token {end}" for end in self.ends[1:]]
-        verifier = self._reference.verifier(expected, [*self.tokens.values()])
-        verifier = replace(verifier, eager=lambda inputs, precision: eager(precision), output_names=names)
-        actual = verifier.results_of(lambda inputs: run())
+    def _is_padding(self, positions: Tensor) -> Tensor:
+        """Padding has no logits to compare."""
+        return self._mask.gather(1, positions)[..., None] == 0
+
+    def _compare(self, program: Program, seed: int) -> Verdict:
+        expected, names = self.draw(seed), [f"the prediction after token {end}" for end in self._ends[1:]]
+        verifier = self._reference.verifier(expected, [*self._tokens.values()])
+        verifier = replace(verifier, eager=lambda inputs, precision: self._eager_logits(precision), output_names=names)
+        actual = verifier.results_of(lambda inputs: self._logits(program))
         if verifier.random:
             return Verdict(reason="the model is random in eval mode, so its logits were not compared")
         return replace(verifier.verify_results(actual), second_input=f"checked, in {len(names)} runs on one cache")
-
-    def _compare(self, step: Step, seed: int) -> Verdict:
-        return self.judge(lambda: self._logits(step), self.draw(seed), self.eager_logits)
 
     def _blame_the_model(self) -> None:
         try:
@@ -180,14 +204,46 @@ class RandomText:
             problem = "in PyTorch too, it gives other logits with a cache of a fixed size that is filled in chunks"
             raise unsupported_cache_error(problem, (error.message,)) from None
 
-    def _logits(self, step: Step) -> list[Tensor]:
-        cache, logits = self.new_cache(), []
-        for start, end in zip(self.ends, self.ends[1:]):
-            sizes = self._sizes._replace(tokens=self._sizes.tokens or end - start)
-            tokens = {name: tensor[:, start:end] for name, tensor in self.tokens.items()}
+    def _buffers(self) -> list[Buffer]:
+        """A cache that holds each row's past tokens, and then the memory."""
+        tensors = self._layout.zeros(self._sizes.rows, self._sizes.capacity)
+        for tensor, past in zip(tensors, tensors_of(self._layers) if self._past else ()):
+            size = min(self._past, tensor.shape[2])
+            for row, (slot, lag) in enumerate(zip(self._slots, self._lags)):
+                length = self._past - lag
+                tensor[slot, :, :size] = into_ring(past[row : row + 1, :, :length], length, size)[0]
+        map_memory(self._memory, tensors.append)
+        return [*map(Buffer, tensors)]
+
+    def _logits(self, program: Program) -> list[Tensor]:
+        buffers, found, device = self._buffers(), [], self._mask.device
+        rows = torch.arange(self._sizes.batch, device=device)[:, None]
+        for start, end in zip(self._ends, self._ends[1:]):
+            sizes, starts = self._sizes._replace(tokens=self._sizes.tokens or end - start), self._positions(start)
+            places = starts[:, None] + torch.arange(end - start, device=device)
+            tokens = {name: tensor[rows, places] for name, tensor in self._tokens.items()}
+            mask = self._mask[:, :end] * (torch.arange(end, device=device) <= places[:, -1:])
+            inputs = StepInputs(self._layout, sizes, tokens, mask, starts.tolist(), self._slots)
+            given = {name: buffer.read() for name, buffer in inputs.tokens.items()}, inputs.mask.read(), starts
             with private_rng(enabled=self._reference.run.uses_rng):
-                logits.append(cache.advance(step, sizes, tokens, self.mask)["logits"])
-        return logits
+                inputs.run(program, buffers)
+            logits = inputs.logits.read().to(device)
+            if self._layout.vocabulary and not isinstance(program, InPyTorch):
+                _check_what_follows(inputs, after_step(*given, starts.new_tensor([end - start - 1]), logits), end)
+            found.append(logits.masked_fill(self._is_padding(places[:, -1:]), 0))
+        return found
+
+
+def _check_what_follows(inputs: StepInputs, expected: tuple[Any, ...], end: int) -> None:
+    """A step must pick the highest of its own logits, and leave the right arguments for the next step."""
+    picked, tokens, mask, start = expected
+    pairs = {"picked token": (inputs.picked, picked), "mask": (inputs.mask, mask), "position": (inputs.start, start)}
+    pairs.update(
+        {name: (inputs.tokens[name], tensor) for name, tensor in tokens.items() if not tensor.is_floating_point()}
+    )
+    for name, (buffer, tensor) in pairs.items():
+        if not torch.equal(buffer.read().to(tensor.device), tensor):
+            raise VerificationError(f"the {name} after token {end} is not the one that follows from the step's logits")
 
 
 def _fitted(layers: Layers, likes: Layers) -> Layers:

@@ -128,12 +128,18 @@ class PartialProgram:
 
     def call_with_gradients(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the entire call in PyTorch, since autograd has to record it."""
+        help = "to train it compiled, set gradients=True; for inference, call model.eval() or use torch.no_grad()"
+        with compile_lock_for(self.model):
+            warning = HalWarning(f"{_NEEDS_GRADIENTS}, so it runs in PyTorch", code="fallback", help=help)
+            self.report_uncompiled(_signature(self._binder, args, kwargs).inputs, _NEEDS_GRADIENTS, warning)
+            return on_threads(self.config.threads, self.call_in_pytorch, args, kwargs)
+
+    def report_uncompiled(self, inputs: Any, reason: str, warning: HalWarning) -> None:
+        """Report, and warn once, that a call with these inputs runs wholly in PyTorch."""
         with compile_lock_for(self.model):
             self.check_open()
-            self._publish(self._nothing_compiled(_signature(self._binder, args, kwargs), _NEEDS_GRADIENTS))
-            help = "to train it compiled, set gradients=True; for inference, call model.eval() or use torch.no_grad()"
-            self._notify(HalWarning(f"{_NEEDS_GRADIENTS}, so it runs in PyTorch", code="fallback", help=help))
-            return on_threads(self.config.threads, self.call_in_pytorch, args, kwargs)
+            self._notify(warning)
+            self._publish(self._nothing_compiled(inputs, reason))
 
     def call_in_pytorch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run without Dynamo. A thread that is compiling must: Dynamo would trace hal's own patches without end."""
@@ -193,7 +199,7 @@ class PartialProgram:
                 else:
                     self._verify(copies, plan)
             # If the call has changed the state that it branched on, the copies took another branch.
-            blank = self._nothing_compiled(plan.signature, plan.reason)
+            blank = self._nothing_compiled(plan.signature.inputs, plan.reason)
             self._reports.setdefault(trace.path, self._reports.get(trace.outline) or unverified_report(trace, blank))
         self._publish(self._reports[trace.path])
         return result
@@ -213,7 +219,7 @@ class PartialProgram:
 
     def _verify(self, copies: Copies, plan: Plan) -> Plan:
         """Verify the path that the copies take, and remember its report. Returns a new plan if Dynamo fails."""
-        trace, report = Trace(plan.signature, counts_work=True), self._nothing_compiled(plan.signature, plan.reason)
+        trace, report = Trace(plan.signature, counts_work=True), self._nothing_compiled(plan.signature.inputs, plan.reason)
         try:
             report = verified_report(copies, self._parts, trace, self.config, report) if plan.under_dynamo else report
         except (HalError, Warning):
@@ -225,11 +231,11 @@ class PartialProgram:
         self._publish(report)
         return plan
 
-    def _nothing_compiled(self, signature: Signature, reason: str) -> Report:
+    def _nothing_compiled(self, inputs: Any, reason: str) -> Report:
         return replace(
             self._blank,
             precision=self.config.precision,
-            inputs=dict(signature.inputs),
+            inputs=dict(inputs),
             reason="nothing could be compiled",
             fallback_ops=[PYTHON],
             fallback_reasons=[reason],

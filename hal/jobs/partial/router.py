@@ -13,7 +13,7 @@ from hal.compiler.selection import select
 from hal.config.schema import Config
 from hal.dispatch.dispatcher import Dispatcher
 from hal.dispatch.variants import Variants
-from hal.errors import HalError, IncompatibleConfigError, InputError
+from hal.errors import HalError, HalWarning, IncompatibleConfigError, InputError
 from hal.frontend.examples import example_arguments
 from hal.frontend.isolation import is_isolated
 from hal.frontend.locking import compile_lock_for
@@ -120,6 +120,11 @@ class Fallback:
         """The full-graph program, for generation, whose steps cannot have graph breaks."""
         self.current = whole = self._full or self._start_full(self._config)
         return whole
+
+    def report_uncompiled(self, reason: str, warning: HalWarning) -> None:
+        """Report that the caller is about to run the model in PyTorch."""
+        self._partial.report_uncompiled({}, reason, warning)
+        self.current = self._partial
 
     def update(self, **how: bool) -> None:
         """Tell both programs of a change to the model."""

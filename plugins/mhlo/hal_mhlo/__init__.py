@@ -30,6 +30,7 @@ def hal_backend() -> Backend:
         thread_safe=True,
         own_threads=True,
         resident_buffers=True,
+        in_place_cache=True,
     )
 
 

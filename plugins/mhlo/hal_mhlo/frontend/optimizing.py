@@ -6,6 +6,7 @@ from hal_mhlo.fusing.attention import fuse_attention
 from hal_mhlo.fusing.epilogues import fuse_epilogues
 from hal_mhlo.fusing.products import fuse_products
 from hal_mhlo.fusing.rows import fuse_rows
+from hal_mhlo.fusing.writes import fuse_writes
 from hal_mhlo.lowering.tracing import Target, Value
 from hal_mhlo.passes.copies import copy_before_updates
 from hal_mhlo.passes.narrowing import absorb_widening, narrow_operands
@@ -28,7 +29,7 @@ def optimize(results: list[Value], target: Target) -> list[Value]:
         results = join_siblings(results, target)
     if target.kernels:
         results = fuse_products(fuse_attention(sink_permutes(results)), target.kernels)
-        results = fuse_rows(fuse_epilogues(results))
+        results = fuse_writes(fuse_rows(fuse_epilogues(results)))
     if not (target.shaders or target.is_nvidia):  # NVIDIA's own functions handle subnormal numbers.
         results = extend_to_subnormals(results)
     if target.runtime == "xla":

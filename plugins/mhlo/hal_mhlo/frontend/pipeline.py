@@ -52,6 +52,7 @@ def lower_request(request: Request, prepare: bool = True) -> tuple[fx.Graph, Int
         is_nvidia=is_nvidia,
         tf32=is_nvidia and request.config.precision == "tf32",
         cudnn=machine.compute_capability if calls_cudnn(request) else 0,
+        decodes=request.generates and not request.runs_seldom,
     )
     tracer = Tracer(Dispatcher(), target, expansions_for(target))
     tracer.sensitive = sensitive_nodes(graph.module.graph)

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from hal_mhlo.fusing.calls import KernelCall, has_plain_rows
+from hal_mhlo.fusing.calls import KernelCall, has_plain_rows, is_selection
 from hal_mhlo.kernels.specs import Attention, View
 from hal_mhlo.lowering.primitives import emit, update_slice
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
@@ -38,7 +38,7 @@ def suits_kernel(query: Tensor, key: Tensor, value: Tensor, batch: Sequence[int]
 def is_cache(keys: Tensor) -> bool:
     """Whether the keys are a KV cache: a tensor into which this call's own keys were written."""
     node: Any = keys.node if isinstance(keys, Value) else None
-    while node is not None and node.target in (*REARRANGEMENTS, CONVERT):
+    while node is not None and (node.target in (*REARRANGEMENTS, CONVERT) or is_selection(node)):
         node = node.args[0]
     return node is not None and node.target in (update_slice, aten.index_put.default)
 
@@ -65,12 +65,14 @@ def _fused(
     def stacked(x: Tensor, *shape: int) -> Tensor:
         return x.expand(*batch, *shape).reshape(-1, *shape)
 
-    query, key, value = (call.view(stacked(x, *x.shape[-2:]), _is_row_major) for x in operands)
+    is_cached = is_cache(operands[1])
+    query = call.view(stacked(operands[0], *operands[0].shape[-2:]), _is_row_major)
+    key, value = (call.view(stacked(x, *x.shape[-2:]), _is_row_major, is_cached) for x in operands[1:])
     masking = None if mask is None else call.view(stacked(mask, rows, keys), has_plain_rows)
     shape = [math.prod(batch[:-1]), rows, math.prod(batch[-1:]), columns]
     outer, own_rows, heads, own_columns = Layout.dense(shape).dims
     result = call.result_view(Layout((outer + heads, own_rows, own_columns)))
-    spec = Attention(query, key, value, result, masking, scale, is_causal, is_cache(operands[1]))
+    spec = Attention(query, key, value, result, masking, scale, is_causal, is_cached)
     return call.emit(spec, shape).transpose(1, 2).reshape(*batch, rows, columns)
 
 

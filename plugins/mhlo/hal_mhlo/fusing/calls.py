@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from hal_mhlo.kernels.specs import MOST_BUFFERS, POINTWISE, Spec, Step, View
 from hal_mhlo.lowering.primitives import kernel
 from hal_mhlo.lowering.tracing import Tracer, Value, aten, dtype_name, operator_name
 from hal_mhlo.passes.layouts import Layout, beneath
-from hal_mhlo.passes.rewriting import is_pointwise, rewrite
+from hal_mhlo.passes.rewriting import is_pointwise, rewrite, shape_of
 
 G = TypeVar("G")
 
@@ -31,17 +32,21 @@ class KernelCall:
     def formula(self) -> tuple[Step, ...]:
         return tuple(self._steps)
 
-    def view(self, x: Tensor, suits: Callable[[View], bool] = lambda view: True) -> View:
+    def view(self, x: Tensor, suits: Callable[[View], bool] = lambda view: True, reads_selection: bool = False) -> View:
         """`x` as a view of the earliest tensor that it only rearranges, among the views that `suits` accepts.
 
-        If there is none, the view is of `x` itself, which XLA then computes.
+        If there is none, the view is of `x` itself, which XLA then computes. With `reads_selection`, slices that
+        are selected by index are read where they lie too, provided that each matrix is within one of them.
         """
         for base, layout in beneath(self._tracer.node_of(x)):  # noqa: B007
             if suits(view := View(0, dtype_name(x.dtype), *layout)):
                 break
-        if base not in self._operands:
-            self._operands.append(base)
-        return view._replace(buffer=self._operands.index(base))
+        if reads_selection and is_selection(base):
+            source, _, indices = base.args
+            size = math.prod(shape_of(base)[1:])
+            if all(axis.size * axis.stride <= size for axes in view.dims[1:] for axis in axes):
+                return view._replace(buffer=self._buffer(source), selection=(self._buffer(indices), size))
+        return view._replace(buffer=self._buffer(base))
 
     def result_view(self, layout: Layout) -> View:
         """A view of the result, whose buffer comes last: so ask for it after all operands."""
@@ -62,6 +67,16 @@ class KernelCall:
         """Add the call to the graph, and return its result."""
         launch = self._tracer.launch(spec, len(self._operands))
         return self._tracer.record(kernel, (launch, *self._operands), {}, shape, dtype)
+
+    def _buffer(self, node: Any) -> int:
+        if node not in self._operands:
+            self._operands.append(node)
+        return self._operands.index(node)
+
+
+def is_selection(node: Any) -> bool:
+    """Whether the node takes slices along the first dimension, by their indices."""
+    return bool(node.target is aten.index_select.default and node.args[1] == 0)
 
 
 def replace_groups(

@@ -29,10 +29,12 @@ def fuse_products(results: Sequence[Value], cpu: Cpu) -> list[Value]:
     def change(node: fx.Node, args: Any) -> Tensor | None:
         if not _is_worth_it(node):
             return None
-        if cpu.multiplies_bfloat16 and all(map(is_widened, args)) and args[0].shape[-2] > FEW_ROWS:
+        target = Tracer.current().target
+        streams = args[0].shape[-2] <= FEW_ROWS or (target.decodes and is_fixed(args[1]))
+        if cpu.multiplies_bfloat16 and all(map(is_widened, args)) and not streams:
             return None
         call, (a, b) = KernelCall(), (with_rank(x, 3) for x in args)
-        spec = _product(call, a, b, cpu, Tracer.current().target)
+        spec = _product(call, a, b, cpu, target)._replace(streams=streams)
         return reshape(call.emit(spec, [*a.shape[:2], b.shape[2]]), shape_of(node))
 
     return rewrite(results, change)

@@ -11,7 +11,7 @@ import operator
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from hal_mhlo.kernels.language import CACHE_LINE, Index, Term, Variable, chunks, least, loop, term, when, where
-from hal_mhlo.kernels.matrices import Block, Matrix
+from hal_mhlo.kernels.matrices import Block, Matrix, evenly
 from hal_mhlo.kernels.panels import Fetch, Panels
 from hal_mhlo.kernels.specs import FEW_ROWS
 
@@ -19,6 +19,8 @@ _AHEAD = 4096
 """The prefetch distance of a single stream, in bytes. The CPU's own prefetcher stops at the end of a page."""
 _UNROLLED = 48
 """The number of vector multiplications in one iteration of a tile's loop."""
+_TILE_COLUMNS = 3
+"""The fewest columns in a tile that reads them as they lie."""
 
 
 class Multiplier(NamedTuple):
@@ -32,10 +34,10 @@ class Multiplier(NamedTuple):
     row_mask: Matrix | None = None
     """Rows in which this mask is false may be left unsummed."""
 
-    def multiply(self, block: Block, adds: bool = False) -> None:
-        """Sum one block. With `adds`, accumulate onto the existing sums."""
+    def multiply(self, block: Block, adds: bool = False, streams: bool = False) -> None:
+        """Sum one block. With `adds`, accumulate onto the existing sums. See also `Product.streams`."""
         right, step, per_word = self.right, self.right.step, self.right.arithmetic.per_word
-        streams = block.height <= FEW_ROWS and right.is_transposed and len(self.left.columns) == 1
+        streams = (streams or block.height <= FEW_ROWS) and right.is_transposed and len(self.left.columns) == 1
         if streams and isinstance(block.depth, int):
             self._by_columns(block, block.depth, adds)
             return
@@ -98,35 +100,46 @@ class Multiplier(NamedTuple):
                 place.store(total)
 
     def _by_columns(self, block: Block, depth: int, adds: bool) -> None:
-        """Each column is contiguous, so it is multiplied by each row as it streams past."""
-        cpu, arithmetic, right, *_ = self.right
-        per_word, rows, count = arithmetic.per_word, range(block.height), min(cpu.streams, 4 if block.height < 3 else 2)
-        span, apart = cpu.lanes * per_word, (block.width + count - 1) // count
-        for first in loop(0, apart):
+        """Each column is contiguous, so it is multiplied by each row as it streams past.
+
+        A few rows wait for memory, and read columns that are far apart. More rows need a tile of sums to keep busy.
+        """
+        cpu = self.right.cpu
+        registers = cpu.height * cpu.vectors
+        height = evenly(block.height, max(registers // _TILE_COLUMNS, 1)) if block.height > FEW_ROWS else block.height
+        count = min(cpu.streams, 4 if height < 3 else 2) if block.height <= FEW_ROWS else min(registers // height, 4)
+        turns = (block.width + count - 1) // count
+        for turn in loop(0, turns):
+            first, apart = (turn, turns) if block.height <= FEW_ROWS else (turn * count, 1)
             columns = [first + stream * apart for stream in range(count)]
-            sources = [right.at(0, block.first + least(column, block.width - 1)) for column in columns]
-            totals = [[Variable(term(0.0).spread(cpu.lanes)) for _ in rows] for _ in columns]
-            for start, length in _parts(depth, self.right.step * per_word if per_word > 1 else depth):
-                sums = [[Variable(term(0, arithmetic.word).spread(cpu.lanes)) for _ in rows] for _ in columns]
-                for k, rest in chunks(length, span, is_even=depth % span == 0):
-                    places = (self.left.at(block.top + row, (start + k) // per_word) for row in rows)
-                    values = [place.load(cpu.lanes, rest if per_word == 1 else None) for place in places]
-                    if cpu.streams == 1:
-                        (sources[0] + start + k + _AHEAD // right.first.size).prefetch()
-                    for source, own in zip(sources, sums):
-                        weights = arithmetic.words(source + start + k, cpu.lanes, rest)
-                        for total, value in zip(own, values):
-                            total.set(arithmetic.add_product(total.get(), value, weights))
-                for whole, own in zip(totals, sums):
-                    for row, total, part in zip(rows, whole, own):
-                        total.set(
-                            total.get() + arithmetic.total(part.get(), self.left, block.top + row, start // per_word)
-                        )
-            for column, whole in zip(columns, totals):
-                with when(column < block.width):
-                    for row, total in enumerate(whole):
-                        place, folded = self.sums.at(row, column), total.get().folded(operator.add)
-                        place.store(folded + place.load() if adds else folded)
+            for top in loop(0, block.height, height):  # The last rows overlap those before, so that all are alike.
+                self._sum_columns(block, depth, adds, least(top, block.height - height), height, columns)
+
+    def _sum_columns(self, block: Block, depth: int, adds: bool, top: Index, height: int, columns: list[Term]) -> None:
+        cpu, arithmetic, right, *_ = self.right
+        per_word, rows = arithmetic.per_word, [block.top + top + row for row in range(height)]
+        span, is_tile = cpu.lanes * per_word, block.height > FEW_ROWS
+        ahead = max(_AHEAD // right.first.size, len(columns) * right.columns[0].stride * is_tile)
+        sources = [right.at(0, block.first + least(column, block.width - 1)) for column in columns]
+        totals = [[Variable(term(0.0).spread(cpu.lanes)) for _ in rows] for _ in columns]
+        for start, length in _parts(depth, self.right.step * per_word if per_word > 1 else depth):
+            sums = [[Variable(term(0, arithmetic.word).spread(cpu.lanes)) for _ in rows] for _ in columns]
+            for k, rest in chunks(length, span, is_even=depth % span == 0):
+                for source in sources if is_tile or cpu.streams == 1 else ():
+                    (source + start + k + ahead).prefetch()
+                weights = [arithmetic.words(source + start + k, cpu.lanes, rest) for source in sources]
+                for number, row in enumerate(rows):
+                    value = self.left.at(row, (start + k) // per_word).load(cpu.lanes, rest if per_word == 1 else None)
+                    for own, weight in zip(sums, weights):
+                        own[number].set(arithmetic.add_product(own[number].get(), value, weight))
+            for whole, own in zip(totals, sums):
+                for row, total, part in zip(rows, whole, own):
+                    total.set(total.get() + arithmetic.total(part.get(), self.left, row, start // per_word))
+        for column, whole in zip(columns, totals):
+            with when(column < block.width):
+                for row, total in enumerate(whole):
+                    place, folded = self.sums.at(top + row, column), total.get().folded(operator.add)
+                    place.store(folded + place.load() if adds else folded)
 
 
 def _prefetch(matrix: Matrix, top: Index, height: int, first: Index, width: int) -> None:

@@ -17,6 +17,7 @@ from hal_mhlo.kernels.language import ADDRESS, INDEX, NOTHING, Pointer, function
 from hal_mhlo.kernels.products import product_kernel
 from hal_mhlo.kernels.specs import Cpu, Spec
 from hal_mhlo.kernels.subnormals import subnormals_module
+from hal_mhlo.kernels.writing import writing_kernel
 
 _WRITERS: dict[type, Callable[..., int]] = {
     specs.Product: product_kernel,
@@ -26,6 +27,7 @@ _WRITERS: dict[type, Callable[..., int]] = {
     specs.Stencil: images.stencil_kernel,
     specs.ToTiles: images.to_tiles_kernel,
     specs.FromTiles: images.from_tiles_kernel,
+    specs.Writing: writing_kernel,
 }
 _library_numbers = itertools.count()
 

@@ -22,7 +22,11 @@ class Matrix(NamedTuple):
     def of(cls, buffers: Sequence[Pointer], view: View, layer: Index) -> Matrix:
         """One layer of a view that is a stack of matrices."""
         stack, rows, columns = view.dims
-        first = buffers[view.buffer].of(_ELEMENTS[view.dtype]) + view.start + offset(stack, layer)
+        distance = offset(stack, layer) + view.start
+        if view.selection is not None:
+            indices, size = buffers[view.selection[0]].of(INDEX), view.selection[1]
+            distance = indices[distance // size] * size + distance % size
+        first = buffers[view.buffer].of(_ELEMENTS[view.dtype]) + distance
         return cls(first, rows or [Axis(1, 1)], columns or [Axis(1, 1)])
 
     @classmethod

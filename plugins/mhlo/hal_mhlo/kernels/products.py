@@ -10,7 +10,7 @@ from hal_mhlo.kernels.formulas import Row, row_mask
 from hal_mhlo.kernels.language import FLOAT, Pointer, Term, least, loop, scratch
 from hal_mhlo.kernels.matrices import Block, Matrix, evenly
 from hal_mhlo.kernels.panels import Panels
-from hal_mhlo.kernels.specs import FEW_ROWS, SCALED_TOGETHER, Cpu, Product
+from hal_mhlo.kernels.specs import SCALED_TOGETHER, Cpu, Product
 
 _ROWS, _DEPTH, _COLUMNS = 200, 384, 64
 """About the most in a block."""
@@ -26,7 +26,7 @@ def product_kernel(spec: Product, cpu: Cpu, buffers: Sequence[Pointer], task: Te
     height = evenly(rows, _ROWS)
     down = -(-rows // height)
     most = max(
-        min(_COLUMNS if rows > FEW_ROWS else _STREAMED_COLUMNS, layers * down * columns // _TASKS),
+        min(_STREAMED_COLUMNS if spec.streams else _COLUMNS, layers * down * columns // _TASKS),
         -(-_LEAST_WORK // (max(height, 8) * depth)),
     )
     width = evenly(columns, min(most, max(2**15 // height, panel)), panel)
@@ -52,7 +52,7 @@ def product_kernel(spec: Product, cpu: Cpu, buffers: Sequence[Pointer], task: Te
     mask = row_mask(spec.formula)
     Multiplier(
         left, Panels(cpu, arithmetic, right, step, spec.packed), sums, later, mask and Matrix.of(buffers, mask, layer)
-    ).multiply(block)
+    ).multiply(block, streams=spec.streams)
     for row in loop(top, block.top + height):
         Row(spec.formula, buffers, layer, row, sums.at(row - block.top)).write(
             result.at(row), first, block.width, cpu.lanes

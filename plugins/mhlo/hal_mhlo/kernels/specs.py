@@ -85,6 +85,8 @@ class View(NamedTuple):
     dtype: str
     dims: tuple[tuple[Axis, ...], ...]
     start: int = 0
+    selection: tuple[int, int] | None = None
+    """If the tensor is some slices of the buffer: the buffer with their int64 indices, and the elements in each."""
 
     @property
     def shape(self) -> list[int]:
@@ -116,6 +118,15 @@ class Product(NamedTuple):
     packed: bool = False
     """Whether the right operand is laid out as [stack, panels, depth, panel width], whatever its view says."""
     formula: Formula = UNCHANGED
+    streams: bool = False
+    """Whether to read the right operand as for `FEW_ROWS`, so that a row's sums do not depend on the number of rows."""
+
+
+class Writing(NamedTuple):
+    """Copies rows of 16-bit numbers to their int64 indices, in place. Its operands are matrix, indices and rows."""
+
+    rows: int
+    columns: int
 
 
 class Rounding(NamedTuple):
@@ -195,6 +206,6 @@ class FromTiles(NamedTuple):
     formula: Formula = UNCHANGED
 
 
-Spec = Union[Product, Rounding, Rows, Attention, Stencil, ToTiles, FromTiles]
+Spec = Union[Product, Rounding, Rows, Attention, Stencil, ToTiles, FromTiles, Writing]
 Kernels = Sequence[tuple[Spec, int]]
 """A program's kernels, each with its count of operands."""

@@ -82,7 +82,8 @@ def _launch(team: Pointer, frame: Pointer) -> None:
         buffers[index] = follow(frame, OPERANDS, index + 1)[DATA]
     buffers[count] = follow(frame, RESULTS, 0)[DATA]
     if sys.platform == "linux":
-        _ask_for_huge_pages(follow(frame, RESULTS, 0))
+        with when(buffers[count].differs(buffers[0])):  # Otherwise the kernel works in place.
+            _ask_for_huge_pages(follow(frame, RESULTS, 0))
     kernel, tasks = follow(launch, 0)[0], follow(launch, 0)[1]
     size = least(least(launch[1], tasks), _MOST_WORKERS)
     with when(size < 2):

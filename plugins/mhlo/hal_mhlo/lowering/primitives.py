@@ -237,6 +237,11 @@ def kernel(launch: Tensor, *operands: Tensor) -> NoReturn:
     raise NotImplementedError
 
 
+def kernel_in_place(launch: Tensor, *operands: Tensor) -> NoReturn:
+    """As `kernel`, but the result starts as the first operand, and takes its memory if nothing else needs that."""
+    raise NotImplementedError
+
+
 def convolved_sizes(
     x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
 ) -> list[int]:

@@ -74,6 +74,8 @@ class Target(NamedTuple):
     """Whether float32 products may round their operands to TF32."""
     cudnn: int = 0
     """The GPU's compute capability, such as 90, if attention may be a call of cuDNN."""
+    decodes: bool = False
+    """Whether the program is a decode step. Its rows are few and unrelated, and each has its own row of the KV cache."""
 
     @property
     def is_xla_cpu(self) -> bool:

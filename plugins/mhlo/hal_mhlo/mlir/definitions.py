@@ -145,6 +145,11 @@ class _Stablehlo:
         return _custom_call(HANDLER, site, "api_version = 4 : i32, backend_config = {}")
 
     @staticmethod
+    def kernel_in_place(site: Site) -> str:
+        alias = "#stablehlo.output_operand_alias<output_tuple_indices = [], operand_index = 1, operand_tuple_indices = []>"
+        return _custom_call(HANDLER, site, f"api_version = 4 : i32, backend_config = {{}}, output_operand_aliases = [{alias}]")
+
+    @staticmethod
     def sort(site: Site) -> str:
         return f"""%result = "stablehlo.sort"(%arg0) <{{dimension = 1 : i64, is_stable = false}}> ({{
         ^bb0(%a: tensor<i64>, %b: tensor<i64>):

@@ -11,10 +11,11 @@ from torch import Tensor
 from hal.graph import ATTENTION, ATTENTION_GRADIENTS, attention_gradients
 from hal.graph import attention as plain_attention
 from hal_mhlo.fusing.attention import attend, is_cache, suits_kernel
+from hal_mhlo.fusing.calls import is_selection
 from hal_mhlo.fusing.cudnn import attend_by_cudnn, attention_backward_by_cudnn, suits_cudnn
 from hal_mhlo.lowering.control import repeat
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import broadcast_shape, convert, dynamic_slice, source_of, update_slice, with_rank
+from hal_mhlo.lowering.primitives import broadcast_shape, convert, dynamic_slice, source_of, take, update_slice, with_rank
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
 from hal_mhlo.rules.promotion import widen
 
@@ -61,7 +62,9 @@ def attention(
         return convert(result.reshape(shape), query.dtype)
     if suits_kernel(widen(query), key, value, batch):
         mask = mask if mask is None or mask.dtype == torch.bool else widen(mask)
-        result = attend(widen(query), widen(key), widen(value), mask, batch, scale, is_causal)
+        if not (is_cache(key) and key.dtype == torch.bfloat16):  # The kernel widens what it reads of such a cache.
+            key, value = widen(key), widen(value)
+        result = attend(widen(query), key, value, mask, batch, scale, is_causal)
         return convert(result.reshape(shape), query.dtype)
     scaled = widen(query) * scale
     skips = decodes and is_cache(key) and isinstance(mask, Value) and mask.shape[-1:] == (columns,)
@@ -117,7 +120,7 @@ def _on_accelerator(
     if Tracer.current().target.bfloat16 and query.dtype == torch.float32:
         query, key, value = (convert(tensor, torch.bfloat16) for tensor in (query, key, value))
     if suits_cudnn(query, key, value) and not is_one_token:
-        return attend_by_cudnn(query, key, value, mask, is_causal, scale)[0]
+        return _over_whole_cache(query, key, value, mask, is_causal, scale)
     (batch, heads, rows, _), columns = query.shape, key.shape[2]
     tall = _even_block(rows, max(_MOST_AT_ONCE_ON_ACCELERATOR // (batch * heads * columns), 1))
     if tall == rows:
@@ -134,6 +137,25 @@ def _on_accelerator(
 
     zeros = torch.zeros((), dtype=query.dtype).expand(batch, heads, rows, value.shape[3])
     return repeat(-(-rows // tall), band, [zeros])[0]
+
+
+def _over_whole_cache(
+    query: Tensor, key: Any, value: Any, mask: Tensor | None, is_causal: bool, scale: float
+) -> Tensor:
+    """A decode step's rows of a KV cache are not copied out for cuDNN: the queries go to those rows instead.
+
+    Each other row attends to its first key alone. Rows of the batch that share a row of the cache are padding.
+    """
+    is_selected = Tracer.current().target.decodes and is_cache(key) and is_cache(value)
+    is_selected = is_selected and is_selection(key.node) and is_selection(value.node)
+    if mask is None or not is_selected or key.node.args[2] is not value.node.args[2]:
+        return attend_by_cudnn(query, key, value, mask, is_causal, scale)[0]
+    slots, key, value = key.tracer.value_of(key.node.args[2]), source_of(key), source_of(value)
+    is_own = torch.arange(len(key))[:, None] == slots
+    rows, is_first = is_own.int().argmax(1), torch.arange(key.shape[2]) == 0
+    idle = is_first if mask.dtype == torch.bool else torch.where(is_first, 0, -math.inf).to(mask.dtype)
+    mask = torch.where(is_own.any(1).view(-1, 1, 1, 1), take(mask.expand(len(query), -1, -1, -1), 0, rows), idle)
+    return take(attend_by_cudnn(take(query, 0, rows), key, value, mask, is_causal, scale)[0], 0, slots)
 
 
 def _by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Any]:

@@ -61,7 +61,8 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
         part = part.reshape(len(merged), places.numel(), merged.shape[2])
         rows = torch.arange(len(merged)).unsqueeze(1) * merged.shape[1] + places.reshape(-1)
         # Widening would copy a whole KV cache twice.
-        if accumulate or not (x.is_floating_point() and Tracer.current().target.is_xla_accelerator):
+        target = Tracer.current().target
+        if accumulate or not (x.is_floating_point() and (target.is_xla_accelerator or target.kernels)):
             merged, part = widen(merged), widen(part)
         written = put_rows(merged.flatten(0, 1), rows.reshape(-1), part.flatten(0, 1), accumulate)
     return convert(written, x.dtype).reshape(moved.shape).movedim(together, dims)

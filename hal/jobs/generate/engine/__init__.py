@@ -1,0 +1,1 @@
+"""Many generations at once: continuous batching over the slots of one cache."""

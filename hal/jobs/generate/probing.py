@@ -1,0 +1,140 @@
+"""Finding a model's `Layout`, by a few small runs in eager. No table of architectures is needed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.compiler.selection import Selection
+from hal.errors import HalError
+from hal.frontend.context import current_context
+from hal.frontend.eager import eager_failure
+from hal.frontend.entries import ENTRY
+from hal.frontend.isolation import PrivateRng, isolated
+from hal.frontend.saved import SavedModel
+from hal.frontend.snapshots import run_and_undo
+from hal.frontend.source import Source
+from hal.frontend.tensors import resized
+from hal.jobs.generate.layout import Layout, without_rows
+from hal.jobs.generate.library import (
+    DECODE,
+    STEP,
+    Library,
+    Memory,
+    Past,
+    StepCache,
+    Tokens,
+    is_position,
+    map_layers,
+    map_past,
+)
+from hal.stages import stage
+from hal.verify.tolerance import TOLERANCES, coarsest, differs
+
+_CAPACITY, _RING = 8, 4
+_FAR = 2**16
+"""A late position, for a model that states no limit."""
+
+
+def find_layout(
+    library: Library, source: Source, selection: Selection | None, tokens: Tokens, memory: Memory
+) -> Layout:
+    """The layout that an artifact was saved with; or else the one that suits the model and the backend, if any."""
+    if isinstance(source.model, SavedModel) and (saved := _saved_layouts(source.model)):
+        return max(saved, key=lambda layout: (layout.vocabulary, len(layout.windows)))
+    key = Layout, current_context()
+    if key not in source.shared:
+        source.shared[key] = _probed(library, source, selection, tokens, memory)
+    layout: Layout = source.shared[key]
+    return layout
+
+
+def _saved_layouts(model: SavedModel) -> list[Layout]:
+    calls = [saved.plan.example for saved in model.artifact.plans if saved.plan]
+    return [Layout.of_call(call.arguments()[1]) for call in calls if call.spec.entry in (STEP, DECODE)]
+
+
+def _probed(library: Library, source: Source, selection: Selection | None, tokens: Tokens, memory: Memory) -> Layout:
+    first = {name: tensor[:1, :1] * (not is_position(name)) for name, tensor in tokens.items()}
+    row, context = {name: tensor[:1] for name, tensor in memory.items()}, current_context()
+
+    def probe(model: Any) -> Layout:
+        logits, past, windows = library.first_forward(model, first, row)
+        layout, prober = Layout(map_past(past, without_rows)), _Prober(library, model, first, past)
+        if layout.is_recurrent:
+            layout = replace(layout, takes_chunks=prober.takes_chunks())
+        if selection is None or selection.plugin.backend.switches_slowly:
+            return layout
+        layout = replace(layout, vocabulary=logits.shape[-1])
+        if memory:
+            return layout
+        windows = windows if windows and prober.logits([0], windows) is not None else {}
+        has_slots = selection.plugin.backend.in_place_cache and (library.has_fused_attention(model) or not past.layers)
+        return replace(layout, windows=windows, own_positions=prober.has_own_positions(windows), has_slots=has_slots)
+
+    try:
+        with isolated(), stage("eager"), PrivateRng(), context.applied(True), torch.no_grad():
+            layout = run_and_undo(source.reference, probe)
+    except HalError:
+        raise
+    except Exception as error:
+        raise eager_failure(error, source.binder.bind((), {ENTRY: DECODE, **first})) from error
+    layers = map_layers(layout.likes.layers, lambda like: like.to(dtype=selection.precision if selection else None))
+    return replace(layout, likes=layout.likes._replace(layers=layers))
+
+
+class _Prober:
+    """Runs single steps on a small cache. `past` is the model's own cache for the one token in `tokens`."""
+
+    def __init__(self, library: Library, model: Any, tokens: Tokens, past: Past) -> None:
+        self._library, self._model, self._tokens, self._past = library, model, tokens, past
+        self._dtype = coarsest(tensor.dtype for tensor in model.parameters())
+
+    def takes_chunks(self) -> bool:
+        """Whether the logits of several tokens depend on each kind of state that came before them."""
+        usual, kinds = self.logits([1], count=2), {name.partition(".")[0] for name in self._past.states}
+        changed = (self.logits([1], count=2, changed_states=kind) for kind in kinds)
+        return usual is not None and all(each is not None and not torch.equal(each, usual) for each in changed)
+
+    def has_own_positions(self, windows: dict[int, int]) -> bool:
+        """Whether a row's logits stay the same when its neighbour moves to a late position."""
+        far = max((self._library.max_positions(self._model) or _FAR) - _RING, 2)
+        near, apart = self.logits([1, 1], windows), self.logits([1, far], windows)
+        return near is not None and apart is not None and not differs(apart[0], near[0], TOLERANCES[self._dtype] / 4)
+
+    def logits(
+        self, starts: Sequence[int], windows: dict[int, int] | None = None, count: int = 1, changed_states: str = ""
+    ) -> Tensor | None:
+        """The logits of a step with one row at each of these positions; or None, if the model fails on it."""
+        rows, windows, generator = len(starts), windows or {}, torch.Generator().manual_seed(0)
+        start = torch.tensor(starts, device=next(iter(self._tokens.values())).device)
+        places = start[:, None] + torch.arange(count, device=start.device)
+
+        def per_token(name: str, like: Tensor) -> Tensor:
+            tensor = resized(like, (rows, count))
+            return tensor + places.view(rows, count, *[1] * (like.dim() - 2)) if is_position(name) else tensor
+
+        def noise(like: Tensor, *shape: int) -> Tensor:
+            return torch.randn(rows, *shape, generator=generator).to(like)
+
+        layers = {
+            number: (noise(k, k.shape[1], size, k.shape[3]), noise(v, v.shape[1], size, v.shape[3]))
+            for number, (k, v) in self._past.layers.items()
+            for size in [_RING if number in windows else _CAPACITY]
+        }
+        states = {
+            name: resized(state, (rows,)) + (name.partition(".")[0] == changed_states)
+            for name, state in self._past.states.items()
+        }
+        tokens = {name: per_token(name, like) for name, like in self._tokens.items()}
+        mask = (torch.arange(_CAPACITY, device=start.device) <= places[:, -1:]).long()
+        cache, last = StepCache(Past(layers, states), windows), start.new_tensor([count - 1])
+        try:
+            outputs, _ = self._library.decode(self._model, tokens, mask, start, last, cache, {}, ())
+        except Exception:  # The model cannot do this, and so is not asked to.
+            return None
+        logits: Tensor = outputs["logits"]
+        return logits

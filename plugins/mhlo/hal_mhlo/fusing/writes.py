@@ -1,0 +1,30 @@
+"""Writes into a large tensor of 16-bit floats, such as a KV cache, as a kernel."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from torch import Tensor, fx
+
+from hal_mhlo.kernels.specs import Writing
+from hal_mhlo.lowering.primitives import kernel_in_place
+from hal_mhlo.lowering.tracing import Tracer, Value, aten
+from hal_mhlo.passes.rewriting import rewrite
+
+_LEAST_ELEMENTS = 2**16
+
+
+def fuse_writes(results: Sequence[Value]) -> list[Value]:
+    """Each such `put_rows` becomes a kernel."""
+
+    def change(node: fx.Node, args: Any) -> Tensor | None:
+        if node.target is not aten.index_put.default:
+            return None
+        matrix, (indices,), rows, accumulates = args
+        if accumulates or not matrix.is_floating_point() or matrix.element_size() != 2 or matrix.numel() < _LEAST_ELEMENTS:
+            return None
+        tracer = Tracer.current()
+        launch = tracer.launch(Writing(*rows.shape), 3)
+        return tracer.record(kernel_in_place, (launch, matrix, indices, rows), {}, matrix.shape, matrix.dtype)
+
+    return rewrite(results, change)
