@@ -51,6 +51,11 @@ def write_gguf(model, path):
     writer.close()
 
 
+def write_gguf_files(model, tools, folder):
+    write_gguf(model, folder / "F32")
+    subprocess.run([tools / "llama-quantize", folder / "F32", folder / "Q8_0", "Q8_0"], capture_output=True, check=True)
+
+
 def llama_rate(options, path, settings, repeats=1):
     """Without the caller's OpenMP settings: a passive wait, for one, slows llama.cpp's many short loops."""
     command = [options.llama / "llama-bench", "-m", path, "-p", 0, "-n", options.tokens, "-r", repeats, *settings]
@@ -91,9 +96,7 @@ def perplexity(model, tokens):
 def main(options, folder):
     print("llama.cpp:", llama_build.checked_system_info(options.llama))
     model, large = LlamaForCausalLM.from_pretrained(NAME, dtype=torch.float32), torch.ones(2**17, 2**10)
-    write_gguf(model, folder / "F32")
-    quantizing = [options.llama / "llama-quantize", folder / "F32", folder / "Q8_0", "Q8_0"]
-    subprocess.run(quantizing, capture_output=True, check=True)
+    write_gguf_files(model, options.llama, folder)
     settings = {file: fastest_settings(options, folder / file) for _, file in FORMS.values()}
     for file, chosen in settings.items():
         print(f"llama-bench's settings for {file}:", *chosen)

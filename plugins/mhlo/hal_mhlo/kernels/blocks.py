@@ -10,7 +10,7 @@ import functools
 import operator
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from hal_mhlo.kernels.language import CACHE_LINE, Index, Term, Variable, chunks, least, loop, term, when, where
+from hal_mhlo.kernels.language import CACHE_LINE, Index, Term, Variable, chunks, least, loop, sums_of_lanes, term, when, where
 from hal_mhlo.kernels.matrices import Block, Matrix, evenly
 from hal_mhlo.kernels.panels import Fetch, Panels
 from hal_mhlo.kernels.specs import FEW_ROWS
@@ -125,8 +125,8 @@ class Multiplier(NamedTuple):
         for start, length in _parts(depth, self.right.step * per_word if per_word > 1 else depth):
             sums = [[Variable(term(0, arithmetic.word).spread(cpu.lanes)) for _ in rows] for _ in columns]
             for k, rest in chunks(length, span, is_even=depth % span == 0):
-                for source in sources if is_tile or cpu.streams == 1 else ():
-                    (source + start + k + ahead).prefetch()
+                for line in range(len(sources)) if is_tile or cpu.streams == 1 else ():  # In the order of memory.
+                    (sources[0] + (start + k) * len(sources) + line * span + ahead).prefetch()
                 weights = [arithmetic.words(source + start + k, cpu.lanes, rest) for source in sources]
                 for number, row in enumerate(rows):
                     value = self.left.at(row, (start + k) // per_word).load(cpu.lanes, rest if per_word == 1 else None)
@@ -135,11 +135,13 @@ class Multiplier(NamedTuple):
             for whole, own in zip(totals, sums):
                 for row, total, part in zip(rows, whole, own):
                     total.set(total.get() + arithmetic.total(part.get(), self.left, row, start // per_word))
-        for column, whole in zip(columns, totals):
+        folded = iter(sums_of_lanes([total.get() for whole in totals for total in whole]))
+        for column in columns:
+            found = [next(folded) for _ in rows]
             with when(column < block.width):
-                for row, total in enumerate(whole):
-                    place, folded = self.sums.at(top + row, column), total.get().folded(operator.add)
-                    place.store(folded + place.load() if adds else folded)
+                for row, total in enumerate(found):
+                    place = self.sums.at(top + row, column)
+                    place.store(total + place.load() if adds else total)
 
 
 def _prefetch(matrix: Matrix, top: Index, height: int, first: Index, width: int) -> None:

@@ -6,6 +6,7 @@ written, and so give constants and unrolled code; `when` and `loop` act when it 
 
 from __future__ import annotations
 
+import operator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable, Iterator, Sequence, Union
@@ -132,6 +133,23 @@ def where(condition: Term | bool, chosen: Number, other: Number) -> Any:
         return chosen if condition else other
     a, b = (each.spread(condition.lanes) for each in alike(chosen, other))
     return Term(builder().select(condition.value, a.value, b.value))
+
+
+def sums_of_lanes(vectors: Sequence[Term]) -> list[Term]:
+    """What `folded` would give for each by addition, to the last bit. Several vectors share each instruction."""
+    lanes, count = vectors[0].lanes or 1, len(vectors)
+    if count <= 2:
+        return [vector.folded(operator.add) for vector in vectors]
+    width = lanes  # The lanes that hold the parts of one sum.
+    while width > 1:
+        lower = [lane for lane in range(2 * lanes) if lane % width < width // 2]
+        upper = [lane + width // 2 for lane in lower]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors, width = [a.shuffled(lower, b) + a.shuffled(upper, b) for a, b in pairs], width // 2
+    stored = scratch(vectors[0].element, lanes * len(vectors))
+    for number, vector in enumerate(vectors):
+        (stored + number * lanes).store(vector)
+    return [stored[index] for index in range(count)]
 
 
 def least(a: Number, b: Number) -> Any:

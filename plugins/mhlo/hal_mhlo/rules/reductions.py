@@ -87,8 +87,9 @@ def _extreme(find: Any, with_index: Any, index_only: Any) -> None:
         dim = axis(x, dim)
         best = find(x, dim, True)
         # The first of equals wins, and NaN beats everything.
-        index = smallest(torch.where((x == best) | x.isnan(), positions(x, dim), x.shape[dim] - 1), dim, keepdim)
-        return _shaped(best, x, [dim], keepdim), index
+        places = positions(x, dim).to(torch.int32 if x.shape[dim] < 2**31 else torch.int64)
+        index = smallest(torch.where((x == best) | x.isnan(), places, x.shape[dim] - 1), dim, keepdim)
+        return _shaped(best, x, [dim], keepdim), index.long()
 
     @rule(index_only)
     def index(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
