@@ -97,7 +97,8 @@ class Watch(TorchFunctionMode):
     def __init__(self, model: nn.Module, forward: Callable[..., Any], name: str, backend: str) -> None:
         super().__init__()
         self.model, self._forward, self._name, self._backend = model, forward, name, backend
-        self._weights = {storage_of(slot.tensor) for slot in slots(model).values()} - {0}
+        self._tensors = [slot.tensor for slot in slots(model).values()]  # Kept, so that no address is used again.
+        self._weights = {*map(storage_of, self._tensors)} - {0}
         self._compiled, self.uncompiled = False, ""
         self.generation: Generation | None = None
 

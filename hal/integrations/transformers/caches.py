@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import torch
+
 from hal.integrations.transformers.tuple_caches import TupleCache, uses_tuples
 from hal.jobs.generate.library import Layers, Past, unsupported_cache_error
 
@@ -16,8 +18,10 @@ _STATE_LAYERS = (
     "LinearAttentionLayer",
     *(f"LinearAttentionAnd{kind}AttentionLayer" for kind in ("Full", "SlidingWindow")),
 )
-STATE_KINDS = ("conv_states", "recurrent_states")
-"""A state's name is its kind, its layer's number and its own number there, joined by dots."""
+_COMPRESSED_LAYERS = ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
+COMPRESSED, TAILS = "compressed_states", "compression_tails"
+"""Sparse attention keeps an entry for each group of tokens, and the tokens of the group that is not yet full."""
+_STATE_KINDS = ("conv_states", "recurrent_states", TAILS)
 
 
 def cache_name(model: Any) -> str:
@@ -45,7 +49,7 @@ def check_cache(cache: Any) -> None:
     if not _is_among(cache, _CACHES) or not hasattr(cache, "layers"):
         raise unsupported_cache_error("it returns none" if cache is None else f"it is a {type(cache).__name__}")
     for number, layer in enumerate(cache.layers):
-        if not _is_among(layer, _LAYERS + _STATE_LAYERS):
+        if not _is_among(layer, _LAYERS + _STATE_LAYERS + _COMPRESSED_LAYERS):
             raise unsupported_cache_error(
                 f"layer {number} is a {type(layer).__name__}, which holds more than keys, values and states"
             )
@@ -53,23 +57,32 @@ def check_cache(cache: Any) -> None:
 
 def layers_of(cache: Any) -> Layers:
     """The layers that hold any tokens. A sliding window holds only the last tokens."""
-    return {
-        number: (layer.keys[:, :, :length], layer.values[:, :, :length])
-        for number, layer in enumerate(cache.layers)
-        if getattr(layer, "keys", None) is not None and (length := int(layer.get_seq_length()))
-    }
+    layers: Layers = {}
+    for number, layer in enumerate(cache.layers):
+        if getattr(layer, "keys", None) is not None and (length := int(layer.get_seq_length())):
+            layers[number] = layer.keys[:, :, :length], layer.values[:, :, :length]
+        for key, entries in getattr(layer, COMPRESSED, {}).items():  # No group has less than one token.
+            room = int(cache.get_seq_length()) - entries.shape[1]
+            layers[f"{COMPRESSED}.{number}.{key}"] = (torch.nn.functional.pad(entries, (0, 0, 0, room))[:, None],)
+    return layers
 
 
 def past_of(cache: Any) -> Past:
     """The layers that hold any tokens, and the states."""
     states = {
-        f"{kind}.{number}.{index}": state
+        f"{kind}.{number}.{key}": state
         for number, layer in enumerate(cache.layers)
-        for kind in STATE_KINDS
-        for index, state in getattr(layer, kind, {}).items()
+        for kind in _STATE_KINDS
+        for key, state in getattr(layer, kind, {}).items()
         if state is not None
     }
     return Past(layers_of(cache), states)
+
+
+def place_of(name: str) -> tuple[str, int, Any]:
+    """From the name of a tensor in a `Past`: the layer's dict that has it, the layer's number, and its key there."""
+    kind, number, key = name.split(".")
+    return kind, int(number), int(key) if key.isdigit() else key
 
 
 def windows_of(cache: Any) -> dict[int, int]:
@@ -107,20 +120,20 @@ def new_cache(model: Any, with_encoder: bool = False) -> Any:
         return EncoderDecoderCache(DynamicCache(), DynamicCache())
     if not hasattr(DynamicCache, "update_conv_state"):
         return DynamicCache()
-    from transformers.cache_utils import DynamicLayer, LinearAttentionAndFullAttentionLayer
+    from transformers import cache_utils
 
     own = DynamicCache(config=model.config)
-    if not any(hasattr(layer, "conv_states") for layer in own.layers):
+    if not any(hasattr(layer, "conv_states") or hasattr(layer, COMPRESSED) for layer in own.layers):
         return DynamicCache()
     for number in windows_of(own):
-        states = getattr(own.layers[number], "number_of_states", 0)
-        own.layers[number] = LinearAttentionAndFullAttentionLayer(states) if states else DynamicLayer()
+        kind = getattr(cache_utils, type(own.layers[number]).__name__.replace("SlidingWindowAtt", "FullAtt").replace("SlidingWindow", ""))
+        own.layers[number] = kind(number_of_states=getattr(own.layers[number], "number_of_states", 1))
     return own
 
 
 def refill(cache: Any, past: Past, length: int) -> None:
     """Make the cache hold just this, which comes from `length` tokens."""
-    layers = past.layers
+    layers = {number: pair for number, pair in past.layers.items() if isinstance(number, int)}
     if isinstance(cache, TupleCache):
         cache.take([*layers.values()])
         return
@@ -133,11 +146,15 @@ def refill(cache: Any, past: Past, length: int) -> None:
         cache.update(keys, values, number)
         if getattr(cache.layers[number], "record_past", False):  # Such a sliding window is cut only when asked.
             cache.layers[number].crop(0)
-    for name, state in past.states.items():
-        kind, number, index = name.split(".")
-        update = cache.update_conv_state if kind == "conv_states" else cache.update_recurrent_state
-        update(state, int(number), int(index), conv_kernel_size=state.shape[-1])
-        cache.layers[int(number)].cumulative_length_linear.fill_(length)
+    entries = {name: tensors[0][:, 0] for name, tensors in past.layers.items() if name not in layers}
+    for name, tensor in {**entries, **past.states}.items():
+        kind, number, key = place_of(name)
+        if kind in (COMPRESSED, TAILS):
+            getattr(cache.layers[number], kind)[key] = tensor
+        else:
+            update = cache.update_conv_state if kind == "conv_states" else cache.update_recurrent_state
+            update(tensor, number, key, conv_kernel_size=tensor.shape[-1])
+            cache.layers[number].cumulative_length_linear.fill_(length)
 
 
 def _is_among(value: Any, names: tuple[str, ...]) -> bool:

@@ -8,8 +8,10 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicLayer
 
+from hal.integrations.transformers.caches import COMPRESSED, place_of
 from hal.jobs.generate.library import Layers, Past, StepCache, tensors_of
 
 _TAKES_CLASSES = "layer_classes" in inspect.signature(Cache.__init__).parameters
@@ -91,12 +93,29 @@ def _cache_of(layers: list[_Layer]) -> Any:
     return cache
 
 
-@functools.lru_cache(maxsize=None)
-def _state_layer_class() -> Any:
-    """A `_Layer` that may have recurrent states too. Only the releases that have such a class get here."""
-    from transformers.cache_utils import LinearAttentionLayer
+class _CompressedLayer(_Layer):
+    """For sparse attention. Its entries are [rows, 1, capacity, width]."""
 
-    return type("_StateLayer", (_Layer, LinearAttentionLayer), {})
+    def update_compressed_states(
+        self, new: Tensor, counts: Tensor, tokens: int, group_size: int, name: str, tail: Tensor | None, groups: Any
+    ) -> Tensor:
+        """`counts` ends with how many real tokens each row has: before the step, and after each of the step's."""
+        if tail is not None:
+            self.compression_tails[name] = tail
+        rows = torch.arange(new.shape[0], device=new.device) if self._places.rows is None else self._places.rows
+        indices = counts[:, -tokens - 1, None] // group_size + torch.arange(new.shape[1], device=new.device)
+        places = self._places._replace(positions=indices, rows=rows)
+        self.compressed_states[name] = places.written(self.compressed_states[name], new[:, None])
+        entries = places.own_rows(self.compressed_states[name])[:, 0].to(new.dtype)
+        return entries if group_size == 1 else entries[:, : (self._capacity + group_size - 1) // group_size]
+
+
+@functools.lru_cache(maxsize=None)
+def _layer_class(is_compressed: bool) -> Any:
+    """A layer that holds more than keys and values. Only the releases that have such a class get here."""
+    if is_compressed:
+        return type("_CompressedLayer", (_CompressedLayer, cache_utils.DynamicCompressedLayer), {})
+    return type("_StateLayer", (_Layer, cache_utils.LinearAttentionLayer), {})
 
 
 class Writable:
@@ -113,30 +132,32 @@ class Writable:
         self.positions = start[..., None] + torch.arange(count, device=start.device)
         self._places = _Places(self.positions, rows, given.slots is not None)
 
-        own_states: dict[int, dict[tuple[str, int], Tensor]] = {}
-        for name, state in states.items():
-            kind, number, index = name.split(".")
-            own_states.setdefault(int(number), {})[kind, int(index)] = self._at_start(state)
+        named = {name: tensors[0] for name, tensors in layers.items() if isinstance(name, str)}
+        others: dict[int, dict[tuple[str, Any], Tensor]] = {}
+        for name, tensor in {**named, **{name: self._at_start(state) for name, state in states.items()}}.items():
+            kind, number, key = place_of(name)
+            others.setdefault(number, {})[kind, key] = tensor
+        count = 1 + max([*(layers.keys() - named.keys()), *others])  # A layer that is not listed keeps nothing.
         # The model builds its mask from one position. The latest shows all tokens, and `mask` hides the rest.
-        latest, made = start.amax() if start.dim() else start, []
-        for number in range(max([*layers, *own_states]) + 1):  # A layer that is not listed keeps nothing.
-            kind = _state_layer_class() if number in own_states else _Layer
-            made.append(kind(layers.get(number, (None, None)), self._places, latest, mask.shape[1]))
-            if number in own_states:
-                _give_states(made[-1], own_states[number], latest)
-        self.cache = _cache_of(made)
+        latest = start.amax() if start.dim() else start
+        self.cache = _cache_of([self._layer(layers.get(n, (None, None)), others.get(n, {}), latest) for n in range(count)])
 
     def past(self) -> Past:
         """The cache's new tensors, once the model has run."""
         (layers, states), made = self._given.past, self.cache.layers
+
+        def named(name: str) -> Any:
+            kind, number, key = place_of(name)
+            return getattr(made[number], kind)[key]
+
         new_states = {}
         for name, old in states.items():
-            kind, number, index = name.split(".")
-            new = getattr(made[int(number)], kind)[int(index)].to(old.dtype)
+            new = named(name).to(old.dtype)
             if self.positions.shape[-1] == 1:  # Models mask a single token nowhere, though it may be left padding.
                 new = torch.where(_by_row(self.own_mask()[:, 0] != 0, new), new, self._at_start(old))
             new_states[name] = old.index_put((self._places.rows,), new) if self._places.has_other_rows else new
-        return Past({number: (made[number].keys, made[number].values) for number in layers}, new_states)
+        new_layers = {n: (named(n),) if isinstance(n, str) else (made[n].keys, made[n].values) for n in layers}
+        return Past(new_layers, new_states)
 
     def own_mask(self) -> Tensor:
         """The mask of the step's own tokens."""
@@ -147,15 +168,22 @@ class Writable:
         own = self._places.own_rows(state)
         return own.masked_fill(_by_row(self._start == 0, own), 0)
 
-
-def _give_states(layer: Any, states: Mapping[tuple[str, int], Tensor], length: Tensor) -> None:
-    type(layer).__bases__[1].__init__(layer, 1 + max(index for _, index in states))
-    layer.cumulative_length_linear = length.clone()
-    for (kind, index), state in states.items():
-        getattr(layer, kind)[index], getattr(layer, f"is_{kind}_initialized")[index] = state, True
-        layer.has_previous_state[index], layer.dtype, layer.device = True, state.dtype, state.device
-        if kind == "conv_states":
-            layer.conv_kernel_size[index] = state.shape[-1]
+    def _layer(self, pair: Sequence[Any], others: Mapping[tuple[str, Any], Tensor], length: Tensor) -> Any:
+        is_compressed = any(kind == COMPRESSED for kind, _ in others)
+        layer = (_layer_class(is_compressed) if others else _Layer)(pair, self._places, length, self._mask.shape[1])
+        if is_compressed:
+            layer.compressed_states, layer.compression_tails, layer.record_past = {}, {}, False
+        elif others:
+            cache_utils.LinearAttentionLayer.__init__(layer, 1 + max(key for _, key in others))
+            layer.cumulative_length_linear = length.clone()
+        for (kind, key), tensor in others.items():
+            getattr(layer, kind)[key] = tensor
+            if not is_compressed:
+                getattr(layer, f"is_{kind}_initialized")[key] = layer.has_previous_state[key] = True
+                layer.dtype, layer.device = tensor.dtype, tensor.device
+            if kind == "conv_states":
+                layer.conv_kernel_size[key] = tensor.shape[-1]
+        return layer
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hal._torch.eager import tree_flatten
 from hal.errors import HalError
+from hal.frontend.shadow import shadow
 from hal.integrations.transformers import pictures
 from hal.integrations.transformers.caches import CACHE_NAMES
 from hal.integrations.transformers.carried_cache import CarriedCache
@@ -39,6 +40,7 @@ class Generating:
         generation = self._hal_generation
         was_active, generation.active = generation.active, True
         generation.steps.has_callbacks = was_active or _has_callbacks(generation.model, args, kwargs)
+        generation.hands_cache_on = _hands_cache_on(generation.model, args, kwargs)
         try:
             output = super().generate(*args, **kwargs)  # type: ignore[misc]
         except BaseException as error:
@@ -70,6 +72,13 @@ class Generating:
         criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]
         self._hal_generation.length_limits = [each for each in criteria if getattr(each, "max_length", None)]
         return criteria
+
+    def _prepare_position_ids_for_generation(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Qwen-VL and its kin store a tensor here for a later turn. To hal, that would be a change of the weights."""
+        generation = self._hal_generation
+        if generation.hands_cache_on or "rope_deltas" not in vars(generation.model.base_model):
+            return super()._prepare_position_ids_for_generation(*args, **kwargs)  # type: ignore[misc]
+        return shadow(generation.model)._prepare_position_ids_for_generation(*args, **kwargs)
 
     @property
     def base_model(self) -> Any:
@@ -132,6 +141,13 @@ class _Towers:
             return self._generation.call_part(f"{name}()", pictures.FEATURES, inputs, lambda: member(**arguments))
 
         return compiled
+
+
+def _hands_cache_on(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the caller may have the cache afterwards."""
+    configs = (model.generation_config, *args[1:2], kwargs.get("generation_config"))
+    is_returned = any(getattr(config, "return_dict_in_generate", False) for config in configs)
+    return is_returned or any(kwargs.get(name) not in (None, False) for name in ("return_dict_in_generate", *CACHE_NAMES))
 
 
 def _has_callbacks(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

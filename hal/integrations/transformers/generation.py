@@ -31,6 +31,8 @@ class Generation:
     def __init__(self, model: Any, steps: CompiledSteps) -> None:
         self.model, self.steps = model, steps
         self.active = self.fell_back = False
+        self.hands_cache_on = True
+        """Whether the caller may have the cache afterwards."""
         self.passed: list[CarriedCache] = []
         """The views of caches that the caller passed."""
         self.length_limits: list[Any] = []

@@ -29,7 +29,7 @@ class KeyValueCache:
         """One more than the latest position that a token, or padding, was written to."""
         self.sizes: Sizes | None = None
         """The sizes that the buffers are padded to, once a program has run."""
-        self._layer_buffers = 2 * len(layout.likes.layers)
+        self._layer_buffers = len(tensors_of(layout.likes.layers))
         self.buffers: list[Buffer] = []
         """What each step updates."""
         tensors = [*tensors_of(past.layers), *past.states.values()] if length else layout.zeros(0, 0)

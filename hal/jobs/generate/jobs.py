@@ -83,7 +83,7 @@ def summarize_step(arguments: Mapping[str, Any]) -> dict[str, str]:
     layers, memory = list(arguments["cache"].values()), arguments["memory"]
     tensors = {**arguments["tokens"], **({"encoder_states": memory["states"]} if memory else {})}
     tensors.update({"encoder_mask": memory["mask"]} if "mask" in memory else {})
-    shapes = Counter(spec_of(keys) for keys, _ in layers)
+    shapes = Counter(spec_of(tensors[0]) for tensors in layers)
     parts = [f"{count} layers of {shape}" for shape, count in shapes.items()]
     parts += [f"{len(arguments['states'])} recurrent states"] if "states" in arguments else []
     flags = dict.fromkeys(arguments["outputs"], "True")

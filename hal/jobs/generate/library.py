@@ -14,8 +14,8 @@ ENCODE, PROJECT, STEP, DECODE = "encode", "project", "step", "decode"
 LAST_POSITION = "last_position"
 """For a model whose rotary frequencies depend on it: the highest position in the forward that a token belongs to."""
 
-Layers = Dict[int, Tuple[Tensor, Tensor]]
-"""Keys and values as [batch, heads, tokens, width], by the number of their layer."""
+Layers = Dict[Any, Tuple[Tensor, ...]]
+"""Tensors of [batch, heads, tokens, width]: keys and values by the number of their layer, and any others by name."""
 States = Dict[str, Tensor]
 """What recurrent and convolutional layers keep, as [batch, ...], by name. Each token changes all of it."""
 Tokens = Mapping[str, Tensor]
@@ -106,7 +106,7 @@ def is_position(name: str) -> bool:
 
 def map_layers(layers: Layers, change: Callable[[Tensor], Any]) -> Layers:
     """Apply `change` to each layer's keys and then its values, which is the order of a flat call."""
-    return {number: (change(keys), change(values)) for number, (keys, values) in layers.items()}
+    return {number: tuple(map(change, tensors)) for number, tensors in layers.items()}
 
 
 def map_past(past: Past, change: Callable[[Tensor], Any]) -> Past:

@@ -30,6 +30,7 @@ from hal.jobs.generate.library import (
     is_position,
     map_layers,
     map_past,
+    tensors_of,
 )
 from hal.stages import stage
 from hal.verify.tolerance import TOLERANCES, coarsest, differs
@@ -71,7 +72,7 @@ def _probed(library: Library, source: Source, selection: Selection | None, token
         layout = replace(layout, vocabulary=logits.shape[-1])
         if memory:
             return layout
-        windows = windows if windows and prober.logits([0], windows) is not None else {}
+        windows = windows if windows and prober.step([0], windows) else {}
         has_slots = selection.plugin.backend.in_place_cache and (library.has_fused_attention(model) or not past.layers)
         return replace(layout, windows=windows, own_positions=prober.has_own_positions(windows), has_slots=has_slots)
 
@@ -94,21 +95,21 @@ class _Prober:
         self._dtype = coarsest(tensor.dtype for tensor in model.parameters())
 
     def takes_chunks(self) -> bool:
-        """Whether the logits of several tokens depend on each kind of state that came before them."""
-        usual, kinds = self.logits([1], count=2), {name.partition(".")[0] for name in self._past.states}
-        changed = (self.logits([1], count=2, changed_states=kind) for kind in kinds)
-        return usual is not None and all(each is not None and not torch.equal(each, usual) for each in changed)
+        """Whether the results for several tokens depend on each kind of state that came before them."""
+        usual, kinds = self.step([1], count=2), {name.partition(".")[0] for name in self._past.states}
+        changed = (self.step([1], count=2, changed_states=kind) for kind in kinds)
+        return bool(usual) and all(each and not all(map(torch.equal, each, usual)) for each in changed)
 
     def has_own_positions(self, windows: dict[int, int]) -> bool:
         """Whether a row's logits stay the same when its neighbour moves to a late position."""
         far = max((self._library.max_positions(self._model) or _FAR) - _RING, 2)
-        near, apart = self.logits([1, 1], windows), self.logits([1, far], windows)
-        return near is not None and apart is not None and not differs(apart[0], near[0], TOLERANCES[self._dtype] / 4)
+        near, apart = self.step([1, 1], windows), self.step([1, far], windows)
+        return bool(near and apart) and not differs(apart[0][0], near[0][0], TOLERANCES[self._dtype] / 4)
 
-    def logits(
+    def step(
         self, starts: Sequence[int], windows: dict[int, int] | None = None, count: int = 1, changed_states: str = ""
-    ) -> Tensor | None:
-        """The logits of a step with one row at each of these positions; or None, if the model fails on it."""
+    ) -> list[Tensor]:
+        """The logits and the new cache, with one row at each of these positions. Empty if the model fails on that."""
         rows, windows, generator = len(starts), windows or {}, torch.Generator().manual_seed(0)
         start = torch.tensor(starts, device=next(iter(self._tokens.values())).device)
         places = start[:, None] + torch.arange(count, device=start.device)
@@ -117,14 +118,11 @@ class _Prober:
             tensor = resized(like, (rows, count))
             return tensor + places.view(rows, count, *[1] * (like.dim() - 2)) if is_position(name) else tensor
 
-        def noise(like: Tensor, *shape: int) -> Tensor:
-            return torch.randn(rows, *shape, generator=generator).to(like)
+        def noise(number: Any, like: Tensor) -> Tensor:
+            size = _RING if number in windows else _CAPACITY
+            return torch.randn(rows, like.shape[1], size, like.shape[3], generator=generator).to(like)
 
-        layers = {
-            number: (noise(k, k.shape[1], size, k.shape[3]), noise(v, v.shape[1], size, v.shape[3]))
-            for number, (k, v) in self._past.layers.items()
-            for size in [_RING if number in windows else _CAPACITY]
-        }
+        layers = {number: tuple(noise(number, t) for t in tensors) for number, tensors in self._past.layers.items()}
         states = {
             name: resized(state, (rows,)) + (name.partition(".")[0] == changed_states)
             for name, state in self._past.states.items()
@@ -133,8 +131,7 @@ class _Prober:
         mask = (torch.arange(_CAPACITY, device=start.device) <= places[:, -1:]).long()
         cache, last = StepCache(Past(layers, states), windows), start.new_tensor([count - 1])
         try:
-            outputs, _ = self._library.decode(self._model, tokens, mask, start, last, cache, {}, ())
+            outputs, past = self._library.decode(self._model, tokens, mask, start, last, cache, {}, ())
         except Exception:  # The model cannot do this, and so is not asked to.
-            return None
-        logits: Tensor = outputs["logits"]
-        return logits
+            return []
+        return [outputs["logits"], *tensors_of(past.layers), *past.states.values()]

@@ -252,4 +252,4 @@ def _fitted(layers: Layers, likes: Layers) -> Layers:
     def fit(tensor: Tensor, like: Tensor) -> Tensor:
         return padded(tensor[:, :, : like.shape[2]], like.shape).to(like)
 
-    return {n: (fit(layers[n][0], keys), fit(layers[n][1], values)) for n, (keys, values) in likes.items()}
+    return {number: tuple(map(fit, layers[number], tensors)) for number, tensors in likes.items()}

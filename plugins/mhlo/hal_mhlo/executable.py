@@ -47,6 +47,8 @@ class MhloExecutable(Executable):
         self._on_cpu = machine_of(request).kind == "cpu"
         self._inputs, self._draws = interface.inputs, interface.draws or ()
         self._handle_results = {*(result for _, result in request.carried), *request.resident_results}
+        self._for_host = request.resident_results if request.generates else ()
+        """The picked tokens."""
         self._has_handles = bool(request.resident_inputs or self._handle_results)
         tensors = [like for index, like in enumerate(interface.results) if index not in self._handle_results]
         self._is_awaited = not self._handle_results or any(like.numel() for like in tensors)
@@ -104,7 +106,7 @@ class MhloExecutable(Executable):
         for index, like in enumerate(self._interface.results):
             buffer = next(computed) if like.numel() else None
             if index in self._handle_results:
-                results.append(_Handle(buffer, like, stays, self._place, unchecked))
+                results.append(_Handle(buffer, like, stays and index not in self._for_host, self._place, unchecked))
             else:
                 results.append(self._download(buffer, like, stays, last_use=True))
         if not defers:  # Where a check fails, an atomic program gives back the state that it took.

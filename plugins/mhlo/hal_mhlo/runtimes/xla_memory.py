@@ -18,6 +18,8 @@ from hal_mhlo.runtimes.runtime import ALIGNMENT
 
 SMALL = 2**16
 """The most bytes that are quicker to copy than to wait for, or to wrap."""
+_FEW_BYTES = 2**13
+"""Enough for a step's token ids, or its checks."""
 _DEFAULT_CUDA_STREAM = 1
 """DLPack's number for it."""
 
@@ -139,8 +141,9 @@ class SharedMemory(DeviceMemory):
 
     def download(self, buffer: Any, last_use: bool, stays: bool) -> Tensor:
         if not stays:
-            is_open = self._streams.are_open()  # PyTorch then reads with one copy fewer.
-            return self.download(buffer, True, True).to("cpu", copy=True) if is_open else unwrap(self._to_host(buffer))
+            # PyTorch reads with one copy fewer, but its stream also waits for any later run that has been launched.
+            by_torch = self._streams.are_open() and buffer.nbytes > _FEW_BYTES
+            return self.download(buffer, True, True).to("cpu", copy=True) if by_torch else unwrap(self._to_host(buffer))
         return unwrap(buffer if last_use else jax.device_put(buffer, may_alias=False), self._streams.of_torch())
 
     def finish(self, results: Sequence[Any], last: int) -> None:
