@@ -34,7 +34,9 @@ def llama_rates(options, path, settings):
     command = [options.llama / "llama-batched-bench", "-m", path, *sizes, *settings, "--output-format", "jsonl"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "GOMP_"))}
     done = subprocess.run([*map(str, command)], capture_output=True, check=True, env=environment, text=True)
-    row = next(json.loads(line[line.index("{") :]) for line in (done.stdout + done.stderr).splitlines() if "t_tg" in line)
+    row = next(
+        json.loads(line[line.index("{") :]) for line in (done.stdout + done.stderr).splitlines() if "t_tg" in line
+    )
     return row["speed_tg"], REQUESTS * options.tokens / row["t"]
 
 

@@ -1,8 +1,10 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from hypothesis import given, settings
@@ -57,13 +59,87 @@ def test_it_gives_the_results_of_transformers(fast, model, way):
     assert_generates_alike(fast, model, **WAYS[way])
 
 
+PICKED_ON_THE_DEVICE = {
+    "greedy": {},
+    "a penalty": {"repetition_penalty": 1.7, "suppress_tokens": [5, 17]},
+    "a least length": {"min_new_tokens": 4, "eos_token_id": list(range(2, 40))},
+    "temperature": {"do_sample": True, "temperature": 1.5, "top_k": 0},
+    "all at once": {"do_sample": True, "top_k": 9, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 1.3},
+    "rows that end": {"do_sample": True, "eos_token_id": list(range(2, 16))},
+    "criteria": {"do_sample": True, "stopping_criteria": [StopsAtTen()]},
+}
+
+
+@pytest.mark.parametrize("way", PICKED_ON_THE_DEVICE)
+def test_tokens_that_are_picked_on_the_device_are_eager_s_under_a_seed(fast, model, way):
+    arguments, results = {**prompt(7, 2), "max_new_tokens": 12, **PICKED_ON_THE_DEVICE[way]}, []
+    fast.generate(**arguments)
+    OnDevice.seen.clear()
+    for each in (fast, model):
+        torch.manual_seed(3)
+        results.append((each.generate(**arguments).tolist(), torch.rand(1)))  # It has drawn as many numbers, too.
+    assert results[0] == results[1] and not OnDevice.seen["get"]
+
+
+def test_a_greedy_token_sends_nothing_and_fetches_only_its_id(fast):
+    sent = []
+    for count in (5, 25):
+        OnDevice.seen.clear()
+        fast.generate(**prompt(9), max_new_tokens=count)
+        sent.append(OnDevice.seen["bytes"])
+    assert sent[1] - sent[0] == 20 * 8
+
+
+def test_a_step_that_has_run_ahead_is_not_in_the_cache_that_was_passed(fast, model):
+    end = int(model.generate(**prompt(5), max_new_tokens=4)[0, -1])
+    caches = [transformers.DynamicCache() for _ in range(2)]
+    for each, cache in zip((fast, model), caches):
+        each.generate(**prompt(5), max_new_tokens=9, eos_token_id=end, cache=cache)
+    assert_close(*(cache.layers[0].keys for cache in caches), rtol=1e-3, atol=1e-3)
+
+
+def test_sampling_from_logits_that_are_not_finite_raises_as_in_eager(fast, model):
+    for each in (fast, model):
+        with pytest.raises(RuntimeError, match=r"NaN|`nan`"):
+            each.generate(**prompt(4, 4), do_sample=True, max_new_tokens=2, suppress_tokens=range(64))
+
+
+def test_a_stop_string_ends_its_row(fast, model):
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(59 + token): token for token in range(64)}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    words, given = transformers.PreTrainedTokenizerFast(tokenizer_object=letters), prompt(6, 4)
+    stop = words.decode(model.generate(**given, max_new_tokens=3)[0, -1:])
+    settings = {**given, "stop_strings": [stop], "tokenizer": words, "eos_token_id": 2, "max_new_tokens": 8}
+    assert assert_generates_alike(fast, model, **settings)[0].sequences[0, -1] == 0
+    assert torch.equal(fast.generate(**settings), model.generate(**settings))
+
+
+@pytest.mark.slow
+def test_precompiling_covers_fewer_prompts_and_every_length(model, device):
+    fast, settings = hal.compile(model, backend=device, cache_length=64), {"do_sample": True, "max_new_tokens": 60}
+    fast.precompile(generate={**prompt(9, 9, 9), **settings})
+    compiled = fast.report.compilations, len(fast._own.helpers)
+    for lengths in ((3,), (70,), (9, 2), (50, 3, 9)):
+        fast.generate(**prompt(*lengths), do_sample=True, max_new_tokens=5)
+    assert (fast.report.compilations, len(fast._own.helpers)) == compiled and compiled[0] == 12
+
+
+@pytest.mark.filterwarnings("ignore::hal.HalWarning")
+def test_an_artifact_of_version_6_generates():
+    loaded = hal.load(Path(__file__).parents[1] / "deployment" / "version_6_generation.hal")
+    tokens = loaded.generate(torch.tensor([[3, 9, 4, 17, 25, 6]]), max_new_tokens=8)
+    assert tokens[0, 6:].tolist() == [22, 11, 2, 27, 24, 14, 24, 16]
+    with pytest.raises(hal.IncompatibleConfigError, match="an artifact from an earlier hal"):
+        hal.Engine(loaded)
+
+
 def test_the_cache_is_put_once_and_never_fetched(fast):
     for beams, runs in ((1, {(1, 64): 2, (1, 1): 9}), (4, {(4, 64): 2, (4, 1): 9})):
         arguments = {**prompt(100), "max_new_tokens": 10, "num_beams": beams}
         fast.generate(**arguments)
         OnDevice.seen.clear()
         fast.generate(**arguments)
-        assert {"put": 6, "get": 0, **runs} == {key: OnDevice.seen[key] for key in ("put", "get", *runs)}
+        assert [OnDevice.seen[key] for key in ("cache put", "cache got", *runs)] == [6, 0, *runs.values()]
 
 
 def test_the_cache_grows_with_the_tokens_and_there_is_one_capture(fast, model):
@@ -132,7 +208,7 @@ def test_an_artifact_generates_for_any_prompt_and_so_does_a_pickle(fast, model, 
     with pytest.raises(hal.InputError, match="only generates"):
         loaded(**prompt(3))
     with pytest.raises(hal.InputError, match=r"not compiled for .* output_hidden_states=True"):
-        loaded.generate(**prompt(3), output_hidden_states=True, max_new_tokens=1)
+        loaded.generate(**prompt(3), output_hidden_states=True, return_dict_in_generate=True, max_new_tokens=1)
     pipe = transformers.pipeline("text-generation", model=loaded, tokenizer=loaded.tokenizer)
     assert len(pipe("w5 w9", do_sample=False, max_new_tokens=3)[0]["generated_text"].split()) > 2
     assert_generates_alike(pickle.loads(pickle.dumps(loaded)), model, **prompt(2), max_new_tokens=2)

@@ -8,13 +8,15 @@ import hal
 from support.generation import OnDevice, assert_generates_alike, causal, llama, prompt
 
 
-def test_a_recurrent_state_is_refused_and_fallback_generates_with_it():
-    model = causal("mamba", state_size=4, num_hidden_layers=1)
+def test_a_model_with_no_such_cache_is_refused_and_fallback_runs_it_in_pytorch():
+    model = causal("rwkv", attention_hidden_size=16, num_hidden_layers=2)
     with pytest.raises(hal.CompileError, match=r"(?s)cannot carry.*fallback=True") as refusal:
         hal.compile(model, backend="torch").generate(**prompt(4), max_new_tokens=2)
     assert refusal.value.code == "unsupported-cache"
-    with pytest.warns(hal.HalWarning, match="its own cache"):
-        assert_generates_alike(hal.compile(model, backend="torch", fallback=True), model, **prompt(4), max_new_tokens=3)
+    fast = hal.compile(model, backend="torch", fallback=True)
+    with pytest.warns(hal.HalWarning, match="with its own cache, in PyTorch"):
+        assert torch.equal(*(each.generate(**prompt(4), max_new_tokens=5) for each in (fast, model)))
+    assert (fast.report.compilations, fast.report.compiled_share) == (0, 0) and fast.report.fallback_reasons
 
 
 def test_a_cache_of_the_caller_s_own_class_is_refused(model):
@@ -43,26 +45,32 @@ def test_a_model_that_chunks_change_is_told_from_a_wrong_backend(backend):
 
 
 class Faulty(OnDevice):
+    """Its inputs are ids, positions, mask, start, last, keys, values and logits."""
+
     fault = None
 
     def run(self, inputs):
-        tokens, start = inputs[0].shape[1], int(inputs[3])
-        old = [handle.tensor for handle in inputs[5:]]
-        logits, *cache = super().run(inputs)
-        if (self.fault == "prefill" and tokens > 1) or (self.fault == "the third step" and (tokens, start) == (1, 72)):
-            logits = logits.roll(1, -1)
+        (rows, tokens), start, old = inputs[0].shape, inputs[3].tensor.clone(), [x.tensor for x in inputs[5:7]]
+        if self.fault == "one position for all rows":
+            inputs[3].tensor = start[:1].repeat(rows)
+        picked, ids, positions, mask, following, keys, values, logits, *rest = super().run(inputs)
+        if (self.fault == "prefill" and tokens > 1) or (self.fault == "the third step" and start[0] == 72):
+            logits.tensor = logits.tensor * 2
         if self.fault == "forgets each step" and tokens == 1:
-            cache = [self.put(tensor) for tensor in old]
-        return [logits, *cache]
+            keys, values = map(self.put, old)
+        if self.fault == "picks another token":
+            picked = picked + 1
+        return [picked, ids, positions, mask, following, keys, values, logits, *rest]
 
 
 @pytest.mark.slow
-def test_verification_finds_faults_in_prefill_and_in_later_steps(backend, monkeypatch):
+def test_verification_finds_faults_in_prefill_in_later_steps_and_in_other_rows(backend, monkeypatch):
     fast = hal.compile(llama(num_hidden_layers=1), backend=backend(Faulty))
     fast.generate(**prompt(4), max_new_tokens=1)
-    for fault in ("the third step", "forgets each step", "prefill"):  # A step that has passed is kept.
+    faults = "the third step", "forgets each step", "one position for all rows", "picks another token", "prefill"
+    for fault in faults:  # A step that has passed is kept.
         monkeypatch.setattr(Faulty, "fault", fault)
-        with pytest.raises(hal.VerificationError, match="the prediction after token"):
+        with pytest.raises(hal.VerificationError, match="after token"):
             fast.generate(**prompt(4, 4), max_new_tokens=1)
 
 

@@ -13,13 +13,13 @@ _SIZES = {
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff ffn_hidden_size dim_ff "
     "intermediate_size_mlp dense_intermediate_size shared_intermediate_size prefix_dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size "
-    "expert_ffn_hidden_size q_lora_rank kv_lora_rank mamba_chunk_size chunk_size o_lora_rank",
+    "expert_ffn_hidden_size index_n_heads q_lora_rank kv_lora_rank mamba_chunk_size chunk_size o_lora_rank",
     8: "head_dim d_head dim_head kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim global_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim state_size ssm_state_size mamba_d_state index_head_dim "
     "hidden_size_per_layer_input laurel_rank swa_head_dim qk_head_dim",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "num_decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim "
-    "linear_num_value_heads linear_num_key_heads linear_num_heads mamba_n_heads mamba_num_heads index_n_heads "
+    "linear_num_value_heads linear_num_key_heads linear_num_heads mamba_n_heads mamba_num_heads "
     "swa_num_attention_heads zero_expert_num",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk num_hidden_layers n_layer n_layers num_layers "
     "decoder_layers encoder_layers num_decoder_layers num_blocks swa_num_key_value_heads",
@@ -35,23 +35,42 @@ _NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_e
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _MAMBA_2 = {"mamba_d_head": 16}
 _EVERY_OTHER = {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 4}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
+_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 _QWEN_4 = {**_INDEXER, "indexer_compress_ratio": 2}
 _INKLING = {"unpadded_vocab_size": VOCABULARY}
+_LOOP = {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 OWN_SETTINGS = {
     "bamba": {**_MAMBA_2, "attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 32},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 32}},
-    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    "dory": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        **_LOOP,
+    },
     "dots1": {"n_shared_experts": 1},
-    "dots3_note": {"vision_config": {"adapter_in_dim": 32, "adapter_out_dim": 32}, "audio_config": {"adapter_input_size": 32, "adapter_output_size": 32}},
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": 32, "adapter_out_dim": 32},
+        "audio_config": {"adapter_input_size": 32, "adapter_output_size": 32},
+    },
     "granitemoehybrid": {**_MAMBA_2, **_HYBRID},
-    "inkling2_loop_text": {**_INKLING, "loop_layer_index_start": 1, "loop_layer_index_end": 2},
+    "inkling2_loop_text": {
+        **_INKLING,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 2,
+        "n_layers_per_attn_res_block": 1,
+    },
     "inkling2_text": _INKLING,
     "jamba": _EVERY_OTHER,
-    "kolibri1_1": {"layer_types": ["sliding_attention", "full_attention"], "index_layers": []},
+    "kolibri1_1": {
+        "layer_types": ["indexed_attention", "sliding_attention"],
+        "index_layers": [0],
+        "kv_source_layers": [0, 1],
+        "head_dim": 16,
+        "index_head_dim": 16,
+    },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "longcat_flash": {"qk_head_dim": 16},

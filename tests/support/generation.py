@@ -76,13 +76,23 @@ def assert_generates_alike(fast, model, make=dict, **arguments):
     return actual, expected
 
 
+def new_tokens(model, ids, **settings):
+    """What `generate` adds to one prompt, which is a list."""
+    given = torch.tensor([ids])
+    return model.generate(given, attention_mask=torch.ones_like(given), **settings)[0, len(ids) :].tolist()
+
+
+def text(length, seed=0):
+    return torch.randint(3, VOCABULARY - 1, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
 class Handle:
     def __init__(self, tensor):
         self.tensor, self.shape = tensor.clone(), tensor.shape
 
 
 class OnDevice(Interpreted):
-    """A handle is good for one run. `seen` counts transfers, and runs by the shape of their first input."""
+    """A handle is good for one run. `seen` counts transfers, their bytes, and runs by their first input's shape."""
 
     seen = collections.Counter()  # noqa: RUF012
 
@@ -91,11 +101,11 @@ class OnDevice(Interpreted):
         self.carried, self.request = dict(request.carried), request
 
     def put(self, tensor):
-        self.seen["put"] += 1
+        self.seen.update({"put": 1, "cache put": tensor.dim() == 4, "bytes": tensor.nbytes})
         return Handle(tensor)
 
     def get(self, handle):
-        self.seen["get"] += 1
+        self.seen.update({"get": 1, "cache got": handle.tensor.dim() == 4, "bytes": handle.tensor.nbytes})
         return handle.tensor.clone()
 
     def takes_handles_of(self, other):
@@ -104,4 +114,6 @@ class OnDevice(Interpreted):
     def run(self, inputs):
         self.seen[tuple(inputs[0].shape)] += 1
         results = super().run([vars(x).pop("tensor") if i in self.carried else x for i, x in enumerate(inputs)])
-        return [Handle(result) if i in self.carried.values() else result for i, result in enumerate(results)]
+        results = [Handle(result) if i in self.carried.values() else result for i, result in enumerate(results)]
+        self.seen["bytes"] += sum(each.nbytes for each in (*inputs, *results) if not isinstance(each, Handle))
+        return results

@@ -21,17 +21,30 @@ def _made(kind, **settings):
 def _prompt(length, places, types=None):
     ids = torch.randint(3, 40, (1, length), generator=torch.Generator().manual_seed(length))
     ids[:, 2 : 2 + places] = PICTURE
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **({types: (ids == PICTURE).long()} if types else {})}
+    return {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        **({types: (ids == PICTURE).long()} if types else {}),
+    }
 
 
 def llava(length):
-    towers = {"vision_config": {"model_type": "clip_vision_model", **_VISION}, "text_config": {"model_type": "llama", **_TEXT}}
+    towers = {
+        "vision_config": {"model_type": "clip_vision_model", **_VISION},
+        "text_config": {"model_type": "llama", **_TEXT},
+    }
     model = _made("llava", **towers, image_token_index=PICTURE, vision_feature_layer=-1)
     return model, {**_prompt(length, 4), "pixel_values": torch.randn(1, 3, 16, 16)}
 
 
 def smolvlm(length):
-    model = _made("smolvlm", vision_config=_VISION, text_config={"model_type": "llama", **_TEXT}, image_token_id=PICTURE, pad_token_id=0)
+    model = _made(
+        "smolvlm",
+        vision_config=_VISION,
+        text_config={"model_type": "llama", **_TEXT},
+        image_token_id=PICTURE,
+        pad_token_id=0,
+    )
     pixels = {"pixel_values": torch.randn(1, 2, 3, 16, 16), "pixel_attention_mask": torch.ones(1, 2, 16, 16).bool()}
     return model, {**_prompt(length, 2), **pixels}
 

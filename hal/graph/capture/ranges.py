@@ -25,7 +25,9 @@ class Ranges:
                 steps = torch.arange(count, **kwargs)
                 return steps + start.to(steps)
         result = function(*args, **kwargs)
-        is_sum = any(function is each for each in _ADDITIONS) and not kwargs and isinstance(args[1], (int, torch.SymInt))
+        is_sum = (
+            any(function is each for each in _ADDITIONS) and not kwargs and isinstance(args[1], (int, torch.SymInt))
+        )
         if is_sum and args[0].dtype == torch.int64 and not args[0].dim():
             self._sums[id(result)] = result, args[0], args[1], (version_of(args[0]), version_of(result))
         return result

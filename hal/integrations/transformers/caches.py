@@ -126,7 +126,10 @@ def new_cache(model: Any, with_encoder: bool = False) -> Any:
     if not any(hasattr(layer, "conv_states") or hasattr(layer, COMPRESSED) for layer in own.layers):
         return DynamicCache()
     for number in windows_of(own):
-        kind = getattr(cache_utils, type(own.layers[number]).__name__.replace("SlidingWindowAtt", "FullAtt").replace("SlidingWindow", ""))
+        kind = getattr(
+            cache_utils,
+            type(own.layers[number]).__name__.replace("SlidingWindowAtt", "FullAtt").replace("SlidingWindow", ""),
+        )
         own.layers[number] = kind(number_of_states=getattr(own.layers[number], "number_of_states", 1))
     return own
 

@@ -140,7 +140,9 @@ class Writable:
         count = 1 + max([*(layers.keys() - named.keys()), *others])  # A layer that is not listed keeps nothing.
         # The model builds its mask from one position. The latest shows all tokens, and `mask` hides the rest.
         latest = start.amax() if start.dim() else start
-        self.cache = _cache_of([self._layer(layers.get(n, (None, None)), others.get(n, {}), latest) for n in range(count)])
+        self.cache = _cache_of(
+            [self._layer(layers.get(n, (None, None)), others.get(n, {}), latest) for n in range(count)]
+        )
 
     def past(self) -> Past:
         """The cache's new tensors, once the model has run."""

@@ -147,7 +147,9 @@ def _hands_cache_on(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     """Whether the caller may have the cache afterwards."""
     configs = (model.generation_config, *args[1:2], kwargs.get("generation_config"))
     is_returned = any(getattr(config, "return_dict_in_generate", False) for config in configs)
-    return is_returned or any(kwargs.get(name) not in (None, False) for name in ("return_dict_in_generate", *CACHE_NAMES))
+    return is_returned or any(
+        kwargs.get(name) not in (None, False) for name in ("return_dict_in_generate", *CACHE_NAMES)
+    )
 
 
 def _has_callbacks(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -51,7 +51,8 @@ class DecodingLoop:
         mask = padded(self._mask - 1, (len(rows), length + 1)) + 1
         inputs = decoder.inputs_for(sizes, tokens, mask)
         for _ in range(min(remaining, sizes.capacity - length, *(row.steps_alike() for row in rows))):
-            decoder.run(sizes, tokens, inputs)
+            with decoder.explaining_length(decoder.length + 1):
+                decoder.run(sizes, tokens, inputs)
             self._pick(picker, len(self._unread))
             while len(self._unread) > self._ahead:
                 yield self._read()

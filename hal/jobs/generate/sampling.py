@@ -100,16 +100,24 @@ def _draw(scores: Tensor, settings: Settings, noise: Tensor) -> Tensor:
 
     The second kind is what `torch.multinomial` draws, and gives the same tokens.
     """
-    on_host, is_uniform = scores.is_cpu and len(scores) == 1 and not is_tracing(), noise.shape[1] == 1
-    if on_host and (skipped := int(settings.skipped)):  # Only the top k can be drawn, so leave out the others now.
-        row = scores[0].numpy()
-        columns = torch.from_numpy(numpy.flatnonzero(~(row < numpy.partition(row, skipped)[skipped])))
-        all_kept = settings._replace(skipped=torch.zeros_like(settings.skipped))
-        return columns[_draw(scores[:, columns], all_kept, noise if is_uniform else noise[:, columns])]
-    if not on_host:
-        scores = _top(scores, scores.sort(1).values, settings)
-    elif settings.tail >= 0:  # NumPy sorts twenty times as fast.
-        scores = _top(scores, torch.from_numpy(numpy.sort(scores.numpy())), settings)
+    is_uniform = noise.shape[1] == 1
+    if not scores.is_cpu or len(scores) > 1 or is_tracing():
+        return _draw_from(_top(scores, scores.sort(1).values, settings), settings, noise, is_uniform)
+    # On a CPU it pays to leave out all but the top k first, and NumPy sorts ten times as fast.
+    row, skipped = scores[0].numpy(), int(settings.skipped)
+    is_outside = row < (numpy.partition(row, skipped)[skipped] if skipped else -math.inf)
+    columns = torch.from_numpy(numpy.flatnonzero(~is_outside))
+    if settings.tail < 0:
+        kept = scores[:, columns]
+    else:
+        ascending = torch.from_numpy(numpy.sort(row[~is_outside]))
+        if not is_uniform and (ascending.diff() == 0).any():  # Eager's sort on a CPU has its own order for equals.
+            columns = scores.masked_fill(torch.from_numpy(is_outside), -math.inf).sort().indices[0, -len(columns) :]
+        kept = _top(scores[:, columns], ascending[None], settings._replace(skipped=settings.skipped * 0))
+    return columns[_draw_from(kept, settings, noise if is_uniform else noise[:, columns], is_uniform)]
+
+
+def _draw_from(scores: Tensor, settings: Settings, noise: Tensor, is_uniform: bool) -> Tensor:
     probabilities = scores.softmax(1)
     is_unlikely = probabilities < settings.min_p * probabilities.amax(1, keepdim=True)
     probabilities = scores.masked_fill(is_unlikely, -math.inf).softmax(1)

@@ -7,6 +7,7 @@ from typing import Any, Mapping, Protocol, Sequence
 import torch
 from torch import Tensor
 
+from hal._torch.eager import tree_map
 from hal._torch.tracing import assume
 from hal.frontend.calls import Call
 from hal.frontend.results import ResultSpec
@@ -45,6 +46,8 @@ def step(
     outputs, layers, states = decode(library, model, tokens=tokens, mask=mask, start=start, last=last, **rest)
     logits = outputs.pop("logits").to(logits.dtype)
     picked, *following = after_step(tokens, mask, start, last, logits)
+    # An output may be an input, such as the embeddings, whose buffer the step gives up.
+    outputs = tree_map(lambda each: each.clone() if isinstance(each, Tensor) else each, outputs)
     return {"picked": picked, **outputs}, *following, layers, states, logits
 
 

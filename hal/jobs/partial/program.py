@@ -219,7 +219,10 @@ class PartialProgram:
 
     def _verify(self, copies: Copies, plan: Plan) -> Plan:
         """Verify the path that the copies take, and remember its report. Returns a new plan if Dynamo fails."""
-        trace, report = Trace(plan.signature, counts_work=True), self._nothing_compiled(plan.signature.inputs, plan.reason)
+        trace, report = (
+            Trace(plan.signature, counts_work=True),
+            self._nothing_compiled(plan.signature.inputs, plan.reason),
+        )
         try:
             report = verified_report(copies, self._parts, trace, self.config, report) if plan.under_dynamo else report
         except (HalError, Warning):

@@ -29,6 +29,7 @@ class Runner:
         self.cache: SlotCache = (
             OneCache(layout, slots, max_length) if has_one_cache else CacheForEachBatch(layout, max_length)
         )
+        self._large_chunks = has_one_cache and self.runs_ahead  # On an accelerator they take hardly any longer.
         most = slots if layout.own_positions else 1
         self._batch_sizes = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
         self._is_symbolic = programs.is_symbolic()
@@ -59,7 +60,7 @@ class Runner:
     def prefill(self, slot: Slot) -> bool:
         """Add the next chunk of its request's tokens to a slot. Says whether the logits are finite."""
         assert slot.request is not None
-        chunk = self.programs.chunk(self.runs_ahead)
+        chunk = self.programs.chunk(self._large_chunks)
         count = min(len(slot.ids) - 1 - slot.length, chunk)
         sizes, count = next(self._planner(slot.length + chunk).runs(slot.length, count, kept=1, few=0))
         tokens = slot.request.tokens(slot.length, slot.length + count)
@@ -93,7 +94,7 @@ class Runner:
     def _planner(self, length: int) -> Planner:
         """Chooses one slot's sizes, in the least capacity that holds `length` tokens, or else in the greatest."""
         capacity = next((each for each in self.cache.capacities if each >= length), self._max_length)
-        layout, chunk = self.programs.layout, self.programs.chunk(self.runs_ahead)
+        layout, chunk = self.programs.layout, self.programs.chunk(self._large_chunks)
         return Planner(
             1, self._is_symbolic, 0, self._max_length, capacity, chunk, not layout.is_recurrent, self.cache.rows
         )

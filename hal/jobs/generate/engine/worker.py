@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 
 import torch
 
-from hal.errors import ExecutionError, closed_error
+from hal.errors import ExecutionError
 from hal.frontend.context import current_context
 from hal.frontend.guards import Guards
 from hal.jobs.generate.engine.batch import Batch
@@ -20,6 +20,10 @@ from hal.jobs.generate.loop import not_finite_error
 
 class _StepFailed(Exception):
     """A run has failed, and the rest of the turn is skipped."""
+
+
+def _closed_error() -> ExecutionError:
+    return ExecutionError("the engine was closed", code="closed", help="make a new one in this process", stage="run")
 
 
 class Worker:
@@ -40,7 +44,7 @@ class Worker:
         """Add a request to the queue, or raise if that is full."""
         with self._has_work:
             if self._closed or not self._thread.is_alive():  # A forked process has no such thread.
-                raise closed_error()
+                raise _closed_error()
             scheduler = self._scheduler
             running = len(scheduler.in_use()) - len(scheduler.ended())
             if len(scheduler.waiting) + running >= self._max_queue + len(scheduler.slots):
@@ -66,7 +70,7 @@ class Worker:
             self._thread.join()
 
     def _work(self) -> None:
-        failure: BaseException = closed_error()
+        failure: BaseException = _closed_error()
         try:
             with torch.no_grad(), self._context.applied(False):
                 while self._wait_for_work():

@@ -23,7 +23,12 @@ def fuse_writes(results: Sequence[Value]) -> list[Value]:
         if node.target is not aten.index_put.default:
             return None
         matrix, (indices,), rows, accumulates = args
-        if accumulates or not matrix.is_floating_point() or matrix.element_size() != 2 or matrix.numel() < _LEAST_ELEMENTS:
+        if (
+            accumulates
+            or not matrix.is_floating_point()
+            or matrix.element_size() != 2
+            or matrix.numel() < _LEAST_ELEMENTS
+        ):
             return None
         tracer = Tracer.current()
         launch = tracer.launch(Writing(*rows.shape), 3)

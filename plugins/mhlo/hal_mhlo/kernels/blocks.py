@@ -10,7 +10,19 @@ import functools
 import operator
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from hal_mhlo.kernels.language import CACHE_LINE, Index, Term, Variable, chunks, least, loop, sums_of_lanes, term, when, where
+from hal_mhlo.kernels.language import (
+    CACHE_LINE,
+    Index,
+    Term,
+    Variable,
+    chunks,
+    least,
+    loop,
+    sums_of_lanes,
+    term,
+    when,
+    where,
+)
 from hal_mhlo.kernels.matrices import Block, Matrix, evenly
 from hal_mhlo.kernels.panels import Fetch, Panels
 from hal_mhlo.kernels.specs import FEW_ROWS

@@ -146,8 +146,12 @@ class _Stablehlo:
 
     @staticmethod
     def kernel_in_place(site: Site) -> str:
-        alias = "#stablehlo.output_operand_alias<output_tuple_indices = [], operand_index = 1, operand_tuple_indices = []>"
-        return _custom_call(HANDLER, site, f"api_version = 4 : i32, backend_config = {{}}, output_operand_aliases = [{alias}]")
+        alias = (
+            "#stablehlo.output_operand_alias<output_tuple_indices = [], operand_index = 1, operand_tuple_indices = []>"
+        )
+        return _custom_call(
+            HANDLER, site, f"api_version = 4 : i32, backend_config = {{}}, output_operand_aliases = [{alias}]"
+        )
 
     @staticmethod
     def sort(site: Site) -> str:

@@ -15,7 +15,15 @@ from hal_mhlo.fusing.calls import is_selection
 from hal_mhlo.fusing.cudnn import attend_by_cudnn, attention_backward_by_cudnn, suits_cudnn
 from hal_mhlo.lowering.control import repeat
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import broadcast_shape, convert, dynamic_slice, source_of, take, update_slice, with_rank
+from hal_mhlo.lowering.primitives import (
+    broadcast_shape,
+    convert,
+    dynamic_slice,
+    source_of,
+    take,
+    update_slice,
+    with_rank,
+)
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
 from hal_mhlo.rules.promotion import widen
 
