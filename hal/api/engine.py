@@ -66,7 +66,7 @@ class Engine:
         programs.has_callbacks = False
         runner = Runner(programs, tokens, self.slots, self.max_length)
         runner.warm_up(progress)
-        self._vocabulary = getattr(generator.get_input_embeddings(), "num_embeddings", layout.vocabulary)
+        self._vocabulary: int = getattr(generator.get_input_embeddings(), "num_embeddings", layout.vocabulary)
         self._inputs = list(tokens)
         self._worker = Worker(runner, self.slots, max_queue)
         self._close = weakref.finalize(self, self._worker.close)
@@ -151,7 +151,7 @@ def _generator(model: Any) -> Any:
     if CompiledModel not in type(model).__mro__:
         message = f"an engine takes a compiled model, not a {type(model).__name__}"
         raise ConfigError(message, code="usage", help="write hal.Engine(hal.compile(model))")
-    generator = generator_of(model.original) if isinstance(model.original, SavedModel) else model.original
+    generator: Any = generator_of(model.original) if isinstance(model.original, SavedModel) else model.original
     if not generates(generator):
         message = f"a {type(generator).__name__} does not generate"
         raise IncompatibleConfigError(message, help="give a model that has transformers' generate()", stage="config")

@@ -29,7 +29,7 @@ USUAL = {"suppress_tokens": [CRASHES, GIVES_NAN]}
 class Watched(OnDevice):
     """`runs` gets the shape of each step's tokens. A step waits for `may_run`."""
 
-    runs, may_run, is_armed = [], threading.Event(), False  # noqa: RUF012
+    runs, may_run, is_armed = [], threading.Event(), False
 
     def run(self, inputs):
         if self.is_armed and not inputs[0].tensor.is_floating_point():

@@ -1,6 +1,7 @@
 """Check and time hal on an NVIDIA GPU.
 
-    python tests/gpu                          everything; it is sized for 80 GB and 16 cores
+    python tests/gpu                          checks and timings; it is sized for 80 GB and 16 cores
+    python tests/gpu --decoding               the speed of generation, which needs ten minutes of its own
     python tests/gpu --small -k BERT -k tf32  small models, and only the checks and workloads with such names
     python tests/gpu --device cpu --small     a rehearsal with no GPU
 
@@ -11,6 +12,7 @@ no targets. A check that is "not run" is no pass. All that has not finished afte
 import argparse
 import contextlib
 import functools
+import importlib
 import multiprocessing
 import os
 import sys
@@ -31,11 +33,15 @@ def check(name, device):
     return outcome(name, torch.device(device))
 
 
+def timed(given):
+    """The module with the workloads."""
+    return importlib.import_module("gpu.decoding" if given.decoding else "gpu.timing")
+
+
 def measure(workload, engine, given, compiled, turn):
     import torch
 
-    from gpu import timing
-
+    timing = timed(given)
     prepare = functools.partial(timing.prepare, workload, engine, torch.device(given.device), given.small)
     try:
         call, first, choice = prepare()
@@ -70,8 +76,9 @@ def run_checks(names, given, context):
 
 def run_timings(workloads, given, context):
     """Gives each verdict."""
-    from gpu import timing
+    from gpu.timing import PEER
 
+    timing = timed(given)
     cases = [(workload, engine) for workload in workloads for engine in timing.engines_of(workload)]
     with context.Manager() as manager, context.Pool(len(cases), maxtasksperchild=1) as pool:
         shared = manager.Barrier(len(cases)), manager.Lock()
@@ -83,7 +90,7 @@ def run_timings(workloads, given, context):
             print(f"{workload:<24}{engine:<15}FAIL {row}")
             yield "FAIL"
             continue
-        peer = None if isinstance(rows[workload, timing.PEER], str) else rows[workload, timing.PEER]
+        peer = None if isinstance(rows.get((workload, PEER), ""), str) else rows[workload, PEER]
         verdict = "" if given.small else timing.verdict(workload, engine, row, peer)
         ratio = f"{row[0] / peer[0]:.2f}" if peer else ""
         print(f"{workload:<24}{engine:<15}{row[0] * 1e3:>9.3g}{ratio:>7}{row[1]:>15.1f}  {row[2]}  {verdict}")
@@ -94,6 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--decoding", action="store_true")
     parser.add_argument("-k", action="append", dest="words", metavar="WORD")
     parser.add_argument("--jobs", type=int, default=max(os.cpu_count() * 3 // 4, 1), help="checks that run at once")
     parser.add_argument("--minutes", type=float, default=9.5)
@@ -102,14 +110,14 @@ def main():
 
     import torch
 
-    from gpu import device_checks, timing
+    from gpu import device_checks
 
     if given.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error("PyTorch finds no NVIDIA GPU; to rehearse without one, pass --device cpu --small")
     given.device = str(torch.device("cuda", 0)) if given.device == "cuda" else given.device
     names, workloads = (
         [name for name in table if any(word.lower() in name.lower() for word in given.words or [""])]
-        for table in (device_checks.CHECKS, timing.WORKLOADS)
+        for table in ({} if given.decoding else device_checks.CHECKS, timed(given).WORKLOADS)
     )
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as caches:  # A first call is timed from nothing.

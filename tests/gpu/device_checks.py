@@ -148,6 +148,21 @@ def generates(gpu, dtype):
     assert_close(torch.stack(ours.logits, 1), theirs.float(), rtol=0, atol=tolerance)
 
 
+def serves(gpu, dtype):
+    """Each greedy token, from an engine and from `generate`, has eager's highest logit, up to rounding."""
+    model = small_llama(gpu, dtype)[0].eval()
+    fast, settings = hal.compile(model, on(gpu, route=XLA)), {"max_new_tokens": 8, "eos_token_id": None}
+    prompts = [torch.randint(3, 50, (1, length), device=gpu) for length in (40, 3, 9)]
+    with hal.Engine(fast, slots=2, max_length=64) as engine:
+        ways = [{"do_sample": False}, {"do_sample": True, "top_k": 1}, {"do_sample": False}]
+        answers = [*map(list, [engine.submit(ids, **settings, **way) for ids, way in zip(prompts, ways)])]
+    answers.append(fast.generate(prompts[0], do_sample=True, top_k=1, **settings)[0, -8:].tolist())
+    for ids, answer in zip([*prompts, prompts[0]], answers):
+        logits = model(torch.cat([ids, ids.new_tensor([answer])], 1)).logits[0, -9:-1].float()
+        tolerance = 1e-3 if dtype == "float32" else 0.03
+        assert_close(logits[range(8), answer], logits.amax(1), rtol=0, atol=tolerance)
+
+
 def rounds_to_tf32_only_if_asked(gpu, backend):
     only_on_cuda(gpu)
     model, x = nn.Linear(512, 512).eval(), torch.randn(512, 512)
@@ -242,6 +257,7 @@ CHECKS = {
         (compiles, "mhlo torch ort"),
         (trains, "mhlo torch"),
         (replays_cuda_graphs, "fixed dynamic"),
+        (serves, "float32 bfloat16"),
         (generates, "float32 bfloat16"),
         (trains_through_attention, "bfloat16"),
         (attends_with_every_mask, "bfloat16 float16"),

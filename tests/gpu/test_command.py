@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpu import device_checks, timing
+from gpu import decoding, device_checks, timing
 
 CPU = torch.device("cpu")
 REHEARSED = {name.split()[0]: name for name in reversed(device_checks.CHECKS) if not name.startswith("conforms")}
@@ -32,6 +32,18 @@ def test_the_command_runs_checks_in_processes_and_counts_one_that_is_not_run_as_
 def test_a_workload_is_timed():
     call, first, choice = timing.prepare("ResNet-50, 32 images", "mhlo", CPU, small=True)
     assert first > 0 and timing.seconds_of(call) > 0 and choice == "mhlo, stablehlo-xla"
+
+
+@pytest.mark.slow
+def test_decoding_is_timed(monkeypatch):
+    monkeypatch.setitem(decoding.WORKLOADS["Llama 1B, 32 requests"], "requests", 2)
+    call, _, choice = decoding.prepare("Llama 1B, 32 requests", "mhlo", CPU, small=True)
+    assert call() == 16 and decoding.seconds_of(call) > 0 and choice == "mhlo, stablehlo-xla"
+
+
+def test_a_target_for_decoding_is_a_rate_or_a_multiple_of_the_peer_s():
+    assert decoding.verdict("Llama 1B decoding", "mhlo", (1 / 600, 1), (1 / 250, 1)) == "MISSED: 600 tokens/s, of 625"
+    assert decoding.verdict("Llama 8B decoding", "mhlo", (1 / 170, 1), None) == "met: 170 tokens/s, of 160"
 
 
 def test_a_target_is_missed_by_a_slow_call_or_a_slow_first_call():

@@ -1,5 +1,6 @@
 """XLA's real code for an H100, built with no GPU. `HAL_CUDA_PLUGIN` names a folder that has jax's CUDA plugin."""
 
+import functools
 import json
 import math
 import os
@@ -17,6 +18,11 @@ from torch.nn import functional as F
 import hal
 from gpu import workloads
 from gpu.attention_masks import attention_inputs, every_mask
+from hal.integrations.transformers import steps
+from hal.jobs.generate import picker
+from hal.jobs.generate.probing import find_layout
+from hal.jobs.generate.programs import Programs
+from hal.jobs.generate.sizes import Sizes
 from hal_mhlo import compiling
 from hal_mhlo.runtimes.xla_compiler import flags_for
 from hal_mhlo.shipping import Shipment
@@ -29,12 +35,16 @@ LARGE = 2**20
 
 @pytest.fixture
 def built_for_an_h100(monkeypatch, tmp_path):
-    """Gives a function from a model and its inputs to the optimized HLO of its program. XLA's files go to `dump`."""
+    """Gives a function from a model and its inputs to the optimized HLO of its program. XLA's files go to `dump`.
+
+    Without inputs, the program is the one that `prepare` compiles last.
+    """
     requests = []
     monkeypatch.setattr(compiling, "compile_request", lambda request: requests.append(request) or Shipment({}))
 
-    def build(model, inputs, dumps=False, **settings):
+    def build(model, inputs=None, dumps=False, prepare=lambda fast: None, **settings):
         fast = hal.compile(model, inputs=inputs, target="cuda:sm_90", route="stablehlo-xla", verify=False, **settings)
+        prepare(fast)
         (program := tmp_path / "program.mlir").write_text(fast.ir("xla"))
         script, flags = Path(__file__).with_name("build_for_h100.py"), json.dumps(flags_for(requests[-1]))
         environment = {**os.environ, "PYTHONPATH": os.environ["HAL_CUDA_PLUGIN"]}
@@ -99,6 +109,31 @@ def test_a_model_is_on_the_tensor_cores_with_no_loop(
     assert sum(kind == narrow for kind, _ in operands) >= 2 * products
     assert [size for kind, size in operands if kind != narrow and size > LARGE] == []
     assert len(re.findall(r" (?:fusion|custom-call|copy)\(", hlo[hlo.index("\nENTRY") :])) <= most_launches
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_an_engine_s_step_has_no_loop_and_copies_no_cache(built_for_an_h100, without_arithmetic, rows):
+    def compile_step(fast):
+        tokens = dict.fromkeys(["input_ids", "position_ids"], torch.zeros(1, 1, dtype=torch.int64))
+        layout = find_layout(steps, fast._own.current().source, fast._own.selection, tokens, {})
+        Programs(fast._own, layout, {}).variant(Sizes(rows, 1, 1024, slots=33), tokens, ())
+
+    model, _ = with_zero_weights(functools.partial(workloads.llama, num_hidden_layers=2), torch.bfloat16)
+    hlo = built_for_an_h100(model, prepare=compile_step)
+    entry = hlo[hlo.index("\nENTRY") :]
+    assert " while(" not in hlo and library_calls(hlo, r"cudnn\$fmha") == (2 if rows > 1 else 0)
+    made = re.findall(r"= (?:f32|bf16)\[([\d,]+)\]\S* (?:fusion|copy)\(", entry)
+    large = [dims for dims in made if math.prod(map(int, dims.split(","))) >= 32 * 8 * 1024 * 64]
+    assert len(large) == 4, "each layer's keys and values are written in place, and nothing else is as large"
+
+
+@pytest.mark.parametrize("has_penalties", [False, True])
+def test_picking_a_token_has_no_loop(built_for_an_h100, has_penalties):
+    example = picker._example(32, 128256, 1, has_penalties, seed=0)
+    hlo = built_for_an_h100(
+        Function(lambda *inputs: picker._picked(None, **dict(zip(example, inputs)))), (*example.values(),)
+    )
+    assert " while(" not in hlo and " sort(" not in hlo, "the sort is a library's"
 
 
 def test_a_step_of_decoding_copies_no_cache(built_for_an_h100):

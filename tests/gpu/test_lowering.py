@@ -18,7 +18,7 @@ from hal_mhlo.options import PLAIN_XLA, XLA
 from hal_mhlo.rules import attention
 from hal_mhlo.runtimes import xla_compiler
 from support.accelerators import lower_as_for_an_h100
-from support.generation import llama, prompt
+from support.generation import llama, new_tokens, prompt, text
 from support.lowering import randn
 from support.models import Function
 
@@ -186,6 +186,15 @@ def test_generation_reads_only_the_part_of_the_cache_that_is_in_use(cudnn_calls)
     model, given = llama(head_dim=8).half(), {**prompt(5, 9), "max_new_tokens": 6, "do_sample": False}
     assert torch.equal(hal.compile(model, **HERE).generate(**given), model.generate(**given))
     assert cudnn_calls and all(form.has_lengths and form.is_by_head for _, form in cudnn_calls)
+
+
+@pytest.mark.slow
+def test_an_engine_s_queries_go_to_their_rows_of_the_cache(cudnn_calls):
+    model, prompts = llama(head_dim=8, num_hidden_layers=1).half(), [text(length, length) for length in (5, 9)]
+    with hal.Engine(fast := hal.compile(model, **HERE), slots=3, max_length=64) as engine:
+        answers = [*map(list, [engine.submit(ids, max_new_tokens=len(ids)) for ids in prompts])]
+    assert answers == [new_tokens(model, ids, max_new_tokens=len(ids)) for ids in prompts]
+    assert fast.report.verified and all(form.has_lengths for _, form in cudnn_calls)
 
 
 def small_bert(dropout):

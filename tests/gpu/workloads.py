@@ -21,6 +21,9 @@ _LLAMA_1B = {
     "max_position_embeddings": 8192,
 }
 
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False}
+"""Where it differs from the 1B."""
+
 
 def bert(dtype, small, batch=32, kind=transformers.AutoModel):
     model = kind.from_config(transformers.BertConfig(**(_SMALL if small else {})), dtype=dtype)
@@ -28,8 +31,8 @@ def bert(dtype, small, batch=32, kind=transformers.AutoModel):
     return model.eval(), {"input_ids": torch.randint(999, (batch, 128)), "attention_mask": mask}
 
 
-def llama(dtype, small):
-    config = transformers.LlamaConfig(**{**_LLAMA_1B, **(_SMALL if small else {})})
+def llama(dtype, small, **sizes):
+    config = transformers.LlamaConfig(**{**_LLAMA_1B, **sizes, **(_SMALL if small else {})})
     inputs = {"input_ids": torch.randint(999, (1, 64 if small else 4096)), "use_cache": False, "logits_to_keep": 1}
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval(), inputs
 

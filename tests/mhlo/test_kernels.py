@@ -196,6 +196,46 @@ def test_causal_attention_averages_in_rows_that_see_only_padding():
     expect(result.results, [op(x, x, x, mask + torch.full((70, 70), -math.inf).triu(1))])
 
 
+@few
+@given(CPUS, st.integers(5, 20), sizes(64, 530), sizes(97), st.sampled_from(["float32", "bfloat16", "int8"]))
+def test_in_a_decode_step_a_row_s_product_has_the_same_bits_in_any_batch(cpu, height, depth, width, dtype):
+    weights = integers(width, depth) if dtype == "int8" else randn(width, depth).to(getattr(torch, dtype))
+    options = {"cpu": cpu, "weights": 1, "lent": True, "decodes": True, "quantized": dtype == "int8"}
+    assume(depth > 1 and width > 1)
+    x = randn(height, depth) / 50
+    whole, last = (checked(lambda x, w: [x @ w.float().T], rows, weights, **options) for rows in (x, x[-1:]))
+    assert torch.equal(whole.results[0][-1:], last.results[0]) and whole.kernels[-1] == "Product"
+
+
+@few
+@given(
+    CPUS,
+    st.lists(st.integers(0, 4), min_size=1, max_size=4),
+    sizes(70),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_attention_reads_its_rows_of_a_cache_where_they_lie(cpu, slots, capacity, dtype):
+    def attend(query, cache, new, slots):
+        cache = cache.flatten(0, 2).index_put((slots[:1] * capacity,), new).view(cache.shape)
+        operands, op = [query, *[cache.index_select(0, slots)] * 2], torch.ops.aten.scaled_dot_product_attention.default
+        return [query.tracer.apply(op, operands, {}) if hasattr(query, "tracer") else op(*operands)]
+
+    inputs = [randn(*shape).to(dtype) for shape in [(len(slots), 2, 3, 8), (5, 2, capacity, 8), (1, 8)]]
+    result = checked(attend, *inputs, torch.tensor(slots), cpu=cpu)
+    assert result.kernels == ["Attention"] and not result.shapes("index_select")
+
+
+@few
+@given(CPUS, sizes(64), st.lists(st.integers(0, 6), min_size=2, max_size=5))
+def test_rows_of_16_bits_are_written_in_place(cpu, columns, indices):
+    rows, expected = torch.randint(999, (len(indices), columns)).short(), torch.full((7, columns), -77).short()
+    operands = expected, torch.tensor(indices), rows
+    written = run_kernel(specs.Writing(*rows.shape), cpu, operands, expected)
+    for index, row in zip(indices, rows):
+        expected[index] = row
+    assert torch.equal(written, expected)
+
+
 NORMS = {
     "layer": lambda x, w: F.layer_norm(x + 100, w.shape, w, w),
     "rms": lambda x, w: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w,

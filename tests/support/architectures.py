@@ -20,6 +20,7 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "num_decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim "
     "linear_num_value_heads linear_num_key_heads linear_num_heads mamba_n_heads mamba_num_heads "
+    ""
     "swa_num_attention_heads zero_expert_num",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk num_hidden_layers n_layer n_layers num_layers "
     "decoder_layers encoder_layers num_decoder_layers num_blocks swa_num_key_value_heads",
@@ -129,5 +130,7 @@ def tiny(kind):
     assert size < 2**26, f"a tiny {model_class.__name__} has {size:,} weights"
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for weight in (weight for weight in model.parameters() if weight.is_floating_point() and not weight.any()):
+        torch.nn.init.normal_(weight, std=0.1)  # A router of zeros would tie, and PyTorch breaks ties as it likes.
     model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, pad_token_id=0, do_sample=False)
     return model

@@ -106,7 +106,7 @@ class _CompressedLayer(_Layer):
         indices = counts[:, -tokens - 1, None] // group_size + torch.arange(new.shape[1], device=new.device)
         places = self._places._replace(positions=indices, rows=rows)
         self.compressed_states[name] = places.written(self.compressed_states[name], new[:, None])
-        entries = places.own_rows(self.compressed_states[name])[:, 0].to(new.dtype)
+        entries: Tensor = places.own_rows(self.compressed_states[name])[:, 0].to(new.dtype)
         return entries if group_size == 1 else entries[:, : (self._capacity + group_size - 1) // group_size]
 
 
@@ -126,7 +126,9 @@ class Writable:
         (layers, states), rows = given.past, None
         if start.dim():
             rows = torch.arange(mask.shape[0], device=start.device)
-        if given.slots is not None:  # If the batch fills the cache, it is in order, and a compiler can see that.
+        if (
+            rows is not None and given.slots is not None
+        ):  # If the batch fills the cache, it is in order, and a compiler can see that.
             cache_rows = [*tensors_of(layers), *states.values()][0].shape[0]
             rows = torch.where(start.new_full((), cache_rows) == mask.shape[0], rows, given.slots)
         self.positions = start[..., None] + torch.arange(count, device=start.device)
@@ -158,7 +160,7 @@ class Writable:
             if self.positions.shape[-1] == 1:  # Models mask a single token nowhere, though it may be left padding.
                 new = torch.where(_by_row(self.own_mask()[:, 0] != 0, new), new, self._at_start(old))
             new_states[name] = old.index_put((self._places.rows,), new) if self._places.has_other_rows else new
-        new_layers = {n: (named(n),) if isinstance(n, str) else (made[n].keys, made[n].values) for n in layers}
+        new_layers: Layers = {n: (named(n),) if isinstance(n, str) else (made[n].keys, made[n].values) for n in layers}
         return Past(new_layers, new_states)
 
     def own_mask(self) -> Tensor:

@@ -63,7 +63,7 @@ class Generating:
         generation, loop = self._hal_generation, super()._sample  # type: ignore[misc]
         if generation.active and not generation.fell_back and is_modern() and not args:
             rest = dict(kwargs)
-            search = Search(input_ids, *(rest.pop(name) for name in Search._fields[1:-1]), rest)
+            search = Search(input_ids, **{name: rest.pop(name) for name in Search._fields[1:-1]}, arguments=rest)
             if (sequences := (INSTEAD_OF_SEARCH.get() or search_on_device)(generation, loop, search)) is not None:
                 return sequences
         return loop(input_ids, *args, **kwargs)
@@ -78,7 +78,8 @@ class Generating:
         generation = self._hal_generation
         if generation.hands_cache_on or "rope_deltas" not in vars(generation.model.base_model):
             return super()._prepare_position_ids_for_generation(*args, **kwargs)  # type: ignore[misc]
-        return shadow(generation.model)._prepare_position_ids_for_generation(*args, **kwargs)
+        scratch: Any = shadow(generation.model)
+        return scratch._prepare_position_ids_for_generation(*args, **kwargs)
 
     @property
     def base_model(self) -> Any:

@@ -120,7 +120,7 @@ def _embed(model: Any, tokens: Tokens, rest: Mapping[str, Any]) -> dict[str, Ten
     if embeddings is not None and all(id(each) in own for each in tree_flatten(seen)[0] if isinstance(each, Tensor)):
         again = _decoder_arguments(model, {**arguments, "input_ids": None, "inputs_embeds": embeddings})
         if again.get("inputs_embeds") is embeddings:
-            return {"embeddings": embeddings}
+            return {"embeddings": again["inputs_embeds"]}
     return {"embeddings": tokens["input_ids"][0, :1].clone()}
 
 

@@ -81,7 +81,8 @@ def plan_for(compiled: Any, ids: Tensor, settings: Mapping[str, Any]) -> Planned
 def request_for(compiled: Any, ids: Tensor, settings: Mapping[str, Any], max_length: int) -> Request:
     """`ids` are one prompt, as [1, tokens]. With its answer, it may have up to `max_length` tokens."""
     settings, length = dict(settings), ids.shape[1]
-    seed, penalties = settings.pop("seed", None), {name: settings.pop(name, None) or 0.0 for name in _PENALTIES}
+    seed = settings.pop("seed", None)
+    penalties: dict[str, Any] = {name: settings.pop(name, None) or 0.0 for name in _PENALTIES}
     for name, value in penalties.items():
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise InputError(f"{name} is {value!r:.40}", help="give a finite number", stage="inputs")

@@ -58,7 +58,7 @@ class Decoder:
         if length:
             rows: set[int] = set()
             map_past(past, lambda tensor: rows.add(len(tensor)))
-            if list(map(list, past)) != list(map(list, layout.likes)) or rows != {self._batch}:
+            if [*past.layers, *past.states] != [*layout.likes.layers, *layout.likes.states] or rows != {self._batch}:
                 raise unsupported_cache_error("the one that was passed has other layers or rows than this call needs")
         self.cache = KeyValueCache(layout, past, self._batch, length, self._projected(memory) if memory else {})
         self.programs = Programs(dispatcher, layout, self.cache.memory_likes)

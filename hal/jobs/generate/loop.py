@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, Iterator, Sequence
+from typing import Any, Generator, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class DecodingLoop:
         self._unread: deque[tuple[Buffer, Any]] = deque()
         """The picked tokens of each step that is not read yet, with the state of the random generator before it."""
 
-    def tokens(self, count: int) -> Iterator[list[int]]:
+    def tokens(self, count: int) -> Generator[list[int], None, None]:
         """Up to `count` times, the next token of each row. Close it to take back any step that has run ahead."""
         decoder, first = self._decoder, self._first
         try:

@@ -104,9 +104,9 @@ class Picker:
         noise = noise if noise is None else resized(noise, (self._batch,))
         if program := self.program(step, noise):
             # After a prefill, the buffer of input ids is as long as the chunk.
-            tokens = inputs.tokens.get("input_ids") if step.call.tensors[0].shape[1] == 1 else None
-            inputs.tokens["input_ids"] = tokens = tokens or Buffer(torch.zeros(self._batch, 1, dtype=torch.int64))
-            arguments = [inputs.logits, self._matrix, *([] if noise is None else [noise]), tokens, *self._penalties]
+            ids = inputs.tokens.get("input_ids") if step.call.tensors[0].shape[1] == 1 else None
+            inputs.tokens["input_ids"] = ids = ids or Buffer(torch.zeros(self._batch, 1, dtype=torch.int64))
+            arguments = [inputs.logits, self._matrix, *([] if noise is None else [noise]), ids, *self._penalties]
             with self._dispatcher.turn():
                 inputs.picked = program.run(arguments)[0]
             return

@@ -111,7 +111,7 @@ class StepInputs:
         """Run on the cache's buffers, and then those of any memory. Gives the further outputs, with their padding."""
         own = [*self.tokens.values(), self.mask, self.start, self._last]
         if self._is_chained:
-            inputs = [*own, *buffers, *self._slots, self.logits]
+            inputs: list[Any] = [*own, *buffers, *self._slots, self.logits]
         else:
             inputs = [*(buffer.read() for buffer in own), *buffers]
         results = program.run(inputs)

@@ -96,6 +96,10 @@ def test_it_generates_with_one_session():
     for ids, beams in ((torch.randint(3, 50, (1, 300)), 1), (torch.randint(3, 50, (2, 1)), 3)):
         settings = {"max_new_tokens": 5, "num_beams": beams}
         assert torch.equal(fast.generate(ids, **settings), model.generate(ids, **settings))
+    prompts = [torch.randint(3, 50, (1, length)) for length in (300, 2, 40)]
+    with hal.Engine(fast, slots=2) as engine:
+        answers = [*map(list, [engine.submit(ids, max_new_tokens=40) for ids in prompts])]
+    assert answers == [model.generate(ids, max_new_tokens=40)[0, ids.shape[1] :].tolist() for ids in prompts]
     assert fast.report.compilations == 1
     with pytest.raises(hal.InputError, match="out of range"):
         fast.generate(torch.tensor([[50]]), max_new_tokens=1)

@@ -18,7 +18,7 @@ _FIRST_CAPACITY, _CAPACITY_FACTOR = 256, 4
 class SlotCache(Protocol):
     """The cache of all slots."""
 
-    capacities: Sequence[int]
+    capacities: list[int]
     """Those that steps of fixed sizes are compiled for, in ascending order."""
     rows: int
     """See `Sizes.slots`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from hal_mhlo.kernels.specs import Writing
 from hal_mhlo.lowering.primitives import kernel_in_place, reshape, source_of
@@ -17,7 +17,7 @@ _LEAST_ELEMENTS = 2**16
 def fuse_writes(results: Sequence[Value]) -> list[Value]:
     """Each such `put_rows` becomes a kernel."""
 
-    def change(node: fx.Node, args: Any) -> Tensor | None:
+    def change(node: Any, args: Any) -> Tensor | None:
         if node.target is aten.reshape.default:  # Two reshapes in a row become one, or none.
             return reshape(args[0], shape_of(node)) if node.args[0].target is aten.index_put.default else None
         if node.target is not aten.index_put.default:

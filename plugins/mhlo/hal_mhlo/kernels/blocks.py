@@ -151,9 +151,9 @@ class Multiplier(NamedTuple):
         for column in columns:
             found = [next(folded) for _ in rows]
             with when(column < block.width):
-                for row, total in enumerate(found):
-                    place = self.sums.at(top + row, column)
-                    place.store(total + place.load() if adds else total)
+                for number, value in enumerate(found):
+                    place = self.sums.at(top + number, column)
+                    place.store(value + place.load() if adds else value)
 
 
 def _prefetch(matrix: Matrix, top: Index, height: int, first: Index, width: int) -> None:

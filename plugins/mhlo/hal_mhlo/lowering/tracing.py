@@ -75,7 +75,7 @@ class Target(NamedTuple):
     cudnn: int = 0
     """The GPU's compute capability, such as 90, if attention may be a call of cuDNN."""
     decodes: bool = False
-    """Whether the program is a decode step. Its rows are few and unrelated, and each has its own row of the KV cache."""
+    """Whether the program is a decode step. Its rows are few and unrelated, each with its own row of the cache."""
 
     @property
     def is_xla_cpu(self) -> bool:
