@@ -71,6 +71,7 @@ OWN_SETTINGS = {
         "kv_source_layers": [0, 1],
         "head_dim": 16,
         "index_head_dim": 16,
+        "index_num_heads": 2,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
