@@ -20,7 +20,8 @@ from hal.integrations.transformers.wrappers import generates, unwrapped
 from hal.jobs.generate.engine.request import Request
 from hal.jobs.generate.engine.runner import Runner
 from hal.jobs.generate.engine.worker import Worker
-from hal.jobs.generate.probing import find_layout
+from hal.jobs.generate.layout import Layout
+from hal.jobs.generate.probing import find_layout, with_working_layout
 from hal.jobs.generate.programs import Programs, refuse_unsuited
 
 MAX_SLOTS = 1024
@@ -62,11 +63,14 @@ class Engine:
             what = "an artifact from an earlier hal" if is_saved else f"the {model.report.backend} backend"
             help = "compile the model again, or use generate()" if is_saved else "use generate()"
             raise IncompatibleConfigError(f"an engine does not run on {what}", help=help, stage="config")
-        programs = Programs(dispatcher, layout, {})
-        programs.has_callbacks = False
-        runner = Runner(programs, tokens, self.slots, self.max_length)
-        runner.warm_up(progress)
-        self._vocabulary: int = getattr(generator.get_input_embeddings(), "num_embeddings", layout.vocabulary)
+
+        def warm(layout: Layout) -> Runner:
+            runner = Runner(Programs(dispatcher, layout, {}, has_callbacks=False), tokens, self.slots, self.max_length)
+            runner.warm_up(progress)
+            return runner
+
+        runner = with_working_layout(dispatcher, layout, warm)
+        self._vocabulary = vars(generator.get_input_embeddings()).get("num_embeddings", layout.vocabulary)
         self._inputs = list(tokens)
         self._worker = Worker(runner, self.slots, max_queue)
         self._close = weakref.finalize(self, self._worker.close)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import hal
-from support.generation import OnDevice, assert_generates_alike, causal, llama, prompt
+from support.generation import OnDevice, assert_generates_alike, causal, llama, new_tokens, prompt, text
 
 
 def test_a_model_with_no_such_cache_is_refused_and_fallback_runs_it_in_pytorch():
@@ -83,9 +83,13 @@ def test_a_model_that_rescales_itself_at_late_positions_is_refused():
 
 @pytest.mark.slow
 def test_a_symbolic_program_is_verified_past_a_window_that_the_first_prompt_does_not_reach():
+    """The program fails there, so the model gets a cache that ends with its last token."""
     model = causal("gpt_neo", num_hidden_layers=1, attention_types=[[["local"], 1]], window_size=256)
-    with pytest.raises(hal.CompileError, match="in PyTorch too"):
-        hal.compile(model, backend="torch").generate(**prompt(7), max_new_tokens=1)
+    fast = hal.compile(model, backend="torch")
+    fast.generate(**prompt(7), max_new_tokens=1)
+    assert_generates_alike(fast, model, **prompt(300, 5))
+    with hal.Engine(hal.compile(model, backend="torch"), slots=2) as engine:
+        assert list(engine.submit(text(300), max_new_tokens=4)) == new_tokens(model, text(300), max_new_tokens=4)
 
 
 @pytest.mark.slow

@@ -20,10 +20,10 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "num_decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim "
     "linear_num_value_heads linear_num_key_heads linear_num_heads mamba_n_heads mamba_num_heads "
-    ""
     "swa_num_attention_heads zero_expert_num",
-    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk num_hidden_layers n_layer n_layers num_layers "
-    "decoder_layers encoder_layers num_decoder_layers num_blocks swa_num_key_value_heads",
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk num_hidden_layers "
+    "n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks "
+    "swa_num_key_value_heads",
     1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     WINDOW: "sliding_window attention_chunk_size attention_window_size window_size sliding_window_size index_topk",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",

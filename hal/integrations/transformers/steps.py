@@ -78,10 +78,10 @@ def decode(
         with switched_by_token(model, tokens[LAST_POSITION]) if LAST_POSITION in tokens else nullcontext():
             return _forward_at(last, model, tokens, mask, memory, cache, **dict.fromkeys(outputs, True))
 
-    if not uses_tuples():
+    if not (uses_tuples() or cache.right_aligned):
         every, past = _step(model, forward, tokens, start, mask, cache, memory)
     elif "output_attentions" in outputs:
-        raise unsupported_cache_error("with this release of transformers, it cannot give attentions")
+        raise unsupported_cache_error("with this model and this release of transformers, it cannot give attentions")
     else:
         places = (start.amax() if start.dim() else start) + torch.arange(shape_of(tokens)[1], device=start.device)
         every, layers = tuple_caches.step(model, forward, places, mask, cache.past.layers, memory.get("cache", {}))

@@ -1,7 +1,8 @@
 """Caches in the releases of transformers before 4.54, which are the ones that run beside torch 2.0.
 
 Their models take the past as tuples, and append to it. So a cache of fixed size is shown to them with its tokens at the
-end, behind padding that the mask hides: the distances between tokens are then right.
+end, behind padding that the mask hides: the distances between tokens are then right. A few models of later releases
+need such a right-aligned cache too.
 """
 
 from __future__ import annotations
@@ -49,6 +50,8 @@ class TupleCache:
 
     def take(self, past: Any) -> None:
         """Hold `past` instead. An encoder-decoder has cross-attention's keys and values after each layer's own."""
+        if not uses_tuples() and hasattr(past, "layers"):
+            past = [(layer.keys, layer.values) for layer in past.layers]
         past = past.to_legacy_cache() if hasattr(past, "to_legacy_cache") else past or ()
         self.layers = [_Layer(*layer[:2]) for layer in past]
         if past and len(past[0]) > 2:
@@ -61,10 +64,12 @@ class TupleCache:
 
     def for_model(self, model: Any) -> Any:
         """The tuples; or the library's own cache over them, for a model that takes one and may take nothing else."""
-        if not getattr(model, "_supports_cache_class", False):
-            return self.tuples()
         import transformers
 
+        if not uses_tuples() and not model.config.is_encoder_decoder:
+            return transformers.DynamicCache(self.tuples())
+        if not getattr(model, "_supports_cache_class", False):
+            return self.tuples()
         kind = transformers.EncoderDecoderCache if model.config.is_encoder_decoder else transformers.DynamicCache
         return kind.from_legacy_cache(self.tuples())
 

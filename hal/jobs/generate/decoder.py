@@ -16,6 +16,7 @@ from hal.frontend.entries import ENTRY
 from hal.frontend.tensors import padded, resized
 from hal.jobs.generate import cache_edits
 from hal.jobs.generate.cache import KeyValueCache
+from hal.jobs.generate.layout import Layout
 from hal.jobs.generate.library import (
     PROJECT,
     Layers,
@@ -28,7 +29,7 @@ from hal.jobs.generate.library import (
     shape_of,
     unsupported_cache_error,
 )
-from hal.jobs.generate.probing import find_layout
+from hal.jobs.generate.probing import find_layout, with_working_layout
 from hal.jobs.generate.programs import Programs, is_symbolic, refuse_unsuited
 from hal.jobs.generate.sizes import BATCH_SIZES, CHUNK, MEMORY_LENGTHS, Planner, Sizes
 from hal.jobs.generate.step import StepInputs
@@ -79,7 +80,7 @@ class Decoder:
         parts, has_ids = [], "input_ids" in tokens
         with self.explaining_length(mask.shape[1]):
             if self.latest is None and has_ids:  # So that no later prompt waits.
-                self.compile_for(first + count, tokens, outputs)
+                self._compile_first(first + count, tokens, outputs)
             for sizes, real in self.planner().runs(first, count, max(kept, 1), *([] if has_ids else [0])):
                 chunk = {name: tensor[:, self.length - first :][:, :real] for name, tensor in tokens.items()}
                 inputs = self.inputs_for(sizes, chunk, mask)
@@ -100,6 +101,7 @@ class Decoder:
     def compile_up_to(self, longest: int, tokens: Tokens, outputs: Sequence[str]) -> None:
         """Compile for each capacity that up to `longest` tokens need."""
         length, variants = 1, self._dispatcher.variants
+        self._compile_first(1, tokens, outputs)
         while length <= longest and not self.programs.is_symbolic():
             self._dispatcher.change(lambda _: variants.make_room(len(variants.table.variants) + 2))
             self.compile_for(length, tokens, outputs)
@@ -165,6 +167,18 @@ class Decoder:
         dtype: Any = self._dispatcher.selection.precision and self._dispatcher.model.dtype
         own = own._replace(layers=map_layers(own.layers, lambda tensor: tensor.to(dtype=dtype)))
         return own, map_layers(cross, lambda tensor: tensor[:, :, : self._memory_length].to(dtype=dtype))
+
+    def _compile_first(self, length: int, tokens: Tokens, outputs: Sequence[str]) -> None:
+        def compile(layout: Layout) -> None:
+            if layout is not self.cache.layout:
+                self.cache.layout = layout
+                self.programs = Programs(self._dispatcher, layout, {}, self.programs.has_callbacks)
+            self.compile_for(length, tokens, outputs)
+
+        if self._memory_length:
+            self.compile_for(length, tokens, outputs)
+        else:
+            with_working_layout(self._dispatcher, self.cache.layout, compile)
 
     def _projected(self, memory: Memory) -> Memory:
         """The encoder's memory, padded if a mask can hide that, with cross-attention's keys and values added."""

@@ -13,7 +13,7 @@ from hal.frontend.tensors import blank, padded
 from hal.jobs.generate.library import DECODE, STEP, Memory, Past, Tokens, map_memory, map_past, tensors_of
 from hal.jobs.generate.sizes import CHUNK, Sizes
 
-_TRAITS = {"windows": {}, "takes_chunks": True, "own_positions": False}
+_TRAITS = {"windows": {}, "takes_chunks": True, "own_positions": False, "right_aligned": False}
 """The fields that a step's call carries, so that artifacts keep them, if they differ from these values."""
 
 
@@ -33,6 +33,8 @@ class Layout:
     """Whether the rows of a step may be at different positions."""
     has_slots: bool = False
     """Whether a step names its rows of the cache, and leaves the other rows alone."""
+    right_aligned: bool = False
+    """See `StepCache`."""
 
     @classmethod
     def of_call(cls, arguments: Mapping[str, Any]) -> Layout:

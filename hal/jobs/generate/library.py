@@ -42,6 +42,8 @@ class StepCache(NamedTuple):
     """By layer, its sliding window. Such a layer may be shorter than the mask: it is a ring buffer."""
     slots: Tensor | None = None
     """For each row of the batch, its row of the cache. Without them, the cache has the batch's rows."""
+    right_aligned: bool = False
+    """Whether the model must see a copy of the cache that ends with its last token."""
 
 
 class Library(Protocol):

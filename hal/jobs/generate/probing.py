@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence, TypeVar
 
 import torch
 from torch import Tensor
 
 from hal.compiler.selection import Selection
-from hal.errors import HalError
+from hal.dispatch.dispatcher import Dispatcher
+from hal.errors import CompileError, HalError
 from hal.frontend.context import current_context
 from hal.frontend.eager import eager_failure
 from hal.frontend.entries import ENTRY
@@ -35,6 +36,9 @@ from hal.jobs.generate.library import (
 from hal.stages import stage
 from hal.verify.tolerance import TOLERANCES, coarsest, differs
 
+T = TypeVar("T")
+
+_MAY_NEED_ALIGNMENT = ("unsupported-cache", "export", "data-dependent")
 _CAPACITY, _RING = 8, 4
 _FAR = 2**16
 """A late position, for a model that states no limit."""
@@ -45,12 +49,36 @@ def find_layout(
 ) -> Layout:
     """The layout that an artifact was saved with; or else the one that suits the model and the backend, if any."""
     if isinstance(source.model, SavedModel) and (saved := _saved_layouts(source.model)):
-        return max(saved, key=lambda layout: (layout.vocabulary, len(layout.windows)))
+        return max(saved, key=lambda layout: (layout.vocabulary, layout.right_aligned, len(layout.windows)))
     key = Layout, current_context()
     if key not in source.shared:
         source.shared[key] = _probed(library, source, selection, tokens, memory)
     layout: Layout = source.shared[key]
     return layout
+
+
+def with_working_layout(dispatcher: Dispatcher, layout: Layout, compile: Callable[[Layout], T]) -> T:
+    """Compile a decoder-only model's first steps. If that fails, try a right-aligned cache, and keep to it.
+
+    No small run shows which models need one: GPT-Neo goes wrong only in a cache that is longer than its window.
+    """
+    try:
+        return compile(layout)
+    except CompileError as error:
+        source, layers = dispatcher.variants.table.source, [*layout.likes.layers]
+        is_plain = layers == [*range(len(layers))] and not (
+            layout.is_recurrent or layout.windows or layout.right_aligned
+        )
+        if not (source.live and is_plain and error.code in _MAY_NEED_ALIGNMENT):
+            raise
+        refusal = error
+    aligned = replace(layout, right_aligned=True, own_positions=False, has_slots=False)
+    try:
+        compiled = compile(aligned)
+    except HalError:
+        raise refusal from refusal.__cause__
+    dispatcher.variants.table.source.shared[Layout, current_context()] = aligned
+    return compiled
 
 
 def _saved_layouts(model: SavedModel) -> list[Layout]:

@@ -32,16 +32,20 @@ _MOST_REMEMBERED = 256
 class Programs:
     """The steps for a cache of one layout, and for an encoder's memory that is like `memory`."""
 
-    def __init__(self, dispatcher: Dispatcher, layout: Layout, memory: Memory) -> None:
+    def __init__(self, dispatcher: Dispatcher, layout: Layout, memory: Memory, has_callbacks: bool = True) -> None:
         self.dispatcher, self.layout, self._memory = dispatcher, layout, memory
-        self.has_callbacks = True
+        self.has_callbacks = has_callbacks
         """Whether code that may change the model runs between two steps. Otherwise only other threads can."""
         self.changes = 0
         """How often the model may have changed."""
         self._watch, self._steps = _ModelWatch(dispatcher), itertools.count(1)
         self._variants: dict[Hashable, Variant] = {}
         likes = {name: like for name, like in memory.items() if name != "cache"}
-        self._key = bool(layout.windows), *((name, t.dtype, t.device, t.shape[1:]) for name, t in likes.items())
+        self._key = (
+            bool(layout.windows),
+            layout.right_aligned,
+            *((name, t.dtype, t.device, t.shape[1:]) for name, t in likes.items()),
+        )
 
     def is_symbolic(self) -> bool:
         """Whether one program takes any sizes."""

@@ -29,7 +29,8 @@ def decode(
     **rest: Any,
 ) -> tuple[dict[str, Any], Layers, States]:
     """The entry `DECODE`. The host sends it each token, and gets the logits back."""
-    given = StepCache(Past(cache, states or {}), (traits or {}).get("windows", {}), slots)
+    traits = traits or {}
+    given = StepCache(Past(cache, states or {}), traits.get("windows", {}), slots, "right_aligned" in traits)
     outputs, past = library.decode(model, cache=given, **rest)
     return outputs, past.layers, past.states
 
