@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hal.api.module import CompiledModel
+from hal.dispatch.dispatcher import Dispatcher
 from hal.errors import ConfigError, IncompatibleConfigError, IndexRangeError, InputError
 from hal.frontend.saved import SavedModel
 from hal.integrations.transformers import steps
@@ -21,6 +22,7 @@ from hal.jobs.generate.engine.request import Request
 from hal.jobs.generate.engine.runner import Runner
 from hal.jobs.generate.engine.worker import Worker
 from hal.jobs.generate.layout import Layout
+from hal.jobs.generate.library import Tokens
 from hal.jobs.generate.probing import find_layout, with_working_layout
 from hal.jobs.generate.programs import Programs, refuse_unsuited
 
@@ -65,11 +67,11 @@ class Engine:
             raise IncompatibleConfigError(f"an engine does not run on {what}", help=help, stage="config")
 
         def warm(layout: Layout) -> Runner:
-            runner = Runner(Programs(dispatcher, layout, {}, has_callbacks=False), tokens, self.slots, self.max_length)
+            runner = Runner(_FixedPrograms(dispatcher, layout, tokens), tokens, self.slots, self.max_length)
             runner.warm_up(progress)
             return runner
 
-        runner = with_working_layout(dispatcher, layout, warm)
+        runner = with_working_layout(dispatcher, layout, tokens, warm)
         self._vocabulary = vars(generator.get_input_embeddings()).get("num_embeddings", layout.vocabulary)
         self._inputs = list(tokens)
         self._worker = Worker(runner, self.slots, max_queue)
@@ -102,11 +104,11 @@ class Engine:
         """The prompt as [1, tokens]."""
         help = "give one prompt's token ids, as a list or as a [1, n] tensor"
         try:
-            is_nested = len(input_ids) == 1 and hasattr(input_ids[0], "__len__") and getattr(input_ids[0], "ndim", 1)
-            row = input_ids[0] if is_nested else input_ids
+            row = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
+            row = row[0] if len(row) == 1 and isinstance(row[0], list) else row
             if len(row) >= self.max_length:
                 raise too_long_error(f"the prompt has {len(row)} tokens before its answer", self.max_length)
-            ids = [*map(operator.index, row.tolist() if hasattr(row, "tolist") else row)]
+            ids = [*map(operator.index, row)]
         except (TypeError, KeyError) as error:
             raise InputError(f"{input_ids!r:.60} is not a prompt", help=help, stage="inputs") from error
         if not ids:
@@ -132,7 +134,7 @@ class TokenStream:
     def cancel(self) -> None:
         """End the request and the iteration, from any thread. Its slot is free after the step that is running."""
         self._is_over = True
-        self._engine._worker.cancel(self._request)
+        self._request.end("cancelled")
 
     def __iter__(self) -> TokenStream:
         return self
@@ -147,7 +149,25 @@ class TokenStream:
         raise StopIteration
 
     def __del__(self) -> None:
-        self._request.end("cancelled")  # It takes no lock, which the collector's thread might hold.
+        self.cancel()  # It takes no lock, which the collector's thread might hold.
+
+
+class _FixedPrograms(Programs):
+    """An engine's cache is made once, so it cannot follow a change that needs another layout."""
+
+    def __init__(self, dispatcher: Dispatcher, layout: Layout, tokens: Tokens) -> None:
+        super().__init__(dispatcher, layout, {}, has_callbacks=False)
+        self._tokens = tokens
+
+    def check_changed_model(self) -> None:
+        layout = find_layout(steps, self.dispatcher.current().source, self.dispatcher.selection, self._tokens, {})
+        if _shapes(layout) != _shapes(self.layout):
+            message = "the model's vocabulary, layers or sliding window have changed since the engine was made"
+            raise IncompatibleConfigError(message, help="make a new engine", stage="config")
+
+
+def _shapes(layout: Layout) -> object:
+    return layout.vocabulary, layout.windows, [shape for _, shape in layout.outlines(1, 1)]
 
 
 def _generator(model: Any) -> Any:

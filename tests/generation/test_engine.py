@@ -158,6 +158,9 @@ def test_settings_have_the_meaning_that_they_have_in_generate(engine, model):
         ({"stopping_criteria": [StopsAtNine()]}, "stop"),
         ({"do_sample": True, "top_k": 1}, "length"),
         ({"max_new_tokens": None, "max_length": 8}, "length"),
+        ({"max_new_tokens": 2.5}, "length"),
+        ({"max_new_tokens": None, "stopping_criteria": [transformers.MaxLengthCriteria(3)]}, "length"),
+        ({"prefill_chunk_size": 2}, "length"),
     ]
     streams = at_once(engine, [(ids, {"max_new_tokens": 6, **settings}) for settings, _ in cases])
     for stream, (settings, reason) in zip(streams, cases):
@@ -168,7 +171,7 @@ def test_each_request_has_its_own_seed(engine):
     def sampled(**seed):
         return answer(engine, text(4), do_sample=True, temperature=3.0, max_new_tokens=12, **seed)
 
-    assert sampled(seed=1) == sampled(seed=1) != sampled(seed=2)
+    assert sampled(seed=1) == sampled(seed=1) != sampled(seed=-1)
     unseeded = [(torch.manual_seed(5), sampled(), sampled())[1:] for _ in range(2)]
     assert unseeded[0] == unseeded[1] and unseeded[0][0] != unseeded[0][1]
 
@@ -189,6 +192,11 @@ def test_a_request_takes_the_slot_with_the_longest_prefix_and_does_not_read_that
     for ids in (chats[0] + answers[0] + text(9), chats[2][:140] + text(9), chats[1] + text(9)):
         Watched.runs.clear()
         assert answer(engine, ids) == expected(model, ids) and Watched.runs.count((1, 64)) == 1
+
+
+def test_the_end_of_a_prompt_that_nearly_fills_its_slot_is_one_chunk(engine, model):
+    assert answer(engine, ids := text(290, seed=4)) == expected(model, ids)
+    assert Watched.runs == [(1, 64)] * 5 + [(1, 1)] * 6
 
 
 def test_a_prefix_is_read_again_once_the_weights_have_changed(engine, model):
@@ -224,6 +232,8 @@ def test_a_full_queue_refuses_and_a_cancelled_or_dropped_request_makes_room(engi
     with pytest.raises(hal.ExecutionError, match="40 requests are waiting") as refusal:
         engine.submit(text(3), max_new_tokens=1)
     streams[-1].cancel()
+    del streams[-2]
+    streams.insert(0, engine.submit(text(3), max_new_tokens=290, **USUAL))
     last = engine.submit(text(3), max_new_tokens=6, **USUAL)
     assert (refusal.value.code, list(streams[-1]), streams[-1].finish_reason) == ("queue-full", [], "cancelled")
     streams.clear()
@@ -254,6 +264,7 @@ BAD_REQUESTS = [
     (torch.ones(2, 3).long(), {}, "is not a prompt"),
     ([3] * 300, {}, "has 300 tokens before its answer, and the engine takes 300"),
     ([3] * 200, {"max_new_tokens": 101}, "may come to 301 tokens"),
+    ([3], {"generation_config": transformers.GenerationConfig(max_new_tokens=500)}, "may come to 501 tokens"),
     ([3], {"num_beams": 2}, "cannot honour num_beams=2"),
     ([3], {"streamer": print}, "takes no streamer"),
     ([3], {"temprature": 2.0}, "temprature"),
@@ -267,7 +278,7 @@ BAD_REQUESTS = [
 def test_a_bad_request_is_refused_at_once(engine):
     for ids, settings, message in BAD_REQUESTS:
         with pytest.raises(hal.InputError, match=message):
-            engine.submit(ids, **{"max_new_tokens": 1, **settings})
+            engine.submit(ids, **settings)
     with pytest.raises(IndexRangeError, match="has the token 64, and the vocabulary has 64"):
         engine.submit([3, VOCABULARY])
     assert not Watched.runs
@@ -284,6 +295,18 @@ def test_an_engine_says_what_it_cannot_run(model):
     for given, settings, message in cases:
         with pytest.raises(hal.ConfigError, match=message):
             hal.Engine(given, **settings)
+
+
+@pytest.mark.slow
+def test_a_change_that_needs_another_cache_asks_for_a_new_engine():
+    model = llama(num_hidden_layers=1)
+    with hal.Engine(fast := hal.compile(model, backend="torch"), slots=1, max_length=50) as engine:
+        model.resize_token_embeddings(80, mean_resizing=False)
+        for _ in range(2):
+            with pytest.raises(hal.ConfigError, match=r"vocabulary.* changed since the engine was made"):
+                answer(engine, text(9))
+    with hal.Engine(fast, slots=1, max_length=50) as engine:
+        assert answer(engine, [*text(9), 79]) == expected(model, [*text(9), 79])
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import hal
 from hal.jobs.generate.sizes import Planner
-from support.generation import OnDevice, assert_generates_alike, bart, llama, prompt, tokenizer
+from support.generation import OnDevice, assert_generates_alike, bart, llama, new_tokens, prompt, text, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::hal.HalWarning")
 
@@ -79,6 +79,23 @@ def test_tokens_that_are_picked_on_the_device_are_eager_s_under_a_seed(fast, mod
         torch.manual_seed(3)
         results.append((each.generate(**arguments).tolist(), torch.rand(1)))  # It has drawn as many numbers, too.
     assert results[0] == results[1] and not OnDevice.seen["get"]
+
+
+def test_a_length_need_not_be_whole_and_a_callback_may_change_the_caller_s_processor(fast, model):
+    def schedule():
+        def warm_up(ids, scores, **kwargs):
+            warper.temperature *= 4
+            return torch.zeros(len(ids), dtype=torch.bool)
+
+        warper = transformers.TemperatureLogitsWarper(0.1)
+        return {"logits_processor": [warper], "stopping_criteria": [warm_up], "do_sample": True, "top_k": 0}
+
+    for make in (schedule, lambda: {"max_new_tokens": 2.5}):
+        results = []
+        for each in (fast, model):
+            torch.manual_seed(3)
+            results.append(each.generate(**prompt(7), **{"max_new_tokens": 8, **make()}))
+        assert torch.equal(*results)
 
 
 def test_a_greedy_token_sends_nothing_and_fetches_only_its_id(fast):
@@ -261,6 +278,25 @@ def test_embeddings_as_a_prompt_and_states_and_attentions_as_results(backend):
     flags = {"output_hidden_states": True, "output_attentions": True}
     actual, expected = assert_generates_alike(fast, model, inputs_embeds=embeddings, max_new_tokens=2, **flags)
     assert_close(*((each.hidden_states, each.attentions) for each in (actual, expected)), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_guidance_and_a_penalty_on_padded_embeddings(model):
+    fast, given = hal.compile(model, backend="torch"), prompt(5, 9, 3)
+    embeddings = model.get_input_embeddings()(given["input_ids"]).detach()
+    penalized = {"inputs_embeds": embeddings, "attention_mask": given["attention_mask"], "repetition_penalty": 3.0}
+    for arguments in ({**prompt(6), "guidance_scale": 2.0}, penalized):
+        assert torch.equal(*(each.generate(**arguments, max_new_tokens=14) for each in (fast, model)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=["under autocast", "in float64"])
+def test_logits_are_verified_in_the_type_that_they_have(device, dtype):
+    model = llama(num_hidden_layers=1).to(torch.promote_types(dtype, torch.float32))
+    fast = hal.compile(model, backend=device)
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        assert new_tokens(fast, text(6), max_new_tokens=2) == new_tokens(model, text(6), max_new_tokens=2)
+    assert fast.report.verified
 
 
 @given(

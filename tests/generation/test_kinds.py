@@ -40,7 +40,7 @@ def test_a_sliding_window_s_cache_holds_the_window_and_one_chunk(compile):
     assert_generates_alike(fast, model, **prompt(150, 9), max_new_tokens=80, num_beams=2)
     assert fast.report.inputs["cache"] == f"1 layers of float32[4,2,{WINDOW + 64},8], 1 layers of float32[4,2,256,8]"
     assert_goes_on_alike(fast, model)
-    assert_generates_alike(fast, model, input_ids=torch.tensor([text(10) * 9]), prompt_lookup_num_tokens=4)
+    assert_generates_alike(fast, model, input_ids=torch.tensor([text(10) * 9]), prompt_lookup_num_tokens=70)
     assert_serves_alike(fast, model, text(200), text(5))
 
 
@@ -67,16 +67,36 @@ def test_rows_take_turns_if_the_model_counts_positions_by_its_cache(compile):
     assert_serves_alike(compile(model := tiny("marian")), model, text(70), text(5))
 
 
-@pytest.mark.parametrize("kind", ["phi3", "llama"], ids=["it reads its tokens again", "it keeps them"])
-def test_long_rope_switches_where_eager_does_whatever_the_neighbours(compile, kind):
+def long_rope(kind):
     factors = {"short_factor": [1.0] * 2, "long_factor": [3.0, 8.0], "original_max_position_embeddings": 80}
     rope = {"rope_type": "longrope", "rope_theta": 1e2, "factor": 4.0, **factors}
     own = {"original_max_position_embeddings": 80} if kind == "phi3" else {}
-    model = causal(kind, num_hidden_layers=2, rope_parameters=rope, max_position_embeddings=320, **own)
-    fast = compile(model)
+    return causal(kind, num_hidden_layers=2, rope_parameters=rope, max_position_embeddings=320, **own)
+
+
+@pytest.mark.parametrize("kind", ["phi3", "llama"], ids=["it reads its tokens again", "it keeps them"])
+def test_long_rope_switches_where_eager_does_whatever_the_neighbours(compile, kind):
+    fast = compile(model := long_rope(kind))
     for length in (5, 77, 150):
         assert torch.equal(*(each.generate(**prompt(length), max_new_tokens=8) for each in (fast, model)))
     assert_serves_alike(fast, model, text(150), text(5), text(77), text(80), text(81))
+
+
+def test_keys_from_both_sides_of_long_rope_s_switch_are_not_reused_after_a_failed_step():
+    model, failures = long_rope("llama"), [OSError("the device has crashed")]
+    with hal.Engine(hal.compile(model, backend="torch"), slots=2, max_length=200) as engine:
+        runner, run = engine._worker._runner, engine._worker._runner.run
+
+        def fails_once(slots, *arguments):
+            if failures and len(slots) == 2 and max(slot.length for slot in slots) > 84:
+                raise failures.pop()
+            return run(slots, *arguments)
+
+        runner.run = fails_once
+        with engine._worker._has_work:
+            streams = [engine.submit(ids, max_new_tokens=20) for ids in (text(75), text(4, 5))]
+        ids = text(75) + list(streams[0]) + text(3, 2)
+        assert list(engine.submit(ids, max_new_tokens=10)) == new_tokens(model, ids, max_new_tokens=10) and not failures
 
 
 def test_a_decoder_that_counts_from_its_cache_s_length_reads_a_picture(compile):

@@ -35,8 +35,9 @@ class CarriedCache:
 
     is_compileable, is_croppable = False, True
 
-    def __init__(self, given: Any, steps: CompiledSteps) -> None:
-        self.given, self._steps = as_cache(given), steps
+    def __init__(self, given: Any, steps: CompiledSteps, may_go_back: bool = False) -> None:
+        """If it `may_go_back` by any number of tokens, its layers with a sliding window keep every token."""
+        self.given, self._steps, self._may_go_back = as_cache(given), steps, bool(may_go_back)
         self.decoder: Decoder | None = None
         self.rehearsed = 0
         """Tokens that only count towards its length. See `Generation.rehearse`."""
@@ -49,7 +50,7 @@ class CarriedCache:
             check_cache(self.given)
             own, length = own_part(self.given), self.get_seq_length()
             past = past_of(own) if length else Past({}, {})
-            self.decoder = self._steps.start(tokens, memory, past, length, keeps_every_token(own))
+            self.decoder = self._steps.start(tokens, memory, past, length, self._may_go_back or keeps_every_token(own))
         self._is_written = False
         return self.decoder
 

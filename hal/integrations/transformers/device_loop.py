@@ -43,21 +43,16 @@ def rereads_at(model: Any) -> int | None:
 
 def search_on_device(generation: Generation, loop: Callable[..., Any], search: Search) -> Tensor | None:
     """The sequences that transformers' `loop` would give; or None, with nothing changed, if it has to run itself."""
-    config, criteria, model = search.generation_config, search.stopping_criteria, generation.model
-    rows, on_host = rows_for(search.logits_processor, search.input_ids, config.do_sample)
-    if on_host or config.return_dict_in_generate or search.arguments.get("synced_gpus") or not criteria.max_length:
+    config, criteria, length = search.generation_config, search.stopping_criteria, search.input_ids.shape[1]
+    rows, on_host = rows_for(search.logits_processor, search.input_ids, config.do_sample, generation.given_processors)
+    if on_host or not _is_plain_search(generation, search):
         return None
-    if own_generation_code(model) or "_sample" in own_generation_code(model, "transformers.generation."):
-        return None
-    length, reread = search.input_ids.shape[1], rereads_at(model)
-    if (reread and length <= reread < criteria.max_length) or (generation.passed and len(rows) > 1):
-        return None  # In a cache that is passed, a row that has ended holds padding.
     try:
         first, second = search.rehearse(generation, loop)
     except Exception:  # The loop itself will meet the same error, and knows what to do then.
         return None
-    has_new_arguments = second.rest and not model.config.is_encoder_decoder
-    if shape_of(second.tokens)[1] != 1 or second.cache is not first.cache or has_new_arguments:
+    takes_one_token = shape_of(second.tokens)[1] == 1 and second.cache is first.cache
+    if not takes_one_token or (second.rest and not generation.model.config.is_encoder_decoder):
         return None
     with generation.steps.unwatched():
         try:
@@ -80,6 +75,21 @@ def search_on_device(generation: Generation, loop: Callable[..., Any], search: S
     if streamer is not None:
         streamer.end()
     return ids.to(search.input_ids.device)
+
+
+def _is_plain_search(generation: Generation, search: Search) -> bool:
+    """Whether the loop would do nothing but add tokens to one cache, up to a known length, and return them."""
+    model, (rows, length), limit = generation.model, search.input_ids.shape, search.stopping_criteria.max_length
+    if (
+        search.generation_config.return_dict_in_generate
+        or search.arguments.get("synced_gpus")
+        or type(limit) is not int
+    ):
+        return False
+    has_own_loop = own_generation_code(model) or "_sample" in own_generation_code(model, "transformers.generation.")
+    drops_its_cache = length <= (rereads_at(model) or -1) < limit
+    pads_a_passed_cache = generation.passed and rows > 1  # The loop goes on feeding a row that has ended.
+    return not (has_own_loop or drops_its_cache or pads_a_passed_cache)
 
 
 def _until_stopped(search: Search, steps: Any, ids: Tensor) -> Tensor:

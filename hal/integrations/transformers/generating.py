@@ -41,6 +41,7 @@ class Generating:
         was_active, generation.active = generation.active, True
         generation.steps.has_callbacks = was_active or _has_callbacks(generation.model, args, kwargs)
         generation.hands_cache_on = _hands_cache_on(generation.model, args, kwargs)
+        generation.given_processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
         try:
             output = super().generate(*args, **kwargs)  # type: ignore[misc]
         except BaseException as error:
@@ -63,7 +64,8 @@ class Generating:
         generation, loop = self._hal_generation, super()._sample  # type: ignore[misc]
         if generation.active and not generation.fell_back and is_modern() and not args:
             rest = dict(kwargs)
-            search = Search(input_ids, **{name: rest.pop(name) for name in Search._fields[1:-1]}, arguments=rest)
+            processors, criteria = rest.pop("logits_processor"), rest.pop("stopping_criteria")
+            search = Search(input_ids, processors, criteria, rest.pop("generation_config"), rest)
             if (sequences := (INSTEAD_OF_SEARCH.get() or search_on_device)(generation, loop, search)) is not None:
                 return sequences
         return loop(input_ids, *args, **kwargs)
@@ -106,9 +108,10 @@ class Generating:
     ) -> None:
         generation, passed = self._hal_generation, any(arguments.get(name) is not None for name in CACHE_NAMES)
         super()._prepare_cache_for_generation(config, arguments, *args, **kwargs)  # type: ignore[misc]
+        is_assisted = "assisted_generation" in args[:1] or getattr(config, "is_assistant", False)
         for name in CACHE_NAMES:
             if generation.active and arguments.get(name) is not None and not isinstance(arguments[name], CarriedCache):
-                arguments[name] = CarriedCache(arguments[name], generation.steps)
+                arguments[name] = CarriedCache(arguments[name], generation.steps, may_go_back=is_assisted)
                 generation.passed += [arguments[name]] * passed
 
 

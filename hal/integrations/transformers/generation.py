@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import inspect
 from functools import cached_property
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ class Generation:
         """The views of caches that the caller passed."""
         self.length_limits: list[Any] = []
         """The loop's stopping criteria that have a `max_length`."""
+        self.given_processors: Sequence[Any] = ()
+        """The logits processors that the caller passed."""
         self._has_encoder = bool(model.config.is_encoder_decoder)
         self._signature = inspect.signature(model.forward)
         self._rehearsed: list[Forward] | None = None

@@ -48,7 +48,10 @@ class _Found(Exception):
 
 def plan_for(compiled: Any, ids: Tensor, settings: Mapping[str, Any]) -> Planned:
     """Let `generate` check the settings and make its processors, and stop it before its first forward."""
-    _refuse_other_searches(settings.get("generation_config") or compiled.generation_config, settings)
+    config = settings.get("generation_config") or compiled.generation_config
+    _refuse_other_searches(config, settings)
+    if settings.get("prefill_chunk_size") or getattr(config, "prefill_chunk_size", None):
+        settings = {**settings, "prefill_chunk_size": None}  # An engine has chunks of its own.
 
     def stop(generation: Generation, loop: Callable[..., Any], search: Search) -> NoReturn:
         if own := own_generation_code(generation.model):
@@ -89,7 +92,9 @@ def request_for(compiled: Any, ids: Tensor, settings: Mapping[str, Any], max_len
     if seed is not None and not isinstance(seed, numbers.Integral):
         raise InputError(f"seed is {seed!r:.40}", help="give an integer", stage="inputs")
     generation, search, first, _ = plan_for(compiled, ids, settings)
-    (row,), on_host = rows_for(search.logits_processor, ids, search.generation_config.do_sample)
+    (row,), on_host = rows_for(
+        search.logits_processor, ids, search.generation_config.do_sample, generation.given_processors
+    )
     row.sampling = replace(row.sampling, **penalties)
     if row.prompt_length != length:
         raise InputError("an engine's repetition penalty counts the whole prompt", help=_USE_GENERATE, stage="inputs")
@@ -100,7 +105,8 @@ def request_for(compiled: Any, ids: Tensor, settings: Mapping[str, Any], max_len
             ends.update(each.eos_token_id.flatten().tolist())
         elif not (is_library_code(each) and getattr(each, "max_length", None) == longest):
             others.append(each)
-    if longest > max_length and any(settings.get(name) for name in ("max_new_tokens", "max_length")):
+    passed = {**getattr(settings.get("generation_config"), "__dict__", {}), **settings}
+    if longest > max_length and (passed.get("max_new_tokens") or passed.get("max_length")):
         raise too_long_error(f"the prompt and the answer may come to {longest} tokens", max_length)
     if seed is None:
         seed = int(torch.randint(2**62, ())) if row.sampling.do_sample else 0
@@ -120,7 +126,7 @@ def request_for(compiled: Any, ids: Tensor, settings: Mapping[str, Any], max_len
     return Request(
         row,
         first.tokens,
-        min(longest, max_length) - length,
+        max(math.ceil(min(max_length, longest)) - length, 1),
         ends,
         int(seed),
         should_stop if others else None,

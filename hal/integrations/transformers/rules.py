@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
 from hal.jobs.generate.picker import Row
@@ -25,25 +26,32 @@ def is_library_code(value: Any) -> bool:
     return type(value).__module__.startswith(("transformers.", "hal."))
 
 
-def rows_for(processors: Sequence[Any], input_ids: Tensor, do_sample: bool) -> tuple[list[Row], list[Any]]:
-    """Each prompt with its rules; and the processors that must run on the host before those rules apply."""
+def rows_for(
+    processors: Sequence[Any], input_ids: Tensor, do_sample: bool, given: Sequence[Any] = ()
+) -> tuple[list[Row], list[Any]]:
+    """Each prompt with its rules; and the processors that must run on the host before those rules apply.
+
+    The processors that the caller has `given` are among those, since the caller may change them at any token.
+    """
     left, sampling = list(processors), Sampling(do_sample=bool(do_sample))
     for name, setting in reversed(_WARPERS.items()):
-        if left and _name(left[-1]) == name and _is_ordinary(left[-1]):
+        if left and _name(left[-1]) == name and _is_ordinary(left[-1]) and left[-1] not in given:
             sampling = replace(sampling, **{setting: getattr(left.pop(), setting)})
-    with_penalties, skipped = _with_penalties(sampling, left, input_ids.shape[1]), [0] * len(input_ids)
-    if with_penalties is not None and left and getattr(left[0], "prompt_ignore_length", None) is not None:
-        ignored = left[0].prompt_ignore_length
-        skipped = ignored.tolist() if isinstance(ignored, Tensor) else [ignored] * len(input_ids)
-    prompts = [ids[count:] for ids, count in zip(input_ids.tolist(), skipped)]
-    return [Row(with_penalties or sampling, ids, len(ids)) for ids in prompts], [] if with_penalties else left
+    prompts, length = input_ids.tolist(), input_ids.shape[1]
+    is_penalty = left and _name(left[0]) == "RepetitionPenaltyLogitsProcessor"
+    ignored = getattr(left[0], "prompt_ignore_length", None) if is_penalty else None
+    skipped = torch.as_tensor(0 if ignored is None else ignored).expand(len(prompts)).tolist()
+    penalized = None if given or max(skipped) > length else _with_penalties(sampling, left, length)
+    if penalized is None:
+        return [Row(sampling, ids, length) for ids in prompts], left
+    return [Row(penalized, ids[count:], length - count) for ids, count in zip(prompts, skipped)], []
 
 
 def _with_penalties(sampling: Sampling, processors: Sequence[Any], length: int) -> Sampling | None:
     """The rules with these processors too, for a prompt of this length; None if one of them is not among hal's."""
     for index, each in enumerate(processors):
-        name, ignored = _name(each), getattr(each, "prompt_ignore_length", None)
-        if name == "RepetitionPenaltyLogitsProcessor" and not index and not (type(ignored) is int and ignored > length):
+        name = _name(each)
+        if name == "RepetitionPenaltyLogitsProcessor" and not index:
             sampling = replace(sampling, repetition_penalty=each.penalty)
         elif name == "SuppressTokensLogitsProcessor":
             sampling = replace(sampling, suppressed=(*sampling.suppressed, *each.suppress_tokens.tolist()))

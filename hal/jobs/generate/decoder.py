@@ -178,7 +178,7 @@ class Decoder:
         if self._memory_length:
             self.compile_for(length, tokens, outputs)
         else:
-            with_working_layout(self._dispatcher, self.cache.layout, compile)
+            with_working_layout(self._dispatcher, self.cache.layout, tokens, compile)
 
     def _projected(self, memory: Memory) -> Memory:
         """The encoder's memory, padded if a mask can hide that, with cross-attention's keys and values added."""

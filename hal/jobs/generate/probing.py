@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Hashable, Sequence, TypeVar
 
 import torch
 from torch import Tensor
@@ -48,16 +48,17 @@ def find_layout(
     library: Library, source: Source, selection: Selection | None, tokens: Tokens, memory: Memory
 ) -> Layout:
     """The layout that an artifact was saved with; or else the one that suits the model and the backend, if any."""
+    key = _key(tokens)
     if isinstance(source.model, SavedModel) and (saved := _saved_layouts(source.model)):
-        return max(saved, key=lambda layout: (layout.vocabulary, layout.right_aligned, len(layout.windows)))
-    key = Layout, current_context()
+        suited = [layout for own_tokens, layout in saved if _key(own_tokens) == key] or [each for _, each in saved]
+        return max(suited, key=lambda layout: (layout.vocabulary, layout.right_aligned, len(layout.windows)))
     if key not in source.shared:
         source.shared[key] = _probed(library, source, selection, tokens, memory)
     layout: Layout = source.shared[key]
     return layout
 
 
-def with_working_layout(dispatcher: Dispatcher, layout: Layout, compile: Callable[[Layout], T]) -> T:
+def with_working_layout(dispatcher: Dispatcher, layout: Layout, tokens: Tokens, compile: Callable[[Layout], T]) -> T:
     """Compile a decoder-only model's first steps. If that fails, try a right-aligned cache, and keep to it.
 
     No small run shows which models need one: GPT-Neo goes wrong only in a cache that is longer than its window.
@@ -77,13 +78,19 @@ def with_working_layout(dispatcher: Dispatcher, layout: Layout, compile: Callabl
         compiled = compile(aligned)
     except HalError:
         raise refusal from refusal.__cause__
-    dispatcher.variants.table.source.shared[Layout, current_context()] = aligned
+    dispatcher.variants.table.source.shared[_key(tokens)] = aligned
     return compiled
 
 
-def _saved_layouts(model: SavedModel) -> list[Layout]:
+def _key(tokens: Tokens) -> Hashable:
+    """A model that is given no positions counts them by its cache, and so has another layout."""
+    return Layout, current_context(), *filter(is_position, tokens)
+
+
+def _saved_layouts(model: SavedModel) -> list[tuple[Tokens, Layout]]:
     calls = [saved.plan.example for saved in model.artifact.plans if saved.plan]
-    return [Layout.of_call(call.arguments()[1]) for call in calls if call.spec.entry in (STEP, DECODE)]
+    steps = [call.arguments()[1] for call in calls if call.spec.entry in (STEP, DECODE)]
+    return [(arguments["tokens"], Layout.of_call(arguments)) for arguments in steps]
 
 
 def _probed(library: Library, source: Source, selection: Selection | None, tokens: Tokens, memory: Memory) -> Layout:

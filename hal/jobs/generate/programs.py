@@ -74,7 +74,11 @@ class Programs:
     def follow_model(self, in_full: bool) -> None:
         """Look the programs up again if the model has changed. See `_ModelWatch.is_unchanged`."""
         if not self._watch.is_unchanged(in_full):
+            self.check_changed_model()
             self._watch, self._variants, self.changes = _ModelWatch(self.dispatcher), {}, self.changes + 1
+
+    def check_changed_model(self) -> None:
+        """A subclass may raise here, if it cannot follow the change."""
 
     def variant(self, sizes: Sizes, tokens: Tokens, outputs: Sequence[str], upcoming: Sizes | None = None) -> Variant:
         """If it has to be compiled, so is the variant for the `upcoming` sizes, at the same time."""

@@ -34,6 +34,7 @@ from hal.jobs.generate.step import Program, StepInputs, after_step
 from hal.runtime.buffer import Buffer
 from hal.runtime.variant import Variant
 from hal.sizes.plan import shapes_of
+from hal.verify.tolerance import coarsest
 from hal.verify.trials import Trial, Verdict
 
 _DECODE_STEPS, _SHORT_CHUNK = 4, 5
@@ -163,7 +164,7 @@ class RandomText:
         model = reference.run.module.model if precision is None else source.converted(precision, keep=False)
         if not source.live:
             module = source.flat(model, reference.call, reference.results, precision) if precision else None
-            return self._logits(InPyTorch(reference, module))
+            return self._as_computed(self._logits(InPyTorch(reference, module)))
         tokens, memory = (
             {name: in_precision(tensor, precision) for name, tensor in part.items()}
             for part in (self._tokens, self._real_memory)
@@ -177,8 +178,16 @@ class RandomText:
         if precision is None and memory:
             self._memory["cache"] = _fitted(cross, self._memory["cache"])
         logits = logits[torch.arange(len(logits))[:, None], columns].masked_fill(self._is_padding(lasts), 0)
-        is_widened = self._layout.vocabulary and precision is None
-        return list((logits.float() if is_widened else logits).split(1, dim=1))
+        runs = list(logits.split(1, dim=1))
+        return self._as_computed(runs) if precision is None else runs
+
+    def _as_computed(self, logits: list[Tensor]) -> list[Tensor]:
+        """`STEP` gives float32. Logits that were computed in 16 bits are judged in 16 bits all the same."""
+        if not self._layout.vocabulary:
+            return logits
+        narrow = coarsest([torch.float32, *self._reference.run.dtypes])
+        is_exact = all(torch.equal(each.to(narrow).float(), each.float()) for each in logits)
+        return [each.to(narrow if is_exact else torch.float32) for each in logits]
 
     def _positions(self, first_row: int) -> Tensor:
         """Each row's position, when the first row is at this one."""
@@ -192,7 +201,8 @@ class RandomText:
         expected, names = self.draw(seed), [f"the prediction after token {end}" for end in self._ends[1:]]
         verifier = self._reference.verifier(expected, [*self._tokens.values()])
         verifier = replace(verifier, eager=lambda inputs, precision: self._eager_logits(precision), output_names=names)
-        actual = verifier.results_of(lambda inputs: self._logits(program))
+        dtype = expected[0].dtype if self._layout.vocabulary else None
+        actual = verifier.results_of(lambda inputs: [each.to(dtype=dtype) for each in self._logits(program)])
         if verifier.random:
             return Verdict(reason="the model is random in eval mode, so its logits were not compared")
         return replace(verifier.verify_results(actual), second_input=f"checked, in {len(names)} runs on one cache")

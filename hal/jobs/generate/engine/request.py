@@ -41,7 +41,7 @@ class Request:
     _uniforms: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._random = random.Random(self.seed)
+        self._random = random.Random(self.seed % 2**64)  # It would drop a seed's sign.
 
     @property
     def ids(self) -> list[int]:
@@ -65,7 +65,7 @@ class Request:
         try:
             if token in self.end_tokens or (self.should_stop and self.should_stop(self.ids)):
                 self.end("stop")
-            elif self.row.generated == self.max_new_tokens:
+            elif self.row.generated >= self.max_new_tokens:
                 self.end("length")
         except BaseException as error:  # The caller's own code has raised it.
             self.end(error)

@@ -61,8 +61,15 @@ class Runner:
         """Add the next chunk of its request's tokens to a slot. Says whether the logits are finite."""
         assert slot.request is not None
         chunk = self.programs.chunk(self._large_chunks)
+        planner, last_start = self._planner(slot.length + chunk), max(self._max_length - chunk, 0)
+        if (
+            slot.length > last_start
+            and not self._is_symbolic
+            and self.programs.layout.can_rewind(slot.written, last_start)
+        ):
+            slot.length = last_start  # A later chunk's padding would not fit, so this one repeats some tokens.
         count = min(len(slot.ids) - 1 - slot.length, chunk)
-        sizes, count = next(self._planner(slot.length + chunk).runs(slot.length, count, kept=1, few=0))
+        sizes, count = next(planner.runs(slot.length, count, kept=1, few=0))
         tokens = slot.request.tokens(slot.length, slot.length + count)
         inputs = self.inputs([slot], sizes, tokens)
         self.run([slot], sizes, tokens, inputs)
@@ -96,5 +103,12 @@ class Runner:
         capacity = next((each for each in self.cache.capacities if each >= length), self._max_length)
         layout, chunk = self.programs.layout, self.programs.chunk(self._large_chunks)
         return Planner(
-            1, self._is_symbolic, 0, self._max_length, capacity, chunk, not layout.is_recurrent, self.cache.rows
+            real_batch=1,
+            symbolic=self._is_symbolic,
+            token_bytes=layout.token_bytes,
+            max_positions=self._max_length,
+            first_capacity=capacity,
+            chunk=chunk,
+            takes_short_chunks=not layout.is_recurrent,
+            slots=self.cache.rows,
         )

@@ -34,7 +34,7 @@ class Slot:
 
     def empty(self) -> None:
         """Forget what it holds."""
-        self.length, self.written, self.is_reusable = 0, 0, True
+        self.length = self.written = 0
 
 
 class Scheduler:
@@ -57,6 +57,10 @@ class Scheduler:
         """Free a slot for the next request."""
         slot.request, slot.last_used = None, next(self._clock)
 
+    def drop_ended(self) -> None:
+        """Forget the requests that were cancelled while they were waiting."""
+        self.waiting = deque(request for request in self.waiting if not request.ending)
+
     def can_admit(self) -> bool:
         """Whether a request is waiting while a slot is free."""
         return bool(self.waiting) and len(self.in_use()) < len(self.slots)
@@ -70,7 +74,7 @@ class Scheduler:
         slot = max(worthy, key=shared.__getitem__) if worthy else min(free, key=lambda s: (s.length > 0, s.last_used))
         if not shared[slot]:
             slot.empty()
-        slot.request, slot.ids, slot.length = request, request.ids, shared[slot]
+        slot.request, slot.ids, slot.length, slot.is_reusable = request, request.ids, shared[slot], True
         slot.is_past_switch = request.is_past_switch()
 
     def prefilling(self) -> list[Slot]:

@@ -27,7 +27,7 @@ def _closed_error() -> ExecutionError:
 
 
 class Worker:
-    """Other threads call `submit`, `cancel` and `close`. The lock guards the queue; no step runs under it."""
+    """Other threads call `submit` and `close`. The lock guards the queue; no step runs under it."""
 
     def __init__(self, runner: Runner, slots: int, max_queue: int) -> None:
         self._runner, self._max_queue = runner, max_queue
@@ -46,6 +46,7 @@ class Worker:
             if self._closed or not self._thread.is_alive():  # A forked process has no such thread.
                 raise _closed_error()
             scheduler = self._scheduler
+            scheduler.drop_ended()
             running = len(scheduler.in_use()) - len(scheduler.ended())
             if len(scheduler.waiting) + running >= self._max_queue + len(scheduler.slots):
                 message = f"the engine's slots are all in use, and {self._max_queue} requests are waiting"
@@ -53,13 +54,6 @@ class Worker:
                 raise ExecutionError(message, code="queue-full", help=help, stage="run")
             scheduler.waiting.append(request)
             self._has_work.notify()
-
-    def cancel(self, request: Request) -> None:
-        """End a request. Its slot is free after the step that is running."""
-        request.end("cancelled")
-        with self._has_work:
-            if request in self._scheduler.waiting:
-                self._scheduler.waiting.remove(request)
 
     def close(self) -> None:
         """End every request with an error, and wait for the thread."""
@@ -95,7 +89,7 @@ class Worker:
 
     def _turn(self) -> None:
         scheduler = self._scheduler
-        if scheduler.ended() or not all(batch.steps_left for batch in self._batches.values()):
+        if scheduler.ended() or any(batch.steps_left <= 0 for batch in self._batches.values()):
             self._end_batches()
             self._release()
         if scheduler.can_admit():
@@ -138,7 +132,7 @@ class Worker:
         request.runs_alone = False
         request.add(token)
         if request.is_past_switch() != slot.is_past_switch:
-            slot.is_past_switch, slot.is_reusable = True, False
+            slot.is_past_switch, slot.is_reusable = True, slot.is_reusable and request.rereads
             if request.rereads:
                 request.start_over()
                 slot.empty()
@@ -172,6 +166,7 @@ class Worker:
             for slot in scheduler.slots:
                 slot.is_reusable = False
         with self._has_work:
+            scheduler.drop_ended()
             while scheduler.can_admit():
                 scheduler.admit()
 
