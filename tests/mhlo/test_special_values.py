@@ -52,6 +52,26 @@ def test_large_reductions_keep_a_nan():
     expect(fast(x), model(x))
 
 
+def test_the_best_of_a_long_row_is_its_first_nan_or_the_first_of_equals():
+    x = randn(6, 9000).round()
+    x[1], x[2], x[3, [300, 8999]], x[4, 8999], x[5, 8999] = -math.inf, math.inf, math.nan, 99, -99
+
+    def function(x):
+        return [*x.max(1), *x.min(-1, keepdim=True), x.argmax(), x[4:].argmin()]
+
+    expect(lowered(function, x).results, function(x))
+
+
+def test_a_sine_that_several_layers_use_is_computed_once():
+    model = Function(lambda angles, *layers: [layer * (angles.cos() * 0.5)[:, None] for layer in layers])
+    inputs = [randn(4, 8) * 9, *(randn(4, 3, 8) + number for number in range(3))]
+    inputs[0][0, :3] = torch.tensor([0, math.pi, math.inf])
+    fast = hal.compile(model, route="stablehlo-xla")
+    expect(fast(*inputs), model(*inputs))
+    (executable,) = executables(fast)
+    assert executable._runtime.programs[0].executable.hlo_modules()[0].to_string().count(" cosine(") == 1
+
+
 @pytest.mark.parametrize(("dims", "length"), [([2], 20), ([1, 2], 16), ([0, 2], 20), ([1], 640)])
 def test_only_short_rows_are_reduced_element_by_element(dims, length):
     x = randn(3, 8, 640)

@@ -17,6 +17,7 @@ from hal_mhlo.passes.products import orient_products
 from hal_mhlo.passes.reductions import vectorize_reductions
 from hal_mhlo.passes.scales import scale_after_products
 from hal_mhlo.passes.siblings import join_siblings
+from hal_mhlo.passes.sines import compute_sines_once
 from hal_mhlo.passes.subnormals import extend_to_subnormals
 from hal_mhlo.passes.windows import copy_windows
 
@@ -36,6 +37,7 @@ def optimize(results: list[Value], target: Target) -> list[Value]:
         results = keep_order(results)
     if target.is_xla_cpu:
         results = vectorize_reductions(sink_permutes(orient_products(copy_windows(results))))
+        results = compute_sines_once(results)
     if target.runtime == "xla":
         results = absorb_widening(results, target)
     if target.is_xla_accelerator and not target.lent:

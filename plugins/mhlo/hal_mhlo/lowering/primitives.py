@@ -296,6 +296,11 @@ def barrier(x: Tensor) -> Tensor:
     return emit(barrier, (x,), x.shape, x.dtype) if isinstance(x, Value) else x
 
 
+def sine_barrier(x: Tensor) -> Tensor:
+    """A `barrier` for values between -1 and 1 that XLA's CPU code heeds when it fuses."""
+    return emit(sine_barrier, (x,), x.shape, x.dtype) if isinstance(x, Value) else x
+
+
 def sort(rows: Tensor) -> Tensor:
     """Each row of an int64 matrix, in ascending order."""
     if not isinstance(rows, Value):

@@ -141,6 +141,12 @@ class _Stablehlo:
         return f"%result = stablehlo.optimization_barrier %arg0 : {site.operands[0]}"
 
     @staticmethod
+    def sine_barrier(site: Site) -> str:
+        """XLA never repeats a remainder, and this one changes no value."""
+        return f"""%two = stablehlo.constant dense<2.0> : {site.operands[0]}
+        %result = stablehlo.remainder %arg0, %two : {site.operands[0]}"""
+
+    @staticmethod
     def kernel(site: Site) -> str:
         return _custom_call(HANDLER, site, "api_version = 4 : i32, backend_config = {}")
 

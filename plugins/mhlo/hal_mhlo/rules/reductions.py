@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from hal_mhlo.lowering.dispatch import rule
-from hal_mhlo.lowering.primitives import convert, narrow, pad, reduce, reshape
+from hal_mhlo.lowering.primitives import convert, narrow, pad, reduce, reshape, take
 from hal_mhlo.lowering.tracing import Tracer, Value, aten
 from hal_mhlo.rules.promotion import axes, axis, positions, widen
 
 Dims = Any  # None, one dimension, or a list of them.
+_LONG_ROW, _BLOCK = 8192, 256
 
 
 def total_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -79,12 +80,25 @@ def any_true(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     return x.bool() if dims in ([], ()) else largest(x.bool(), dims, keepdim)
 
 
-def _extreme(find: Any, with_index: Any, index_only: Any) -> None:
+def _extreme(find: Any, with_index: Any, index_only: Any, loser: float) -> None:
+    def by_blocks(rows: Tensor) -> tuple[Tensor, Tensor]:
+        """One pass finds the block that holds each row's best, and only that block is searched for its index."""
+        blocks = reshape(
+            pad(rows, 1, 0, -rows.shape[1] % _BLOCK, loser), [len(rows), -(-rows.shape[1] // _BLOCK), _BLOCK]
+        )
+        best, block = value_and_index(find(blocks, 2, False), 1, False)
+        chosen = take(blocks.flatten(0, 1), 0, positions(block, 0) * blocks.shape[1] + block)
+        return best, block * _BLOCK + value_and_index(chosen, 1, False)[1]
+
     @rule(with_index)
     def value_and_index(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
         if x.dim() == 0:
             return x, torch.zeros((), dtype=torch.int64)
         dim = axis(x, dim)
+        is_long_row = dim == x.dim() - 1 and x.shape[dim] >= _LONG_ROW and x.is_floating_point()
+        if is_long_row and x.numel() and Tracer.current().target.is_xla_cpu:
+            best, index = by_blocks(x.reshape(-1, x.shape[dim]))
+            return _shaped(best, x, [dim], keepdim), _shaped(index, x, [dim], keepdim)
         best = find(x, dim, True)
         # The first of equals wins, and NaN beats everything.
         places = positions(x, dim).to(torch.int32 if x.shape[dim] < 2**31 else torch.int64)
@@ -98,8 +112,8 @@ def _extreme(find: Any, with_index: Any, index_only: Any) -> None:
         return value_and_index(x, dim, keepdim)[1]
 
 
-_extreme(largest, aten.max.dim, aten.argmax.default)
-_extreme(smallest, aten.min.dim, aten.argmin.default)
+_extreme(largest, aten.max.dim, aten.argmax.default, -math.inf)
+_extreme(smallest, aten.min.dim, aten.argmin.default, math.inf)
 
 
 @rule(aten.var_mean.correction)
