@@ -26,9 +26,11 @@ def compute_sines_once(results: Sequence[Value]) -> list[Value]:
     return rewrite(results, change)
 
 
-def _is_shared(node: fx.Node, users: Mapping[fx.Node, set[fx.Node]]) -> bool:
+def _is_shared(node: Any, users: Mapping[fx.Node, set[Any]]) -> bool:
     for _ in range(_LOOKED_AHEAD):
         if len(users[node]) > 1 or node.target is aten.broadcast_to.default:
             return True
-        node = next(iter(users[node]), node)
+        (node,) = users[node]
+        if node is None:
+            break
     return False
