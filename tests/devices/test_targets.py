@@ -17,6 +17,8 @@ from support.commands import run_hal, run_python
 from support.devices import forge, lesser_vulkan, narrow_gpt2
 from support.models import Function, mlp
 
+pytestmark = pytest.mark.slow
+
 X = torch.tensor([[0.123, -4.56, 7.89, 1.011]] * 2)
 HERE = platform.machine().replace("arm64", "aarch64")
 ELSEWHERE = "riscv64"
@@ -83,7 +85,6 @@ def test_the_saved_graph_cannot_excuse_other_weights(artifact):
         hal.load(artifact)
 
 
-@pytest.mark.slow
 def test_it_loads_without_the_compilers_and_says_when_it_needs_them(shipped, tmp_path):
     model, _, path = shipped
     hal.compile(model, inputs=X, target=ELSEWHERE).save(tmp_path / "foreign")
@@ -178,7 +179,6 @@ def test_one_tipped_comparison_is_no_fault(artifact, monkeypatch):
     assert hal.load(artifact).report.verified and len(calls) == 4
 
 
-@pytest.mark.slow
 def test_an_artifact_compiles_for_a_target_with_all_its_sizes(tmp_path):
     def positive(x):
         assert (x > 0).all()
@@ -246,7 +246,6 @@ def test_version_5_opens():
     assert loaded.report.verified
 
 
-@pytest.mark.slow
 def test_every_size_state_and_new_weights(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)).eval()
     fast = hal.compile(model, inputs=torch.randn(1, 5, 4), dynamic={"input": [1]}, target=HERE)
@@ -260,7 +259,6 @@ def test_every_size_state_and_new_weights(tmp_path):
         assert loaded.report.verified and loaded.report.compilations == 0
 
 
-@pytest.mark.slow
 def test_an_artifact_for_a_target_generates_without_the_compilers(tmp_path):
     model, ids = narrow_gpt2(), torch.arange(3, 20).view(1, -1)
     fast, settings = hal.compile(model, target=HERE), {"max_new_tokens": 5, "num_beams": 2}
@@ -277,7 +275,6 @@ print(fast.generate(torch.arange(3, 20).view(1, -1), **{settings}).tolist())
     assert done.out == f"{model.generate(ids, **settings).tolist()}\n", done.err
 
 
-@pytest.mark.slow
 def test_minilm_compiles_for_every_target(tmp_path):
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
     inputs = {"input_ids": "int64[1,32]", "attention_mask": "int64[1,32]"}

@@ -106,6 +106,7 @@ def run_scenarios():
     print("done")
 
 
+@pytest.mark.slow
 def test_a_call_wraps_and_waits_for_as_little_as_it_can():
     done = run_python("from gpu.test_calls import run_scenarios; run_scenarios()", env=with_stand_in())
     assert done.out == "done\n", done.err

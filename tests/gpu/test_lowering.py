@@ -22,6 +22,8 @@ from support.generation import llama, new_tokens, prompt, text
 from support.lowering import randn
 from support.models import Function
 
+pytestmark = pytest.mark.slow
+
 HERE = {"route": XLA, "cache": False}
 H100 = {"target": "cuda:sm_90", "route": XLA, "verify": False}
 
@@ -57,7 +59,6 @@ def test_attention_that_cudnn_does_not_take_is_plain_products(cudnn_calls, dtype
     assert {kinds.split()[0] for kinds in products(text)} == {"f32" if dtype == torch.float32 else "bf16"}
 
 
-@pytest.mark.slow
 def test_too_many_scores_are_computed_in_bands(cudnn_calls, monkeypatch):
     monkeypatch.setattr(attention, "_MOST_AT_ONCE_ON_ACCELERATOR", 2 * 4 * 4 * 4)
     assert "while" in assert_attends_as_eager(attention_inputs(torch.float32)).ir("xla")
@@ -181,14 +182,12 @@ def test_xla_s_flags_for_a_gpu(monkeypatch, cache_folder):
     assert flags() == {"deterministic_ops": True}
 
 
-@pytest.mark.slow
 def test_generation_reads_only_the_part_of_the_cache_that_is_in_use(cudnn_calls):
     model, given = llama(head_dim=8).half(), {**prompt(5, 9), "max_new_tokens": 6, "do_sample": False}
     assert torch.equal(hal.compile(model, **HERE).generate(**given), model.generate(**given))
     assert cudnn_calls and all(form.has_lengths and form.is_by_head for _, form in cudnn_calls)
 
 
-@pytest.mark.slow
 def test_an_engine_s_queries_go_to_their_rows_of_the_cache(cudnn_calls):
     model, prompts = llama(head_dim=8, num_hidden_layers=1).half(), [text(length, length) for length in (5, 9)]
     with hal.Engine(fast := hal.compile(model, **HERE), slots=3, max_length=64) as engine:

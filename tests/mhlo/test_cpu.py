@@ -28,6 +28,8 @@ from support.commands import run_hal, run_python
 from support.generation import llama, prompt
 from support.models import Parts
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 X = torch.randn(40, 256, generator=torch.Generator().manual_seed(0))
 
@@ -107,7 +109,6 @@ def test_version_6_opens():
     assert loaded.report.quantize == "int8"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
 def test_torchao_s_int8_takes_the_same_kernels(recipe):
     from torchao import quantization
@@ -121,7 +122,6 @@ def test_torchao_s_int8_takes_the_same_kernels(recipe):
     assert fast.report.verified and held_bytes(fast) < 0.27 * whole
 
 
-@pytest.mark.slow
 def test_a_quantized_decoder_generates_and_so_does_its_artifact(tmp_path):
     model = llama(hidden_size=128, intermediate_size=256, num_hidden_layers=3, tie_word_embeddings=True)
     fast, rounded = hal.compile(model, quantize="int8"), copy.deepcopy(model)
@@ -244,7 +244,6 @@ def test_code_from_a_machine_with_fewer_cores_is_compiled_again(tmp_path, monkey
     assert not splits_its_loop(hal.load(tmp_path / "small.hal"))
 
 
-@pytest.mark.slow
 def test_idle_helpers_spin_only_within_the_cpu_quota():
     """A helper yields once after each kernel that it finds, and hundreds of times if it then waits for another."""
     script = """
