@@ -94,7 +94,8 @@ def test_a_deep_decoder_updates_its_cache_in_place_in_each_segment(light_layers_
     runtime = fast._own.variants.latest().executable._runtime
     texts = [program.executable.hlo_modules()[0].to_string() for program in runtime.programs]
     assert len(texts) <= 4
-    assert sum(texts[code].count("-alias)") for code, _ in code_of(fast).schedule.calls) == 2 * DEPTH
+    in_place = sum(texts[code].count("-alias)") for code, _ in code_of(fast).schedule.calls)
+    assert in_place == 2 * DEPTH + len(("input_ids", "position_ids", "mask", "start"))
 
 
 @pytest.mark.slow

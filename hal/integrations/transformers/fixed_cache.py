@@ -12,6 +12,7 @@ from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicLayer
 
 from hal.integrations.transformers.caches import COMPRESSED, place_of
+from hal.integrations.transformers.masks import wrapped
 from hal.jobs.generate.library import Layers, Past, StepCache, tensors_of
 
 _TAKES_CLASSES = "layer_classes" in inspect.signature(Cache.__init__).parameters
@@ -32,7 +33,7 @@ class _Places(NamedTuple):
         if self.rows is None:
             return torch.ops.aten.index_put(cache, [None, None, self.positions], new.to(cache.dtype))
         heads = torch.arange(cache.shape[1], device=cache.device)
-        places = self.rows[:, None, None], heads[:, None], (self.positions % cache.shape[2])[:, None]
+        places = self.rows[:, None, None], heads[:, None], wrapped(self.positions, cache.shape[2])[:, None]
         return torch.ops.aten.index_put(cache, places, new.to(cache.dtype))
 
     def own_rows(self, cache: Tensor) -> Tensor:
@@ -141,7 +142,7 @@ class Writable:
             others.setdefault(number, {})[kind, key] = tensor
         count = 1 + max([*(layers.keys() - named.keys()), *others])  # A layer that is not listed keeps nothing.
         # The model builds its mask from one position. The latest shows all tokens, and `mask` hides the rest.
-        latest = start.amax() if start.dim() else start
+        latest = start.amax(0) if start.dim() else start
         self.cache = _cache_of(
             [self._layer(layers.get(n, (None, None)), others.get(n, {}), latest) for n in range(count)]
         )
@@ -165,7 +166,7 @@ class Writable:
 
     def own_mask(self) -> Tensor:
         """The mask of the step's own tokens."""
-        return self._mask.gather(1, (self.positions % self._mask.shape[1]).expand(self._mask.shape[0], -1))
+        return self._mask.gather(1, wrapped(self.positions, self._mask.shape[1]).expand(self._mask.shape[0], -1))
 
     def _at_start(self, state: Tensor) -> Tensor:
         """A copy of the batch's rows of a state. A row that begins anew has zeros."""

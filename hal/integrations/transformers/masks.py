@@ -19,6 +19,11 @@ def has_ring_masks(config: Any, windows: dict[int, int]) -> bool:
     return is_sliding and {*kinds} <= {_FULL, _SLIDING} and config._attn_implementation in ("sdpa", "eager")
 
 
+def wrapped(positions: Tensor, size: int) -> Tensor:
+    """Where positions, none of them negative, fall in a ring buffer. More backends have `fmod` than `remainder`."""
+    return torch.fmod(positions, size)
+
+
 def step_mask(config: Any, dtype: torch.dtype, mask: Tensor, cache: StepCache, positions: Tensor, own: Any) -> Any:
     """`mask` covers the cache's capacity. `positions` are those of the step's tokens, and `own()` gives their mask."""
     if cache.past.states:  # Recurrent layers take their mask from the last columns.
@@ -28,8 +33,9 @@ def step_mask(config: Any, dtype: torch.dtype, mask: Tensor, cache: StepCache, p
     number, window = next(iter(cache.windows.items()))
     size = cache.past.layers[number][0].shape[2]
     queries, last = positions[:, :, None], positions[:, -1:]
-    in_ring = last - (last - torch.arange(size, device=mask.device)) % size  # The position that each entry holds.
-    is_token = (in_ring >= 0) & (mask.gather(1, in_ring.clamp(min=0) % mask.shape[1]) != 0)
+    entries = torch.arange(size, device=mask.device)
+    in_ring = last - wrapped(last + size - entries, size)  # The position that each entry holds.
+    is_token = (in_ring >= 0) & (mask.gather(1, wrapped(in_ring.clamp(min=0), mask.shape[1])) != 0)
     keys = in_ring[:, None]
     shown = {_SLIDING: is_token[:, None] & (keys <= queries) & (keys > queries - window)}
     shown[_FULL] = (mask[:, None] != 0) & (torch.arange(mask.shape[1], device=mask.device) <= queries)

@@ -83,7 +83,7 @@ def decode(
     elif "output_attentions" in outputs:
         raise unsupported_cache_error("with this model and this release of transformers, it cannot give attentions")
     else:
-        places = (start.amax() if start.dim() else start) + torch.arange(shape_of(tokens)[1], device=start.device)
+        places = (start.amax(0) if start.dim() else start) + torch.arange(shape_of(tokens)[1], device=start.device)
         every, layers = tuple_caches.step(model, forward, places, mask, cache.past.layers, memory.get("cache", {}))
         past = Past(layers, {})
     asked = tuple(name[len("output_") :] for name in outputs)

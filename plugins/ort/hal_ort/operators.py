@@ -60,6 +60,11 @@ def _keeping_nan(op: Any, sign: int) -> Any:
     return extreme
 
 
+def _naming_dims(op: Any) -> Any:
+    """The exporter refuses `amax` and `amin` without dimensions, by which PyTorch means all of them."""
+    return lambda x, dims=(), keepdim=False: op(x, dims or [*range(x.dim())], keepdim)
+
+
 def _index_of(extreme: Any) -> Any:
     """argmax or argmin, from the operator that gives both values and indices."""
 
@@ -117,8 +122,10 @@ _REPLACEMENTS = {
     aten.elu.default: _elu,
     aten._softmax.default: _softmax,
     aten.sigmoid.default: _sigmoid,
-    **{op: _keeping_nan(op, 1) for op in (aten.amax.default, aten.max.default, aten.max.dim)},
-    **{op: _keeping_nan(op, -1) for op in (aten.amin.default, aten.min.default, aten.min.dim)},
+    aten.amax.default: _keeping_nan(_naming_dims(aten.amax.default), 1),
+    aten.amin.default: _keeping_nan(_naming_dims(aten.amin.default), -1),
+    **{op: _keeping_nan(op, 1) for op in (aten.max.default, aten.max.dim)},
+    **{op: _keeping_nan(op, -1) for op in (aten.min.default, aten.min.dim)},
     aten.max_pool2d_with_indices.default: _keeping_nan(aten.max_pool2d_with_indices.default, 1),
     aten.argmax.default: _index_of(_keeping_nan(aten.max.dim, 1)),
     aten.argmin.default: _index_of(_keeping_nan(aten.min.dim, -1)),

@@ -89,6 +89,15 @@ def test_auto_considers_it():
     assert next(candidate for candidate in fast.report.candidates if candidate.backend == "ort").seconds
 
 
+def test_extremes_over_all_dimensions():
+    class Extremes(torch.nn.Module):
+        def forward(self, x):
+            return x.amax(), x.amin(keepdim=True)
+
+    x = torch.randn(3, 4)
+    assert_close(hal.compile(Extremes().eval(), backend="ort", cache=False)(x), Extremes()(x))
+
+
 def test_it_generates_with_one_session():
     sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.4, **sizes))
@@ -103,6 +112,16 @@ def test_it_generates_with_one_session():
     assert fast.report.compilations == 1
     with pytest.raises(hal.InputError, match="out of range"):
         fast.generate(torch.tensor([[50]]), max_new_tokens=1)
+
+
+def test_a_sliding_window_generates():
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.MistralConfig(
+        num_hidden_layers=1, num_key_value_heads=1, sliding_window=8, initializer_range=0.4, **sizes
+    )
+    model, ids = transformers.MistralForCausalLM(config).eval(), torch.randint(3, 50, (1, 150))
+    fast = hal.compile(model, backend="ort", cache=False)
+    assert torch.equal(fast.generate(ids, max_new_tokens=9), model.generate(ids, max_new_tokens=9))
 
 
 def test_an_encoder_decoder_generates():
