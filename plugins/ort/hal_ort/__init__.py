@@ -47,7 +47,7 @@ def hal_decompositions() -> Mapping[Any, Any]:
 
 @hookimpl
 def hal_known_failures(request: Request) -> dict[str, str]:
-    return {"op/signedness/bool": "ONNX cannot add booleans", "op/edges/reductions": "torch.onnx fails on it"}
+    return {"op/signedness/bool": "ONNX cannot add booleans"}
 
 
 @hookimpl
