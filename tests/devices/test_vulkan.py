@@ -89,7 +89,8 @@ def test_gpt2_generates_and_only_ids_masks_and_logits_cross(monkeypatch):
     for length, (inward, outward) in enumerate(seen[1:], 61):
         mask = number * (64 if length <= 64 else 128)
         zeros = [layer] * 4 if length == 65 else []  # The longer cache, into which the tokens are copied on the device.
-        assert inward == [number] * 4 + [mask] + zeros  # The id, its position, and where the run starts and ends.
+        once = [number] * 2 if length == 61 else []  # The cache's row, and the index of the step's last token.
+        assert inward == [number] * 3 + once + [mask] + zeros  # The id, its position, and where the step starts.
         assert outward[1:] == [logits] and outward[0] <= 32  # Beside them, a flag for each check of an index.
     assert len(seen) == 8
 
