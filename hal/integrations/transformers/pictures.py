@@ -14,8 +14,8 @@ from hal._torch.patches import patched_attributes
 from hal.compiler.example_trials import example_trials
 from hal.compiler.job import Job, define_job
 from hal.frontend.entries import Entry
+from hal.frontend.known_values import known_values
 from hal.frontend.tensors import padded
-from hal.graph.capture.known_values import known_values
 from hal.integrations.transformers.arguments import Forward
 from hal.integrations.transformers.caches import cache_name, past_of, refill
 from hal.integrations.transformers.compiled import CompiledSteps
