@@ -1,4 +1,4 @@
-"""A tiny model of every causal-LM architecture in transformers, on the default backend. It takes most of an hour."""
+"""A tiny model of every causal-LM architecture in transformers, on the default backend."""
 
 import re
 from pathlib import Path
